@@ -1,1 +1,1 @@
-"""The context role: prefill, hold under a lease, send, release."""
+"""The context (prefill) role: computes a prompt's KV, holds it and sends it. Read role.py first."""

@@ -1,1 +1,1 @@
-"""The generation role: reserve, receive, admit, decode."""
+"""The generation (decode) role: reserves blocks, receives a prompt's KV and decodes, in role.py."""

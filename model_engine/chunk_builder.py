@@ -1,141 +1,146 @@
-"""Writes a sequence's next tokens, and all that its request asks of them, into a chunk."""
+"""Builds the chunks of a step plan from a sequence's next tokens, or from its draft tokens."""
 
 from dataclasses import replace
 
-from model_engine.positions import positions_of
+from baton.messages import MultiModalItem
+from model_engine.positions import compute_positions
 from model_engine.request import EngineRequest, Sequence
 from model_engine.sampling.rules import finish_of, next_draw
-from model_engine.step_plan import Chunk, ChunkExtras, DraftTree, Path, PromptScoring
+from model_engine.step_plan import (
+    Chunk,
+    ChunkExtras,
+    DraftTree,
+    Path,
+    PromptScoring,
+    SamplingMetadata,
+)
 
 
-def take_chunk(
+def schedule_chunk(
     request: EngineRequest,
     sequence: Sequence,
     token_ids: list[int],
-    carried_from: int | None = None,
+    prev_sample_index: int | None = None,
 ) -> Chunk:
-    """Counts the tokens as scheduled."""
+    """Builds the chunk for a sequence's next tokens, and counts them as scheduled."""
     tokenized = request.tokenized
     start = sequence.num_scheduled
     sequence.num_scheduled += len(token_ids)
-    draw = None if sequence.num_unscheduled else next_draw(sequence, request.guide)
-    tables = sequence.block_tables
-    is_virtual = tokenized.virtual is not None and max(token_ids) >= tokenized.virtual.first_id
     end = sequence.num_scheduled
-    length = len(tokenized.prompt)
-    media = (
-        tuple(each for each in tokenized.media if each.overlaps(start, end))
-        if start < length
-        else ()
-    )
-    positions = positions_of(tokenized, start, end)
-    if not (
+    prompt_length = len(tokenized.prompt)
+    metadata = None
+    if not sequence.num_unscheduled:
+        metadata = next_draw(sequence, request.grammar_matcher)
+    inputs_embeds = None
+    if tokenized.virtual is not None and max(token_ids) >= tokenized.virtual.first_id:
+        inputs_embeds = list(map(tokenized.virtual.row, token_ids))
+    mm_items: tuple[MultiModalItem, ...] = ()
+    if start < prompt_length:
+        mm_items = tuple(item for item in tokenized.media if item.overlaps(start, end))
+    positions = compute_positions(tokenized, start, end)
+
+    extras = None
+    if (
         request.unforked
-        or sequence.borrowed
+        or sequence.borrowed_blocks
         or tokenized.output
         or positions
-        or is_virtual
-        or media
+        or inputs_embeds
+        or mm_items
     ):
-        return Chunk(
-            token_ids,
-            start,
-            tables,
-            draw,
-            carried_from,
-            None,
-            False,
-            request.lora_slot,
-            tokenized.num_encoded,
+        samples_first_tokens = metadata is not None and end == prompt_length
+        extras = ChunkExtras(
+            copied_from=sequence.borrowed_blocks if start == sequence.num_computed else None,
+            more_draws=_build_fork_metadata(request) if samples_first_tokens else (),
+            scoring=_build_scoring(request, start, end) if start < prompt_length else None,
+            positions=positions,
+            embeddings=inputs_embeds,
+            media=mm_items,
+            pooling=tokenized.pooling,
         )
-    draws_first_tokens = draw is not None and end == length
-    is_scored = start < length and request.scores_prompt
-    extras = ChunkExtras(
-        copied_from=sequence.borrowed if start == sequence.num_computed else None,
-        more_draws=tuple(next_draw(each, request.guide) for each in request.unforked)
-        if draws_first_tokens
-        else (),
-        scoring=PromptScoring(tokenized.prompt[start + 1 : end + 1], tokenized.output)
-        if is_scored and tokenized.output
-        else None,
-        positions=positions,
-        embeddings=list(map(tokenized.virtual.row, token_ids))
-        if tokenized.virtual and is_virtual
-        else None,
-        media=media,
-        pooling=tokenized.pooling,
-    )
+    # Every decode comes here, and keywords would slow the call down.
     return Chunk(
         token_ids,
         start,
-        tables,
-        draw,
-        carried_from,
+        sequence.block_tables,
+        metadata,
+        prev_sample_index,
         extras,
-        False,
+        False,  # is_draft
         request.lora_slot,
         tokenized.num_encoded,
     )
 
 
-def take_guesses(request: EngineRequest, sequence: Sequence, tree: DraftTree) -> list[Chunk]:
-    """After the sequence's last token is scheduled: a chunk for each guess, with the draw that would follow it.
+def schedule_draft_chunks(
+    request: EngineRequest, sequence: Sequence, tree: DraftTree
+) -> list[Chunk]:
+    """Builds a chunk for each draft token, which samples the token that would follow it.
 
-    The first branch has its KV where it belongs if it is right. The others borrow the places behind it.
+    The sequence's last token must be scheduled already. The tree's first branch has its KV where
+    it belongs if it is accepted, and counts as scheduled. Side branches use the slots behind it.
+    A draft token that would end the sequence is left out, with its descendants.
     """
     tokenized = request.tokenized
     token_ids = sequence.token_ids
-    chunks = list[Chunk]()
-    paths = _depth_first(tree)
+    paths = _sort_depth_first(tree)
     masks = [b""] * len(paths)
-    if request.guide:  # a grammar is followed along the first branch only
+    if request.grammar_matcher:  # with a grammar, only the first branch is verified
         first_branch = [path[-1] for depth, path in enumerate(paths, 1) if len(path) == depth]
-        masks = request.guide.allowed_along(sequence.index, first_branch)
-    num_known = len(token_ids)
-    tables = sequence.block_tables
-    all_tree_slots: dict[Path, tuple[int, ...]] = {(): ()}
+        masks = request.grammar_matcher.allowed_after_drafts(sequence.index, first_branch)
+    num_final = len(token_ids)
+    chunks: list[Chunk] = []
+    slots_by_path: dict[Path, tuple[int, ...]] = {(): ()}
     for path, mask in zip(paths, masks, strict=False):
-        token_ids[num_known:] = path
+        # The sequence ends in this path for a moment, so that the logits rules see the path.
+        token_ids[num_final:] = path
         sequence.num_draft_tokens = len(path)
-        start = num_known + len(path) - 1
-        place = num_known + len(chunks)
-        if path[:-1] not in all_tree_slots or finish_of(tokenized, token_ids)[0]:
+        if path[:-1] not in slots_by_path or finish_of(tokenized, token_ids)[0]:
             continue
-        all_tree_slots[path] = tree_slots = (
-            () if place == start else (*all_tree_slots[path[:-1]], place)
+        position = num_final + len(path) - 1
+        slot = num_final + len(chunks)
+        tree_slots = () if slot == position else (*slots_by_path[path[:-1]], slot)
+        slots_by_path[path] = tree_slots
+        metadata = next_draw(sequence)
+        if mask and metadata.extras:
+            metadata = replace(metadata, extras=replace(metadata.extras, allowed=mask))
+        positions = compute_positions(tokenized, position, position + 1)
+        extras = ChunkExtras(positions=positions) if positions else None
+        probe_index = tree.probes.index(path) if path in tree.probes else None
+        chunk = Chunk(
+            [path[-1]],
+            position,
+            sequence.block_tables,
+            metadata,
+            None,  # prev_sample_index
+            extras,
+            True,  # is_draft
+            request.lora_slot,
+            tokenized.num_encoded,
+            tree_slots,
+            probe_index,
         )
-        draw = next_draw(sequence)
-        if mask and draw.extras:
-            draw = replace(draw, extras=replace(draw.extras, allowed=mask))
-        extras = (
-            ChunkExtras(positions=positions)
-            if (positions := positions_of(tokenized, start, start + 1))
-            else None
-        )
-        probe = tree.probes.index(path) if path in tree.probes else None
-        slot = request.lora_slot
-        chunks.append(
-            Chunk(
-                [path[-1]],
-                start,
-                tables,
-                draw,
-                None,
-                extras,
-                True,
-                slot,
-                tokenized.num_encoded,
-                tree_slots,
-                probe,
-            )
-        )
-    del token_ids[num_known:]
+        chunks.append(chunk)
+    del token_ids[num_final:]
     sequence.num_draft_tokens = 0
     sequence.num_scheduled += sum(not chunk.tree_slots for chunk in chunks)
     return chunks
 
 
-def _depth_first(tree: DraftTree) -> list[Path]:
+def _build_fork_metadata(request: EngineRequest) -> tuple[SamplingMetadata, ...]:
+    """Says how each sequence that has not forked yet samples its first token."""
+    matcher = request.grammar_matcher
+    return tuple(next_draw(sequence, matcher) for sequence in request.unforked)
+
+
+def _build_scoring(request: EngineRequest, start: int, end: int) -> PromptScoring | None:
+    tokenized = request.tokenized
+    if request.scores_prompt and tokenized.output:
+        return PromptScoring(tokenized.prompt[start + 1 : end + 1], tokenized.output)
+    return None
+
+
+def _sort_depth_first(tree: DraftTree) -> list[Path]:
     ranks: dict[Path, tuple[int, ...]] = {(): ()}
     for rank, path in enumerate(tree.paths):
         ranks[path] = (*ranks[path[:-1]], rank)

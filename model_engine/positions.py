@@ -1,7 +1,8 @@
-"""The positions that a task's tokens are rotated by, where those are not their places in the sequence.
+"""Position IDs for the rotary embedding, where they differ from the tokens' indices.
 
-With M-RoPE, all of an image's tokens have the position of its first, and each adds its row and its column in the
-image's grid. The three are packed into one number, so that the position of text is packed as itself.
+They differ if the caller gave `position_ids`, and with M-RoPE. There, all of an image's tokens have
+the position of its first, and each adds its row and its column in the image's grid. The three are
+packed into one number, so that the position of text is packed as itself.
 """
 
 from baton.messages import TokenizedRequest
@@ -11,29 +12,34 @@ COLUMN_SHIFT = 47
 MAX_GRID_SIDE = 1 << (COLUMN_SHIFT - ROW_SHIFT)
 
 
-def positions_of(tokenized: TokenizedRequest, start: int, end: int) -> list[int] | None:
-    if (given := tokenized.position_ids) is None:
-        return (
-            _positions_among_grids(tokenized, start, end)
-            if tokenized.media and tokenized.media[0].grid
-            else None
-        )
-    shift = given[-1] + 1 - len(given)
-    return given[start:end] + [index + shift for index in range(max(start, len(given)), end)]
+def compute_positions(tokenized: TokenizedRequest, start: int, end: int) -> list[int] | None:
+    """Returns the positions of the tokens from `start` to `end`, or None if they are the indices.
+
+    Generated tokens count on from the last of the caller's position IDs.
+    """
+    position_ids = tokenized.position_ids
+    if position_ids is not None:
+        shift = position_ids[-1] + 1 - len(position_ids)
+        generated = range(max(start, len(position_ids)), end)
+        return position_ids[start:end] + [index + shift for index in generated]
+    if tokenized.media and tokenized.media[0].grid:
+        return _compute_mrope_positions(tokenized, start, end)
+    return None
 
 
-def _positions_among_grids(tokenized: TokenizedRequest, start: int, end: int) -> list[int]:
-    """An image uses up only as many positions as its longer side has tokens."""
+def _compute_mrope_positions(tokenized: TokenizedRequest, start: int, end: int) -> list[int]:
+    """Returns packed positions. An image uses up only as many as its longer side has tokens."""
     positions: list[int] = []
-    saved = text_start = 0
+    lag = 0  # how far the images so far have left the positions behind the indices
+    text_start = 0
     for mm_item in tokenized.media:
         assert mm_item.grid
-        [(first, last)] = mm_item.places
-        columns = mm_item.grid[1]
-        positions += range(max(start, text_start) - saved, min(end, first) - saved)
-        for index in range(max(start, first), min(end, last)):
-            row, column = divmod(index - first, columns)
-            positions.append(first - saved | row << ROW_SHIFT | column << COLUMN_SHIFT)
-        saved = saved + last - first - max(mm_item.grid)
-        text_start = last
-    return [*positions, *range(max(start, text_start) - saved, end - saved)]
+        [(image_start, image_end)] = mm_item.places
+        num_columns = mm_item.grid[1]
+        positions += range(max(start, text_start) - lag, min(end, image_start) - lag)
+        for index in range(max(start, image_start), min(end, image_end)):
+            row, column = divmod(index - image_start, num_columns)
+            positions.append((image_start - lag) | row << ROW_SHIFT | column << COLUMN_SHIFT)
+        lag += image_end - image_start - max(mm_item.grid)
+        text_start = image_end
+    return [*positions, *range(max(start, text_start) - lag, end - lag)]

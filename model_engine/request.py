@@ -1,4 +1,8 @@
-"""A request as the engine sees it."""
+"""A request as a worker's scheduler sees it: its status, and its sequences with their KV blocks.
+
+EngineRequest and RequestStatus are the counterparts of vLLM's Request and RequestStatus. Here one
+request can have several sequences, for parallel sampling or beam search.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -39,47 +43,52 @@ FINISHED = RequestStatus.FINISHED
 
 
 class Guide(Protocol):
-    """Follows a request's grammar."""
+    """Tracks one request's position in its grammar, for structured outputs."""
 
     grammar: str  # the one copy that a worker keeps for all the requests that have it
 
     def is_ready_for(self, request: "EngineRequest") -> bool:
-        """Whether it knows what may follow each sequence. Until it does, the request is left out of every step."""
+        """Whether every sequence's next mask is known. Until then, steps skip the request."""
 
     def allowed(self, sequence_index: int) -> bytes:
-        """A bit for each token ID. Raises GrammarError."""
+        """Returns the mask for a sequence's next token, a bit for each ID. Raises GrammarError."""
 
-    def allowed_along(self, sequence_index: int, guesses: list[int]) -> list[bytes]:
-        """The same after each of these tokens, as far as the grammar takes them and is quick."""
+    def allowed_after_drafts(self, sequence_index: int, draft_ids: list[int]) -> list[bytes]:
+        """Returns the mask after each draft token.
+
+        The list ends early at a token that the grammar forbids, or if the masks are slow.
+        """
 
 
 @dataclass(eq=False)
 class Sequence:
-    """There are no phases, only counts: num_computed <= num_scheduled <= len(token_ids).
+    """One sample or beam of a request: its tokens, and the blocks that hold their KV.
 
-    A scheduler that looks ahead also schedules the token that is being drawn, which takes num_scheduled one further.
+    It has no prefill or decode phase, only counts: num_computed <= num_scheduled <= len(token_ids).
+    Overlap scheduling also schedules the token that is still being sampled, which takes
+    num_scheduled one further. Draft tokens that a step is verifying count as scheduled too.
     """
 
     tokenized: TokenizedRequest
     index: int
     token_ids: list[int]  # the prompt, then the output
-    # the last so many of `token_ids` may be replaced; the others never change
-    num_draft_tokens: int = 0
+    num_draft_tokens: int = 0  # at the end of `token_ids`; only these may still be replaced
     num_computed: int = 0  # tokens whose KV is in the blocks
-    num_scheduled: int = 0  # those, and the ones in steps that are still running
-    # the places of right guesses on a side branch, whose KV is to be computed again
-    strayed: tuple[int, ...] = ()
+    num_scheduled: int = 0  # the computed tokens, and those in steps that are still running
+    # Draft tokens that were accepted on a side branch of a tree have their KV in these slots, and
+    # not at their positions. The next step computes them again.
+    side_branch_slots: tuple[int, ...] = ()
     finished: bool = False
     block_tables: list[list[int]] = field(default_factory=list)  # one for each cache group
     block_hashes: list[BlockHash] = field(default_factory=list)
-    # for each group, the tokens that a transfer left out because of a window
-    unwritten: tuple[range, ...] = ()
-    # after a fork: each group's partly filled block, until a step has copied it
-    borrowed: list[int] | None = None
-    awaited_copy: int = 0  # the ticket of the last copy between the host and any of its blocks
-    num_new_blocks: int = 0  # taken, and not yet reported
+    # A KV transfer left these tokens of each cache group out, because a sliding window hides them.
+    skipped_tokens: tuple[range, ...] = ()
+    # A fork borrows its parent's partly filled block of each group, until a step has copied it.
+    borrowed_blocks: list[int] | None = None
+    last_copy_ticket: int = 0  # of the last host tier copy that involves any of its blocks
+    num_new_blocks: int = 0  # allocated, and not yet reported to the orchestrator
     score: float = 0.0  # of a beam
-    # of a beam that waits for the others to have theirs
+    # A beam keeps its candidates here until all the other beams have theirs.
     candidates: list[BeamCandidate] | None = None
 
     @property
@@ -88,8 +97,8 @@ class Sequence:
 
     @property
     def is_caught_up(self) -> bool:
-        """Whether a step has seen every token but its last."""
-        return self.num_computed + len(self.strayed) + 1 >= len(self.token_ids)
+        """Whether a step has seen every token but the last."""
+        return self.num_computed + len(self.side_branch_slots) + 1 >= len(self.token_ids)
 
     @property
     def num_unscheduled(self) -> int:
@@ -97,7 +106,11 @@ class Sequence:
 
 
 class EngineRequest:
-    """Its first sequence computes or receives the prompt alone. The others are `unforked` until they can share it."""
+    """One attempt at a request on one worker.
+
+    Its first sequence computes or receives the prompt alone. The others stay in `unforked`, with
+    no blocks, until they can share the prompt's.
+    """
 
     def __init__(
         self,
@@ -107,9 +120,10 @@ class EngineRequest:
         decodes: bool = True,
         awaited_by: str | None = None,
     ) -> None:
-        """`outputs` has each sequence's tokens so far. Unless it `decodes`, the request leaves after one token.
+        """`outputs` has each sequence's tokens so far.
 
-        The worker that it is `awaited_by` is sure to pull its blocks then.
+        Unless it `decodes`, the request stops after its first token, as on a context worker. The
+        worker that it is `awaited_by` is sure to pull its blocks then.
         """
         self.key = key
         self.status = RequestStatus.NEW
@@ -118,13 +132,13 @@ class EngineRequest:
         self.awaited_by = awaited_by
         self.sequences = [Sequence(tokenized, 0, [])]
         self.continue_from(outputs)
-        self.guide: Guide | None = None
-        # lowered at each allocation, to what never had to be computed
+        self.grammar_matcher: Guide | None = None
+        # Each allocation lowers this, to the prompt tokens that never had to be computed.
         self.cached_tokens = len(tokenized.prompt)
         self.num_prefilled = 0  # prompt tokens that were computed for it here
-        self.lora_slot = NO_LORA  # while it has a place in the batch
+        self.lora_slot = NO_LORA  # set while it is in the batch
         self.queued_at = 0.0
-        self.steps_in_flight = 0
+        self.num_chunks_in_flight = 0  # scheduled, and not yet applied
         self.num_pins = 0  # transfers that read its blocks
 
     def continue_from(
@@ -133,7 +147,10 @@ class EngineRequest:
         finished: Collection[int] = (),
         beam_scores: BeamScores | None = None,
     ) -> None:
-        """Replaces the outputs, before anything but the prompt is computed. The first sequence keeps its blocks."""
+        """Replaces the outputs so far, leaving out the sequences that are `finished`.
+
+        Nothing but the prompt may have been computed yet. The first sequence keeps its blocks.
+        """
         tokenized = self.tokenized
         [first] = self.sequences
         if not any(outputs):
@@ -144,29 +161,27 @@ class EngineRequest:
         self.unforked = [
             Sequence(tokenized, index, tokenized.prompt + outputs[index]) for index in indices[1:]
         ]
-        # of the best beams that have ended
-        self.finished_scores = list(beam_scores.finished) if beam_scores else []
+        self.finished_scores: list[float] = []  # of the best beams that have ended
         if beam_scores:
+            self.finished_scores = list(beam_scores.finished)
             for sequence, score in zip(self.all_sequences, beam_scores.live, strict=True):
                 sequence.score = score
 
-    def follow(self, guide: Guide) -> None:
-        """Takes its guide, and lets go of its own copy of the grammar."""
+    def attach_matcher(self, matcher: Guide) -> None:
+        """Sets the grammar matcher, and swaps the request's grammar text for the shared copy."""
         assert self.tokenized.rules
-        self.guide = guide
-        self.tokenized = replace(
-            self.tokenized, rules=replace(self.tokenized.rules, grammar=guide.grammar)
-        )
+        self.grammar_matcher = matcher
+        rules = replace(self.tokenized.rules, grammar=matcher.grammar)
+        self.tokenized = replace(self.tokenized, rules=rules)
         for sequence in self.all_sequences:
             sequence.tokenized = self.tokenized
 
     def unfork(self) -> None:
-        """Once it has no blocks."""
-        first, *self.unforked = [
-            sequence for sequence in self.all_sequences if not sequence.finished
-        ]
-        self.sequences = [first]
-        for sequence in self.all_sequences:
+        """Moves all live sequences but one back to `unforked`. Their blocks must be freed first."""
+        live = [sequence for sequence in self.all_sequences if not sequence.finished]
+        self.sequences = [live[0]]
+        self.unforked = live[1:]
+        for sequence in live:
             sequence.candidates = None
 
     @property
@@ -178,43 +193,43 @@ class EngineRequest:
         return self.sequences + self.unforked
 
     @property
-    def num_places(self) -> int:
-        """In the batch."""
-        return (
-            self.tokenized.width
-            if self.tokenized.beams
-            else max(1, sum(not each.finished for each in self.all_sequences))
-        )
+    def num_batch_slots(self) -> int:
+        """Its share of the batch size: a slot for each beam, or for each live sequence."""
+        if self.tokenized.beams:
+            return self.tokenized.width
+        return max(1, sum(not sequence.finished for sequence in self.all_sequences))
 
     @property
-    def is_ready(self) -> bool:
-        return self.guide is None or self.guide.is_ready_for(self)
+    def is_grammar_ready(self) -> bool:
+        return self.grammar_matcher is None or self.grammar_matcher.is_ready_for(self)
 
     @property
     def scores_prompt(self) -> bool:
+        """Whether it still owes an output for each prompt token, and so can use no cache hit."""
         return self.tokenized.scores_prompt and not self.sequences[0].num_outputs
 
     @property
     def num_tokens(self) -> int:
-        """The prompt counts once."""
-        return len(self.tokenized.prompt) + sum(
-            sequence.num_outputs for sequence in self.all_sequences
-        )
+        """The tokens of all its sequences, with the prompt counted once."""
+        num_outputs = sum(sequence.num_outputs for sequence in self.all_sequences)
+        return len(self.tokenized.prompt) + num_outputs
 
     @property
     def num_unscheduled(self) -> int:
         total = 0
-        # every step asks every request, and `sum` takes three times as long
+        # Every step asks every request, and `sum` takes three times as long.
         for sequence in self.sequences:
             total += sequence.num_unscheduled
         return total
 
     @property
     def needs_only_decodes(self) -> bool:
+        """Whether it needs at most a token for each sequence, besides those from side branches."""
         excess = 0
         for sequence in self.sequences:
-            excess += sequence.num_unscheduled - len(sequence.strayed) - 1
+            excess += sequence.num_unscheduled - len(sequence.side_branch_slots) - 1
         return excess <= 0
 
 
-Work = tuple[EngineRequest, Sequence, Chunk]
+# A chunk of a step plan, and its owners. It is a plain tuple because every token builds one.
+ScheduledChunk = tuple[EngineRequest, Sequence, Chunk]

@@ -1,4 +1,11 @@
-"""One step's work and its outcome as plain data: the scheduler writes a plan, and a runner needs nothing else."""
+"""The step plan, which is what the scheduler asks of one forward pass, and the step's outcomes.
+
+StepPlan is the counterpart of vLLM's SchedulerOutput, and the list of outcomes is that of its
+ModelRunnerOutput. Both are plain data: a runner keeps no requests, and needs nothing but the plan.
+
+A *KV slot* here is an index into one sequence's KV, which its block table maps to memory. It equals
+the token's position, except for a draft token on a side branch of a tree.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,34 +15,35 @@ from baton.messages import LogitBias, LoraWeights, MultiModalItem, PoolingParams
 from baton.request import OutputConfig
 from baton.response import Embeddings, LogProb
 
-NO_LORA = -1  # in place of a slot
+NO_LORA = -1  # the LoRA slot of a request that has no adapter
 
 
 class DraftAcceptance(NamedTuple):
-    """A caller's draft token, which may stand in for the one that is drawn."""
+    """A caller's draft token, and the terms on which it may replace the token that is sampled."""
 
     token_id: int
     threshold: float | None
-    logits: bytes | None
+    logits: bytes | None  # the draft model's, if the caller sent them
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingExtras:
-    """What few draws need."""
+    """The part of SamplingMetadata that few requests need."""
 
     bias: LogitBias | None = None
     post_processors: tuple[str, ...] = ()
-    allowed: bytes | None = None  # a bit for each token ID
+    allowed: bytes | None = None  # a mask with a bit for each token ID
     output: OutputConfig | None = None
-    num_candidates: int = 0  # of a beam, which is given so many tokens to choose from
-    refusal: str | None = None  # why no token can be drawn
+    num_candidates: int = 0  # in beam search, how many of the best tokens to return
+    refusal: str | None = None  # why no token can be sampled
     leniency: DraftAcceptance | None = None
 
 
 class TokenHistory(NamedTuple):
-    """A sequence's tokens up to a draw, for penalties and post-processors.
+    """A sequence's tokens before the one being sampled, for penalties and post-processors.
 
-    `token_ids` is the sequence's own list and not a copy. Its first `num_final` never change, but later ones may.
+    `token_ids` is the sequence's own list and not a copy. Its first `num_final` tokens never
+    change, but later ones may.
     """
 
     token_ids: Sequence[int] = ()
@@ -44,103 +52,113 @@ class TokenHistory(NamedTuple):
     draft_ids: Sequence[int] = ()  # these follow the final ones, and may yet be rejected
 
     def prompt(self, vocab_size: int) -> list[int]:
-        """The prompt without virtual tokens and the places of an encoder's output: their IDs pass the vocabulary."""
+        """Returns the prompt's IDs that are in the vocabulary.
+
+        That leaves out virtual tokens and the placeholders for an encoder's output.
+        """
         return list(filter(vocab_size.__gt__, self.token_ids[: self.prompt_length]))
 
     def output(self) -> list[int]:
+        """Returns the generated tokens, followed by the draft tokens."""
         return [*self.token_ids[self.prompt_length : self.num_final], *self.draft_ids]
 
 
 NO_HISTORY = TokenHistory()
 
 
-# No field of a Draw or a Chunk is ever assigned to, but a frozen class takes several times as long to build.
+# SamplingMetadata and Chunk are never changed. They are not frozen only because a frozen dataclass
+# takes several times as long to build.
 @dataclass(slots=True)
 class SamplingMetadata:
-    """How to choose the token that follows a chunk."""
+    """How to sample the token that follows a chunk."""
 
     sampling: SamplingParams
     sequence_index: int = 0
-    position: int = 0
+    position: int = 0  # of the new token, counted from the start of the prompt
     banned_ids: Sequence[int] = ()
     history: TokenHistory = NO_HISTORY
     extras: SamplingExtras | None = None
 
 
 class PromptScoring(NamedTuple):
-    """Asks for what the model says at each row of a prompt's chunk."""
+    """A request for the model's output at every row of a prompt chunk, such as prompt log-probs."""
 
     next_ids: list[int]  # the token after each row, which the prompt's last row lacks
     output: OutputConfig
 
 
 class DraftTreeRequest(NamedTuple):
-    """Asks Medusa's or EAGLE's heads for guesses at what follows a chunk."""
+    """A request to Medusa's or EAGLE's heads for a tree of draft tokens that follow a chunk."""
 
-    feature_places: list[int]  # of the token before each of the chunk's
-    size: int  # 0 if the chunk ends before its sequence does
+    # For each of the chunk's tokens, this KV slot has the hidden state of the token before it.
+    feature_places: list[int]
+    size: int  # the most draft tokens in the tree; 0 if the chunk ends before its sequence does
     depth: int
-    branches: int  # that a node may have, and that go on from each level
+    branches: int  # the most children of a node, and the most nodes of a level that get any
 
 
 @dataclass(frozen=True, slots=True)
 class ChunkExtras:
-    """What few chunks need."""
+    """The part of a Chunk that few chunks need."""
 
-    # each group's block, which the chunk's first block must start as a copy of
+    # After a fork, the chunk's first block in each cache group starts as a copy of this block.
     copied_from: list[int] | None = None
-    # the other sequences' first tokens, from the same row of logits
+    # The request's other sequences sample their first tokens from the same row of logits.
     more_draws: tuple[SamplingMetadata, ...] = ()
     scoring: PromptScoring | None = None
-    positions: list[int] | None = None  # for the rotation, in place of the tokens' indices
-    # float32, for those of its tokens that are virtual
-    embeddings: list[bytes | None] | None = None
-    media: tuple[MultiModalItem, ...] = ()  # that have rows among its tokens
+    positions: list[int] | None = None  # for the rotary embedding, if not the tokens' indices
+    embeddings: list[bytes | None] | None = None  # a float32 row for each virtual token, or None
+    media: tuple[MultiModalItem, ...] = ()  # the items that overlap the chunk
     pooling: PoolingParams | None = None
     tree: DraftTreeRequest | None = None
 
 
 @dataclass(slots=True)
 class Chunk:
-    """Consecutive tokens of one sequence. A decode is a chunk of one."""
+    """The consecutive tokens of one sequence that a step computes. A decode is a chunk of one."""
 
     token_ids: list[int]
-    start: int
-    # The sequence's own lists, not copies. They may grow once the step is launched, and an entry that a window
-    # hides may become NO_BLOCK. No other entry changes.
+    start: int  # the first token's position
+    # These are the sequence's own lists, not copies. They may grow once the step is launched, and
+    # an entry that a sliding window hides may become NO_BLOCK. No other entry changes.
     block_tables: list[list[int]]
     draw: SamplingMetadata | None  # None unless the chunk reaches the sequence's last token
-    # Set when the chunk's one token is still being drawn, by this draw of the step before. `token_ids` then has a
-    # stand-in, and the draw's history lacks the token.
+    # With overlap scheduling, the previous step may still be sampling the chunk's one token. This
+    # is then its index among that step's samples, `token_ids` has a placeholder, and the sampling
+    # history lacks the token.
     carried_from: int | None = None
     extras: ChunkExtras | None = None
-    # Its one token is a guess at what its parent draws. If that is wrong, its outcome means nothing.
+    # A draft chunk's one token is a draft token. If it is rejected, its outcome means nothing.
     is_draft: bool = False
     lora_slot: int = NO_LORA
-    num_encoded: int = 0  # as in its task
-    # Of a guess on a side branch: where its KV goes, after the places of its ancestors on that branch.
+    num_encoded: int = 0  # as in TokenizedRequest
+    # A draft token on a side branch has the KV slots of its ancestors on that branch, then its own.
     tree_slots: tuple[int, ...] = ()
-    # of a guess whose draw is wanted even if it is wrong: its number among those
+    # If the draft token is one of DraftTree.probes, this is its index there.
     probe: int | None = None
 
     @property
     def place(self) -> int:
-        """Of its last token's KV."""
+        """The KV slot of the chunk's last token."""
         return self.tree_slots[-1] if self.tree_slots else self.start + len(self.token_ids) - 1
 
     @property
     def parent_place(self) -> int:
+        """The KV slot of the token that the chunk follows."""
         return self.tree_slots[-2] if len(self.tree_slots) > 1 else self.start - 1
 
     @property
     def draws(self) -> tuple[SamplingMetadata, ...]:
+        """An entry for each token that is sampled from the chunk's last row of logits."""
         if self.draw is None:
             return ()
-        return (self.draw, *self.extras.more_draws) if self.extras else (self.draw,)
+        if self.extras:
+            return (self.draw, *self.extras.more_draws)
+        return (self.draw,)
 
     @property
     def num_undrawn(self) -> int:
-        """Its rows that nothing is drawn from."""
+        """The number of rows that no token is sampled from."""
         return len(self.token_ids) - (self.draw is not None)
 
     @property
@@ -150,9 +168,11 @@ class Chunk:
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:
+    """The batch of one forward pass. Prefill chunks, decodes and draft tokens can share one."""
+
     chunks: list[Chunk]
-    is_for_draft_model: bool = False
-    lora_loads: tuple[tuple[int, LoraWeights], ...] = ()  # into these slots, before the step
+    is_for_draft_model: bool = False  # or for Medusa's or EAGLE's heads
+    lora_loads: tuple[tuple[int, LoraWeights], ...] = ()  # slots to fill before the step
 
     @property
     def has_extras(self) -> bool:
@@ -160,53 +180,63 @@ class StepPlan:
 
 
 class SampledToken(NamedTuple):
+    """A token with the log-probs or logits that its request wants. Others are a bare int."""
+
     token_id: int
     log_prob: LogProb | None = None
     logits: bytes | None = None
 
 
 class BeamCandidate(NamedTuple):
+    """A token that a beam could be extended with."""
+
     drawn: SampledToken
-    gain: float  # what it adds to its beam's score
+    gain: float  # what the token adds to its beam's score
 
 
 class SamplingFailure(NamedTuple):
-    """The request's own rules keep it from going on, so no other try would do better."""
+    """The outcome when a request's own logits rules stop it, so that no attempt would do better."""
 
     reason: str
 
 
 class Scores(NamedTuple):
+    """The outcome of a PromptScoring."""
+
     log_probs: list[LogProb]
     logits: bytes
     embeddings: Embeddings | None = None
 
 
-Path = tuple[int, ...]  # a guess, after those that must be right before it
+# A node of a draft tree: the draft tokens from the root down to it.
+Path = tuple[int, ...]
 
 
 class DraftTree(NamedTuple):
-    """Guesses. Each comes after its parent, and the likelier of two siblings first."""
+    """The draft tokens that are proposed for one sequence."""
 
-    paths: Sequence[Path] = ()
-    probes: Sequence[Path] = ()  # those whose draws their drafter wants to hear
+    paths: Sequence[Path] = ()  # each after its parent, and the likelier of two siblings first
+    # The proposer wants the token that is sampled after these nodes, even if they are rejected.
+    probes: Sequence[Path] = ()
 
     @classmethod
     def chain(cls, token_ids: Sequence[int]) -> "DraftTree":
+        """Builds a tree with a single branch."""
         return cls([tuple(token_ids[: depth + 1]) for depth in range(len(token_ids))])
 
 
-# Of a draw: its token, a beam's candidates (best first), or None where the logits are not finite. Scores answer a
-# chunk's `scoring`, and come before its draws' outcomes. A Tree answers a TreeOrder.
+# A step returns its outcomes in the order of its chunks. A chunk with `scoring` first gives its
+# scores. Then each SamplingMetadata gives a token, a beam's candidates (best first), a failure, or
+# None if the logits are not finite. A DraftTreeRequest gives a DraftTree.
 Outcome = int | SampledToken | list[BeamCandidate] | SamplingFailure | None | Scores | DraftTree
 
 
 class StepRunner(Protocol):
-    """Executes plans in the order that they are launched."""
+    """Executes step plans, in the order that they are launched."""
 
     steps_ahead: int  # how many launched steps may wait behind the one that is being collected
 
     def launch(self, plan: StepPlan) -> None: ...
 
     def collect(self) -> list[Outcome]:
-        """Waits for the oldest step, whose KV is then in place."""
+        """Waits for the oldest step, and returns its outcomes. Its KV is then in the blocks."""

@@ -1,4 +1,8 @@
-"""Names blocks by their content, alike in every process. KV events show these names, so they must never change."""
+"""Block hashes for prefix caching, which are the same in every process.
+
+Workers and the orchestrator's router both compute them. KV events show them to clients, so they
+must never change.
+"""
 
 import hashlib
 from array import array
@@ -13,28 +17,33 @@ def extend_hashes(
     size: int,
     num_blocks: int,
 ) -> None:
-    """Brings a sequence's list up to `num_blocks`. Each names a full block and all that came before it."""
+    """Appends to a sequence's `hashes` until it has `num_blocks`.
+
+    Each hash covers one full block and, through its parent's hash, all that came before it.
+    """
     for index in range(len(hashes), num_blocks):
         parent = hashes[-1] if hashes else _root_hash(tokenized)
-        block = token_ids[index * size : (index + 1) * size]
+        start = index * size
+        end = start + size
+        block = token_ids[start:end]
         content = array("I", block).tobytes()
         if tokenized.virtual:
             content += b"".join(filter(None, map(tokenized.virtual.row, block)))
         for mm_item in tokenized.media:
-            if mm_item.overlaps(index * size, (index + 1) * size):
+            if mm_item.overlaps(start, end):
                 content += mm_item.digest + mm_item.places[0][0].to_bytes(4)
         hashes.append(hashlib.blake2b(parent + content, digest_size=16).digest())
 
 
 def _root_hash(tokenized: TokenizedRequest) -> BlockHash:
-    """Whatever KV depends on, besides the tokens, belongs in here."""
-    root = hashlib.blake2b(tokenized.cache_salt.encode(), digest_size=16, person=b"root").digest()
+    """Returns the first block's parent. Whatever else the KV depends on belongs in this hash."""
+    root = _labelled_hash(b"root", tokenized.cache_salt.encode())
     if tokenized.lora:
-        root = hashlib.blake2b(
-            root + tokenized.lora.digest, digest_size=16, person=b"lora"
-        ).digest()
-    if tokenized.position_ids is None:
-        return root
-    return hashlib.blake2b(
-        root + array("I", tokenized.position_ids).tobytes(), digest_size=16, person=b"positions"
-    ).digest()
+        root = _labelled_hash(b"lora", root + tokenized.lora.digest)
+    if tokenized.position_ids is not None:
+        root = _labelled_hash(b"positions", root + array("I", tokenized.position_ids).tobytes())
+    return root
+
+
+def _labelled_hash(label: bytes, content: bytes) -> BlockHash:
+    return hashlib.blake2b(content, digest_size=16, person=label).digest()

@@ -1,4 +1,4 @@
-"""The changes of a prefix cache, until they are reported."""
+"""KV events: the changes to a prefix cache, which the worker reports to the orchestrator."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,44 +9,49 @@ from model_engine.kv_cache.eviction import CachedBlock
 
 
 class KvEventLog:
-    """Only a block's net change is reported, so that the many blocks of a prompt make few changes."""
+    """Collects a prefix cache's changes between two reports.
+
+    Only each block's net change is reported, and blocks that changed alike share one KvChange.
+    """
 
     def __init__(self) -> None:
-        # taken since the last CREATED, by which a reader can tell that it has lost one
+        # This counts the changes taken since the last CREATED, so a reader can tell if it lost one.
         self.num_changes = 0
-        self._touched: dict[BlockHash, CachedBlock | None] = {}  # None for those that are gone
-        self._new: set[BlockHash] = set()  # those that a reader does not know
-        self._starts_over = False
+        self._touched: dict[BlockHash, CachedBlock | None] = {}  # None for a block that is gone
+        self._new: set[BlockHash] = set()  # the touched blocks that a reader does not know
+        self._has_restarted = False
 
-    def note(self, kind: KvEventKind, entry: CachedBlock) -> None:
-        if kind is KvEventKind.STORED and entry.hash not in self._touched:
-            self._new.add(entry.hash)
-        self._touched[entry.hash] = None if kind is KvEventKind.REMOVED else entry
+    def record(self, kind: KvEventKind, cached: CachedBlock) -> None:
+        if kind is KvEventKind.STORED and cached.hash not in self._touched:
+            self._new.add(cached.hash)
+        self._touched[cached.hash] = None if kind is KvEventKind.REMOVED else cached
 
-    def start_over(self, entries: Iterable[CachedBlock]) -> None:
-        self._touched = {entry.hash: entry for entry in entries}
+    def restart(self, all_cached: Iterable[CachedBlock]) -> None:
+        """Makes the next `take` begin with CREATED, and list all of these blocks as stored."""
+        self._touched = {cached.hash: cached for cached in all_cached}
         self._new = set(self._touched)
-        self._starts_over = True
+        self._has_restarted = True
         self.num_changes = 0
 
     def take(self) -> list[KvChange]:
-        if not (self._touched or self._starts_over):
+        """Returns the changes since the last call."""
+        if not (self._touched or self._has_restarted):
             return []
         removed = []
         present = defaultdict(list)
-        for block_hash, entry in self._touched.items():
-            if entry:
-                present[block_hash in self._new, entry.on_host, entry.priority].append(block_hash)
-            elif block_hash not in self._new:
+        for block_hash, cached in self._touched.items():
+            is_new = block_hash in self._new
+            if cached:
+                present[is_new, cached.on_host, cached.priority].append(block_hash)
+            elif not is_new:
                 removed.append(block_hash)
         changes = kv_changes_of(KvEventKind.REMOVED, removed)
         for (is_new, on_host, priority), hashes in present.items():
-            changes += kv_changes_of(
-                KvEventKind.STORED if is_new else KvEventKind.UPDATED, hashes, on_host, priority
-            )
+            kind = KvEventKind.STORED if is_new else KvEventKind.UPDATED
+            changes += kv_changes_of(kind, hashes, on_host, priority)
         self.num_changes += len(changes)
-        created = [KvChange(KvEventKind.CREATED, [])] if self._starts_over else []
+        created = [KvChange(KvEventKind.CREATED, [])] if self._has_restarted else []
         self._touched = {}
         self._new = set()
-        self._starts_over = False
+        self._has_restarted = False
         return created + changes

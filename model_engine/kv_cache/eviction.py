@@ -1,4 +1,4 @@
-"""Which cached block goes next."""
+"""The eviction order of a prefix cache: by retention priority, then least recently used."""
 
 import heapq
 from dataclasses import dataclass
@@ -8,20 +8,26 @@ from typing import Generic, TypeVar
 from baton.messages import BlockHash
 from baton.request import DEFAULT_RETENTION_PRIORITY
 
+_TICKS_PER_PRIORITY = 1 << 56  # so many that the priority always outweighs the last use
+
 T = TypeVar("T")
 
 
 class KeyedHeap(Generic[T]):
+    """A priority queue whose items can be removed, or given another key."""
+
     def __init__(self) -> None:
         self._records: dict[T, tuple[float, int, T]] = {}
-        self._heap: list[tuple[float, int, T]] = []  # those, and outdated ones
+        self._heap: list[tuple[float, int, T]] = []  # the records, and outdated ones
         self._tie_breakers = count()
 
     def __len__(self) -> int:
         return len(self._records)
 
     def put(self, item: T, key: float) -> None:
-        self._records[item] = record = (key, next(self._tie_breakers), item)
+        """Adds an item, or changes its key."""
+        record = (key, next(self._tie_breakers), item)
+        self._records[item] = record
         heapq.heappush(self._heap, record)
         if len(self._heap) > 2 * len(self._records) + 16:
             self._heap = sorted(self._records.values())
@@ -29,63 +35,71 @@ class KeyedHeap(Generic[T]):
     def discard(self, item: T) -> None:
         self._records.pop(item, None)
 
-    def first(self) -> tuple[float, T]:
-        while self._records.get(self._heap[0][2]) is not self._heap[0]:
+    def peek(self) -> tuple[float, T]:
+        """Returns the lowest key and its item."""
+        while True:
+            record = self._heap[0]
+            key, _, item = record
+            if self._records.get(item) is record:
+                return key, item
             heapq.heappop(self._heap)
-        return self._heap[0][0], self._heap[0][2]
-
-
-_TICKS_PER_PRIORITY = 1 << 56
 
 
 @dataclass(eq=False, slots=True)
 class CachedBlock:
-    """A full block that prompts can hit."""
+    """A full block in the prefix cache, whether or not a sequence is using it."""
 
     hash: BlockHash
-    parent: BlockHash | None
-    place: int  # a block of the pool, or a slot on the host
+    parent: BlockHash | None  # the block before it, if it is useless without that one
+    location: int  # a block of the pool, or a slot of the host tier
     on_host: bool = False
     priority: int = DEFAULT_RETENTION_PRIORITY
     last_used: int = 0  # a tick of its pool
-    order: "EvictionOrder | None" = None  # unless it is in use
+    eviction_order: "EvictionOrder | None" = None  # that it waits in; None while it is in use
 
 
 class EvictionOrder:
-    """The lowest priority, and within it the longest unused. But none goes before a block that continues it."""
+    """One tier's evictable blocks: the lowest priority goes first, and within it the LRU block.
+
+    Only leaves are evicted: a block never goes before a child of it that is in the same tier.
+    """
 
     def __init__(self) -> None:
         self._members: dict[BlockHash, CachedBlock] = {}
-        self._num_children: dict[BlockHash | None, int] = {}  # among the members
+        self._num_children: dict[BlockHash | None, int] = {}  # among the members, by parent
         self._leaves: KeyedHeap[CachedBlock] = KeyedHeap()
 
     def __len__(self) -> int:
         return len(self._members)
 
-    def continues(self, entry: CachedBlock) -> bool:
-        return entry.hash in self._num_children
+    def has_child_of(self, cached: CachedBlock) -> bool:
+        return cached.hash in self._num_children
 
-    def add(self, entry: CachedBlock) -> None:
-        entry.order, self._members[entry.hash] = self, entry
-        self._num_children[entry.parent] = self._num_children.get(entry.parent, 0) + 1
-        if entry.parent in self._members:
-            self._leaves.discard(self._members[entry.parent])
-        self.rank(entry)
+    def add(self, cached: CachedBlock) -> None:
+        cached.eviction_order = self
+        self._members[cached.hash] = cached
+        self._num_children[cached.parent] = self._num_children.get(cached.parent, 0) + 1
+        if cached.parent in self._members:
+            self._leaves.discard(self._members[cached.parent])
+        self.update_rank(cached)
 
-    def remove(self, entry: CachedBlock) -> None:
-        entry.order = None
-        del self._members[entry.hash]
-        self._leaves.discard(entry)
-        if num_siblings := self._num_children.pop(entry.parent) - 1:
-            self._num_children[entry.parent] = num_siblings
-        elif entry.parent in self._members:
-            self.rank(self._members[entry.parent])
+    def remove(self, cached: CachedBlock) -> None:
+        cached.eviction_order = None
+        del self._members[cached.hash]
+        self._leaves.discard(cached)
+        num_siblings = self._num_children.pop(cached.parent) - 1
+        if num_siblings:
+            self._num_children[cached.parent] = num_siblings
+        elif cached.parent in self._members:
+            self.update_rank(self._members[cached.parent])
 
-    def rank(self, member: CachedBlock) -> None:
+    def update_rank(self, member: CachedBlock) -> None:
+        """Sorts a member in by its current priority and last use, if it is a leaf."""
         if member.hash not in self._num_children:
             self._leaves.put(member, member.priority * _TICKS_PER_PRIORITY + member.last_used)
 
     def pop(self) -> CachedBlock:
-        _, entry = self._leaves.first()
-        self.remove(entry)
-        return entry
+        """Removes and returns the next block to evict."""
+        _, cached = self._leaves.peek()
+        self.remove(cached)
+        return cached

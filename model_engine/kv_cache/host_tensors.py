@@ -1,4 +1,4 @@
-"""The memory behind the host tier's slots."""
+"""The host tier's memory, and the copies between it and the block pools."""
 
 import weakref
 from contextlib import nullcontext
@@ -6,11 +6,12 @@ from contextlib import nullcontext
 import torch
 
 from baton.errors import ConfigError
-from model_engine.kv_cache.copies import BlockCopy, Move
+from model_engine.kv_cache.copies import BlockCopy, BlockMove
 from model_engine.kv_cache.tensors import KvTensors
 
 
 def count_host_blocks(num_bytes: int, block_bytes: int) -> int:
+    """Returns how many blocks fit in `host_cache_size` bytes."""
     if 0 < num_bytes < block_bytes:
         raise ConfigError(
             f"host_cache_size counts bytes, and {num_bytes} is less than one block ({block_bytes})"
@@ -19,36 +20,43 @@ def count_host_blocks(num_bytes: int, block_bytes: int) -> int:
 
 
 class HostTensors:
-    """For each cache group, [slots, layers, words], so that a block crosses the bus in one piece."""
+    """One rank's host tier: a tensor for each cache group, pinned if the pools are on a GPU.
+
+    Each is [slots, layers, words], so that a block crosses the bus in one transfer.
+    """
 
     def __init__(self, kv: KvTensors, num_slots: int) -> None:
         self._pools = [kv.words(group) for group in range(len(kv.layout.block_bytes))]
-        # Zeros take the pages now, so that a host without them fails at start-up and not under load.
+        # Zeroing takes the pages now, so a host that lacks them fails at start-up, not under load.
         self._slots = [
             torch.zeros(num_slots, *pool[:, 0].shape, dtype=pool.dtype) for pool in self._pools
         ]
         self._stream = torch.cuda.Stream(kv.device) if kv.device.type == "cuda" else None
-        for group, slots in enumerate(self._slots if self._stream else ()):
-            if slots.nbytes:
-                self._pin(slots)
-            # A kernel's first load would wait behind a link's posted receive.
-            self.copy([Move(group, to_host, block=0, slot=0) for to_host in (True, False)])
+        if self._stream:
+            for group, slots in enumerate(self._slots):
+                if slots.nbytes:
+                    self._pin(slots)
+                # This loads the copy kernels. Later, that would wait behind a posted KV receive.
+                self.copy([BlockMove(group, to_host, block=0, slot=0) for to_host in (True, False)])
 
     def copy(self, copy: BlockCopy) -> None:
-        """Returns once the data is in place. On a GPU it has a stream of its own."""
+        """Runs a copy's moves, and waits for them. On a GPU they have a stream of their own."""
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             for group, to_host, block, slot in copy:
                 in_pool = self._pools[group][:, block]
                 on_host = self._slots[group][slot]
-                target, source = (on_host, in_pool) if to_host else (in_pool, on_host)
-                target.copy_(source, non_blocking=True)
+                if to_host:
+                    on_host.copy_(in_pool, non_blocking=True)
+                else:
+                    in_pool.copy_(on_host, non_blocking=True)
         if self._stream:
             self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
 
     def _pin(self, slots: torch.Tensor) -> None:
-        """In place, because torch's allocator of pinned memory rounds a size up to a power of two."""
+        """Pins a tensor in place, because torch's pinned allocator rounds up to a power of two."""
         runtime = torch.cuda.cudart()
-        if error := int(runtime.cudaHostRegister(slots.data_ptr(), slots.nbytes, 0)):
+        error = int(runtime.cudaHostRegister(slots.data_ptr(), slots.nbytes, 0))
+        if error:
             raise ConfigError(
                 f"host_cache_size: {slots.nbytes >> 20} MiB cannot be pinned (CUDA error {error})"
             )

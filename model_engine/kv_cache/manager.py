@@ -1,4 +1,8 @@
-"""Keeps each sequence's block tables, one for every cache group."""
+"""The KV cache manager: allocates, shares and frees the blocks in each sequence's block tables.
+
+It is the counterpart of vLLM's KVCacheManager. A *cache group* is the layers that have the same
+attention window. Each group has its own pool of blocks, and a sequence has a block table for each.
+"""
 
 from collections.abc import Callable, Iterable
 from collections.abc import Sequence as SequenceOf
@@ -11,31 +15,14 @@ from model_engine.kv_cache.block_hashes import extend_hashes
 from model_engine.kv_cache.block_pool import BlockPool
 from model_engine.kv_cache.copies import BlockCopy, CopyQueue
 from model_engine.kv_cache.events import KvEventLog
-from model_engine.kv_cache.prefix_index import PrefixIndex, longest_hit
+from model_engine.kv_cache.prefix_index import PrefixIndex, find_longest_hit
 from model_engine.kv_cache.sliding_window import NO_BLOCK, SlidingWindowPolicy, blocks_of
 from model_engine.request import Sequence
 
 
-def ranges_by_block(
-    retention: Retention, prompt_length: int, size: int, num_blocks: int
-) -> dict[int, RetentionRange]:
-    """For the blocks that any range reaches into. Where several do, the highest priority holds."""
-    spans = [(each, min(each.end or prompt_length, prompt_length)) for each in retention.ranges]
-    if (priority := retention.generated_priority) is not None:
-        generated = RetentionRange(
-            start=prompt_length, priority=priority, duration_ms=retention.generated_duration_ms
-        )
-        spans.append((generated, num_blocks * size))
-    by_block: dict[int, RetentionRange] = {}
-    for each, end in sorted(spans, key=lambda span: span[0].priority):
-        if each.start < end:
-            by_block |= dict.fromkeys(
-                range(each.start // size, min(-(-end // size), num_blocks)), each
-            )
-    return by_block
-
-
 class KvCacheManager:
+    """The scheduler's view of the KV cache: block pools, their prefix caches and host tiers."""
+
     def __init__(
         self,
         num_blocks: int,
@@ -46,88 +33,104 @@ class KvCacheManager:
         offload_min_priority: int = KvCacheConfig.secondary_offload_min_priority,
         clock: Callable[[], float] = lambda: 0.0,
     ) -> None:
-        """`window_policies` has the cache groups, the widest first. That one has `num_blocks`."""
+        """`window_policies` has one for each cache group, the widest window first.
+
+        The first group's pool has `num_blocks`, and the others may be smaller.
+        """
         self.num_blocks = num_blocks
         self.window_policies = window_policies or [SlidingWindowPolicy(None, tokens_per_block)]
-        self.has_windows = any(window_policy.window for window_policy in self.window_policies)
+        self.has_windows = any(policy.window for policy in self.window_policies)
         self.tokens_per_block = tokens_per_block
         self.reuses_blocks = reuse
         self.clock = clock
-        self.journal = KvEventLog()  # of the first group, without which no prefix is a hit
+        # Only the first group's changes are logged, because no prefix is a hit without that group.
+        self.journal = KvEventLog()
         self.copies = CopyQueue()
         self.pools = [
             BlockPool(
-                window_policy.pool_size(num_blocks),
-                PrefixIndex(None if group else self.journal),
-                num_host_blocks,
-                offload_min_priority,
-                partial(self.copies.add, group),
+                num_blocks=policy.pool_size(num_blocks),
+                index=PrefixIndex(self.journal if group == 0 else None),
+                num_host_blocks=num_host_blocks,
+                secondary_offload_min_priority=offload_min_priority,
+                queue_move=partial(self.copies.add, group),
             )
-            for group, window_policy in enumerate(self.window_policies)
+            for group, policy in enumerate(self.window_policies)
         ]
 
+    # The cache as a whole.
+
     def counts(self) -> BlockCounts:
-        return _total([pool.counts() for pool in self.pools])
+        return _sum_counts([pool.counts() for pool in self.pools])
 
     def host_counts(self) -> BlockCounts:
-        return _total([pool.host.counts() for pool in self.pools])
+        return _sum_counts([pool.host.counts() for pool in self.pools])
 
     def narrower_pools(self) -> tuple[NarrowerPool, ...]:
+        """Describes the pools of all cache groups but the first, for the orchestrator."""
         return tuple(
-            NarrowerPool(window_policy.pool_size(self.num_blocks), window_policy.prompt_blocks)
-            for window_policy in self.window_policies[1:]
+            NarrowerPool(policy.pool_size(self.num_blocks), policy.prompt_blocks)
+            for policy in self.window_policies[1:]
         )
 
     def list_blocks(self) -> None:
-        """In the journal."""
-        self.journal.start_over(self.pools[0].index.by_hash.values())
+        """Restarts the event log with every block in the prefix cache, after an event was lost."""
+        self.journal.restart(self.pools[0].index.by_hash.values())
 
     def expire_retention(self) -> None:
+        """Returns the blocks whose retention has run out to the default priority."""
         now = self.clock()
         for pool in self.pools:
             pool.index.expire(now)
 
     def take_copies(self) -> list[BlockCopy]:
-        """To be run in this order. Each one that is done must be counted in `copies.num_done`."""
-        self.copies.cut()
+        """Returns the new host tier copies, including offloads ahead of need.
+
+        The caller runs them in this order, and adds each that is done to `copies.num_done`.
+        """
+        self.copies.close_copy()
         for pool in self.pools:
             pool.evict_ahead()
         return self.copies.take()
 
-    def is_settled(self, sequence: Sequence) -> bool:
-        """Until it is, no step and no link may touch its blocks."""
-        return sequence.awaited_copy <= self.copies.num_done
-
     def blocks_for(self, num_tokens: int) -> int:
+        """Returns how many blocks `num_tokens` need."""
         return -(-num_tokens // self.tokens_per_block)
 
-    def blocks_for_all(self, tokenized: TokenizedRequest, num_tokens: int) -> int:
-        """Once each of the task's sequences is so long."""
-        shared = len(tokenized.prompt) // self.tokens_per_block
-        return shared + tokenized.width * (self.blocks_for(num_tokens) - shared)
+    def blocks_for_request(self, tokenized: TokenizedRequest, num_tokens: int) -> int:
+        """Returns how many blocks a request needs once each of its sequences has `num_tokens`."""
+        num_shared = len(tokenized.prompt) // self.tokens_per_block
+        return num_shared + tokenized.width * (self.blocks_for(num_tokens) - num_shared)
 
-    def hashes(self, sequence: Sequence, num_blocks: int) -> list[BlockHash]:
-        """At least so many."""
-        extend_hashes(
-            sequence.block_hashes,
-            sequence.tokenized,
-            sequence.token_ids,
-            self.tokens_per_block,
-            num_blocks,
-        )
-        return sequence.block_hashes
+    def fits_in_empty_pools(self, claims: Iterable[tuple[TokenizedRequest, int]]) -> bool:
+        """Whether these requests would fit together if no others had blocks.
 
-    def could_hold(self, claims: Iterable[tuple[TokenizedRequest, int]]) -> bool:
-        """Whether empty pools would have room for tasks that take so many blocks without a window."""
+        Each comes with the number of blocks that it needs in a group with no sliding window.
+        """
         claims = list(claims)
-        return all(
-            sum(
-                min(blocks, window_policy.prompt_blocks * tokenized.width)
-                for tokenized, blocks in claims
+        for policy in self.window_policies:
+            num_needed = sum(
+                min(num_blocks, policy.prompt_blocks * tokenized.width)
+                for tokenized, num_blocks in claims
             )
-            <= window_policy.pool_size(self.num_blocks)
-            for window_policy in self.window_policies
-        )
+            if num_needed > policy.pool_size(self.num_blocks):
+                return False
+        return True
+
+    # One sequence's blocks.
+
+    def is_settled(self, sequence: Sequence) -> bool:
+        """Whether the host tier copies of a sequence's blocks are all done.
+
+        Until they are, no step and no link may touch the blocks.
+        """
+        return sequence.last_copy_ticket <= self.copies.num_done
+
+    def hash_blocks(self, sequence: Sequence, num_blocks: int) -> list[BlockHash]:
+        """Returns a sequence's block hashes, after computing any of the first `num_blocks`."""
+        size = self.tokens_per_block
+        hashes = sequence.block_hashes
+        extend_hashes(hashes, sequence.tokenized, sequence.token_ids, size, num_blocks)
+        return hashes
 
     def allocate(
         self,
@@ -136,187 +139,213 @@ class KvCacheManager:
         may_reuse: bool = True,
         num_growing: int = 0,
     ) -> bool:
-        """Gives a sequence that has no blocks its cached prefix and room for its other tokens, or nothing.
+        """Gives a sequence with no blocks its prefix cache hits, and new blocks for the rest.
 
-        It leaves `spare_blocks` free, or in a group with a window the most that `num_growing` sequences can hold.
+        Returns False, and takes nothing, unless that leaves `spare_blocks` free. A group with a
+        sliding window need not leave more than `num_growing` decoding sequences can hold there.
         """
-        end = self.blocks_for(length := len(sequence.token_ids))
-        if (
-            self.has_windows and sequence.tokenized.width > 1
-        ):  # the others fork at the prompt's end, whose blocks must last
+        length = len(sequence.token_ids)
+        num_blocks = self.blocks_for(length)
+        if self.has_windows and sequence.tokenized.width > 1:
+            # The other sequences fork at the prompt's end, so the ring must not overwrite it.
             length = min(length, len(sequence.tokenized.prompt))
-        # The last token is always computed, because its logits are needed.
-        usable = (length - 1) // self.tokens_per_block if may_reuse and self.reuses_blocks else 0
-        hashes = self.hashes(sequence, usable)
         ring_end = self.blocks_for(length)
-        num_hits = longest_hit(
-            [pool.index for pool in self.pools], self.window_policies, hashes[:usable]
-        )
-        groups = [
-            (
-                pool,
-                window_policy,
-                {
-                    at: pool.index.by_hash[hashes[at]]
-                    for at in window_policy.visible_after(num_hits)
-                },
-            )
-            for pool, window_policy in zip(self.pools, self.window_policies, strict=True)
-        ]
-        for pool, window_policy, hits in groups:
-            spare = (
-                min(spare_blocks, num_growing * window_policy.decode_blocks)
-                if window_policy.window
-                else spare_blocks
-            )
-            if (
-                pool.num_free_after(hits.values())
-                < window_policy.count_new(num_hits, ring_end) + end - ring_end + spare
-            ):
+        max_hits = 0
+        if may_reuse and self.reuses_blocks:
+            # The last token is always computed, because its logits are needed.
+            max_hits = (length - 1) // self.tokens_per_block
+        hashes = self.hash_blocks(sequence, max_hits)
+        indexes = [pool.index for pool in self.pools]
+        num_hits = find_longest_hit(indexes, self.window_policies, hashes[:max_hits])
+
+        groups = []
+        for pool, policy in zip(self.pools, self.window_policies, strict=True):
+            visible = policy.visible_entries(num_hits)
+            hits = {index: pool.index.by_hash[hashes[index]] for index in visible}
+            num_new = policy.count_new_blocks(num_hits, ring_end) + num_blocks - ring_end
+            num_spare = spare_blocks
+            if policy.window:
+                num_spare = min(spare_blocks, num_growing * policy.decode_blocks)
+            if pool.num_free_after(hits.values()) < num_new + num_spare:
                 return False
-        self.copies.cut()
-        for pool, window_policy, hits in groups:
-            places = dict(zip(hits, pool.claim(list(hits.values())), strict=True))
-            sequence.block_tables.append(
-                table := [places.get(at, NO_BLOCK) for at in range(num_hits)]
-            )
-            window_policy.extend(table, ring_end, pool.take)
-            sequence.num_new_blocks += window_policy.count_new(num_hits, ring_end)
-        sequence.awaited_copy = max(
-            map(BlockPool.ticket_of, self.pools, map(blocks_of, sequence.block_tables))
+            groups.append((pool, policy, hits))
+
+        self.copies.close_copy()
+        for pool, policy, hits in groups:
+            hit_blocks = dict(zip(hits, pool.acquire_hits(list(hits.values())), strict=True))
+            table = [hit_blocks.get(index, NO_BLOCK) for index in range(num_hits)]
+            policy.extend(table, ring_end, pool.take)
+            sequence.block_tables.append(table)
+            sequence.num_new_blocks += policy.count_new_blocks(num_hits, ring_end)
+        sequence.last_copy_ticket = max(
+            pool.last_copy_ticket(blocks_of(table))
+            for pool, table in zip(self.pools, sequence.block_tables, strict=True)
         )
         sequence.num_computed = sequence.num_scheduled = num_hits * self.tokens_per_block
         return self.grow(sequence)
 
-    def slide(self, sequence: Sequence, num_tokens: int) -> None:
-        """Frees what the windows hide from the last of so many computed tokens. A receiver may compute that again."""
-        for pool, window_policy, table in zip(
-            self.pools, self.window_policies, sequence.block_tables, strict=True
-        ):
-            pool.release(window_policy.slide(table, num_tokens - 1))
+    def grow(self, sequence: Sequence, extra_tokens: int = 0) -> bool:
+        """Extends the block tables to cover every known token and `extra_tokens` more.
 
-    def longest_chunk(self, sequence: Sequence) -> int:
-        return (
-            min(
-                window_policy.chunk_end(sequence.num_scheduled)
-                for window_policy in self.window_policies
-            )
-            - sequence.num_scheduled
-        )
+        Returns False, and takes nothing, if a pool has too few free blocks.
+        """
+        num_needed = self.blocks_for(len(sequence.token_ids) + extra_tokens)
+        num_missing = num_needed - len(sequence.block_tables[0])
+        if num_missing <= 0:
+            return True
+        if any(pool.num_free < num_missing for pool in self.pools):
+            return False
+        for pool, table in zip(self.pools, sequence.block_tables, strict=True):
+            table.extend(pool.take() for _ in range(num_missing))
+            ticket = pool.last_copy_ticket(table[-num_missing:])
+            sequence.last_copy_ticket = max(sequence.last_copy_ticket, ticket)
+            sequence.num_new_blocks += num_missing
+        return True
 
     def fork(self, child: Sequence, parent: Sequence, num_tokens: int) -> None:
-        """Gives a sequence that has no blocks the KV of another's first tokens. Full blocks are shared.
+        """Gives a sequence with no blocks the KV of another's first `num_tokens`.
 
-        A partly filled one is only borrowed, for the child's first step to copy. The parent goes on writing to it.
+        Full blocks are shared. A partly filled one is only borrowed, for the child's first step to
+        copy, because the parent continues to write to it.
         """
         num_full, num_left = divmod(num_tokens, self.tokens_per_block)
         tables = [table[: self.blocks_for(num_tokens)] for table in parent.block_tables]
-        for pool, window_policy, table in zip(
-            self.pools, self.window_policies, tables, strict=True
-        ):
-            window_policy.slide(table, num_tokens - 1)
-            pool.share(blocks_of(table) if window_policy.window else table)
+        for pool, policy, table in zip(self.pools, self.window_policies, tables, strict=True):
+            policy.slide(table, num_tokens - 1)
+            pool.share(blocks_of(table) if policy.window else table)
         child.block_tables = [table[:num_full] for table in tables]
-        child.unwritten = parent.unwritten
-        child.borrowed = [table[num_full] for table in tables] if num_left else None
+        child.skipped_tokens = parent.skipped_tokens
+        child.borrowed_blocks = [table[num_full] for table in tables] if num_left else None
         child.block_hashes = parent.block_hashes[:num_full]
-        child.awaited_copy = parent.awaited_copy
+        child.last_copy_ticket = parent.last_copy_ticket
         child.num_computed = child.num_scheduled = num_tokens
 
-    def grow(self, sequence: Sequence, extra_tokens: int = 0) -> bool:
-        """Extends the block tables to cover every known token and `extra_tokens` more, if there is room."""
-        missing = self.blocks_for(len(sequence.token_ids) + extra_tokens) - len(
-            sequence.block_tables[0]
-        )
-        if missing <= 0:
-            return True
-        if any(pool.num_free < missing for pool in self.pools):
-            return False
-        for pool, table in zip(self.pools, sequence.block_tables, strict=True):
-            table.extend(pool.take() for _ in range(missing))
-            sequence.awaited_copy = max(sequence.awaited_copy, pool.ticket_of(table[-missing:]))
-            sequence.num_new_blocks += missing
-        return True
+    def slide_windows(self, sequence: Sequence, num_tokens: int) -> None:
+        """Frees the blocks that sliding windows hide from the last of `num_tokens` computed tokens.
+
+        What that token sees is kept, because a worker that receives the KV may compute it again.
+        """
+        tables = sequence.block_tables
+        for pool, policy, table in zip(self.pools, self.window_policies, tables, strict=True):
+            pool.release(policy.slide(table, num_tokens - 1))
+
+    def max_chunk_tokens(self, sequence: Sequence) -> int:
+        """Returns the longest next chunk that the sliding windows' rings allow."""
+        start = sequence.num_scheduled
+        return min(policy.max_chunk_end(start) for policy in self.window_policies) - start
 
     def mark_computed(self, sequence: Sequence, num_tokens: int) -> None:
-        """The KV of the first `num_tokens` is in place, so the blocks that it has filled become hits."""
-        if sequence.borrowed:
-            self._give_back(sequence)
+        """Records that the first `num_tokens` have their KV, and caches the blocks now full."""
+        if sequence.borrowed_blocks:
+            self._release_borrowed(sequence)
         first = sequence.num_computed // self.tokens_per_block
         end = num_tokens // self.tokens_per_block
         sequence.num_computed = num_tokens
         if end > first:
-            self._publish(sequence, range(first, end))
+            self._cache_full_blocks(sequence, range(first, end))
 
     def distrust(self, sequence: Sequence) -> None:
-        """Its KV may be corrupt, so none of its blocks is a hit any more, nor any that is computed from them."""
+        """Takes a sequence's blocks out of the prefix cache, because their KV may be corrupt.
+
+        Blocks that are computed from them later stay out as well.
+        """
         for pool, table in zip(self.pools, sequence.block_tables, strict=True):
-            pool.distrust(blocks_of(table))
+            pool.invalidate(blocks_of(table))
 
     def free(self, sequence: Sequence) -> None:
-        self._give_back(sequence)
-        # Where it has duplicates, the originals may have been evicted, which would strand the blocks after them.
-        self._publish(sequence, range(sequence.num_computed // self.tokens_per_block))
+        """Releases a sequence's blocks. The full ones stay in the prefix cache until evicted."""
+        self._release_borrowed(sequence)
+        # Some blocks may be duplicates whose originals have been evicted since. Caching them now
+        # keeps the blocks after them reachable.
+        self._cache_full_blocks(sequence, range(sequence.num_computed // self.tokens_per_block))
         if sequence.tokenized.retention and self.reuses_blocks:
-            self._retain(sequence, sequence.tokenized.retention)
+            self._apply_retention(sequence, sequence.tokenized.retention)
         for pool, table in zip(self.pools, sequence.block_tables, strict=False):
             pool.release(blocks_of(table))
         sequence.block_tables = []
-        sequence.unwritten = ()
-        sequence.strayed = ()
+        sequence.skipped_tokens = ()
+        sequence.side_branch_slots = ()
         sequence.num_computed = sequence.num_scheduled = 0
 
-    def _give_back(self, sequence: Sequence) -> None:
-        for pool, block in zip(self.pools, sequence.borrowed or (), strict=False):
+    def _release_borrowed(self, sequence: Sequence) -> None:
+        for pool, block in zip(self.pools, sequence.borrowed_blocks or (), strict=False):
             pool.release([block])
-        sequence.borrowed = None
+        sequence.borrowed_blocks = None
 
-    def _publish(self, sequence: Sequence, blocks: range) -> None:
-        if blocks and self.reuses_blocks:
-            hashes = self.hashes(sequence, blocks.stop)
-            for group, (pool, table) in enumerate(
-                zip(self.pools, sequence.block_tables, strict=True)
-            ):
-                if self.window_policies[group].window:
-                    pool.publish(
-                        table, hashes, self._lasting(sequence, group, blocks), are_chained=False
-                    )
-                else:
-                    pool.publish(table, hashes, blocks)
+    def _cache_full_blocks(self, sequence: Sequence, entries: range) -> None:
+        """Adds these entries of a sequence's block tables to the prefix cache."""
+        if not (entries and self.reuses_blocks):
+            return
+        hashes = self.hash_blocks(sequence, entries.stop)
+        for group, (pool, table) in enumerate(zip(self.pools, sequence.block_tables, strict=True)):
+            if self.window_policies[group].window:
+                cacheable = self._filter_cacheable(sequence, group, entries)
+                pool.cache_full_blocks(table, hashes, cacheable, are_chained=False)
+            else:
+                pool.cache_full_blocks(table, hashes, entries)
 
-    def _lasting(self, sequence: Sequence, group: int, blocks: range) -> list[int]:
-        """The entries whose blocks are whole, and will stay so."""
+    def _filter_cacheable(self, sequence: Sequence, group: int, entries: range) -> list[int]:
+        """Returns the entries of a windowed group whose blocks are complete, and will stay so."""
         table = sequence.block_tables[group]
-        window_policy = self.window_policies[group]
-        size = self.tokens_per_block
-        tokens = sequence.unwritten[group] if sequence.unwritten else None
-        unwritten = range(tokens.start // size, self.blocks_for(tokens.stop)) if tokens else ()
+        policy = self.window_policies[group]
+        skipped = range(0)
+        if sequence.skipped_tokens and sequence.skipped_tokens[group]:
+            tokens = sequence.skipped_tokens[group]
+            skipped = range(tokens.start // self.tokens_per_block, self.blocks_for(tokens.stop))
         return [
-            at
-            for at in blocks
-            if table[at] != NO_BLOCK
-            and at not in unwritten
-            and not window_policy.comes_again(table, at)
+            index
+            for index in entries
+            if table[index] != NO_BLOCK
+            and index not in skipped
+            and not policy.is_reused_later(table, index)
         ]
 
-    def _retain(self, sequence: Sequence, retention: Retention) -> None:
+    def _apply_retention(self, sequence: Sequence, retention: Retention) -> None:
+        """Gives a sequence's cached blocks the eviction priorities that its request asked for."""
         size = self.tokens_per_block
         now = self.clock()
-        hashes = self.hashes(sequence, num_blocks := sequence.num_computed // size)
-        for at, wish in sorted(
-            ranges_by_block(retention, len(sequence.tokenized.prompt), size, num_blocks).items()
-        ):
-            until = None if wish.duration_ms is None else now + wish.duration_ms / 1000
+        num_blocks = sequence.num_computed // size
+        hashes = self.hash_blocks(sequence, num_blocks)
+        by_block = _map_ranges_to_blocks(
+            retention, len(sequence.tokenized.prompt), size, num_blocks
+        )
+        for index, token_range in sorted(by_block.items()):
+            duration_ms = token_range.duration_ms
+            until = None if duration_ms is None else now + duration_ms / 1000
             for pool in self.pools:
-                if entry := pool.index.by_hash.get(hashes[at]):
-                    pool.index.retain(entry, wish.priority, until)
+                if cached := pool.index.by_hash.get(hashes[index]):
+                    pool.index.set_priority(cached, token_range.priority, until)
 
 
-def _total(counts: list[BlockCounts]) -> BlockCounts:
-    if len(counts) == 1:  # every step asks
-        return counts[0]
+def _map_ranges_to_blocks(
+    retention: Retention, prompt_length: int, tokens_per_block: int, num_blocks: int
+) -> dict[int, RetentionRange]:
+    """Returns the retention range of each table entry that has one. The highest priority wins."""
+    spans = [
+        (token_range, min(token_range.end or prompt_length, prompt_length))
+        for token_range in retention.ranges
+    ]
+    if retention.generated_priority is not None:
+        generated = RetentionRange(
+            start=prompt_length,
+            priority=retention.generated_priority,
+            duration_ms=retention.generated_duration_ms,
+        )
+        spans.append((generated, num_blocks * tokens_per_block))
+    by_block: dict[int, RetentionRange] = {}
+    for token_range, end in sorted(spans, key=lambda span: span[0].priority):
+        if token_range.start < end:
+            first_block = token_range.start // tokens_per_block
+            end_block = min(-(-end // tokens_per_block), num_blocks)
+            by_block |= dict.fromkeys(range(first_block, end_block), token_range)
+    return by_block
+
+
+def _sum_counts(pool_counts: list[BlockCounts]) -> BlockCounts:
+    if len(pool_counts) == 1:  # a fast path, since every step asks
+        return pool_counts[0]
     return BlockCounts(
-        total=sum(each.total for each in counts),
-        in_use=sum(each.in_use for each in counts),
-        cached=sum(each.cached for each in counts),
+        total=sum(counts.total for counts in pool_counts),
+        in_use=sum(counts.in_use for counts in pool_counts),
+        cached=sum(counts.cached for counts in pool_counts),
     )

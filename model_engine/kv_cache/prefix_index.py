@@ -1,4 +1,4 @@
-"""Finds blocks by their content, in the pool or on the host."""
+"""The prefix cache's index: finds blocks by their hash, in the pool or in the host tier."""
 
 from collections.abc import Sequence
 
@@ -11,76 +11,83 @@ from model_engine.kv_cache.sliding_window import SlidingWindowPolicy
 
 
 class PrefixIndex:
-    def __init__(self, journal: KvEventLog | None = None) -> None:
+    """One cache group's cached blocks and their priorities. Every change goes to `event_log`."""
+
+    def __init__(self, event_log: KvEventLog | None = None) -> None:
         self.by_hash: dict[BlockHash, CachedBlock] = {}
-        self.by_block: dict[int, CachedBlock] = {}  # those in the pool
-        self._journal = journal
+        self.by_block: dict[int, CachedBlock] = {}  # only those in the pool
+        self._event_log = event_log
         self._expiries: KeyedHeap[CachedBlock] = KeyedHeap()
 
     def __contains__(self, block: int) -> bool:
         return block in self.by_block
 
-    def add(self, entry: CachedBlock) -> None:
-        self.by_hash[entry.hash] = self.by_block[entry.place] = entry
-        self._note(KvEventKind.STORED, entry)
+    def add(self, cached: CachedBlock) -> None:
+        self.by_hash[cached.hash] = cached
+        self.by_block[cached.location] = cached
+        self._record(KvEventKind.STORED, cached)
 
-    def move(self, entry: CachedBlock, place: int) -> None:
-        """To the other tier."""
-        if entry.on_host:
-            self.by_block[place] = entry
+    def switch_tier(self, cached: CachedBlock, location: int) -> None:
+        """Records that a block has moved to `location` in the other tier."""
+        if cached.on_host:
+            self.by_block[location] = cached
         else:
-            del self.by_block[entry.place]
-        entry.place, entry.on_host = place, not entry.on_host
-        self._note(KvEventKind.UPDATED, entry)
+            del self.by_block[cached.location]
+        cached.location = location
+        cached.on_host = not cached.on_host
+        self._record(KvEventKind.UPDATED, cached)
 
-    def remove(self, entry: CachedBlock) -> None:
-        del self.by_hash[entry.hash]
-        if not entry.on_host:
-            del self.by_block[entry.place]
-        self._expiries.discard(entry)
-        self._note(KvEventKind.REMOVED, entry)
+    def remove(self, cached: CachedBlock) -> None:
+        del self.by_hash[cached.hash]
+        if not cached.on_host:
+            del self.by_block[cached.location]
+        self._expiries.discard(cached)
+        self._record(KvEventKind.REMOVED, cached)
 
-    def retain(self, entry: CachedBlock, priority: int, until: float | None) -> None:
+    def set_priority(self, cached: CachedBlock, priority: int, until: float | None) -> None:
+        """Sets a block's retention priority, until a time on the clock or else for good."""
         if until is None:
-            self._expiries.discard(entry)
+            self._expiries.discard(cached)
         else:
-            self._expiries.put(entry, until)
-        if priority != entry.priority:
-            entry.priority = priority
-            if entry.order:
-                entry.order.rank(entry)
-            self._note(KvEventKind.UPDATED, entry)
+            self._expiries.put(cached, until)
+        if priority != cached.priority:
+            cached.priority = priority
+            if cached.eviction_order:
+                cached.eviction_order.update_rank(cached)
+            self._record(KvEventKind.UPDATED, cached)
 
     def expire(self, now: float) -> None:
-        while self._expiries and (first := self._expiries.first())[0] <= now:
-            self.retain(first[1], DEFAULT_RETENTION_PRIORITY, until=None)
+        """Returns the blocks whose priority has run out to the default one."""
+        while self._expiries:
+            until, cached = self._expiries.peek()
+            if until > now:
+                break
+            self.set_priority(cached, DEFAULT_RETENTION_PRIORITY, until=None)
 
-    def _note(self, kind: KvEventKind, entry: CachedBlock) -> None:
-        if self._journal:
-            self._journal.note(kind, entry)
+    def _record(self, kind: KvEventKind, cached: CachedBlock) -> None:
+        if self._event_log:
+            self._event_log.record(kind, cached)
 
 
-def longest_hit(
+def find_longest_hit(
     indexes: Sequence[PrefixIndex],
     window_policies: Sequence[SlidingWindowPolicy],
     hashes: Sequence[BlockHash],
 ) -> int:
-    """In blocks: the longest prefix after which every cache group has all that it needs to go on."""
+    """Returns the longest prefix, in blocks, after which every cache group can continue.
+
+    A group with a sliding window needs only the blocks in the window. So when one group shortens
+    the prefix, the others must be asked again.
+    """
     num_hits = len(hashes)
-    is_agreed = False
-    while not is_agreed:
-        is_agreed = True
-        for index, window_policy in zip(indexes, window_policies, strict=True):
-            # A shorter prefix that has the missing block would need it too.
-            missing = next(
-                (
-                    at
-                    for at in window_policy.visible_after(num_hits)
-                    if hashes[at] not in index.by_hash
-                ),
-                None,
-            )
-            if missing is not None:
-                num_hits = missing
-                is_agreed = False
+    all_agree = False
+    while not all_agree:
+        all_agree = True
+        for index, policy in zip(indexes, window_policies, strict=True):
+            for entry in policy.visible_entries(num_hits):
+                if hashes[entry] not in index.by_hash:
+                    # Any shorter prefix that includes the missing block would need it too.
+                    num_hits = entry
+                    all_agree = False
+                    break
     return num_hits

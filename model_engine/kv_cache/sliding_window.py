@@ -1,8 +1,9 @@
-"""Which entries of a block table a cache group needs, given its attention window.
+"""Sliding window attention: which entries of a block table a cache group needs.
 
-A table always has an entry for each block of its sequence. Those that the window has left behind are NO_BLOCK. A prompt
-that is longer than a window and a chunk gets only that many blocks, and its table goes round and round this *ring*.
-So a prompt has all the blocks that it needs from the start, as it does without a window.
+A table always has an entry for each block of its sequence. Those that the window has left behind
+are NO_BLOCK. A prompt that is longer than a window and a chunk gets only that many blocks, and its
+table repeats them: they are a *ring*. So a prompt has all the blocks that it needs from the start,
+as it does without a window.
 """
 
 import sys
@@ -12,73 +13,78 @@ from baton.config import MAX_DRAFT_LENGTH
 from baton.messages import SlidingWindow
 
 NO_BLOCK = -1
-# a smaller pool has one block for its prefix cache to so many of the widest group's
-_CACHED_SHARE = 8
+# A smaller pool has one block for its prefix cache for every 8 blocks of the widest group's pool.
+_PREFIX_CACHE_DIVISOR = 8
 
 
 class SlidingWindowPolicy:
+    """The block arithmetic of one cache group. Full attention is a window without end."""
+
     def __init__(
-        self, window: SlidingWindow | None, tokens_per_block: int, max_chunk: int = 1
+        self, window: SlidingWindow | None, tokens_per_block: int, max_num_tokens: int = 1
     ) -> None:
         self.window = window
-        self._block_size = tokens_per_block
-        self._size, sinks = window or SlidingWindow(sys.maxsize)
-        self._num_sinks = self._blocks_for(sinks)
-        self._ring = max(
-            self._blocks_for(self._size + max_chunk), self._blocks_for(self._size - 1) + 1
+        self._tokens_per_block = tokens_per_block
+        size, num_sink_tokens = window or SlidingWindow(sys.maxsize)
+        self._window_size = size
+        self._num_sink_blocks = self._blocks_for(num_sink_tokens)
+        self._ring_size = max(
+            self._blocks_for(size + max_num_tokens), self._blocks_for(size - 1) + 1
         )
-        self.decode_blocks = (
-            self._num_sinks
-            + self._blocks_for(self._size + min(max_chunk, MAX_DRAFT_LENGTH + 1))
-            + 1
-        )  # at most
-        self.prompt_blocks = self.decode_blocks + self._ring  # likewise, with its hits
-        self.max_in_use = sys.maxsize  # that its pool is sized for
+        max_decode_tokens = min(max_num_tokens, MAX_DRAFT_LENGTH + 1)
+        # A decoding sequence holds at most this many blocks.
+        self.decode_blocks = self._num_sink_blocks + self._blocks_for(size + max_decode_tokens) + 1
+        # A prompt holds at most this many, with its prefix cache hits.
+        self.prompt_blocks = self.decode_blocks + self._ring_size
+        self.max_in_use = sys.maxsize  # the blocks in use that the group's pool is sized for
 
     def pool_size(self, num_blocks: int) -> int:
-        """Where the widest group has so many."""
-        return min(num_blocks, self.max_in_use + num_blocks // _CACHED_SHARE)
+        """Returns the size of this group's pool, if the widest group's has `num_blocks`."""
+        return min(num_blocks, self.max_in_use + num_blocks // _PREFIX_CACHE_DIVISOR)
 
-    def hidden_from(self, position: int) -> range:
-        return range(
-            self._num_sinks, max(self._num_sinks, (position + 1 - self._size) // self._block_size)
-        )
+    def hidden_entries(self, position: int) -> range:
+        """Returns the table entries that no token from `position` on attends to."""
+        first_in_window = (position + 1 - self._window_size) // self._tokens_per_block
+        return range(self._num_sink_blocks, max(self._num_sink_blocks, first_in_window))
 
-    def visible_after(self, num_blocks: int) -> list[int]:
-        """The entries that a sequence needs to go on after so many."""
-        hidden = self.hidden_from(num_blocks * self._block_size)
+    def visible_entries(self, num_blocks: int) -> list[int]:
+        """Returns the entries that a sequence needs to continue after `num_blocks`."""
+        hidden = self.hidden_entries(num_blocks * self._tokens_per_block)
         return [*range(min(hidden.start, num_blocks)), *range(hidden.stop, num_blocks)]
 
-    def chunk_end(self, start: int) -> int:
-        """Beyond it, a step would write over what its first token must read."""
-        return (self.hidden_from(start).stop + self._ring) * self._block_size
+    def max_chunk_end(self, start: int) -> int:
+        """Returns where a chunk must end, or it would overwrite KV that its first token reads."""
+        return (self.hidden_entries(start).stop + self._ring_size) * self._tokens_per_block
 
-    def count_new(self, first: int, end: int) -> int:
-        """The blocks that `extend` takes for those entries."""
-        return min(end, max(first, self._num_sinks) + self._ring) - first
+    def count_new_blocks(self, first: int, end: int) -> int:
+        """Returns how many blocks `extend` takes for the entries from `first` to `end`."""
+        return min(end, max(first, self._num_sink_blocks) + self._ring_size) - first
 
     def extend(self, table: list[int], end: int, take_block: Callable[[], int]) -> None:
-        table += [take_block() for _ in range(self.count_new(len(table), end))]
+        """Extends a table to `end` entries: new blocks until the ring is full, then the ring's."""
+        table += [take_block() for _ in range(self.count_new_blocks(len(table), end))]
         while len(table) < end:
-            table.append(table[-self._ring])
+            table.append(table[-self._ring_size])
 
-    def comes_again(self, table: Sequence[int], at: int) -> bool:
-        return at + self._ring < len(table) and table[at + self._ring] == table[at]
+    def is_reused_later(self, table: Sequence[int], entry: int) -> bool:
+        """Whether an entry's block comes again in the ring's next round."""
+        later = entry + self._ring_size
+        return later < len(table) and table[later] == table[entry]
 
     def slide(self, table: list[int], position: int) -> list[int]:
-        """Clears the entries that are hidden from there on, and gives the blocks that the table no longer has."""
-        left = []
-        for at in reversed(self.hidden_from(position)):
-            if table[at] == NO_BLOCK:
+        """Clears the entries hidden from `position` on, and returns the blocks to release."""
+        newly_hidden = []
+        for entry in reversed(self.hidden_entries(position)):
+            if table[entry] == NO_BLOCK:
                 break
-            left.append(at)
-        blocks = [table[at] for at in left if not self.comes_again(table, at)]
-        for at in left:
-            table[at] = NO_BLOCK
+            newly_hidden.append(entry)
+        blocks = [table[entry] for entry in newly_hidden if not self.is_reused_later(table, entry)]
+        for entry in newly_hidden:
+            table[entry] = NO_BLOCK
         return blocks
 
     def _blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self._block_size)
+        return -(-num_tokens // self._tokens_per_block)
 
 
 def window_policies_of(
@@ -87,16 +93,16 @@ def window_policies_of(
     max_batch_size: int,
     max_num_tokens: int,
 ) -> list[SlidingWindowPolicy]:
-    """The widest group comes first. The others need no more blocks than a full batch and two prompts use."""
-    window_policies = [
-        SlidingWindowPolicy(window, tokens_per_block, max_num_tokens) for window in windows
-    ]
-    for window_policy in window_policies[1:]:
-        window_policy.max_in_use = (
-            max_batch_size * window_policy.decode_blocks + 2 * window_policy.prompt_blocks
-        )
-    return window_policies
+    """Builds a policy for each cache group. `windows` has the widest first.
+
+    The other groups' pools are sized for a full batch of decodes and two prompts.
+    """
+    policies = [SlidingWindowPolicy(window, tokens_per_block, max_num_tokens) for window in windows]
+    for policy in policies[1:]:
+        policy.max_in_use = max_batch_size * policy.decode_blocks + 2 * policy.prompt_blocks
+    return policies
 
 
 def blocks_of(table: Sequence[int]) -> list[int]:
+    """Returns a table's blocks in order, without NO_BLOCK and without a ring's repeats."""
     return [block for block in dict.fromkeys(table) if block != NO_BLOCK]

@@ -1,4 +1,4 @@
-"""The memory behind the blocks."""
+"""The KV cache's tensors on the device, their layout, and copies of whole blocks."""
 
 import math
 from collections.abc import Sequence
@@ -16,18 +16,20 @@ _OVERREAD_ELEMENTS = 16  # the CPU kernels load whole vectors, and so may read t
 
 @dataclass(frozen=True)
 class KvLayout:
+    """The shape and dtype of one rank's KV blocks."""
+
     spec: ModelSpec
     dtype: torch.dtype
     tokens_per_block: int
 
     @property
     def block_shape(self) -> tuple[int, ...]:
-        """Of one layer."""
+        """The shape of one block in one layer. The first axis is K and V."""
         return (2, self.spec.num_kv_heads, self.tokens_per_block, self.spec.head_size)
 
     @property
     def block_bytes(self) -> list[int]:
-        """For each cache group, over all its layers."""
+        """The size of one block of each cache group, over all the group's layers."""
         return [
             len(layers) * math.prod(self.block_shape) * self.dtype.itemsize
             for layers in self.spec.layer_groups
@@ -35,10 +37,13 @@ class KvLayout:
 
 
 class KvTensors:
-    """For each cache group, [layers, blocks, 2, KV heads, tokens per block, head size]."""
+    """One rank's KV cache: a tensor for each cache group.
+
+    Each is [layers, blocks, 2, KV heads, tokens per block, head size].
+    """
 
     def __init__(self, layout: KvLayout, num_blocks: int | list[int], device: torch.device) -> None:
-        """`num_blocks` is of every group, or of each."""
+        """`num_blocks` is one size for all the groups' pools, or a size for each."""
         self.layout = layout
         self.device = device
         groups = layout.spec.layer_groups
@@ -57,7 +62,7 @@ class KvTensors:
             for group, layers in enumerate(groups)
             for index, layer in enumerate(layers)
         }
-        # each layer's group and blocks
+        # For each layer of the model, this has its cache group and its tensor of blocks.
         self.layers = [by_layer[layer] for layer in sorted(by_layer)]
 
     def gather(self, group: int, blocks: Sequence[int], staging: Tensor) -> None:
@@ -65,47 +70,52 @@ class KvTensors:
         copy_rows(self.words(group), np.array(blocks, np.int64), staging, gathers=True)
 
     def scatter(self, group: int, blocks: Sequence[int], staging: Tensor) -> None:
+        """Copies a buffer that `gather` has filled into blocks."""
         copy_rows(self.words(group), np.array(blocks, np.int64), staging, gathers=False)
 
     def copy_forked_blocks(self, chunks: Sequence[Chunk]) -> None:
-        """Before a step: gives each sequence that has just forked its own copy of the partly filled block."""
+        """Copies the partly filled block of each sequence that has just forked, before its step."""
         size = self.layout.tokens_per_block
         forked = [
             (chunk, chunk.extras.copied_from)
             for chunk in chunks
             if chunk.extras and chunk.extras.copied_from
         ]
-        for group, block_bytes in enumerate(self.layout.block_bytes if forked else ()):
+        if not forked:
+            return
+        for group, block_bytes in enumerate(self.layout.block_bytes):
             staging = torch.empty(len(forked) * block_bytes, dtype=torch.uint8, device=self.device)
             self.gather(group, [sources[group] for _, sources in forked], staging)
-            self.scatter(
-                group,
-                [chunk.block_tables[group][chunk.start // size] for chunk, _ in forked],
-                staging,
-            )
+            targets = [chunk.block_tables[group][chunk.start // size] for chunk, _ in forked]
+            self.scatter(group, targets, staging)
 
     def words(self, group: int) -> Tensor:
-        """[layers, blocks, words], of 8 bytes where they can be, since those copy fastest."""
-        numbers = self._groups[group].flatten(2)  # a block has K and V, and an even head size
-        return numbers.view(torch.int32 if numbers.shape[2] * numbers.itemsize % 8 else torch.int64)
+        """Views a group as [layers, blocks, words]. Words of 8 bytes copy fastest, if they fit."""
+        elements = self._groups[group].flatten(2)
+        # This is a multiple of 4, because a block has K and V, and an even head size.
+        block_bytes = elements.shape[2] * elements.itemsize
+        return elements.view(torch.int32 if block_bytes % 8 else torch.int64)
 
 
 def copy_rows(pool: Tensor, rows: np.ndarray, staging: Tensor, gathers: bool) -> None:
-    """Between those rows of each layer of [layers, rows, words], and a buffer of exactly their size."""
-    if not len(pool):  # a stage may have no layer of a group
+    """Gathers rows of every layer of a pool into `staging`, or scatters them back from it.
+
+    The pool is [layers, rows, words], and `staging` has exactly the size of the chosen rows.
+    """
+    if not len(pool):  # a pipeline stage may have no layer of a group
         return
     staged = staging.view(pool.dtype).view(len(pool), len(rows), -1)
     if pool.is_cuda:
-        # a machine with no GPU may lack Triton
+        # This is imported late, because a machine with no GPU may lack Triton.
         from model_engine.kernels.cuda.block_copy import copy_blocks
 
         copy_blocks(pool, rows, staged, gathers)
     elif gathers:
         torch.index_select(pool, 1, torch.from_numpy(rows), out=staged)
     else:
-        # index_copy_ goes word by word, and takes three times as long as copying each row as one item.
+        # NumPy copies each row as one item. index_copy_ goes by words, and is three times as slow.
         row_type = np.dtype((np.void, pool.shape[2] * pool.element_size()))
-        for layer, part in zip(
-            pool.numpy().view(row_type)[..., 0], staged.numpy().view(row_type)[..., 0], strict=True
-        ):
-            layer[rows] = part
+        layers = pool.numpy().view(row_type)[..., 0]
+        staged_layers = staged.numpy().view(row_type)[..., 0]
+        for layer, staged_rows in zip(layers, staged_layers, strict=True):
+            layer[rows] = staged_rows

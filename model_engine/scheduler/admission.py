@@ -1,4 +1,7 @@
-"""Decides which waiting request gets blocks and a place in the batch."""
+"""Admission: decides which queued request gets KV blocks and batch slots next.
+
+It also keeps the held requests, whose blocks it can take back when another request needs them.
+"""
 
 import math
 from collections import Counter
@@ -12,33 +15,41 @@ from model_engine.scheduler.lora_slots import LoraSlots
 from model_engine.scheduler.stats import SchedulerStats
 from model_engine.scheduler.token_budget import MUCH_SHORTER
 from model_engine.scheduler.waiting_queue import (
-    Line,
+    Destination,
     SortedRequests,
-    Turns,
+    TurnOrder,
     WaitingQueue,
     by_age,
 )
 
+# The queued requests that a caller is prepared to admit.
+Statuses = frozenset[RequestStatus]
+LOCAL: Statuses = frozenset({RequestStatus.WAITING, RequestStatus.PREEMPTED})
+REMOTE: Statuses = frozenset({RequestStatus.WAITING_TO_RESERVE})
+ALL_QUEUED: Statuses = LOCAL | REMOTE
+
 
 class HeldRequests:
+    """The prefilled requests that keep their blocks until another worker pulls them."""
+
     def __init__(self) -> None:
-        self.num_awaited_by: Counter[str] = Counter()
+        self.num_awaited_by: Counter[str] = Counter()  # by the worker that will pull them
         self._awaited = SortedRequests(by_age)
         self._leased = SortedRequests(by_age)
-        self._on_given_up: dict[EngineRequest, Callable[[], object]] = {}
+        self._on_dropped: dict[EngineRequest, Callable[[], object]] = {}
 
     @property
     def awaited(self) -> list[EngineRequest]:
-        """Those whose pull is sure to come, oldest first."""
+        """The holds whose pull is sure to come, oldest first."""
         return self._awaited.requests
 
     @property
     def leased(self) -> list[EngineRequest]:
-        """Those that nobody may ever collect, oldest first."""
+        """The holds that may never be pulled, oldest first."""
         return self._leased.requests
 
-    def add(self, request: EngineRequest, on_given_up: Callable[[], object]) -> None:
-        self._on_given_up[request] = on_given_up
+    def add(self, request: EngineRequest, on_dropped: Callable[[], object]) -> None:
+        self._on_dropped[request] = on_dropped
         if request.awaited_by:
             self._awaited.add(request)
             self.num_awaited_by[request.awaited_by] += 1
@@ -46,7 +57,7 @@ class HeldRequests:
             self._leased.add(request)
 
     def discard(self, request: EngineRequest) -> None:
-        if self._on_given_up.pop(request, None) is None:
+        if self._on_dropped.pop(request, None) is None:
             return
         if request.awaited_by:
             self._awaited.remove(request)
@@ -54,22 +65,19 @@ class HeldRequests:
         else:
             self._leased.remove(request)
 
-    def give_up(self, request: EngineRequest) -> None:
-        """Its holder must end the request."""
-        self._on_given_up[request]()
-
-
-Statuses = frozenset[RequestStatus]
-LOCAL: Statuses = frozenset({RequestStatus.WAITING, RequestStatus.PREEMPTED})
-REMOTE: Statuses = frozenset({RequestStatus.WAITING_TO_RESERVE})
-ANY: Statuses = LOCAL | REMOTE
+    def drop(self, request: EngineRequest) -> None:
+        """Tells the role that made a hold to end the request now."""
+        self._on_dropped[request]()
 
 
 class Admission:
-    """The request whose turn it is goes first. While it cannot, much shorter ones may take what it will not need.
+    """Owns the waiting queue and the holds, and counts the batch's slots.
 
-    The line of prompts for another worker stops while `max_batch_size` of them are held for it: that is the
-    back-pressure from a full generation pool.
+    The *head* of the queue, the request whose turn it is, goes first. While it does not fit, much
+    shorter requests may *backfill*: they overtake it, and use only what it will not need.
+
+    No more prompts are admitted for a destination while `max_batch_size` of them are held for it.
+    That is the back-pressure from a full generation worker.
     """
 
     def __init__(
@@ -77,25 +85,24 @@ class Admission:
         cache: KvCacheManager,
         capacity: Capacity,
         limits: BatchLimits,
-        activity: SchedulerStats,
+        stats: SchedulerStats,
         loras: LoraSlots,
     ) -> None:
-        self._loras = loras
         self._cache = cache
         self._capacity = capacity
         self._limits = limits
-        self._activity = activity
+        self._stats = stats
+        self._loras = loras
         self._queue = WaitingQueue()
         self._holds = HeldRequests()
-        self._turns = Turns()
-        self._passing_turns = Turns()
-        # with their places in the batch, one for each live sequence
-        self._active: dict[EngineRequest, int] = {}
-        self._num_places = 0  # the last request to get in may take more than are left
-        self._owners: set[EngineRequest] = set()  # these have blocks
-        # owners that were admitted since the last one whose turn it was
-        self._passers: set[EngineRequest] = set()
-        # there is no use in trying these again until something changes
+        self._turns = TurnOrder()
+        self._backfill_turns = TurnOrder()
+        self._batch: dict[EngineRequest, int] = {}  # each request's number of batch slots
+        self._num_batch_slots = 0  # in use; the last request admitted may take more than were free
+        self._with_blocks: set[EngineRequest] = set()
+        # These have blocks, and were admitted by backfilling since the last head was.
+        self._backfilled: set[EngineRequest] = set()
+        # `admit` found nothing for these, and need not search again before `reconsider`.
         self._refused: set[Statuses] = set()
         self._batch_has_begun = False
 
@@ -104,17 +111,21 @@ class Admission:
         return len(self._queue)
 
     @property
-    def num_owners(self) -> int:
-        return len(self._owners)
+    def num_with_blocks(self) -> int:
+        return len(self._with_blocks)
 
     def enqueue(self, request: EngineRequest) -> None:
-        self._activity.on_queued(request)
+        self._stats.on_queued(request)
         self._queue.add(request)
         self.reconsider()
 
     def admit(self, statuses: Statuses, max_length: int | None = None) -> EngineRequest | None:
-        """Gives blocks to one request with one of these statuses, if one may have them now."""
-        if statuses in self._refused or not self._queue or not self._has_place():
+        """Gives blocks and batch slots to one queued request, if any may have them now.
+
+        The request has one of these `statuses`, which the caller then changes, and at most
+        `max_length` tokens.
+        """
+        if statuses in self._refused or not self._queue or not self._has_free_batch_slot():
             return None
         request = self._allocate_next(statuses, max_length)
         if request is None:
@@ -122,149 +133,169 @@ class Admission:
                 self._refused.add(statuses)
             return None
         self._queue.discard(request)
-        if not self._active:
+        if not self._batch:
             self._batch_has_begun = False
-        self._take_places(request)
-        self._owners.add(request)
-        self._activity.on_admitted(request)
+        self._join_batch(request)
+        self._with_blocks.add(request)
+        self._stats.on_admitted(request)
         self.reconsider()
         return request
 
-    def note_step(self) -> None:
+    def on_step_scheduled(self) -> None:
         self._batch_has_begun = True
 
     def reconsider(self) -> None:
+        """Makes `admit` search the queue again. Any change that may let a request in calls this."""
         self._refused.clear()
 
-    def recount(self, request: EngineRequest) -> None:
-        """After sequences have ended, whose places and blocks are free."""
-        if request in self._active:
+    def recount_batch_slots(self, request: EngineRequest) -> None:
+        """Frees the batch slots of a request's sequences that have finished."""
+        if request in self._batch:
             self._leave_batch(request)
-            self._take_places(request)
+            self._join_batch(request)
         self.reconsider()
 
-    def hold(self, request: EngineRequest, on_given_up: Callable[[], object]) -> None:
+    def hold(self, request: EngineRequest, on_dropped: Callable[[], object]) -> None:
+        """Moves a request from the batch to the holds."""
         self._leave_batch(request)
-        self._holds.add(request, on_given_up)
-        if not request.awaited_by:  # it is in nobody's way
-            self._passers.discard(request)
+        self._holds.add(request, on_dropped)
+        if not request.awaited_by:
+            # A leased hold can be dropped at any time, so it cannot delay the head.
+            self._backfilled.discard(request)
         self.reconsider()
 
-    def give_up_lease(self) -> bool:
-        """Frees the blocks of the oldest hold that nobody awaits, if there is one."""
+    def drop_oldest_lease(self) -> bool:
+        """Ends the oldest hold that no worker awaits, and returns whether there was one."""
         if not self._holds.leased:
             return False
-        self._holds.give_up(self._holds.leased[0])
+        self._holds.drop(self._holds.leased[0])
         return True
 
     def withdraw(self, request: EngineRequest) -> None:
-        """Takes a request out of the queue, the batch or the holds. It keeps its blocks until `free`."""
+        """Takes a request out of the queue, the batch or the holds. Its blocks stay till `free`."""
         self._queue.discard(request)
         self._leave_batch(request)
         self._holds.discard(request)
         self.reconsider()
 
     def free(self, request: EngineRequest) -> None:
+        """Frees a request's blocks."""
         for sequence in request.sequences:
             self._cache.free(sequence)
-        self._owners.discard(request)
-        self._passers.discard(request)
+        self._with_blocks.discard(request)
+        self._backfilled.discard(request)
         self.reconsider()
 
-    def _take_places(self, request: EngineRequest) -> None:
-        self._active[request] = request.num_places
-        self._num_places += self._active[request]
-        self._loras.take(request)
+    def _join_batch(self, request: EngineRequest) -> None:
+        self._batch[request] = request.num_batch_slots
+        self._num_batch_slots += self._batch[request]
+        self._loras.acquire(request)
 
     def _leave_batch(self, request: EngineRequest) -> None:
-        self._num_places -= self._active.pop(request, 0)
+        self._num_batch_slots -= self._batch.pop(request, 0)
         self._loras.release(request)
 
-    def _has_place(self) -> bool:
-        if self._capacity.admits_together and self._batch_has_begun and self._active:
+    def _has_free_batch_slot(self) -> bool:
+        if self._capacity.is_static_batch and self._batch_has_begun and self._batch:
             return False
         batch_size = self._limits.batch_size
-        if self._num_places < batch_size:
+        if self._num_batch_slots < batch_size:
             return True
-        # The widest request counts for at most half of the batch, so that it cannot keep all others out by itself.
-        excess = max(self._active.values()) - max(1, batch_size // 2)
-        return self._num_places - max(0, excess) < batch_size
+        # The request with the most sequences counts for at most half of the batch, so that it
+        # cannot keep all others out by itself.
+        excess = max(self._batch.values()) - max(1, batch_size // 2)
+        return self._num_batch_slots - max(0, excess) < batch_size
 
-    def _room_to_hold(self, line: Line) -> float:
-        return self._limits.max_batch_size - self._holds.num_awaited_by[line] if line else math.inf
+    def _num_holds_left(self, destination: Destination) -> float:
+        """Returns how many more prompts may be held for a destination."""
+        if not destination:
+            return math.inf
+        return self._limits.max_batch_size - self._holds.num_awaited_by[destination]
 
     def _allocate_next(self, statuses: Statuses, max_length: int | None) -> EngineRequest | None:
-        lines = {line for line in self._queue.lines() if self._room_to_hold(line) > 0}
-        if (first := self._queue.first(self._turns.order(lines), ANY, lines)) is None:
+        """Allocates blocks for the head, or else for a request that can backfill."""
+        destinations = {
+            destination
+            for destination in self._queue.destinations()
+            if self._num_holds_left(destination) > 0
+        }
+        head = self._queue.first(self._turns.order(destinations), ALL_QUEUED, destinations)
+        if head is None:
             return None
-        may_begin = first.status in statuses and (
-            max_length is None or first.num_tokens <= max_length
-        )
-        if may_begin and self._allocate(first):
-            self._turns.advance(lines)
-            self._passers.clear()
-            return first
-        much_shorter = first.num_tokens // MUCH_SHORTER
-        return self._allocate_passer(
-            first,
-            statuses,
-            lines,
-            much_shorter if max_length is None else min(much_shorter, max_length),
-        )
+        is_short_enough = max_length is None or head.num_tokens <= max_length
+        if head.status in statuses and is_short_enough and self._allocate(head):
+            self._turns.advance(destinations)
+            self._backfilled.clear()
+            return head
+        max_backfill_length = head.num_tokens // MUCH_SHORTER
+        if max_length is not None:
+            max_backfill_length = min(max_backfill_length, max_length)
+        return self._backfill(head, statuses, destinations, max_backfill_length)
 
-    def _allocate_passer(
-        self, first: EngineRequest, statuses: Statuses, lines: set[Line], max_length: int
+    def _backfill(
+        self,
+        head: EngineRequest,
+        statuses: Statuses,
+        destinations: set[Destination],
+        max_length: int,
     ) -> EngineRequest | None:
-        """Passers together leave `first` a place, a token of each step, a hold and all the blocks that it needs.
+        """Allocates blocks for a short request that can overtake `head` without starving it.
 
-        So it begins at the latest when the requests that were there before them have gone. While it waits for an
-        adapter's slot, none that needs a slot passes.
+        Together, the backfilled requests leave the head a batch slot, a token of each step, a hold
+        and all the blocks that it needs. So it begins at the latest when the requests that were
+        there before them have gone. While it waits for a LoRA slot, no request with an adapter
+        overtakes it.
         """
         max_decodes = min(self._limits.batch_size, self._limits.num_tokens)
-        if self._num_places + 1 >= max_decodes:
+        if self._num_batch_slots + 1 >= max_decodes:
             return None
-        if self._room_to_hold(first.awaited_by) <= len(self._active) + 1:
-            lines = lines - {first.awaited_by}
-        claim = self._capacity.claim
-        while passer := self._queue.first(
-            self._passing_turns.order(lines), statuses, lines, max_length
-        ):
-            leaves_blocks = self._cache.could_hold(
-                (each.tokenized, claim(each)) for each in (first, passer, *self._passers)
+        if self._num_holds_left(head.awaited_by) <= len(self._batch) + 1:
+            destinations = destinations - {head.awaited_by}
+        order = self._backfill_turns.order(destinations)
+        while candidate := self._queue.first(order, statuses, destinations, max_length):
+            leaves_blocks = self._cache.fits_in_empty_pools(
+                (request.tokenized, self._capacity.blocks_claimed(request))
+                for request in (head, candidate, *self._backfilled)
             )
-            leaves_place = self._num_places + passer.tokenized.width < max_decodes
-            leaves_slot = passer.tokenized.lora is None or self._loras.has_room_for(first)
-            if leaves_blocks and leaves_place and leaves_slot and self._allocate(passer):
-                self._passing_turns.advance(lines)
-                self._passers.add(passer)
-                return passer
-            max_length = min(max_length // 2, passer.num_tokens // MUCH_SHORTER)
+            leaves_batch_slot = self._num_batch_slots + candidate.tokenized.width < max_decodes
+            leaves_lora_slot = candidate.tokenized.lora is None or self._loras.has_slot_for(head)
+            is_harmless = leaves_blocks and leaves_batch_slot and leaves_lora_slot
+            if is_harmless and self._allocate(candidate):
+                self._backfill_turns.advance(destinations)
+                self._backfilled.add(candidate)
+                return candidate
+            max_length = min(max_length // 2, candidate.num_tokens // MUCH_SHORTER)
         return None
 
     def _allocate(self, request: EngineRequest) -> bool:
-        if not self._loras.has_room_for(request):
+        """Allocates a request's blocks, dropping holds if need be. Returns whether it could."""
+        if not self._loras.has_slot_for(request):
             return False
-        spare_blocks = self._capacity.spare_blocks(request, self._active)
+        spare_blocks = self._capacity.spare_blocks(request, self._batch)
         [sequence] = request.sequences
-        num_growing = self._num_places + request.tokenized.width
         while not self._cache.allocate(
-            sequence, spare_blocks, not request.scores_prompt, num_growing
+            sequence,
+            spare_blocks,
+            may_reuse=not request.scores_prompt,
+            num_growing=self._num_batch_slots + request.tokenized.width,
         ):
-            if not (self.give_up_lease() or self._give_up_hold_in_cycle()):
+            if not (self.drop_oldest_lease() or self._drop_hold_to_avoid_deadlock()):
                 return False
         request.cached_tokens = min(request.cached_tokens, sequence.num_computed)
         return True
 
-    def _give_up_hold_in_cycle(self) -> bool:
-        """Workers that send to each other could fill their pools with holds, each waiting for room at the other.
+    def _drop_hold_to_avoid_deadlock(self) -> bool:
+        """Drops the newest hold, if holds have all the blocks in use and an older request waits.
 
-        So when holds are all that a worker has, they yield to an older reservation. The oldest of all always moves.
+        Workers that send to each other could fill their pools with holds, each waiting for free
+        blocks at the other. A hold yields to an older reservation, so the oldest of all always
+        makes progress.
         """
         awaited = self._holds.awaited
-        if not awaited or len(awaited) < len(self._owners):
+        if not awaited or len(awaited) < len(self._with_blocks):
             return False
-        reservation = self._queue.first(by_age, REMOTE, lines=[None])
+        reservation = self._queue.first(by_age, REMOTE, destinations=[None])
         if reservation is None or awaited[-1].key < reservation.key:
             return False
-        self._holds.give_up(awaited[-1])
+        self._holds.drop(awaited[-1])
         return True

@@ -1,4 +1,7 @@
-"""The capacity policies: how much room a worker must have to take one more request."""
+"""The capacity policies: how many free KV blocks a worker must have to admit one more request.
+
+They are the values of `capacity_scheduler_policy`, and have TensorRT-LLM's names.
+"""
 
 from collections.abc import Collection
 from typing import Protocol
@@ -9,83 +12,82 @@ from model_engine.request import EngineRequest
 
 
 class Capacity(Protocol):
-    # a batch is admitted before its first step, whatever that step's budget, and nobody joins it
-    admits_together: bool
+    """What Admission asks of a capacity policy."""
 
-    def claim(self, request: EngineRequest) -> int:
-        """The most blocks that a request keeps from a newcomer, or needs as one, as things stand."""
+    # A static batch is admitted before its first step, whatever that step's token budget, and no
+    # request joins it later.
+    is_static_batch: bool
 
-    def spare_blocks(self, newcomer: EngineRequest, active: Collection[EngineRequest]) -> int:
-        """How many blocks must still be free once the newcomer has its own."""
+    def blocks_claimed(self, request: EngineRequest) -> int:
+        """Returns the most blocks that a request keeps from others, or needs to be admitted."""
+
+    def spare_blocks(self, newcomer: EngineRequest, batch: Collection[EngineRequest]) -> int:
+        """Returns how many blocks must still be free once the newcomer has its own."""
 
 
 class MaxUtilization:
-    """Admits what fits now. If the pool runs out later, a request is paused and computed again."""
+    """Admits what fits now. If the pool runs out later, a request is preempted."""
 
-    admits_together = False
+    is_static_batch = False
 
     def __init__(self, cache: KvCacheManager) -> None:
         self._cache = cache
 
-    def claim(self, request: EngineRequest) -> int:
-        return _blocks_of_first(self._cache, request) + self._blocks_to_fork(request) + 1
+    def blocks_claimed(self, request: EngineRequest) -> int:
+        return _first_sequence_blocks(self._cache, request) + self._blocks_to_fork(request) + 1
 
-    def spare_blocks(self, newcomer: EngineRequest, active: Collection[EngineRequest]) -> int:
-        # Or their next tokens would preempt the newcomer at once.
-        return sum(request.tokenized.width for request in active) + self._blocks_to_fork(newcomer)
+    def spare_blocks(self, newcomer: EngineRequest, batch: Collection[EngineRequest]) -> int:
+        # Each sequence is left a block, or its next token could preempt the newcomer at once.
+        return sum(request.tokenized.width for request in batch) + self._blocks_to_fork(newcomer)
 
     def _blocks_to_fork(self, request: EngineRequest) -> int:
+        """Returns how many more blocks a request needs once its other sequences have forked."""
         if request.tokenized.width == 1 or not request.decodes:
             return 0
-        longest = max(
-            len(request.tokenized.prompt) + 1,
-            *(len(each.token_ids) for each in request.all_sequences),
-        )
-        return self._cache.blocks_for_all(request.tokenized, longest) - _blocks_of_first(
-            self._cache, request
-        )
+        longest = max(len(sequence.token_ids) for sequence in request.all_sequences)
+        longest = max(longest, len(request.tokenized.prompt) + 1)
+        total = self._cache.blocks_for_request(request.tokenized, longest)
+        return total - _first_sequence_blocks(self._cache, request)
 
 
 class GuaranteedNoEvict:
-    """Admits a request only if it and all the others can reach `max_tokens`, so the pool never runs out."""
+    """Admits a request only if the whole batch can reach `max_tokens`, so none is preempted."""
 
-    admits_together = False
+    is_static_batch = False
 
     def __init__(self, cache: KvCacheManager) -> None:
         self._cache = cache
 
-    def claim(self, request: EngineRequest) -> int:
+    def blocks_claimed(self, request: EngineRequest) -> int:
         if not request.decodes:
-            return _blocks_of_first(self._cache, request)
-        return self._cache.blocks_for_all(
-            request.tokenized, len(request.tokenized.prompt) + request.tokenized.max_tokens
-        )
+            return _first_sequence_blocks(self._cache, request)
+        tokenized = request.tokenized
+        max_length = len(tokenized.prompt) + tokenized.max_tokens
+        return self._cache.blocks_for_request(tokenized, max_length)
 
-    def spare_blocks(self, newcomer: EngineRequest, active: Collection[EngineRequest]) -> int:
-        owned = sum(map(_num_owned, active))
-        return (
-            sum(map(self.claim, (newcomer, *active)))
-            - owned
-            - _blocks_of_first(self._cache, newcomer)
-        )
+    def spare_blocks(self, newcomer: EngineRequest, batch: Collection[EngineRequest]) -> int:
+        num_claimed = sum(map(self.blocks_claimed, (newcomer, *batch)))
+        num_owned = sum(map(_count_owned_blocks, batch))
+        return num_claimed - num_owned - _first_sequence_blocks(self._cache, newcomer)
 
 
 class StaticBatch(GuaranteedNoEvict):
-    """The same, but a new batch starts only when the last has ended."""
+    """Admits as GuaranteedNoEvict does, but starts a new batch only when the last has finished."""
 
-    admits_together = True
+    is_static_batch = True
 
 
-def _blocks_of_first(cache: KvCacheManager, request: EngineRequest) -> int:
+def _first_sequence_blocks(cache: KvCacheManager, request: EngineRequest) -> int:
     return cache.blocks_for(len(request.sequences[0].token_ids))
 
 
-def _num_owned(request: EngineRequest) -> int:
+def _count_owned_blocks(request: EngineRequest) -> int:
+    """Counts a request's blocks in the first cache group. One that sequences share counts once."""
     tables = [sequence.block_tables[0] for sequence in request.sequences]
     return len(tables[0] if len(tables) == 1 else set().union(*tables))
 
 
-POLICIES: dict[CapacityPolicy, type[MaxUtilization | GuaranteedNoEvict]] = {
+CAPACITY_POLICIES: dict[CapacityPolicy, type[MaxUtilization | GuaranteedNoEvict]] = {
     "MAX_UTILIZATION": MaxUtilization,
     "GUARANTEED_NO_EVICT": GuaranteedNoEvict,
     "STATIC_BATCH": StaticBatch,

@@ -1,4 +1,7 @@
-"""Takes a step's outcome into a request's sequences: tokens are added, and sequences fork and end."""
+"""Applies a chunk's outcomes to its request: appends tokens, and forks and finishes sequences.
+
+Scheduler.apply calls this for each chunk of a step.
+"""
 
 from collections.abc import Sequence as SequenceOf
 from typing import cast
@@ -12,6 +15,8 @@ from model_engine.step_plan import Outcome, SampledToken, SamplingFailure
 
 
 class OutputUpdater:
+    """Turns outcomes into the outputs for the orchestrator, and keeps the blocks in step."""
+
     def __init__(self, cache: KvCacheManager) -> None:
         self._cache = cache
 
@@ -19,23 +24,24 @@ class OutputUpdater:
         self,
         request: EngineRequest,
         sequence: Sequence,
-        drawn: int | SampledToken,
+        sampled: int | SampledToken,
         follows_draft: bool = False,
     ) -> Token:
-        token_id, log_prob, logits = (drawn, None, None) if isinstance(drawn, int) else drawn
+        """Appends a token to a sequence, and finishes the sequence if the token is its last."""
+        token_id, log_prob, logits = (sampled, None, None) if isinstance(sampled, int) else sampled
         sequence.token_ids.append(token_id)
-        reason, stop_word = finish_of(request.tokenized, sequence.token_ids)
-        sequence.finished = reason is not None
+        finish_reason, stop_word = finish_of(request.tokenized, sequence.token_ids)
+        sequence.finished = finish_reason is not None
         position = sequence.num_outputs - 1
-        cached_tokens = request.cached_tokens
+        # Every token comes here, and keywords would slow the call down.
         return Token(
             request.key,
             sequence.index,
             position,
             token_id,
-            reason,
+            finish_reason,
             stop_word,
-            cached_tokens,
+            request.cached_tokens,
             log_prob,
             logits,
             follows_draft,
@@ -48,59 +54,53 @@ class OutputUpdater:
         outcomes: SequenceOf[Outcome],
         follows_draft: bool = False,
     ) -> list[Output]:
-        """Of one chunk's draws, if it has any. The caller ends the request if it fails, or nothing of it goes on."""
-        sequences = [sequence, *request.unforked]
-        self.fork(request)
+        """Applies all that was sampled from one chunk, which may be nothing.
+
+        The caller ends the request if the output is Failed, or if all its sequences have finished.
+        """
+        sequences = [sequence, *request.unforked]  # in the order of the outcomes
+        self.fork_sequences(request)
         outputs: list[Output] = []
-        if not outcomes or sequence.finished:
-            pass
-        elif None in outcomes:
-            return [
-                Failed(
-                    request.key,
-                    "the logits are not finite, or the sampling settings allow no token",
-                )
-            ]
-        elif refusal := next(
-            (each for each in outcomes if isinstance(each, SamplingFailure)), None
-        ):
-            return [Failed(request.key, refusal.reason, is_invalid=True)]
-        elif isinstance(candidates := outcomes[0], list):
-            sequence.candidates = candidates
-            return self._advance_beams(request)
-        else:
+        if outcomes and not sequence.finished:
+            if failed := _find_failure(request, outcomes):
+                return [failed]
+            if isinstance(outcomes[0], list):
+                sequence.candidates = outcomes[0]
+                return self._advance_beams(request)
             tokens = cast(SequenceOf[int | SampledToken], outcomes)
-            outputs += [
-                self.add_token(request, *each, follows_draft)
-                for each in zip(sequences, tokens, strict=False)
-            ]
-        self.drop_finished(request)
+            for owner, token in zip(sequences, tokens, strict=False):
+                outputs.append(self.add_token(request, owner, token, follows_draft))
+        self._free_finished_sequences(request)
         return outputs
 
-    def fork(self, request: EngineRequest) -> None:
-        """Lets the other sequences share the prompt's blocks, once those are complete."""
+    def fork_sequences(self, request: EngineRequest) -> None:
+        """Lets the unforked sequences share the prompt's blocks, once those are complete."""
         first = request.sequences[0]
-        length = len(request.tokenized.prompt)
-        if request.unforked and request.decodes and first.num_computed >= length:
+        prompt_length = len(request.tokenized.prompt)
+        if request.unforked and request.decodes and first.num_computed >= prompt_length:
             for sequence in request.unforked:
-                self._cache.fork(sequence, first, length)
+                self._cache.fork(sequence, first, prompt_length)
             request.sequences = request.all_sequences
             request.unforked = []
 
-    def slide(self, request: EngineRequest, sequence: Sequence) -> None:
-        """Frees the blocks that the attention windows have left behind, but none that a fork will need."""
+    def slide_windows(self, request: EngineRequest, sequence: Sequence) -> None:
+        """Frees the blocks that sliding windows have left behind, but none that a fork needs."""
         if self._cache.has_windows and sequence.block_tables:
-            fork_at = len(request.tokenized.prompt) if request.unforked else sequence.num_computed
-            self._cache.slide(sequence, min(sequence.num_computed, fork_at))
+            num_tokens = sequence.num_computed
+            if request.unforked:
+                num_tokens = min(num_tokens, len(request.tokenized.prompt))
+            self._cache.slide_windows(sequence, num_tokens)
 
-    def drop_finished(self, request: EngineRequest) -> None:
-        """Frees the blocks of sequences that have ended before the others, once no step touches them."""
-        for sequence in [each for each in request.sequences if each.finished]:
+    def _free_finished_sequences(self, request: EngineRequest) -> None:
+        """Frees the sequences that have finished before the others, once no step touches them."""
+        finished = [sequence for sequence in request.sequences if sequence.finished]
+        for sequence in finished:
             if len(request.sequences) > 1 and sequence.num_scheduled == sequence.num_computed:
                 request.sequences.remove(sequence)
                 self._cache.free(sequence)
 
     def _advance_beams(self, request: EngineRequest) -> list[Output]:
+        """Takes one step of a beam search, once every beam has its candidates."""
         parents = request.all_sequences
         if any(parent.candidates is None for parent in parents):
             return []
@@ -111,26 +111,42 @@ class OutputUpdater:
             parent.candidates = None
             parent.finished = step.is_last
         if request.decodes and not step.is_last:
-            request.sequences = self._children(parents, step)
+            request.sequences = self._fork_beams(parents, step)
         return [step]
 
-    def _children(self, parents: list[Sequence], step: BeamStep) -> list[Sequence]:
-        """A parent's best child takes over its blocks, and the others fork from it."""
+    def _fork_beams(self, parents: list[Sequence], step: BeamStep) -> list[Sequence]:
+        """Returns the new live beams, and frees the parents that have no child.
+
+        A parent's best child takes over its blocks, and its other children fork from that one.
+        """
         children: list[Sequence] = []
         childless = set(parents)
         length = len(parents[0].token_ids)
         for extension in step.extensions:
             if extension.token.finish_reason:
                 continue
-            child = parent = parents[extension.parent]
-            if parent not in childless:
+            parent = parents[extension.parent]
+            if parent in childless:
+                childless.remove(parent)
+                child = parent
+            else:
                 child = Sequence(parent.tokenized, 0, parent.token_ids[:length])
                 self._cache.fork(child, parent, length)
-            childless.discard(parent)
             child.index = len(children)
             child.score = extension.score
             child.token_ids.append(extension.token.token_id)
             children.append(child)
-        for parent in filter(childless.__contains__, parents):
-            self._cache.free(parent)
+        for parent in parents:
+            if parent in childless:
+                self._cache.free(parent)
         return children
+
+
+def _find_failure(request: EngineRequest, outcomes: SequenceOf[Outcome]) -> Failed | None:
+    if None in outcomes:
+        reason = "the logits are not finite, or the sampling settings allow no token"
+        return Failed(request.key, reason)
+    for outcome in outcomes:
+        if isinstance(outcome, SamplingFailure):
+            return Failed(request.key, outcome.reason, is_invalid=True)
+    return None

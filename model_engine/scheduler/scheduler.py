@@ -1,4 +1,12 @@
-"""Decides what each step computes."""
+"""The scheduler: continuous batching with chunked prefill, and preemption by recomputation.
+
+`schedule` plans a step and `apply` takes its outcomes, like `schedule` and `update_from_output` in
+vLLM's Scheduler. WorkerCore calls both. The context role and the generation role add and end the
+requests, and RequestStatus in request.py lists the states that a request passes through.
+
+When the KV blocks run out, `_preempt_until_all_fit` chooses the requests to preempt. Each loses its
+blocks and is queued again. Its tokens are then computed again, apart from prefix cache hits.
+"""
 
 from collections import deque
 from collections.abc import Callable, Collection
@@ -6,13 +14,20 @@ from typing import cast
 
 from baton.config import SchedulerConfig
 from baton.messages import Failed, Output, PromptScores, RequestCounts
-from model_engine.chunk_builder import take_chunk
+from model_engine.chunk_builder import schedule_chunk
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.request import FINISHED, EngineRequest, Guide, RequestStatus, Sequence, Work
+from model_engine.request import (
+    FINISHED,
+    EngineRequest,
+    Guide,
+    RequestStatus,
+    ScheduledChunk,
+    Sequence,
+)
 from model_engine.sampling.rules import can_overlap
-from model_engine.scheduler.admission import ANY, LOCAL, REMOTE, Admission, Statuses
+from model_engine.scheduler.admission import ALL_QUEUED, LOCAL, REMOTE, Admission, Statuses
 from model_engine.scheduler.batch_limits import BatchLimits
-from model_engine.scheduler.capacity_policy import POLICIES
+from model_engine.scheduler.capacity_policy import CAPACITY_POLICIES
 from model_engine.scheduler.lora_slots import LoraSlots
 from model_engine.scheduler.output_update import OutputUpdater
 from model_engine.scheduler.stats import SchedulerStats
@@ -25,12 +40,14 @@ _DEFAULT_CONFIG = SchedulerConfig()
 
 
 class Scheduler:
-    """In-flight batching under a token budget, with chunked prompts and preemption by recompute.
+    """Decides which tokens of which requests each step computes, under a token budget.
 
-    Several steps may be in flight; they are applied in the order they were scheduled. A block is hashed or freed only
-    once the steps that touch it have been applied. With `overlap_scheduling`, a sequence's next decode is scheduled while the
-    step that draws its token still runs. If that token ends the sequence, the decode's result is dropped.
-    A pipeline of `num_stages` has as many steps in flight, and each takes its share of the decodes.
+    Several steps may be in flight, and they are applied in the order that they were scheduled. A
+    block is hashed or freed only once the steps that touch it have been applied.
+
+    With `overlap_scheduling`, a sequence's next decode is scheduled while the step that samples its
+    token still runs. If that token ends the sequence, the decode's result is dropped. A pipeline of
+    `num_stages` has as many steps in flight, and each takes its share of the decodes.
     """
 
     def __init__(
@@ -46,85 +63,87 @@ class Scheduler:
         max_loras: int = 0,
         chunking: Chunking | None = None,
     ) -> None:
+        """`chunking` overrides the configured policy, for a model that cannot split a prompt."""
         self.cache = cache
-        self.prefill_tokens = 0
-        self.running: list[EngineRequest] = []  # in the order that they began
+        self.prefill_tokens = 0  # prompt tokens computed so far
+        self.running: list[EngineRequest] = []  # in the order that they began to run
         pool_tokens = cache.num_blocks * cache.tokens_per_block
         self.limits = BatchLimits(
             max_batch_size, max_num_tokens, pool_tokens, config.dynamic_batch_config
         )
         self.activity = SchedulerStats(cache)
         self.speculator = speculator or Speculator(cache, max_batch_size)
-        # they have blocks, but a link may not write to those yet
-        self._reserved: list[EngineRequest] = []
+        self._reserved: list[EngineRequest] = []  # those with the status RESERVED
         self._overlap_scheduling = overlap_scheduling
         self._num_stages = num_stages
-        self._capacity = POLICIES[config.capacity_scheduler_policy](cache)
+        self._capacity = CAPACITY_POLICIES[config.capacity_scheduler_policy](cache)
         self._chunking = chunking or CHUNKING_POLICIES[config.context_chunking_policy]
         self._loras = LoraSlots(max_loras)
         self._admission = Admission(cache, self._capacity, self.limits, self.activity, self._loras)
-        self._progress = OutputUpdater(cache)
-        self._new_guide = new_guide
-        self._in_flight: deque[list[Work]] = deque()
+        self._updater = OutputUpdater(cache)
+        self._make_matcher = new_guide
+        self._in_flight: deque[list[ScheduledChunk]] = deque()  # steps, the oldest first
+
+    # The roles move a request through its life with these.
 
     def add(self, request: EngineRequest) -> None:
+        """Queues a request whose KV is computed here."""
         self._enqueue(request, RequestStatus.WAITING)
 
     def reserve(self, request: EngineRequest) -> list[EngineRequest]:
-        """Queues a request whose KV comes from elsewhere, and gives what `reserve_waiting` gives."""
+        """Queues a request whose KV comes from another worker, then calls `reserve_waiting`."""
         self._enqueue(request, RequestStatus.WAITING_TO_RESERVE)
         return self.reserve_waiting()
 
     def reserve_waiting(self) -> list[EngineRequest]:
-        """The requests for remote KV that get blocks and a place in the batch now. They need no step for that."""
-        while self._admit(ANY if self._capacity.admits_together else REMOTE):
+        """Admits requests for remote KV, and returns those whose blocks a link may now write to.
+
+        This needs no step. The caller pulls each request's KV, and then calls `start_reserved`.
+        """
+        while self._admit(ALL_QUEUED if self._capacity.is_static_batch else REMOTE):
             pass
-        settled = list(filter(self.is_settled, self._reserved))
-        for request in settled:
+        writable = list(filter(self.copies_done, self._reserved))
+        for request in writable:
             self._reserved.remove(request)
             request.status = RequestStatus.WAITING_FOR_REMOTE_KV
-        return settled
-
-    def is_settled(self, request: EngineRequest) -> bool:
-        """Whether no copy to or from the host still involves its blocks. The other requests go on meanwhile."""
-        return not self.cache.copies.is_busy or all(map(self.cache.is_settled, request.sequences))
-
-    def count_requests(self, num_unseen: int) -> RequestCounts:
-        """`num_unseen` more wait for blocks, but have not been given to it yet."""
-        context = sum([not each.sequences[0].is_caught_up for each in self.running])
-        in_transfer = self._admission.num_owners - len(self.running)
-        return RequestCounts(
-            self._admission.num_queued + num_unseen,
-            context,
-            in_transfer,
-            len(self.running) - context,
-        )
+        return writable
 
     def start_reserved(
-        self, request: EngineRequest, num_landed: int, skipped: tuple[range, ...] = ()
+        self, request: EngineRequest, num_received: int, skipped: tuple[range, ...] = ()
     ) -> None:
-        """The first `num_landed` tokens have their KV, but for each group's `skipped`. What is needed gets computed."""
+        """Starts running a request whose KV transfer is over. Any missing KV is computed here.
+
+        The first `num_received` tokens have their KV, except for each cache group's `skipped`.
+        """
         [sequence] = request.sequences
-        sequence.unwritten = skipped
-        usable = min(num_landed, len(sequence.token_ids) - 1)  # the last token's logits are needed
-        self.cache.mark_computed(sequence, max(usable, sequence.num_computed))
+        sequence.skipped_tokens = skipped
+        # The last token is always computed, because its logits are needed.
+        num_usable = min(num_received, len(sequence.token_ids) - 1)
+        self.cache.mark_computed(sequence, max(num_usable, sequence.num_computed))
         sequence.num_scheduled = sequence.num_computed
-        self._progress.fork(request)
-        self._progress.slide(request, sequence)
+        self._updater.fork_sequences(request)
+        self._updater.slide_windows(request, sequence)
         request.status = RequestStatus.RUNNING
         self.running.append(request)
-        # no first token came, and the prompt's last is in a block that others share
         if not request.num_unscheduled:
+            # No first token came, and the prompt's last token is in a block that others share. It
+            # must be computed again for its logits, in a block of the request's own.
             self._preempt(request)
 
-    def hold(self, request: EngineRequest, on_given_up: Callable[[], object]) -> None:
-        """Stops running a request. It keeps its blocks until `end`, which `on_given_up` must call."""
+    def hold(self, request: EngineRequest, on_dropped: Callable[[], object]) -> None:
+        """Stops running a prefilled request, which keeps its blocks until `end`.
+
+        If the scheduler needs the blocks sooner, it calls `on_dropped`, which must call `end`.
+        """
         self.running.remove(request)
         request.status = RequestStatus.HELD
-        self._admission.hold(request, on_given_up)
+        self._admission.hold(request, on_dropped)
 
     def pin(self, request: EngineRequest) -> None:
-        """Keeps the blocks of a request that does not decode until `unpin`, even if it ends first."""
+        """Keeps a request's blocks until `unpin`, even if it ends first.
+
+        This is only for a request that does not decode, because preemption ignores pins.
+        """
         request.num_pins += 1
 
     def unpin(self, request: EngineRequest) -> None:
@@ -133,14 +152,18 @@ class Scheduler:
             self.end(request)
 
     def stop_sequence(self, request: EngineRequest, index: int) -> None:
-        """Spares the work on a sequence that nobody reads any more, unless others are waiting to fork from it."""
-        request.unforked = [each for each in request.unforked if each.index != index]
-        for sequence in [] if request.unforked else request.sequences:
-            sequence.finished |= sequence.index == index
-        self._advance(request, request.sequences[0], [])
+        """Finishes a sequence that nobody reads any more, unless others have yet to fork it."""
+        request.unforked = [sequence for sequence in request.unforked if sequence.index != index]
+        if not request.unforked:
+            for sequence in request.sequences:
+                sequence.finished |= sequence.index == index
+        self._update_request(request, request.sequences[0], outcomes=[])
 
     def end(self, request: EngineRequest) -> None:
-        """Forgets a request, whatever its state."""
+        """Finishes a request, whatever its status.
+
+        Its blocks stay while a step or a transfer uses them: `apply` and `unpin` call this again.
+        """
         if not request.ended:
             self.limits.learn_from(request)
         if request.status is RequestStatus.RUNNING:
@@ -149,109 +172,135 @@ class Scheduler:
             self._reserved.remove(request)
         request.status = FINISHED
         self._admission.withdraw(request)
-        if request.steps_in_flight == 0 and request.num_pins == 0:
+        if request.num_chunks_in_flight == 0 and request.num_pins == 0:
             self._admission.free(request)
 
+    def copies_done(self, request: EngineRequest) -> bool:
+        """Whether no host tier copy still involves a request's blocks. Until then it is skipped."""
+        if not self.cache.copies.is_busy:
+            return True
+        return all(map(self.cache.is_settled, request.sequences))
+
+    def count_requests(self, num_unseen: int) -> RequestCounts:
+        """Counts requests by phase. The `num_not_added` that a role holds back count as queued."""
+        num_prefilling = sum([not request.sequences[0].is_caught_up for request in self.running])
+        return RequestCounts(
+            self._admission.num_queued + num_unseen,
+            num_prefilling,
+            self._admission.num_with_blocks - len(self.running),  # in transfer
+            len(self.running) - num_prefilling,
+        )
+
+    # WorkerCore runs the steps with these.
+
     def schedule(self) -> StepPlan | None:
+        """Plans the next step, or returns None if nothing can be launched now."""
         if self.speculator.is_drafting:
             return None
-        self.speculator.keep_only(self.running)
+        self.speculator.free_all_except(self.running)
         if (
             self._overlap_scheduling
             and self._in_flight
-            and self.speculator.would_guess(self.running, self.limits.num_tokens)
+            and self.speculator.would_propose(self.running, self.limits.num_tokens)
         ):
-            return None  # a step for the others would split the batch into halves that take turns
-        while self._capacity.admits_together and self._admit_prompt():
-            pass
-        decodes: list[EngineRequest] = []
-        prompts: list[EngineRequest] = []
-        for request in self._make_room():
-            if request.is_ready and self.is_settled(request):
-                (decodes if request.needs_only_decodes else prompts).append(request)
-        if self._num_stages > 1:
-            share = -(-len(decodes) // self._num_stages)
-            # Not one that is in the pipeline already: with its sequences out of step, it would take every turn.
-            decodes = [
-                each for each in decodes if each.num_unscheduled and not each.steps_in_flight
-            ][:share]
-        is_free = not (prompts or self._in_flight)
-        if is_free and (drafting := self.speculator.plan_drafting(decodes, self.limits.num_tokens)):
-            return drafting
-        being_drawn = self._being_drawn()
-        work: list[Work] = []
-        # Decodes go first, so that a long prompt never stalls a stream. But they cannot shut out an earlier prompt.
-        kept = int(bool(prompts) and prompts[0] is self.running[0])
-        budget = kept + self._plan(decodes, self.limits.num_tokens - kept, being_drawn, work)
-        for prompt, share in self._chunking(prompts, self._admit_prompt).divide(budget).items():
-            budget -= share - self._plan([prompt], share, {}, work)
-        work = self.speculator.add_guesses(work, budget)
-        self.activity.count_growth(self.running)
-        if not work:
+            # Proposing needs the tokens of the step in flight. A step for the other requests
+            # meanwhile would split the batch into halves that take turns.
             return None
-        self._admission.note_step()
-        self._in_flight.append(work)
-        return StepPlan([chunk for _, _, chunk in work], lora_loads=self._loras.take_loads())
+        while self._capacity.is_static_batch and self._admit_prefill():
+            pass
+
+        decodes: list[EngineRequest] = []
+        prefills: list[EngineRequest] = []
+        for request in self._grow_or_preempt():
+            if not (request.is_grammar_ready and self.copies_done(request)):
+                continue
+            if request.needs_only_decodes:
+                decodes.append(request)
+            else:
+                prefills.append(request)
+        if self._num_stages > 1:
+            decodes = self._pick_microbatch(decodes)
+        max_num_tokens = self.limits.num_tokens
+        if not (prefills or self._in_flight):
+            draft_plan = self.speculator.plan_draft_step(decodes, max_num_tokens)
+            if draft_plan:
+                return draft_plan
+
+        # Decodes go first, so that a long prompt never stalls a stream. But they leave one token
+        # for a prefill that began before them all, so that they cannot shut it out.
+        num_kept = 1 if prefills and prefills[0] is self.running[0] else 0
+        step: list[ScheduledChunk] = []
+        pending = self._find_pending_samples()
+        num_used = self._add_chunks(step, decodes, max_num_tokens - num_kept, pending)
+        budget = max_num_tokens - num_used
+        shares = self._chunking(prefills, self._admit_prefill).divide(budget)
+        for request, share in shares.items():
+            budget -= self._add_chunks(step, [request], share, pending_samples={})
+        step = self.speculator.add_draft_chunks(step, budget)
+        self.activity.record_new_blocks(self.running)
+        if not step:
+            return None
+        self._admission.on_step_scheduled()
+        self._in_flight.append(step)
+        return StepPlan([chunk for _, _, chunk in step], lora_loads=self._loras.take_loads())
 
     def apply(self, outcomes: list[Outcome]) -> list[Output | PromptScores]:
-        """Takes the oldest step's result."""
+        """Applies the outcomes of the oldest step in flight, and returns the new outputs."""
         if self.speculator.is_drafting:
-            self.speculator.apply_drafting(outcomes)
+            self.speculator.apply_draft_step(outcomes)
             return []
         unread = iter(outcomes)
         events: list[Output | PromptScores] = []
         prefilled_before = self.prefill_tokens
         for request, sequence, chunk in self._in_flight.popleft():
             if chunk.scoring:
-                events.append(PromptScores(request.key, chunk.start, *cast(Scores, next(unread))))
-            drawn = [next(unread) for _ in chunk.draws]
-            # a cancel drops a carried token
+                scores = cast(Scores, next(unread))
+                events.append(PromptScores(request.key, chunk.start, *scores))
+            sampled = [next(unread) for _ in chunk.draws]
+            # With overlap scheduling, a cancel can keep the chunk's token out of the sequence.
             end = min(chunk.start + len(chunk.token_ids), len(sequence.token_ids))
             if chunk.is_draft:
-                drawn, end = self.speculator.judge(sequence, chunk, drawn)
+                sampled, end = self.speculator.judge(sequence, chunk, sampled)
             else:
-                sequence.strayed = ()
+                sequence.side_branch_slots = ()
             if chunk.start < len(request.tokenized.prompt):
                 position = min(end, len(request.tokenized.prompt))
                 self.prefill_tokens += position - chunk.start
                 request.num_prefilled += position - chunk.start
                 self.activity.on_prefilled(request, position)
             self.cache.mark_computed(sequence, end)
-            request.steps_in_flight -= 1
-            if None in drawn:
-                for each in request.sequences:
-                    self.cache.distrust(each)
-            self._progress.slide(request, sequence)
+            request.num_chunks_in_flight -= 1
+            if None in sampled:  # the logits were not finite
+                for sibling in request.sequences:
+                    self.cache.distrust(sibling)
+            self._updater.slide_windows(request, sequence)
             if request.status is FINISHED:
                 self.end(request)
-            elif (
-                request.tokenized.width == 1 and drawn and isinstance(token_id := drawn[0], int)
-            ):  # most draws, quickly
-                events.append(self._progress.add_token(request, sequence, token_id, chunk.is_draft))
+            elif request.tokenized.width == 1 and sampled and isinstance(sampled[0], int):
+                # This is a fast path for the usual case: one sequence, and a bare token ID.
+                token = self._updater.add_token(request, sequence, sampled[0], chunk.is_draft)
+                events.append(token)
                 if sequence.finished:
                     self.end(request)
             else:
-                events += self._advance(request, sequence, drawn, chunk.is_draft)
-        # a waiting request may fit now, by sharing these blocks
+                events += self._update_request(request, sequence, sampled, chunk.is_draft)
         if self.prefill_tokens > prefilled_before:
+            # A waiting request may fit now, by sharing the blocks that were just computed.
             self._admission.reconsider()
         return events
 
+    # Admission.
+
     def _enqueue(self, request: EngineRequest, status: RequestStatus) -> None:
-        self._guide(request)
+        rules = request.tokenized.rules
+        if rules and rules.grammar and request.grammar_matcher is None:
+            assert self._make_matcher, "a worker without a vocabulary was sent a grammar"
+            request.attach_matcher(self._make_matcher(request, rules.grammar))
         request.status = status
         self._admission.enqueue(request)
 
-    def _guide(self, request: EngineRequest) -> None:
-        if (
-            request.guide is None
-            and request.tokenized.rules
-            and (grammar := request.tokenized.rules.grammar)
-        ):
-            assert self._new_guide, "a worker without a vocabulary was sent a grammar"
-            request.follow(self._new_guide(request, grammar))
-
     def _admit(self, statuses: Statuses, max_length: int | None = None) -> EngineRequest | None:
+        """Moves one queued request with one of these statuses into the batch, if any fits."""
         request = self._admission.admit(statuses, max_length)
         if request is None:
             return None
@@ -263,72 +312,51 @@ class Scheduler:
             self.running.append(request)
         return request
 
-    def _admit_prompt(self, max_length: int | None = None) -> EngineRequest | None:
-        """Gives the first one that can be planned at once."""
-        while not self._awaits_a_full_step() and (request := self._admit(LOCAL, max_length)):
-            if request.is_ready and self.is_settled(request):
+    def _admit_prefill(self, max_length: int | None = None) -> EngineRequest | None:
+        """Admits local requests until one can be scheduled at once, and returns that one."""
+        while not self._full_step_awaits_copies():
+            request = self._admit(LOCAL, max_length)
+            if request is None:
+                break
+            if request.is_grammar_ready and self.copies_done(request):
                 return request
         return None
 
-    def _awaits_a_full_step(self) -> bool:
-        """If more began now, they would miss the prefixes that those which wait for a copy are about to compute."""
-        if self._capacity.admits_together or not self.cache.copies.is_busy:
+    def _full_step_awaits_copies(self) -> bool:
+        """Whether a whole step's worth of tokens is waiting for host tier copies.
+
+        Requests that were admitted now would miss the prefixes that those tokens will fill.
+        """
+        if self._capacity.is_static_batch or not self.cache.copies.is_busy:
             return False
-        return (
-            sum(each.num_unscheduled for each in self.running if not self.is_settled(each))
-            >= self.limits.num_tokens
-        )
+        blocked = (request for request in self.running if not self.copies_done(request))
+        return sum(request.num_unscheduled for request in blocked) >= self.limits.num_tokens
 
-    def _plan(
-        self,
-        requests: list[EngineRequest],
-        budget: int,
-        being_drawn: dict[Sequence, int],
-        work: list[Work],
-    ) -> int:
-        """Adds the requests' next chunks to `work`, and gives the budget that is left."""
-        for request in requests:
-            for sequence in request.sequences:
-                if budget == 0:
-                    return 0
-                if (
-                    sequence in being_drawn
-                    and self.cache.grow(sequence, 1)
-                    and self.cache.is_settled(sequence)
-                ):
-                    chunk = take_chunk(request, sequence, [0], carried_from=being_drawn[sequence])
-                elif count := min(sequence.num_unscheduled, budget):
-                    start = sequence.num_scheduled
-                    count = count if count == 1 else min(count, self.cache.longest_chunk(sequence))
-                    chunk = take_chunk(request, sequence, sequence.token_ids[start : start + count])
-                else:
-                    continue
-                work.append((request, sequence, chunk))
-                request.steps_in_flight += 1
-                budget -= len(chunk.token_ids)
-        return budget
+    # Building a step, and applying it.
 
-    def _advance(
-        self,
-        request: EngineRequest,
-        sequence: Sequence,
-        outcomes: list[Outcome],
-        follows_draft: bool = False,
-    ) -> list[Output]:
-        outputs = self._progress.add_outcomes(request, sequence, outcomes, follows_draft)
-        has_failed = bool(outputs) and isinstance(outputs[0], Failed)
-        if has_failed or all(each.finished for each in request.all_sequences):
-            self.end(request)
-        elif request.tokenized.width > 1:
-            self._admission.recount(request)
-        return outputs
+    def _pick_microbatch(self, decodes: list[EngineRequest]) -> list[EngineRequest]:
+        """Returns one step's share of the decodes, under pipeline parallelism.
 
-    def _being_drawn(self) -> dict[Sequence, int]:
-        """The sequences that can go on from a draw of the newest step, and that draw's number."""
+        It skips a request that is in the pipeline already: if its sequences are out of step with
+        one another, that request would take every turn.
+        """
+        share = -(-len(decodes) // self._num_stages)
+        idle = [
+            request
+            for request in decodes
+            if request.num_unscheduled and not request.num_chunks_in_flight
+        ]
+        return idle[:share]
+
+    def _find_pending_samples(self) -> dict[Sequence, int]:
+        """Finds the sequences whose next decode can overlap with the newest step in flight.
+
+        Returns the index of each one's token among that step's samples.
+        """
         if not (self._overlap_scheduling and self._in_flight):
             return {}
-        being_drawn = {}
-        number = 0
+        pending_samples = {}
+        sample_index = 0
         for request, sequence, chunk in self._in_flight[-1]:
             if (
                 chunk.draw
@@ -338,12 +366,67 @@ class Scheduler:
                 and sequence.num_outputs + 1 < request.tokenized.max_tokens
                 and can_overlap(request.tokenized)
             ):
-                being_drawn[sequence] = number
-            number += len(chunk.draws)
-        return being_drawn
+                pending_samples[sequence] = sample_index
+            sample_index += len(chunk.draws)
+        return pending_samples
 
-    def _make_room(self) -> Collection[EngineRequest]:
-        """The running requests that have blocks for all their tokens."""
+    def _add_chunks(
+        self,
+        step: list[ScheduledChunk],
+        requests: list[EngineRequest],
+        budget: int,
+        pending_samples: dict[Sequence, int],
+    ) -> int:
+        """Adds the requests' next chunks to `step`, and returns how much of `budget` they use."""
+        num_left = budget
+        for request in requests:
+            for sequence in request.sequences:
+                if num_left == 0:
+                    return budget
+                if (
+                    sequence in pending_samples
+                    and self.cache.grow(sequence, 1)
+                    and self.cache.is_settled(sequence)
+                ):
+                    # The runner replaces the placeholder 0 with the token, once that is sampled.
+                    chunk = schedule_chunk(request, sequence, [0], pending_samples[sequence])
+                else:
+                    num_tokens = min(sequence.num_unscheduled, num_left)
+                    if num_tokens == 0:
+                        continue
+                    if num_tokens > 1:
+                        num_tokens = min(num_tokens, self.cache.max_chunk_tokens(sequence))
+                    start = sequence.num_scheduled
+                    token_ids = sequence.token_ids[start : start + num_tokens]
+                    chunk = schedule_chunk(request, sequence, token_ids)
+                step.append((request, sequence, chunk))
+                request.num_chunks_in_flight += 1
+                num_left -= len(chunk.token_ids)
+        return budget - num_left
+
+    def _update_request(
+        self,
+        request: EngineRequest,
+        sequence: Sequence,
+        outcomes: list[Outcome],
+        follows_draft: bool = False,
+    ) -> list[Output]:
+        """Adds one chunk's outcomes to its request, and ends a request that failed or is done."""
+        outputs = self._updater.add_outcomes(request, sequence, outcomes, follows_draft)
+        has_failed = bool(outputs) and isinstance(outputs[0], Failed)
+        if has_failed or all(sibling.finished for sibling in request.all_sequences):
+            self.end(request)
+        elif request.tokenized.width > 1:
+            self._admission.recount_batch_slots(request)
+        return outputs
+
+    # Preemption.
+
+    def _grow_or_preempt(self) -> Collection[EngineRequest]:
+        """Gives the running requests blocks for all their tokens, and returns those that have them.
+
+        It preempts requests if the blocks run out.
+        """
         if all(
             self.cache.grow(sequence) for request in self.running for sequence in request.sequences
         ):
@@ -352,29 +435,32 @@ class Scheduler:
         return [request for request in self.running if request not in stalled]
 
     def _preempt_until_all_fit(self) -> set[EngineRequest]:
-        """Frees blocks until all can grow, or the next to give way is in a step. Gives those that must wait for that.
+        """Drops leased holds, then preempts requests, until the rest have the blocks they need.
 
-        The lowest priority gives way first, and within it the newest. The oldest request does so last. One that does
-        not decode never does: it needs no more blocks, and another pool may be waiting for it.
+        The lowest priority is preempted first, and within a priority the newest. The oldest request
+        goes last. One that does not decode is never preempted: it needs no more blocks, and another
+        worker may be waiting for it.
+
+        If the next request to preempt is in a step, this stops, and returns those that must wait.
         """
         decoding = [request for request in self.running if request.decodes]
         oldest = min(decoding, key=by_age)
-        ranked = deque(
-            sorted(decoding, key=lambda request: (request is not oldest, by_priority(request)))
-        )
+        decoding.sort(key=lambda request: (request is not oldest, by_priority(request)))
+        ranked = deque(decoding)
         while ranked:
             if all(self.cache.grow(sequence) for sequence in ranked[0].sequences):
                 ranked.popleft()
-            elif not self._admission.give_up_lease():
-                if ranked[-1].steps_in_flight:
+            elif not self._admission.drop_oldest_lease():
+                if ranked[-1].num_chunks_in_flight:
                     break
                 self._preempt(ranked.pop())
         return set(ranked)
 
     def _preempt(self, request: EngineRequest) -> None:
+        """Frees a running request's blocks, and queues it to be computed again."""
         self.running.remove(request)
         self._admission.withdraw(request)
         self._admission.free(request)
         request.unfork()
-        self.activity.on_paused(request)
+        self.activity.on_preempted(request)
         self._enqueue(request, RequestStatus.PREEMPTED)

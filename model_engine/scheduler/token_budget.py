@@ -1,4 +1,9 @@
-"""Shares among prompts the tokens that a step has left after its decodes."""
+"""Chunked prefill: divides among prompts the token budget that a step has left after its decodes.
+
+`context_chunking_policy` chooses the policy. The scheduler builds one for each step, from the
+prefills that are running and a function that admits one more. Its `divide` returns the number of
+tokens that each request may compute.
+"""
 
 from collections.abc import Callable
 from itertools import chain
@@ -6,76 +11,83 @@ from itertools import chain
 from baton.config import ChunkingPolicy
 from model_engine.request import EngineRequest
 
-MUCH_SHORTER = 4  # times
-_MIN_EQUAL_SHARE = 16  # tokens, below which no further prompt begins
+MUCH_SHORTER = 4  # a request may overtake one that is this many times as long
+_MIN_EQUAL_SHARE = 16  # in tokens; no prompt is admitted once the shares would be smaller
 
-# Begins a waiting prompt of at most that length. It is called only when there is budget for one.
-Admit = Callable[[int | None], EngineRequest | None]
+# Admits a waiting request of at most that length. It is called only when there is budget for one.
+AdmitPrefill = Callable[[int | None], EngineRequest | None]
 
 
 class FirstComeFirstServed:
-    """In order, except that a prompt which outlasts the step leaves up to half to much shorter ones.
+    """Serves prompts in order, except that a long one shares the step with much shorter ones.
 
-    Those share their half by the same rule, so a short prompt waits neither for a long one nor for a middling one.
+    A prompt that outlasts the step leaves them up to half of the budget. They divide that by the
+    same rule, so a short prompt waits neither for a long one nor for a middling one.
     """
 
-    def __init__(self, begun: list[EngineRequest], admit: Admit) -> None:
-        self._unserved = begun
+    def __init__(self, prefills: list[EngineRequest], admit: AdmitPrefill) -> None:
+        self._unserved = prefills
         self._admit = admit
 
     def divide(self, budget: int, max_length: int | None = None) -> dict[EngineRequest, int]:
         shares: dict[EngineRequest, int] = {}
-        while budget and (prompt := self._next(max_length)):
-            wanted = prompt.num_unscheduled
-            shorter = self.divide(budget // 2, wanted // MUCH_SHORTER) if wanted > budget else {}
-            budget -= sum(shorter.values())
-            shares[prompt] = min(wanted, budget)
-            budget -= shares[prompt]
-            shares |= shorter
+        while budget and (request := self._take_next(max_length)):
+            num_wanted = request.num_unscheduled
+            shorter_shares = {}
+            if num_wanted > budget:
+                shorter_shares = self.divide(budget // 2, num_wanted // MUCH_SHORTER)
+            budget -= sum(shorter_shares.values())
+            shares[request] = min(num_wanted, budget)
+            budget -= shares[request]
+            shares |= shorter_shares
         return shares
 
-    def _next(self, max_length: int | None) -> EngineRequest | None:
-        for index, prompt in enumerate(self._unserved):
-            if max_length is None or prompt.num_unscheduled <= max_length:
+    def _take_next(self, max_length: int | None) -> EngineRequest | None:
+        """Returns the first running prefill that is short enough, or else admits one."""
+        for index, request in enumerate(self._unserved):
+            if max_length is None or request.num_unscheduled <= max_length:
                 return self._unserved.pop(index)
         return self._admit(max_length)
 
 
 class EqualProgress:
-    """All prompts get the same share, and what a short one leaves goes to the others."""
+    """Gives all prompts the same share. What a short one leaves goes to the others."""
 
-    def __init__(self, begun: list[EngineRequest], admit: Admit) -> None:
-        self._prompts = begun
+    def __init__(self, prefills: list[EngineRequest], admit: AdmitPrefill) -> None:
+        self._prefills = prefills
         self._admit = admit
 
     def divide(self, budget: int) -> dict[EngineRequest, int]:
-        prompts = self._prompts[:budget]
-        taken = sum(min(prompt.num_unscheduled, _MIN_EQUAL_SHARE) for prompt in prompts)
-        while taken < budget and (prompt := self._admit(None)):
-            prompts.append(prompt)
-            taken += min(prompt.num_unscheduled, _MIN_EQUAL_SHARE)
+        prefills = self._prefills[:budget]
+        num_promised = sum(min(request.num_unscheduled, _MIN_EQUAL_SHARE) for request in prefills)
+        while num_promised < budget and (request := self._admit(None)):
+            prefills.append(request)
+            num_promised += min(request.num_unscheduled, _MIN_EQUAL_SHARE)
         shares: dict[EngineRequest, int] = {}
-        for prompt in sorted(prompts, key=lambda each: each.num_unscheduled):
-            shares[prompt] = min(prompt.num_unscheduled, budget // (len(prompts) - len(shares)))
-            budget -= shares[prompt]
+        for request in sorted(prefills, key=lambda request: request.num_unscheduled):
+            equal_share = budget // (len(prefills) - len(shares))
+            shares[request] = min(request.num_unscheduled, equal_share)
+            budget -= shares[request]
         return shares
 
 
 class WholePrompts:
-    """For two-way attention: in order, as many as fit. The first always goes, whatever the budget has been tuned to."""
+    """Serves as many whole prompts as fit, in order, for models with bidirectional attention.
 
-    def __init__(self, begun: list[EngineRequest], admit: Admit) -> None:
-        self._prompts = chain(begun, iter(lambda: admit(None), None))
+    The first is always served, whatever the budget has been tuned to.
+    """
+
+    def __init__(self, prefills: list[EngineRequest], admit: AdmitPrefill) -> None:
+        self._prefills = chain(prefills, iter(lambda: admit(None), None))
 
     def divide(self, budget: int) -> dict[EngineRequest, int]:
         shares: dict[EngineRequest, int] = {}
-        while (
-            budget > 0
-            and (prompt := next(self._prompts, None))
-            and not (shares and prompt.num_unscheduled > budget)
-        ):
-            shares[prompt] = prompt.num_unscheduled
-            budget -= shares[prompt]
+        while budget > 0:
+            request = next(self._prefills, None)
+            if request is None or (shares and request.num_unscheduled > budget):
+                break
+            shares[request] = request.num_unscheduled
+            budget -= shares[request]
         return shares
 
 

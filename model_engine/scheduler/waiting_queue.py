@@ -1,4 +1,4 @@
-"""The requests that have no blocks yet, and whose turn it is."""
+"""The waiting queue: the requests that have no blocks yet, and their order of admission."""
 
 from bisect import bisect_left, insort
 from collections import Counter
@@ -7,46 +7,54 @@ from typing import Any, NamedTuple
 
 from model_engine.request import EngineRequest, RequestStatus
 
-OLDEST_EVERY = 4
+_OLDEST_EVERY = 4  # one turn in this many goes to the oldest request
+
+# A sort key for requests: `by_age` or `by_priority`.
+Order = Callable[[EngineRequest], Any]
+# The worker that will pull a request's KV, if one is sure to: its `awaited_by`.
+Destination = str | None
 
 
 def by_age(request: EngineRequest) -> Any:
+    """Sorts the oldest first, since global IDs grow with time."""
     return request.key
 
 
 def by_priority(request: EngineRequest) -> Any:
+    """Sorts the highest priority first, and within a priority the oldest."""
     return -request.tokenized.priority, request.key
 
 
-Order = Callable[[EngineRequest], Any]
+class TurnOrder:
+    """Gives most turns to the highest priority, and the others to the oldest, so none starves.
 
-
-Line = str | None  # the worker that awaits a request, if any does
-
-
-class Turns:
-    """Most turns go to the highest priority. The others go to the oldest request, so that none starves.
-
-    Each line counts only the turns that it was open for, or the oldest's turn could always come while it is stopped.
+    Each destination counts only the turns that it was open for. Otherwise the oldest request's turn
+    could always come while back-pressure has closed its destination.
     """
 
     def __init__(self) -> None:
-        self._since_oldest: Counter[Line] = Counter()
+        self._turns_since_oldest: Counter[Destination] = Counter()
 
-    def order(self, lines: Collection[Line]) -> Order:
-        return (
-            by_age
-            if any(self._since_oldest[line] >= OLDEST_EVERY - 1 for line in lines)
-            else by_priority
-        )
+    def order(self, destinations: Collection[Destination]) -> Order:
+        """Returns the order for the next turn among these open destinations."""
+        for destination in destinations:
+            if self._turns_since_oldest[destination] >= _OLDEST_EVERY - 1:
+                return by_age
+        return by_priority
 
-    def advance(self, lines: Collection[Line]) -> None:
-        was_oldest = self.order(lines) is by_age
-        for line in lines:
-            self._since_oldest[line] = 0 if was_oldest else self._since_oldest[line] + 1
+    def advance(self, destinations: Collection[Destination]) -> None:
+        """Counts a turn that was taken."""
+        was_oldest = self.order(destinations) is by_age
+        for destination in destinations:
+            if was_oldest:
+                self._turns_since_oldest[destination] = 0
+            else:
+                self._turns_since_oldest[destination] += 1
 
 
 class SortedRequests:
+    """A list of requests that stays sorted."""
+
     def __init__(self, order: Order) -> None:
         self.requests: list[EngineRequest] = []
         self._order = order
@@ -59,54 +67,60 @@ class SortedRequests:
         del self.requests[self.requests.index(request, start)]
 
 
-class _Lane(NamedTuple):
+class _BucketKey(NamedTuple):
+    """What the requests in one bucket of the queue have in common."""
+
     status: RequestStatus
-    line: Line
-    max_length: int  # a power of two
+    destination: Destination
+    max_length: int  # their length, rounded up to a power of two
 
 
 class WaitingQueue:
-    """One queue, indexed by status, line and length, so that a look-up costs the same however many requests wait."""
+    """One queue for all waiting and preempted requests.
+
+    It is kept in sorted buckets, so that a look-up costs the same however many requests wait.
+    """
 
     def __init__(self) -> None:
-        self._lanes: dict[_Lane, dict[Order, SortedRequests]] = {}
-        self._lane_of: dict[EngineRequest, _Lane] = {}
+        self._buckets: dict[_BucketKey, dict[Order, SortedRequests]] = {}
+        self._bucket_keys: dict[EngineRequest, _BucketKey] = {}
 
     def __len__(self) -> int:
-        return len(self._lane_of)
+        return len(self._bucket_keys)
 
-    def lines(self) -> set[Line]:
-        return {lane.line for lane in self._lanes}
+    def destinations(self) -> set[Destination]:
+        return {key.destination for key in self._buckets}
 
     def add(self, request: EngineRequest) -> None:
-        lane = self._lane_of[request] = _Lane(
-            request.status, request.awaited_by, 1 << (request.num_tokens - 1).bit_length()
-        )
-        if lane not in self._lanes:
-            self._lanes[lane] = {order: SortedRequests(order) for order in (by_age, by_priority)}
-        for each in self._lanes[lane].values():
-            each.add(request)
+        max_length = 1 << (request.num_tokens - 1).bit_length()
+        key = _BucketKey(request.status, request.awaited_by, max_length)
+        self._bucket_keys[request] = key
+        if key not in self._buckets:
+            self._buckets[key] = {order: SortedRequests(order) for order in (by_age, by_priority)}
+        for sorted_requests in self._buckets[key].values():
+            sorted_requests.add(request)
 
     def discard(self, request: EngineRequest) -> None:
-        if lane := self._lane_of.pop(request, None):
-            for each in self._lanes[lane].values():
-                each.remove(request)
-            if not self._lanes[lane][by_age].requests:
-                del self._lanes[lane]
+        if key := self._bucket_keys.pop(request, None):
+            bucket = self._buckets[key]
+            for sorted_requests in bucket.values():
+                sorted_requests.remove(request)
+            if not bucket[by_age].requests:
+                del self._buckets[key]
 
     def first(
         self,
         order: Order,
         statuses: Container[RequestStatus],
-        lines: Container[Line],
+        destinations: Container[Destination],
         max_length: int | None = None,
     ) -> EngineRequest | None:
-        """`max_length` is rounded down to a power of two."""
+        """Returns the first matching request. `max_length` is rounded down to a power of two."""
         firsts = (
-            orders[order].requests[0]
-            for lane, orders in self._lanes.items()
-            if lane.status in statuses
-            and lane.line in lines
-            and (max_length is None or lane.max_length <= max_length)
+            bucket[order].requests[0]
+            for key, bucket in self._buckets.items()
+            if key.status in statuses
+            and key.destination in destinations
+            and (max_length is None or key.max_length <= max_length)
         )
         return min(firsts, key=order, default=None)

@@ -1,51 +1,60 @@
-"""Estimates how often a kind of guess is right."""
+"""Moving estimates of how often draft tokens are accepted, for a worker and for each sequence."""
 
 from model_engine.step_plan import DraftTree
 
-_WORKER_MEMORY = 200  # guesses
+# The estimates remember about this many draft tokens.
+_WORKER_MEMORY = 200
 _SEQUENCE_MEMORY = 50
-_WORKER_WEIGHT = 6  # in a sequence's estimate, as so many of its own guesses
-_HOPE_RETURNS_AFTER = 2000  # tokens
+_WORKER_WEIGHT = 6  # a sequence counts the worker's rate as this many draft tokens of its own
+_RETURN_TO_PRIOR_TOKENS = 2000
 
 
 class WorkerAcceptanceRate:
-    def __init__(self, hope: float) -> None:
-        self.chance = self._hope = hope
+    """The acceptance rate of one kind of draft token, over all of a worker's sequences."""
 
-    def learn(self, was_right: float) -> None:
-        self.chance += (was_right - self.chance) / _WORKER_MEMORY
+    def __init__(self, prior: float) -> None:
+        self.rate = prior
+        self._prior = prior
 
-    def rest(self) -> None:
-        """After a token with no guess. A drafter that was given up is thus tried again some time."""
-        self.chance += (self._hope - self.chance) / _HOPE_RETURNS_AFTER
+    def record(self, accepted: float) -> None:
+        self.rate += (accepted - self.rate) / _WORKER_MEMORY
+
+    def decay(self) -> None:
+        """Moves the rate towards the prior, after a token that had no draft token.
+
+        So a proposer that did badly is tried again in the end.
+        """
+        self.rate += (self._prior - self.rate) / _RETURN_TO_PRIOR_TOKENS
 
 
 class AcceptanceRate:
-    """Of one sequence: its own record, leaning on the worker's."""
+    """The acceptance rate of one sequence: its own record, with the worker's rate as a prior."""
 
-    def __init__(self, of_worker: WorkerAcceptanceRate) -> None:
-        self._of_worker = of_worker
-        self._right = self._tried = 0.0
+    def __init__(self, worker_rate: WorkerAcceptanceRate) -> None:
+        self._worker_rate = worker_rate
+        self._num_accepted = 0.0
+        self._num_proposed = 0.0
 
     @property
-    def chance(self) -> float:
-        return (self._right + _WORKER_WEIGHT * self._of_worker.chance) / (
-            self._tried + _WORKER_WEIGHT
-        )
+    def rate(self) -> float:
+        num_accepted = self._num_accepted + _WORKER_WEIGHT * self._worker_rate.rate
+        return num_accepted / (self._num_proposed + _WORKER_WEIGHT)
 
-    def learn(self, was_right: float) -> None:
-        self._of_worker.learn(was_right)
-        self._fade(was_right, 1)
+    def record(self, accepted: float) -> None:
+        """Counts a draft token, here and for the worker. `accepted` is from 0 to 1."""
+        self._worker_rate.record(accepted)
+        self._update(accepted, num_proposed=1)
 
-    def rest(self) -> None:
-        self._of_worker.rest()
-        self._fade(0, 0)
+    def decay(self) -> None:
+        """Fades the record, after a token that had no draft token."""
+        self._worker_rate.decay()
+        self._update(accepted=0, num_proposed=0)
 
-    def _fade(self, right: float, tried: int) -> None:
-        self._right += right - self._right / _SEQUENCE_MEMORY
-        self._tried += tried - self._tried / _SEQUENCE_MEMORY
+    def _update(self, accepted: float, num_proposed: int) -> None:
+        self._num_accepted += accepted - self._num_accepted / _SEQUENCE_MEMORY
+        self._num_proposed += num_proposed - self._num_proposed / _SEQUENCE_MEMORY
 
 
-def standing(tree: DraftTree, new_token_ids: list[int]) -> list[bool]:
-    """For each guess, whether the sequence has gone that way."""
+def match_tree(tree: DraftTree, new_token_ids: list[int]) -> list[bool]:
+    """Returns, for each node of a tree, whether the sequence's new tokens begin with its path."""
     return [path == tuple(new_token_ids[: len(path)]) for path in tree.paths]

@@ -1,25 +1,26 @@
-"""How many tokens are worth guessing: those that give the most tokens a second, by their chances and a step's cost."""
+"""Adaptive draft length: chooses the draft tokens that give the most output tokens a second."""
 
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 
-_LEAST_GAIN = 1.03  # below it, the estimates' errors and the bookkeeping eat it up
+_MIN_SPEEDUP = 1.03  # a smaller one is lost in the estimates' errors and the bookkeeping
 
 
 class StepCosts:
-    """A model's seconds for a step of so many rows, along straight lines between measured points."""
+    """A model's seconds for a step, by its number of rows, interpolated between measurements."""
 
     def __init__(self, seconds: dict[int, float]) -> None:
+        """`seconds` is by number of rows, ascending from 1. More rows never count as quicker."""
         self._rows = [0, *seconds]
         self._seconds = [seconds[1], *accumulate(seconds.values(), max)]
 
-    def __call__(self, rows: int) -> float:
-        after = bisect_left(self._rows, rows, 1, len(self._rows) - 1)
+    def __call__(self, num_rows: int) -> float:
+        after = bisect_left(self._rows, num_rows, 1, len(self._rows) - 1)
         low, high = self._rows[after - 1 : after + 1]
         low_s, high_s = self._seconds[after - 1 : after + 1]
-        return low_s + (high_s - low_s) * (rows - low) / (high - low)
+        return low_s + (high_s - low_s) * (num_rows - low) / (high - low)
 
 
 def choose_lengths(
@@ -29,31 +30,35 @@ def choose_lengths(
     costs: StepCosts,
     drafting: Sequence[StepCosts],
 ) -> tuple[list[int], float]:
-    """For a step that has so many `rows` anyway, and `room` for more. Also gives the gain in speed, as a factor.
+    """Returns how many draft tokens each sequence should get, and the speed-up as a factor.
 
-    `drafting` has the costs of the steps that a sequence's first guesses need, one each.
+    `acceptance_probs` has each sequence's, as its proposer gave them. The step has `num_rows`
+    anyway, and can take `max_drafts` more. A sequence's n-th draft token needs a row in a draft
+    step that costs `draft_costs[n]`, and is free beyond the end of that list.
     """
-    guesses = [
-        (chance, depth, index)
-        for index, each in enumerate(chances)
-        for depth, chance in enumerate(each)
+    candidates = [
+        (prob, depth, sequence_index)
+        for sequence_index, probs in enumerate(chances)
+        for depth, prob in enumerate(probs)
     ]
-    guesses.sort(key=lambda guess: -guess[0])
+    candidates.sort(key=lambda candidate: -candidate[0])
     plain_rate = rows / costs(rows)
-    best_gain = _LEAST_GAIN
-    best_count = 0
-    tokens = float(rows)
+    best_speedup = _MIN_SPEEDUP
+    best_num_drafts = 0
+    expected_tokens = float(rows)
     drafting_s = 0.0
-    at_depth = Counter[int]()
-    for count, (chance, depth, _) in enumerate(guesses[:room], 1):
-        tokens += chance
+    rows_at_depth = Counter[int]()
+    for num_drafts, (prob, depth, _) in enumerate(candidates[:room], 1):
+        expected_tokens += prob
         if depth < len(drafting):
-            drafting_s += drafting[depth](at_depth[depth] + 1) - (
-                at_depth[depth] and drafting[depth](at_depth[depth])
-            )
-            at_depth[depth] += 1
-        if (gain := tokens / (costs(rows + count) + drafting_s) / plain_rate) > best_gain:
-            best_gain = gain
-            best_count = count
-    lengths = Counter(index for _, _, index in guesses[:best_count])
-    return [lengths[index] for index in range(len(chances))], best_gain if best_count else 1.0
+            num_before = rows_at_depth[depth]
+            before_s = drafting[depth](num_before) if num_before else 0
+            drafting_s += drafting[depth](num_before + 1) - before_s
+            rows_at_depth[depth] += 1
+        speedup = expected_tokens / (costs(rows + num_drafts) + drafting_s) / plain_rate
+        if speedup > best_speedup:
+            best_speedup = speedup
+            best_num_drafts = num_drafts
+    chosen = Counter(sequence_index for _, _, sequence_index in candidates[:best_num_drafts])
+    lengths = [chosen[sequence_index] for sequence_index in range(len(chances))]
+    return lengths, best_speedup if best_num_drafts else 1.0

@@ -1,47 +1,52 @@
-"""Guesses with a smaller model, which draws with the same seed and so often draws alike.
+"""The draft model proposer: a smaller model decodes ahead of the target model.
 
-Its KV is in a pool of its own and never travels. A sequence's tokens are computed there only once guessing seems worth
-that, so the model costs nothing while it is not used.
+It samples with the same seed as the target, and so often samples the same token. Its KV is in a
+pool of its own, and is never transferred. It computes a sequence's earlier tokens only once
+drafting seems worth that, so it costs nothing while it is not used.
 """
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import takewhile
 
 from baton.config import SpeculativeConfig
 from baton.messages import RequestKey, TokenizedRequest
-from model_engine.chunk_builder import take_chunk
+from model_engine.chunk_builder import schedule_chunk
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest, Sequence
 from model_engine.spec_decode.acceptance_rate import AcceptanceRate, WorkerAcceptanceRate
 from model_engine.spec_decode.draft_length import StepCosts, choose_lengths
 from model_engine.step_plan import DraftTree, Outcome, StepPlan
 
-_FIRST_CHANCE = 0.7
-_EXPECTED_TOKENS = 96  # that an answer still has, unless it has shown itself to be longer
-_CATCH_UP_STEPS = 2  # catching up delays each step of the target by about so many of them
+_PRIOR_RATE = 0.7
+_EXPECTED_TOKENS = 96  # that an output still has to come, unless it is longer than that already
+_CATCH_UP_STEPS = 2  # catching up delays each of the target's steps by about this many of them
+# When all drafts are accepted, the draft model still lacks the last one and the token after it.
+_USUAL_LAG = 2
 
 
 @dataclass(eq=False)
-class _Shadow:
-    """A sequence as the draft model has it: the tokens that it really has, and then the guesses."""
+class _DraftState:
+    """The draft model's copy of a target sequence: the target's tokens, then the draft tokens."""
 
     request: EngineRequest
     sequence: Sequence
-    odds: AcceptanceRate
-    is_done: bool = False  # until the real sequence has moved on
-    is_hopeless: bool = False  # it has a token that the draft model lacks
+    acceptance: AcceptanceRate
+    # A step gave no draft token, so it gets no more steps until the target has a new token.
+    is_stopped: bool = False
+    has_unknown_token: bool = False  # one that is not in the draft model's vocabulary
 
     @property
-    def num_real(self) -> int:
+    def num_final(self) -> int:
         return len(self.sequence.token_ids) - self.sequence.num_draft_tokens
 
     @property
-    def guesses(self) -> list[int]:
-        return self.sequence.token_ids[self.num_real :]
+    def draft_ids(self) -> list[int]:
+        return self.sequence.token_ids[self.num_final :]
 
 
 class DraftModelProposer:
+    """The SteppingProposer for `decoding_type: DraftTarget`. Each draft step adds one token."""
+
     def __init__(
         self,
         config: SpeculativeConfig,
@@ -52,139 +57,146 @@ class DraftModelProposer:
         max_positions: int,
         max_num_tokens: int,
     ) -> None:
-        """`vocab_size` counts the token IDs that both models have."""
+        """`cache` and `costs` are the draft model's. `vocab_size` counts the IDs that both have."""
         self.costs = costs
+        self.max_depth = config.max_length
         self._target_costs = target_costs
         self._config = config
         self._cache = cache
         self._vocab_size = vocab_size
         self._max_positions = max_positions
         self._max_num_tokens = max_num_tokens
-        self.max_depth = config.max_length
-        sizes = (
-            size
-            for size in range(16, max_num_tokens, 8)
-            if costs(size) <= _CATCH_UP_STEPS * target_costs(1)
-        )
-        self._catch_up_tokens = max(sizes, default=16)
-        self._odds = {
-            is_sampled: WorkerAcceptanceRate(_FIRST_CHANCE) for is_sampled in (False, True)
-        }
-        self._shadows: dict[Sequence, _Shadow] = {}
-        self._in_step: list[_Shadow] = []
+        max_catch_up_s = _CATCH_UP_STEPS * target_costs(1)
+        sizes = (size for size in range(16, max_num_tokens, 8) if costs(size) <= max_catch_up_s)
+        self._max_catch_up_tokens = max(sizes, default=16)  # in one draft step
+        self._rates = {is_random: WorkerAcceptanceRate(_PRIOR_RATE) for is_random in (False, True)}
+        self._states: dict[Sequence, _DraftState] = {}  # by the target's sequence
+        self._in_flight: list[_DraftState] = []
 
-    def keep_only(self, sequences: Collection[Sequence]) -> None:
-        for sequence in [each for each in self._shadows if each not in sequences]:
-            self._cache.free(self._shadows.pop(sequence).sequence)
+    def free_all_except(self, sequences: Collection[Sequence]) -> None:
+        gone = [target for target in self._states if target not in sequences]
+        for target in gone:
+            self._cache.free(self._states.pop(target).sequence)
 
-    def chances(self, sequence: Sequence) -> list[float]:
-        shadow = self._follow(sequence)
-        length = (
-            0
-            if shadow.is_hopeless
-            else min(self._config.max_length, self._max_positions - shadow.num_real)
-        )
-        chances = [shadow.odds.chance ** (depth + 1) for depth in range(length)]
-        return (
-            chances
-            if not self._config.adaptive or self._repays_catching_up(shadow, chances)
-            else []
-        )
+    def acceptance_probs(self, sequence: Sequence) -> list[float]:
+        state = self._sync(sequence)
+        if state.has_unknown_token:
+            return []
+        length = min(self.max_depth, self._max_positions - state.num_final)
+        probs = [state.acceptance.rate ** (depth + 1) for depth in range(length)]
+        if self._config.adaptive and not self._is_worth_catching_up(state, probs):
+            return []
+        return probs
 
     def guesses(self, sequence: Sequence, count: int) -> DraftTree:
-        return DraftTree.chain(self._shadows[sequence].guesses[:count])
+        return DraftTree.chain(self._states[sequence].draft_ids[:count])
 
-    def plan(self, wanted: dict[Sequence, int]) -> StepPlan | None:
+    def plan_step(self, draft_lengths: dict[Sequence, int]) -> StepPlan | None:
         chunks = []
         budget = self._max_num_tokens
-        spare = self._catch_up_tokens
-        for real, count in wanted.items():
-            shadow = self._shadows[real]
-            sequence = shadow.sequence
-            if (
-                shadow.is_done
-                or len(shadow.guesses) >= count
-                or not budget
-                or not self._make_room(sequence)
-            ):
+        catch_up_budget = self._max_catch_up_tokens
+        for target, length in draft_lengths.items():
+            state = self._states[target]
+            sequence = state.sequence
+            if state.is_stopped or len(state.draft_ids) >= length or not budget:
                 continue
-            size = min(
-                sequence.num_unscheduled, 2 + spare, budget, self._cache.longest_chunk(sequence)
+            if not self._allocate_or_grow(sequence):
+                continue
+            num_tokens = min(
+                sequence.num_unscheduled,
+                _USUAL_LAG + catch_up_budget,
+                budget,
+                self._cache.max_chunk_tokens(sequence),
             )
-            budget = budget - size
-            spare = spare - max(0, size - 2)
+            budget -= num_tokens
+            catch_up_budget -= max(0, num_tokens - _USUAL_LAG)
             start = sequence.num_scheduled
-            chunks.append(
-                take_chunk(shadow.request, sequence, sequence.token_ids[start : start + size])
-            )
-            self._in_step.append(shadow)
+            token_ids = sequence.token_ids[start : start + num_tokens]
+            chunks.append(schedule_chunk(state.request, sequence, token_ids))
+            self._in_flight.append(state)
         return StepPlan(chunks, is_for_draft_model=True) if chunks else None
 
-    def is_in_step(self) -> bool:
-        return bool(self._in_step)
+    def has_step_in_flight(self) -> bool:
+        return bool(self._in_flight)
 
     def apply(self, outcomes: list[Outcome]) -> None:
         unread = iter(outcomes)
-        for shadow in self._in_step:
-            token_id = None if shadow.sequence.num_unscheduled else next(unread)
+        for state in self._in_flight:
+            token_id = None if state.sequence.num_unscheduled else next(unread)
             if isinstance(token_id, int) and token_id < self._vocab_size:
-                shadow.sequence.token_ids.append(token_id)
-                shadow.sequence.num_draft_tokens += 1
+                state.sequence.token_ids.append(token_id)
+                state.sequence.num_draft_tokens += 1
             else:
-                shadow.is_done = True
-        self._in_step = []
+                state.is_stopped = True
+        self._in_flight = []
 
-    def _follow(self, real: Sequence) -> _Shadow:
-        if (shadow := self._shadows.get(real)) is None:
-            shadow = self._shadows[real] = self._new_shadow(real)
-        sequence = shadow.sequence
-        num_real = shadow.num_real
-        if not (new := real.token_ids[num_real:]):
-            return shadow
-        verdicts = [guess == token_id for guess, token_id in zip(shadow.guesses, new, strict=False)]
-        num_right = len(list(takewhile(bool, verdicts)))
-        for was_right in verdicts[: num_right + 1]:
-            shadow.odds.learn(was_right)
-        if not verdicts:
-            shadow.odds.rest()
-        sequence.token_ids[num_real:] = new
+    def _sync(self, target: Sequence) -> _DraftState:
+        """Replaces the draft tokens with the target's new ones, and keeps the KV that is right."""
+        state = self._states.get(target)
+        if state is None:
+            state = self._new_state(target)
+            self._states[target] = state
+        sequence = state.sequence
+        num_final = state.num_final
+        new_ids = target.token_ids[num_final:]
+        if not new_ids:
+            return state
+        draft_ids = state.draft_ids
+        if not draft_ids:
+            state.acceptance.decay()
+        num_accepted = 0
+        for draft_id, token_id in zip(draft_ids, new_ids, strict=False):
+            state.acceptance.record(draft_id == token_id)
+            if draft_id != token_id:
+                break
+            num_accepted += 1
+        sequence.token_ids[num_final:] = new_ids
         sequence.num_draft_tokens = 0
-        shadow.is_done = False
-        shadow.is_hopeless |= max(new) >= self._vocab_size
+        state.is_stopped = False
+        state.has_unknown_token |= max(new_ids) >= self._vocab_size
         if sequence.block_tables:
             sequence.num_scheduled = min(
-                sequence.num_scheduled, num_real + num_right, len(sequence.token_ids) - 1
+                sequence.num_scheduled, num_final + num_accepted, len(sequence.token_ids) - 1
             )
             self._cache.mark_computed(sequence, sequence.num_scheduled)
-            self._cache.slide(sequence, sequence.num_computed)
-        return shadow
+            self._cache.slide_windows(sequence, sequence.num_computed)
+        return state
 
-    def _new_shadow(self, real: Sequence) -> _Shadow:
-        prompt = real.tokenized.prompt
-        sampling = real.tokenized.sampling
+    def _new_state(self, target: Sequence) -> _DraftState:
+        """Builds a copy with the target's prompt and sampling parameters, but no logits rules."""
+        prompt = target.tokenized.prompt
+        sampling = target.tokenized.sampling
         tokenized = TokenizedRequest(
-            prompt, real.tokenized.max_tokens, sampling, cache_salt=real.tokenized.cache_salt
+            prompt, target.tokenized.max_tokens, sampling, cache_salt=target.tokenized.cache_salt
         )
-        request = EngineRequest(RequestKey(0, 0), tokenized, [[]])
+        request = EngineRequest(RequestKey(0, 0), tokenized, outputs=[[]])
         [sequence] = request.sequences
-        sequence.index = real.index
-        odds = AcceptanceRate(self._odds[sampling.temperature > 0])
-        return _Shadow(request, sequence, odds, is_hopeless=max(prompt) >= self._vocab_size)
+        sequence.index = target.index
+        acceptance = AcceptanceRate(self._rates[sampling.temperature > 0])
+        has_unknown_token = max(prompt) >= self._vocab_size
+        return _DraftState(request, sequence, acceptance, has_unknown_token=has_unknown_token)
 
-    def _repays_catching_up(self, shadow: _Shadow, chances: list[float]) -> bool:
-        sequence = shadow.sequence
-        if (lag := shadow.num_real - sequence.num_scheduled) <= 2:
+    def _is_worth_catching_up(self, state: _DraftState, probs: list[float]) -> bool:
+        """Whether drafting should save more time than computing the tokens that are missing."""
+        sequence = state.sequence
+        lag = state.num_final - sequence.num_scheduled
+        if lag <= _USUAL_LAG:
             return True
-        _, gain = choose_lengths(
-            [chances], 1, len(chances), self._target_costs, [self.costs] * self.max_depth
+        _, speedup = choose_lengths(
+            [probs],
+            rows=1,
+            room=len(probs),
+            costs=self._target_costs,
+            drafting=[self.costs] * self.max_depth,
         )
-        to_come = min(
+        num_to_come = min(
             sequence.tokenized.max_tokens - sequence.num_outputs,
             max(_EXPECTED_TOKENS, sequence.num_outputs),
         )
-        return to_come * self._target_costs(1) * (1 - 1 / gain) > self.costs(lag)
+        saved_s = num_to_come * self._target_costs(1) * (1 - 1 / speedup)
+        return saved_s > self.costs(lag)
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        return (
-            self._cache.grow(sequence) if sequence.block_tables else self._cache.allocate(sequence)
-        )
+    def _allocate_or_grow(self, sequence: Sequence) -> bool:
+        if sequence.block_tables:
+            return self._cache.grow(sequence)
+        return self._cache.allocate(sequence)

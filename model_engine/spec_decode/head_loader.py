@@ -1,4 +1,4 @@
-"""Loads Medusa's or EAGLE's heads beside a model, and gives them their runner and their drafter."""
+"""Loads Medusa's or EAGLE's heads beside the target model, and builds their runner and proposer."""
 
 from model_engine.config.engine_settings import EngineSettings
 from model_engine.config.head_specs import EagleSpec, HeadSpec
@@ -10,41 +10,48 @@ from model_engine.models.eagle import Eagle
 from model_engine.models.hidden_states import FeatureDecoder, FeatureReader
 from model_engine.models.medusa import Medusa
 from model_engine.spec_decode.head_proposer import HeadProposer
-from model_engine.spec_decode.head_runner import HeadRunner, Heads
-from model_engine.spec_decode.runners import time_levels, warm_up_heads
+from model_engine.spec_decode.head_runner import DraftHeads, HeadRunner
+from model_engine.spec_decode.runners import time_tree_level, warm_up_heads
 from model_engine.spec_decode.speculator import most_drawing_rows
 
 
 class LoadedHeads:
+    """Medusa's or EAGLE's weights on the device."""
+
     def __init__(
         self, settings: EngineSettings, spec: HeadSpec, weights: Weights, model: FeatureDecoder
     ) -> None:
         self._settings = settings
         self._spec = spec
         self._kernels = model.kernels
-        self._heads: Heads = (
-            Eagle(WeightLoader(spec.layer, weights, model.kernels), spec.has_bias, model)
-            if isinstance(spec, EagleSpec)
-            else Medusa(WeightLoader(model.spec, weights, model.kernels), spec)
-        )
+        self._heads: DraftHeads
+        if isinstance(spec, EagleSpec):
+            loader = WeightLoader(spec.layer, weights, model.kernels)
+            self._heads = Eagle(loader, spec.has_bias, model)
+        else:
+            self._heads = Medusa(WeightLoader(model.spec, weights, model.kernels), spec)
 
     def build_runner(self, kv: KvTensors) -> HeadRunner:
+        """Builds a runner over the target model's KV cache, warms it up and times it."""
         runner = HeadRunner(self._heads, FeatureReader(kv, self._kernels), kv)
         settings = self._settings
         if kv.device.type == "cuda":
-            most_rows = most_drawing_rows(settings.max_batch_size)
-            warm_up_heads(runner, kv, most_rows, settings.max_num_tokens, self._spec.max_depth)
-        else:  # one set of kernels serves every size
-            warm_up_heads(runner, kv, most_rows=1, max_num_tokens=2, depth=self._spec.max_depth)
-        self._costs = time_levels(runner, kv, settings.max_batch_size)
+            max_rows = most_drawing_rows(settings.max_batch_size)
+            max_num_tokens = settings.max_num_tokens
+        else:  # on a CPU, one set of kernels serves every size
+            max_rows = 1
+            max_num_tokens = 2
+        warm_up_heads(runner, kv, max_rows, max_num_tokens, max_depth=self._spec.max_depth)
+        self._costs = time_tree_level(runner, kv, settings.max_batch_size)
         return runner
 
     def build_drafter(self, cache: KvCacheManager) -> HeadProposer:
+        """Builds the proposer. Call `build_runner` first, which measures the costs."""
         assert self._settings.speculation
         return HeadProposer(
-            self._settings.speculation,
-            self._spec,
-            cache,
-            self._costs,
-            self._settings.max_num_tokens,
+            config=self._settings.speculation,
+            heads=self._spec,
+            cache=cache,
+            costs=self._costs,
+            max_num_tokens=self._settings.max_num_tokens,
         )

@@ -1,4 +1,7 @@
-"""Guesses with Medusa's or EAGLE's heads, which go on from the model's own features."""
+"""The Medusa and EAGLE proposer: their heads draft a tree from the target model's hidden states.
+
+This file plans the draft steps, and head_runner.py runs them. One draft step grows a whole tree.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -7,7 +10,11 @@ from baton.config import SpeculativeConfig
 from model_engine.config.head_specs import EagleSpec, HeadSpec
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import Sequence
-from model_engine.spec_decode.acceptance_rate import AcceptanceRate, WorkerAcceptanceRate, standing
+from model_engine.spec_decode.acceptance_rate import (
+    AcceptanceRate,
+    WorkerAcceptanceRate,
+    match_tree,
+)
 from model_engine.spec_decode.draft_length import StepCosts
 from model_engine.spec_decode.proposer import max_draft_tokens
 from model_engine.step_plan import (
@@ -19,22 +26,26 @@ from model_engine.step_plan import (
     StepPlan,
 )
 
-_FIRST_CHANCE = 0.7  # of the best guess; that of the n-th is an n-th of it
+_PRIOR_RATE = 0.7  # of a tree's likeliest node; that of the n-th is an n-th of this
 _DEFAULT_DEPTH = 5
 _DEFAULT_BRANCHES = 4
 
 
 @dataclass(eq=False)
-class _State:
-    odds: list[AcceptanceRate]  # by a guess's rank in its tree
-    # the very list, which a sequence that loses its blocks does not get back
+class _HeadState:
+    """What the proposer keeps for one sequence."""
+
+    rates: list[AcceptanceRate]  # by a node's rank in its tree
+    # This is the sequence's own list. A preempted sequence gets a new one, which voids this state.
     block_tables: list[list[int]]
-    num_followed: int
-    num_read: int = 1  # EAGLE has KV for these tokens, of which the first needs none
-    tree: DraftTree | None = None
+    num_synced: int  # the sequence's length when the rates were last updated
+    num_computed: int = 1  # EAGLE's layer has KV for these tokens, of which the first needs none
+    tree: DraftTree | None = None  # until the sequence has a new token
 
 
 class HeadProposer:
+    """The SteppingProposer for `decoding_type: Medusa` and `decoding_type: Eagle`."""
+
     def __init__(
         self,
         config: SpeculativeConfig,
@@ -47,93 +58,92 @@ class HeadProposer:
         self.max_depth = min(config.max_depth or _DEFAULT_DEPTH, heads.max_depth)
         self._cache = cache
         self._max_num_tokens = max_num_tokens
-        self._branches = config.max_branches or _DEFAULT_BRANCHES
-        self._reads_all = isinstance(heads, EagleSpec)
-        size = min(config.max_length, self._branches + (self.max_depth - 1) * self._branches**2)
-        self._odds = {
-            is_sampled: [WorkerAcceptanceRate(_FIRST_CHANCE / (rank + 1)) for rank in range(size)]
-            for is_sampled in (False, True)
+        self._max_branches = config.max_branches or _DEFAULT_BRANCHES
+        # EAGLE attends to the whole sequence. Medusa reads only the last hidden state.
+        self._is_eagle = isinstance(heads, EagleSpec)
+        max_nodes = self._max_branches + (self.max_depth - 1) * self._max_branches**2
+        ranks = range(min(config.max_length, max_nodes))
+        self._rates = {
+            is_random: [WorkerAcceptanceRate(_PRIOR_RATE / (rank + 1)) for rank in ranks]
+            for is_random in (False, True)
         }
-        self._states: dict[Sequence, _State] = {}
-        self._in_step: list[_State | None] = []
+        self._states: dict[Sequence, _HeadState] = {}
+        self._in_flight: list[_HeadState | None] = []  # None for a chunk that only catches up
 
-    def keep_only(self, sequences: Collection[Sequence]) -> None:
+    def free_all_except(self, sequences: Collection[Sequence]) -> None:
         self._states = {
             sequence: state for sequence, state in self._states.items() if sequence in sequences
         }
 
-    def chances(self, sequence: Sequence) -> list[float]:
-        if self._reads_all and sequence.tokenized.virtual:  # EAGLE has no embeddings for those
-            return []
-        return sorted((odds.chance for odds in self._follow(sequence).odds), reverse=True)
+    def acceptance_probs(self, sequence: Sequence) -> list[float]:
+        if self._is_eagle and sequence.tokenized.virtual:
+            return []  # EAGLE has no embeddings for virtual tokens
+        state = self._sync(sequence)
+        return sorted((acceptance.rate for acceptance in state.rates), reverse=True)
 
     def guesses(self, sequence: Sequence, count: int) -> DraftTree:
         tree = self._states[sequence].tree
         return DraftTree(tree.paths[:count]) if tree else DraftTree()
 
-    def plan(self, wanted: dict[Sequence, int]) -> StepPlan | None:
+    def plan_step(self, draft_lengths: dict[Sequence, int]) -> StepPlan | None:
         chunks = []
         budget = self._max_num_tokens
-        for sequence, count in wanted.items():
+        for sequence, num_drafts in draft_lengths.items():
             state = self._states[sequence]
-            length = len(sequence.token_ids)
-            depth = min(self.max_depth, count)
-            branches = max(
-                1, min(self._branches, count, max_draft_tokens(sequence) // max(1, depth - 1))
-            )
-            if state.tree or not budget or not self._is_ready(sequence, (depth - 1) * branches):
+            depth = min(self.max_depth, num_drafts)
+            slots_per_level = max_draft_tokens(sequence) // max(1, depth - 1)
+            branches = max(1, min(self._max_branches, num_drafts, slots_per_level))
+            if state.tree or not budget or not self._prepare(sequence, (depth - 1) * branches):
                 continue
-            start = state.num_read if self._reads_all else length - 1
-            state.num_read = end = min(length, start + budget)
+            length = len(sequence.token_ids)
+            start = state.num_computed if self._is_eagle else length - 1
+            end = min(length, start + budget)
+            state.num_computed = end
             budget -= end - start
-            moved = dict(enumerate(sequence.strayed, sequence.num_computed))
-            places = [moved.get(at, at) for at in range(start - 1, end - 1)]
-            order = DraftTreeRequest(places, count * (end == length), depth, branches)
+            # A token from a side branch has its hidden state in that branch's slot.
+            moved = dict(enumerate(sequence.side_branch_slots, sequence.num_computed))
+            slots = [moved.get(position, position) for position in range(start - 1, end - 1)]
+            size = num_drafts if end == length else 0
+            extras = ChunkExtras(tree=DraftTreeRequest(slots, size, depth, branches))
+            token_ids = sequence.token_ids[start:end]
             tables = sequence.block_tables[:1]
-            chunks.append(
-                Chunk(
-                    sequence.token_ids[start:end],
-                    start,
-                    tables,
-                    None,
-                    extras=ChunkExtras(tree=order),
-                )
-            )
-            self._in_step.append(state if end == length else None)
+            chunks.append(Chunk(token_ids, start, tables, draw=None, extras=extras))
+            self._in_flight.append(state if end == length else None)
         return StepPlan(chunks, is_for_draft_model=True) if chunks else None
 
-    def is_in_step(self) -> bool:
-        return bool(self._in_step)
+    def has_step_in_flight(self) -> bool:
+        return bool(self._in_flight)
 
     def apply(self, outcomes: list[Outcome]) -> None:
-        for state, tree in zip(self._in_step, outcomes, strict=True):
+        for state, tree in zip(self._in_flight, outcomes, strict=True):
             if state and isinstance(tree, DraftTree):
                 state.tree = tree
-        self._in_step = []
+        self._in_flight = []
 
-    def _is_ready(self, sequence: Sequence, num_scratch: int) -> bool:
-        """EAGLE keeps its guesses' KV in the places behind the sequence."""
-        if sequence.borrowed or not sequence.is_caught_up:
+    def _prepare(self, sequence: Sequence, num_tree_slots: int) -> bool:
+        """Grows a sequence's blocks for a draft step, and returns whether it can take one now.
+
+        EAGLE keeps its tree's KV in `num_tree_slots` slots behind the sequence.
+        """
+        if sequence.borrowed_blocks or not sequence.is_caught_up:
             return False
-        return self._cache.grow(sequence, num_scratch * self._reads_all) and self._cache.is_settled(
-            sequence
-        )
+        extra_tokens = num_tree_slots if self._is_eagle else 0
+        return self._cache.grow(sequence, extra_tokens) and self._cache.is_settled(sequence)
 
-    def _follow(self, sequence: Sequence) -> _State:
+    def _sync(self, sequence: Sequence) -> _HeadState:
+        """Scores the last tree against the sequence's new tokens, if it has any, and drops it."""
         state = self._states.get(sequence)
         if state is None or state.block_tables is not sequence.block_tables:
-            odds = list(
-                map(AcceptanceRate, self._odds[sequence.tokenized.sampling.temperature > 0])
-            )
-            state = self._states[sequence] = _State(
-                odds, sequence.block_tables, len(sequence.token_ids)
-            )
-        if new := sequence.token_ids[state.num_followed :]:
-            verdicts = standing(state.tree or DraftTree(), new)
-            for odds_of_rank, has_stood in zip(state.odds, verdicts, strict=False):
-                odds_of_rank.learn(has_stood)
-            for odds_of_rank in state.odds[len(verdicts) :]:
-                odds_of_rank.rest()
-            state.num_followed = len(sequence.token_ids)
+            is_random = sequence.tokenized.sampling.temperature > 0
+            rates = list(map(AcceptanceRate, self._rates[is_random]))
+            state = _HeadState(rates, sequence.block_tables, len(sequence.token_ids))
+            self._states[sequence] = state
+        if new_ids := sequence.token_ids[state.num_synced :]:
+            matches = match_tree(state.tree or DraftTree(), new_ids)
+            for acceptance, is_match in zip(state.rates, matches, strict=False):
+                acceptance.record(is_match)
+            for acceptance in state.rates[len(matches) :]:
+                acceptance.decay()
+            state.num_synced = len(sequence.token_ids)
             state.tree = None
         return state

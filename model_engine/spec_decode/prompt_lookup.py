@@ -1,4 +1,7 @@
-"""Guesses that a sequence goes on as it did when it last ended in the same tokens."""
+"""The n-gram (prompt lookup) proposer: drafts what followed the same tokens earlier in a sequence.
+
+It is the counterpart of vLLM's NgramProposer.
+"""
 
 import operator
 from bisect import bisect_right
@@ -11,72 +14,87 @@ from model_engine.spec_decode.acceptance_rate import AcceptanceRate, WorkerAccep
 from model_engine.step_plan import DraftTree
 
 _DEFAULT_NGRAM_SIZE = 8
-# From a match of so many tokens on, the chance of the next one, until the worker has seen better.
-_FIRST_CHANCES = {1: 0.2, 2: 0.35, 3: 0.5, 4: 0.6, 5: 0.7, 7: 0.8, 10: 0.87, 16: 0.93}
-_MATCH_LENGTHS = list(_FIRST_CHANCES)
+# The prior acceptance rate of the token after a match, by the match's minimum length.
+_PRIOR_RATES = {1: 0.2, 2: 0.35, 3: 0.5, 4: 0.6, 5: 0.7, 7: 0.8, 10: 0.87, 16: 0.93}
+_MATCH_LENGTHS = list(_PRIOR_RATES)
 
 
-class _Match:
-    """Follows one sequence. It learns from every token, whether or not a step has checked its guess."""
+class _NgramMatch:
+    """An earlier occurrence of one sequence's last `length` tokens, which stops before `end`.
+
+    It updates the acceptance rates with every token, whether or not a step verified a draft of it.
+    """
 
     def __init__(
-        self, token_ids: list[int], max_ngram_size: int, of_worker: list[WorkerAcceptanceRate]
+        self,
+        token_ids: list[int],
+        max_matching_ngram_size: int,
+        worker_rates: list[WorkerAcceptanceRate],
     ) -> None:
-        # a character for each token, because strings are quick to search
+        # Each token is a character, because strings are quick to search.
         self._text = "".join(map(chr, token_ids))
-        self._max_ngram_size = max_ngram_size
-        self._odds = list(map(AcceptanceRate, of_worker))
-        self.end = self.length = 0
+        self._max_matching_ngram_size = max_matching_ngram_size
+        self._rates = list(map(AcceptanceRate, worker_rates))
+        self.end = 0
+        self.length = 0
         self._search()
 
-    def follow(self, token_ids: list[int]) -> None:
+    def catch_up(self, token_ids: list[int]) -> None:
+        """Reads the sequence's new tokens. Each extends the match, or starts a new search."""
         for character in map(chr, token_ids[len(self._text) :]):
-            goes_on = self.length > 0 and self._text[self.end] == character
+            extends_match = self.length > 0 and self._text[self.end] == character
             if self.length:
-                self.odds_after(self.length).learn(goes_on)
+                self.acceptance_after(self.length).record(extends_match)
             self._text += character
-            if goes_on:
-                self.end, self.length = self.end + 1, self.length + 1
+            if extends_match:
+                self.end += 1
+                self.length += 1
             else:
                 self._search()
 
-    def odds_after(self, length: int) -> AcceptanceRate:
-        return self._odds[bisect_right(_MATCH_LENGTHS, length) - 1]
+    def acceptance_after(self, match_length: int) -> AcceptanceRate:
+        return self._rates[bisect_right(_MATCH_LENGTHS, match_length) - 1]
 
     def _search(self) -> None:
-        """For the latest of the longest."""
+        """Finds the longest match, and the latest of those."""
         text = self._text
-        self.end = len(self._text) - 1
+        self.end = len(text) - 1
         self.length = 0
-        while (
-            self.length < self._max_ngram_size
-            and (start := text.rfind(text[-self.length - 1 :], 0, self.end)) >= 0
-        ):
+        while self.length < self._max_matching_ngram_size:
+            start = text.rfind(text[-self.length - 1 :], 0, self.end)
+            if start < 0:
+                break
             self.length += 1
             self.end = start + self.length
 
 
 class PromptLookupProposer:
-    def __init__(self, config: SpeculativeConfig, vocab_size: int) -> None:
-        self._max_length = config.max_length
-        self._vocab_size = vocab_size
-        self._max_ngram_size = config.max_matching_ngram_size or _DEFAULT_NGRAM_SIZE
-        self._odds = list(map(WorkerAcceptanceRate, _FIRST_CHANCES.values()))
-        self._matches: WeakKeyDictionary[Sequence, _Match] = WeakKeyDictionary()
+    """The Proposer for `decoding_type: NGram`."""
 
-    def chances(self, sequence: Sequence) -> list[float]:
-        if (match := self._matches.get(sequence)) is None:
-            match = self._matches[sequence] = _Match(
-                sequence.token_ids, self._max_ngram_size, self._odds
-            )
-        match.follow(sequence.token_ids)
-        lengths = range(match.length, match.length + self._max_length) if match.length else ()
-        return list(
-            accumulate((match.odds_after(length).chance for length in lengths), operator.mul)
-        )
+    def __init__(self, config: SpeculativeConfig, vocab_size: int) -> None:
+        self._max_draft_len = config.max_length
+        self._vocab_size = vocab_size
+        self._max_matching_ngram_size = config.max_matching_ngram_size or _DEFAULT_NGRAM_SIZE
+        self._rates = list(map(WorkerAcceptanceRate, _PRIOR_RATES.values()))
+        self._matches: WeakKeyDictionary[Sequence, _NgramMatch] = WeakKeyDictionary()
+
+    def acceptance_probs(self, sequence: Sequence) -> list[float]:
+        match = self._matches.get(sequence)
+        if match is None:
+            match = _NgramMatch(sequence.token_ids, self._max_matching_ngram_size, self._rates)
+            self._matches[sequence] = match
+        match.catch_up(sequence.token_ids)
+        if not match.length:
+            return []
+        lengths = range(match.length, match.length + self._max_draft_len)
+        rates = (match.acceptance_after(length).rate for length in lengths)
+        return list(accumulate(rates, operator.mul))
 
     def guesses(self, sequence: Sequence, count: int) -> DraftTree:
-        """A match that reaches the sequence's end is a loop. Virtual tokens cannot be drawn."""
+        """Returns the tokens after the match, and repeats them if they reach the sequence's end.
+
+        It stops at a virtual token, which cannot be sampled.
+        """
         start = self._matches[sequence].end
         looped = islice(cycle(sequence.token_ids[start : start + count]), count)
         return DraftTree.chain(list(takewhile(self._vocab_size.__gt__, looped)))

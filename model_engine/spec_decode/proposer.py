@@ -1,4 +1,4 @@
-"""What the speculator asks of whatever makes its guesses."""
+"""The interface between the Speculator and a proposer of draft tokens."""
 
 from collections.abc import Collection
 from typing import Protocol, runtime_checkable
@@ -10,36 +10,45 @@ from model_engine.step_plan import DraftTree, Outcome, StepPlan
 
 
 class Proposer(Protocol):
-    def chances(self, sequence: Sequence) -> list[float]:
-        """For each guess that it could make next, the best first: the chance that it stands."""
+    """Suggests draft tokens for a sequence."""
+
+    def acceptance_probs(self, sequence: Sequence) -> list[float]:
+        """Estimates how likely each draft token that it could propose is to be accepted.
+
+        The likeliest comes first. This is also where a proposer reads the sequence's new tokens.
+        """
 
     def guesses(self, sequence: Sequence, count: int) -> DraftTree:
-        """After `chances`. It may have fewer."""
+        """Returns at most `max_drafts` draft tokens. Call `acceptance_probs` first."""
 
 
 @runtime_checkable
 class SteppingProposer(Proposer, Protocol):
-    """It has a model, whose steps come before the one that checks them."""
+    """A proposer with a model of its own, whose *draft steps* run before the verifying step."""
 
-    costs: StepCosts  # of one level of guesses
+    costs: StepCosts  # of drafting one level of the trees
     max_depth: int
 
-    def keep_only(self, sequences: Collection[Sequence]) -> None: ...
+    def free_all_except(self, sequences: Collection[Sequence]) -> None:
+        """Frees what it keeps for any other sequence."""
 
-    def plan(self, wanted: dict[Sequence, int]) -> StepPlan | None:
-        """The next step towards so many guesses for each."""
+    def plan_step(self, draft_lengths: dict[Sequence, int]) -> StepPlan | None:
+        """Plans the next draft step towards these lengths, or returns None if it has none."""
 
-    def is_in_step(self) -> bool: ...
+    def has_step_in_flight(self) -> bool: ...
 
-    def apply(self, outcomes: list[Outcome]) -> None: ...
+    def apply(self, outcomes: list[Outcome]) -> None:
+        """Takes the outcomes of the draft step in flight."""
 
 
 @runtime_checkable
 class ProbingProposer(Proposer, Protocol):
-    def hear(self, sequence: Sequence, probe: int, outcome: Outcome) -> None:
-        """What was drawn after one of its latest tree's probes."""
+    """A proposer that learns from what the model samples after draft tokens, accepted or not."""
+
+    def hear(self, sequence: Sequence, probe_index: int, outcome: Outcome) -> None:
+        """Takes what was sampled after one of the `probes` of the sequence's latest tree."""
 
 
 def max_draft_tokens(sequence: Sequence) -> int:
-    """They take no place that the whole answer would not."""
+    """Returns the most draft tokens for a sequence: they take no KV slot past `max_tokens`."""
     return min(MAX_DRAFT_LENGTH, sequence.tokenized.max_tokens - sequence.num_outputs - 1)

@@ -1,4 +1,7 @@
-"""What speculation asks of runners: to have two models take turns, and to say what a step costs."""
+"""What speculative decoding needs from runners: one that serves two models, and step timings.
+
+The timings are taken at start-up, for draft_length.py.
+"""
 
 import time
 from collections import deque
@@ -19,11 +22,13 @@ from model_engine.step_plan import (
 )
 
 _TIMED_ROWS = (1, 2, 4, 6, 12, 24)
-_TIMED_CONTEXT = 256
-_ROUNDS = 4
+_TIMED_CONTEXT = 256  # tokens
+_NUM_ROUNDS = 4
 
 
 class TargetAndDraftRunner:
+    """A StepRunner that passes each plan to the target model's runner or to the draft's."""
+
     def __init__(self, target: StepRunner, draft: StepRunner) -> None:
         self.steps_ahead = target.steps_ahead
         self._target = target
@@ -31,70 +36,69 @@ class TargetAndDraftRunner:
         self._launched: deque[StepRunner] = deque()
 
     def launch(self, plan: StepPlan) -> None:
-        self._launched.append(self._draft if plan.is_for_draft_model else self._target)
-        self._launched[-1].launch(plan)
+        runner = self._draft if plan.is_for_draft_model else self._target
+        self._launched.append(runner)
+        runner.launch(plan)
 
     def collect(self) -> list[Outcome]:
         return self._launched.popleft().collect()
 
 
 def time_steps(runner: StepRunner, layout: KvLayout, most_rows: int) -> StepCosts:
-    """It leaves nothing of use in the blocks."""
-    draw = SamplingMetadata(SamplingParams())
-    return _time(
-        runner,
-        layout,
-        most_rows,
-        lambda start, at, tables: Chunk([0], start + at, tables, draw, is_draft=at > 0),
-    )
+    """Times steps of one decode and its draft tokens. It overwrites block 0 of each pool."""
+    metadata = SamplingMetadata(SamplingParams())
+
+    def build_chunk(context: int, row: int, tables: list[list[int]]) -> Chunk:
+        return Chunk([0], context + row, tables, metadata, is_draft=row > 0)
+
+    return _measure_costs(runner, layout, most_rows, build_chunk)
 
 
 def warm_up_heads(
-    runner: StepRunner, kv: KvTensors, most_rows: int, max_num_tokens: int, depth: int
+    runner: StepRunner, kv: KvTensors, max_rows: int, max_num_tokens: int, max_depth: int
 ) -> None:
-    """Compiles and loads the kernels of Medusa's or EAGLE's heads, for decodes and for prompts up to these sizes."""
+    """Compiles and loads Medusa's or EAGLE's kernels, for decodes and prompts up to these sizes."""
     for _, blocks in kv.layers:
         blocks[0] = 0
-    decodes = [(count, 1) for count in doubling_to(most_rows)]
+    decodes = [(num_chunks, 1) for num_chunks in doubling_to(max_rows)]
     longest = min(max_num_tokens, kv.layout.spec.max_positions - 2)
     prompts = [(-(-size // longest), min(size, longest)) for size in doubling_to(max_num_tokens)]
-    for count, length in decodes + prompts:
-        extras = ChunkExtras(
-            tree=DraftTreeRequest([0] * length, size=1, depth=min(2, depth), branches=1)
-        )
-        table = [0] * -(-(length + 2) // kv.layout.tokens_per_block)
-        runner.launch(StepPlan([Chunk([0] * length, 1, [table], None, extras=extras)] * count))
+    for num_chunks, length in decodes + prompts:
+        tree_request = DraftTreeRequest([0] * length, size=1, depth=min(2, max_depth), branches=1)
+        extras = ChunkExtras(tree=tree_request)
+        num_blocks = -(-(length + 2) // kv.layout.tokens_per_block)
+        chunk = Chunk([0] * length, 1, [[0] * num_blocks], draw=None, extras=extras)
+        runner.launch(StepPlan([chunk] * num_chunks))
         runner.collect()
 
 
-def time_levels(runner: StepRunner, kv: KvTensors, most_rows: int) -> StepCosts:
-    """Times one level of so many sequences' trees."""
+def time_tree_level(runner: StepRunner, kv: KvTensors, max_rows: int) -> StepCosts:
+    """Times the heads as they draft one level of a tree, for up to `max_rows` sequences."""
     extras = ChunkExtras(tree=DraftTreeRequest([0], size=1, depth=1, branches=1))
-    return _time(
-        runner,
-        kv.layout,
-        most_rows,
-        lambda start, _, tables: Chunk([0], start, tables, None, extras=extras),
-    )
+
+    def build_chunk(context: int, row: int, tables: list[list[int]]) -> Chunk:
+        return Chunk([0], context, tables, draw=None, extras=extras)
+
+    return _measure_costs(runner, kv.layout, max_rows, build_chunk)
 
 
-def _time(
+def _measure_costs(
     runner: StepRunner,
     layout: KvLayout,
-    most_rows: int,
-    chunk_at: Callable[[int, int, list[list[int]]], Chunk],
+    max_rows: int,
+    build_chunk: Callable[[int, int, list[list[int]]], Chunk],
 ) -> StepCosts:
-    """The best of a few rounds, since other workers are starting too."""
+    """Times steps of several sizes. The best of a few rounds counts, as other workers start too."""
     spec = layout.spec
     context = min(_TIMED_CONTEXT, spec.max_positions // 2)
-    sizes = sorted(
-        {min(rows, most_rows, spec.max_positions - context) for rows in (*_TIMED_ROWS, most_rows)}
-    )
-    tables = [[0] * -(-(context + sizes[-1]) // layout.tokens_per_block)] * len(spec.layer_groups)
+    max_rows = min(max_rows, spec.max_positions - context)
+    sizes = sorted({min(num_rows, max_rows) for num_rows in (*_TIMED_ROWS, max_rows)})
+    num_blocks = -(-(context + max_rows) // layout.tokens_per_block)
+    tables = [[0] * num_blocks] * len(spec.layer_groups)
     seconds = dict.fromkeys(sizes, float("inf"))
-    for rows in sizes[::-1] * _ROUNDS:
+    for num_rows in sizes[::-1] * _NUM_ROUNDS:
         began = time.perf_counter()
-        runner.launch(StepPlan([chunk_at(context, at, tables) for at in range(rows)]))
+        runner.launch(StepPlan([build_chunk(context, row, tables) for row in range(num_rows)]))
         runner.collect()
-        seconds[rows] = min(seconds[rows], time.perf_counter() - began)
+        seconds[num_rows] = min(seconds[num_rows], time.perf_counter() - began)
     return StepCosts(seconds)

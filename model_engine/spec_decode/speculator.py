@@ -1,9 +1,13 @@
-"""Adds guesses to a step's decodes, and says which of them stand."""
+"""The scheduler's side of speculative decoding: adds draft tokens to a step, and verifies them.
+
+Each draft token is a chunk of its own, from which the next token is sampled as usual. If the draft
+token equals the token that was sampled before it, it is accepted and its own sample is kept.
+"""
 
 from baton.config import MAX_DRAFT_LENGTH
-from model_engine.chunk_builder import take_guesses
+from model_engine.chunk_builder import schedule_draft_chunks
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.request import EngineRequest, Sequence, Work
+from model_engine.request import EngineRequest, ScheduledChunk, Sequence
 from model_engine.sampling.rules import rest_of_draft
 from model_engine.spec_decode.draft_length import StepCosts, choose_lengths
 from model_engine.spec_decode.proposer import (
@@ -14,14 +18,23 @@ from model_engine.spec_decode.proposer import (
 )
 from model_engine.step_plan import Chunk, DraftTree, Outcome, StepPlan
 
+_Decode = tuple[EngineRequest, Sequence]
+
 
 def most_drawing_rows(max_batch_size: int) -> int:
-    """Guesses fill a step only up to so many rows of logits, which a GPU keeps room and graphs for."""
+    """Returns the rows of logits up to which draft tokens may fill a step.
+
+    A GPU keeps memory and CUDA graphs for that many.
+    """
     return max(max_batch_size, MAX_DRAFT_LENGTH + 1)
 
 
 class Speculator:
-    """A caller's draft is always checked, and goes before the drafter's. Without `costs`, so is all of the latter."""
+    """Decides which draft tokens each step verifies. Every scheduler has one.
+
+    A draft that the caller sent with the request is always verified, and replaces the proposer's.
+    With `costs` the proposer's draft length is adaptive. Without, it gets all the rows that fit.
+    """
 
     def __init__(
         self,
@@ -30,140 +43,160 @@ class Speculator:
         drafter: Proposer | None = None,
         costs: StepCosts | None = None,
     ) -> None:
-        self.num_checked = self.num_accepted = 0
+        self.num_checked = 0  # draft tokens so far
+        self.num_accepted = 0
         self._cache = cache
-        self._drafter = drafter
+        self._proposer = drafter
         self._costs = costs
-        self._model = drafter if isinstance(drafter, SteppingProposer) else None
-        self._prober = drafter if isinstance(drafter, ProbingProposer) else None
-        self._most_rows = most_drawing_rows(max_batch_size)
+        self._stepping = drafter if isinstance(drafter, SteppingProposer) else None
+        self._probing = drafter if isinstance(drafter, ProbingProposer) else None
+        self._max_rows = most_drawing_rows(max_batch_size)
 
     @property
     def is_drafting(self) -> bool:
-        """Whether a step of the draft model is in flight. No other is then."""
-        return self._model is not None and self._model.is_in_step()
+        """Whether a draft step is in flight. No other step is then."""
+        return self._stepping is not None and self._stepping.has_step_in_flight()
 
-    def keep_only(self, running: list[EngineRequest]) -> None:
-        """Frees what the draft model holds for any other."""
-        if self._model:
-            self._model.keep_only(
-                {sequence for request in running for sequence in request.sequences}
-            )
+    def free_all_except(self, running: list[EngineRequest]) -> None:
+        """Frees what the proposer keeps for requests that no longer run."""
+        if self._stepping:
+            sequences = {sequence for request in running for sequence in request.sequences}
+            self._stepping.free_all_except(sequences)
 
-    def plan_drafting(self, decodes: list[EngineRequest], budget: int) -> StepPlan | None:
-        """A step of the draft model that must come before these decodes."""
-        return self._model.plan(self._lengths(_live(decodes), budget)) if self._model else None
+    def plan_draft_step(self, decodes: list[EngineRequest], budget: int) -> StepPlan | None:
+        """Plans a draft step that must come before these decodes, if any must."""
+        if self._stepping is None:
+            return None
+        return self._stepping.plan_step(self._choose_lengths(_live_sequences(decodes), budget))
 
-    def apply_drafting(self, outcomes: list[Outcome]) -> None:
-        assert self._model
-        self._model.apply(outcomes)
+    def apply_draft_step(self, outcomes: list[Outcome]) -> None:
+        assert self._stepping
+        self._stepping.apply(outcomes)
 
-    def would_guess(self, running: list[EngineRequest], budget: int) -> bool:
-        """If so, the next step had better wait for the tokens of the last."""
-        return self._drafter is not None and bool(self._lengths(_live(running), budget))
+    def would_propose(self, running: list[EngineRequest], budget: int) -> bool:
+        """Whether any of these requests would get draft tokens from the proposer."""
+        if self._proposer is None:
+            return False
+        return bool(self._choose_lengths(_live_sequences(running), budget))
 
-    def add_guesses(self, work: list[Work], budget: int) -> list[Work]:
-        """`budget` is what the step has left."""
-        if self._drafter is None and not any(request.tokenized.draft for request, _, _ in work):
-            return work
+    def add_draft_chunks(self, step: list[ScheduledChunk], budget: int) -> list[ScheduledChunk]:
+        """Returns the step with draft chunks after each decode, within the `budget` left."""
+        if self._proposer is None and not any(request.tokenized.draft for request, _, _ in step):
+            return step
         decodes = [
-            (request, sequence) for request, sequence, chunk in work if _is_decode(sequence, chunk)
+            (request, sequence) for request, sequence, chunk in step if _is_decode(sequence, chunk)
         ]
-        room = min(budget, self._most_rows - sum(len(chunk.draws) for _, _, chunk in work))
-        lengths = self._lengths(decodes, room + len(decodes))
+        num_sampled = sum(len(chunk.draws) for _, _, chunk in step)
+        num_free_rows = min(budget, self._max_rows - num_sampled)
+        lengths = self._choose_lengths(decodes, num_free_rows + len(decodes))
         extended = []
-        for request, sequence, chunk in work:
+        for request, sequence, chunk in step:
             extended.append((request, sequence, chunk))
-            if room > 0 and _is_decode(sequence, chunk) and _may_guess(request, sequence):
-                chunks = self._guess(request, sequence, lengths.get(sequence, 0), room)
-                extended += [(request, sequence, each) for each in chunks]
-                request.steps_in_flight += len(chunks)
-                room -= len(chunks)
+            if num_free_rows > 0 and _is_decode(sequence, chunk) and _may_draft(request, sequence):
+                length = lengths.get(sequence, 0)
+                draft_chunks = self._schedule_drafts(request, sequence, length, num_free_rows)
+                extended += [(request, sequence, draft_chunk) for draft_chunk in draft_chunks]
+                request.num_chunks_in_flight += len(draft_chunks)
+                num_free_rows -= len(draft_chunks)
         return extended
 
     def judge(
-        self, sequence: Sequence, guess: Chunk, drawn: list[Outcome]
+        self, sequence: Sequence, draft: Chunk, sampled: list[Outcome]
     ) -> tuple[list[Outcome], int]:
-        """Gives its outcome if it is the token that has just been drawn, and how many tokens have their KV in place."""
-        if self._prober and guess.probe is not None:
-            self._prober.hear(sequence, guess.probe, drawn[0])
-        follows = (
-            guess.tree_slots[:-1] == sequence.strayed
-            and sequence.num_computed + len(sequence.strayed) == guess.start
+        """Accepts or rejects a draft chunk, once the step's earlier chunks have been applied.
+
+        Returns `sampled` if it is accepted or else nothing, and the sequence's new `num_computed`.
+        """
+        if self._probing and draft.probe is not None:
+            self._probing.hear(sequence, draft.probe, sampled[0])
+        is_parent_accepted = (
+            draft.tree_slots[:-1] == sequence.side_branch_slots
+            and sequence.num_computed + len(sequence.side_branch_slots) == draft.start
         )
-        is_right = (
-            follows
+        is_accepted = (
+            is_parent_accepted
             and not sequence.finished
-            and sequence.token_ids[guess.start :] == guess.token_ids
+            and sequence.token_ids[draft.start :] == draft.token_ids
         )
         self.num_checked += 1
-        self.num_accepted += is_right
-        if is_right and not guess.tree_slots:
-            return drawn, guess.start + 1
+        self.num_accepted += is_accepted
+        if is_accepted and not draft.tree_slots:
+            return sampled, draft.start + 1
         sequence.num_scheduled = sequence.num_computed
-        if is_right:
-            sequence.strayed = guess.tree_slots
-        return drawn if is_right else [], sequence.num_computed
+        if not is_accepted:
+            return [], sequence.num_computed
+        # The token's KV is in a side branch's slot, so it does not count as computed.
+        sequence.side_branch_slots = draft.tree_slots
+        return sampled, sequence.num_computed
 
-    def _guess(
-        self, request: EngineRequest, sequence: Sequence, length: int, room: int
+    def _schedule_drafts(
+        self, request: EngineRequest, sequence: Sequence, length: int, num_free_rows: int
     ) -> list[Chunk]:
-        room = min(room, max_draft_tokens(sequence))
-        if draft := rest_of_draft(sequence):
-            tree = DraftTree.chain(draft[:room])
+        """Builds chunks for the caller's draft, or else for `length` tokens from the proposer."""
+        max_drafts = min(num_free_rows, max_draft_tokens(sequence))
+        if callers_draft := rest_of_draft(sequence):
+            tree = DraftTree.chain(callers_draft[:max_drafts])
+        elif self._proposer and length:
+            tree = self._proposer.guesses(sequence, min(length, max_drafts))
         else:
-            tree = (
-                self._drafter.guesses(sequence, min(length, room))
-                if self._drafter and length
-                else DraftTree()
-            )
+            return []
         if (
             tree.paths
             and self._cache.grow(sequence, len(tree.paths))
             and self._cache.is_settled(sequence)
         ):
-            return take_guesses(request, sequence, tree)
+            return schedule_draft_chunks(request, sequence, tree)
         return []
 
-    def _lengths(
-        self, decodes: list[tuple[EngineRequest, Sequence]], budget: int
-    ) -> dict[Sequence, int]:
-        """Of the drafter's guesses, where they are above 0. The decodes count towards `budget`."""
-        room = min(budget, self._most_rows) - len(decodes)
+    def _choose_lengths(self, decodes: list[_Decode], budget: int) -> dict[Sequence, int]:
+        """Returns the proposer's draft length for each sequence where that is above 0.
+
+        The decodes themselves count towards `budget`.
+        """
+        max_drafts = min(budget, self._max_rows) - len(decodes)
         sequences = [
-            each
-            for request, each in decodes
-            if _may_guess(request, each) and not rest_of_draft(each)
+            sequence
+            for request, sequence in decodes
+            if _may_draft(request, sequence) and not rest_of_draft(sequence)
         ]
-        if self._drafter is None or room <= 0 or not sequences:
+        if self._proposer is None or max_drafts <= 0 or not sequences:
             return {}
-        chances = [self._drafter.chances(each)[: max_draft_tokens(each)] for each in sequences]
+        all_probs = [
+            self._proposer.acceptance_probs(sequence)[: max_draft_tokens(sequence)]
+            for sequence in sequences
+        ]
         if self._costs:
-            drafting = [self._model.costs] * self._model.max_depth if self._model else []
-            lengths, _ = choose_lengths(chances, len(decodes), room, self._costs, drafting)
+            stepping = self._stepping
+            draft_costs = [stepping.costs] * stepping.max_depth if stepping else []
+            lengths, _ = choose_lengths(
+                all_probs, len(decodes), max_drafts, self._costs, draft_costs
+            )
         else:
-            lengths = [min(len(each), -(-room // len(chances))) for each in chances]
+            equal_share = -(-max_drafts // len(sequences))
+            lengths = [min(len(probs), equal_share) for probs in all_probs]
         return {
             sequence: length for sequence, length in zip(sequences, lengths, strict=True) if length
         }
 
 
-def _live(requests: list[EngineRequest]) -> list[tuple[EngineRequest, Sequence]]:
+def _live_sequences(requests: list[EngineRequest]) -> list[_Decode]:
     return [
-        (request, each) for request in requests for each in request.sequences if not each.finished
+        (request, sequence)
+        for request in requests
+        for sequence in request.sequences
+        if not sequence.finished
     ]
 
 
 def _is_decode(sequence: Sequence, chunk: Chunk) -> bool:
-    return chunk.place == len(sequence.token_ids) - 1 and len(chunk.token_ids) <= 1 + len(
-        sequence.strayed
-    )
+    """Whether a chunk is the sequence's last token, after any that came from a side branch."""
+    is_at_end = chunk.place == len(sequence.token_ids) - 1
+    return is_at_end and len(chunk.token_ids) <= 1 + len(sequence.side_branch_slots)
 
 
-def _may_guess(request: EngineRequest, sequence: Sequence) -> bool:
+def _may_draft(request: EngineRequest, sequence: Sequence) -> bool:
     tokenized = request.tokenized
-    if tokenized.beams or (
-        tokenized.rules and tokenized.rules.post_processors
-    ):  # an operator's code must not see a wrong guess
+    # A post-processor is an operator's code, which must not see a token that is then rejected.
+    if tokenized.beams or (tokenized.rules and tokenized.rules.post_processors):
         return False
     return request.decodes and sequence.num_outputs > 0 and not request.unforked

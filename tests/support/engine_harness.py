@@ -37,7 +37,9 @@ def random_prompt(length, seed=0):
 
 
 @dataclass
-class Answer:
+class RecordedOutput:
+    """One request's tokens, with the logits that each was sampled from."""
+
     token_ids: list[int] = field(default_factory=list)
     logits: list[torch.Tensor] = field(default_factory=list)
     cached_tokens: int = 0
@@ -54,6 +56,8 @@ class RecordingRunner(ModelRunner):
 
 
 class Harness:
+    """An engine on the CPU, whose token budget for a step is `chunk`."""
+
     def __init__(
         self,
         decoder,
@@ -79,26 +83,25 @@ class Harness:
     def step(self):
         return self.scheduler.apply(self.runner.run(self.scheduler.schedule()))
 
-    def generate(self, tasks, forced=None):
-        """An answer for each task. With `forced` outputs, decoding follows those instead of its own draws."""
-        requests = [self.add(tokenized, global_id=index) for index, tokenized in enumerate(tasks)]
-        answers = [Answer() for _ in tasks]
+    def generate(self, inputs, forced=None):
+        """Returns each request's output. With `forced`, decoding is fed those tokens instead."""
+        requests = [self.add(tokenized, global_id=index) for index, tokenized in enumerate(inputs)]
+        outputs = [RecordedOutput() for _ in inputs]
         while not all(request.ended for request in requests):
             for token, logits in zip(self.step(), self.runner.last_logits, strict=True):
                 index = token.key.global_id
-                answers[index].token_ids.append(token.token_id)
-                answers[index].logits.append(logits)
-                answers[index].cached_tokens = token.cached_tokens
+                outputs[index].token_ids.append(token.token_id)
+                outputs[index].logits.append(logits)
+                outputs[index].cached_tokens = token.cached_tokens
                 if forced:
                     requests[index].sequences[0].token_ids[-1] = forced[index][token.position]
         assert self.scheduler.cache.counts().in_use == 0
-        return answers
+        return outputs
 
 
 @torch.inference_mode()
 def oracle_log_probs(model, prompt, output):
-    """What a transformers model says at each position of `output`, from one pass."""
-    logits = model(
-        torch.tensor([prompt + output[:-1]]), logits_to_keep=len(output), use_cache=False
-    ).logits
+    """Returns a transformers model's log-probs at each position of `output`, from one pass."""
+    token_ids = torch.tensor([prompt + output[:-1]])
+    logits = model(token_ids, logits_to_keep=len(output), use_cache=False).logits
     return logits[0].float().log_softmax(-1)

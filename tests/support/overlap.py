@@ -23,30 +23,36 @@ from model_engine.config.model_spec import layer_name
 from model_engine.request import EngineRequest
 
 
-def events_of(engine, tasks, overlaps=True):
+def events_of(engine, requests, overlaps=True):
+    """Runs requests to their ends on a (scheduler, runner) pair, and returns each one's events."""
     scheduler, runner = engine
-    events = [[] for _ in tasks]
-    in_flight = 0
-    for index, tokenized in enumerate(tasks):
+    events = [[] for _ in requests]
+    num_in_flight = 0
+    for index, tokenized in enumerate(requests):
         scheduler.add(EngineRequest(RequestKey(index, 0), tokenized, [[]]))
-    while (plan := scheduler.schedule()) or in_flight:
+    while (plan := scheduler.schedule()) or num_in_flight:
         if plan:
             runner.launch(plan)
-            in_flight += 1
-        if not plan or in_flight > (runner.steps_ahead if overlaps else 0):
-            in_flight -= 1
+            num_in_flight += 1
+        if not plan or num_in_flight > (runner.steps_ahead if overlaps else 0):
+            num_in_flight -= 1
             for event in scheduler.apply(runner.collect()):
                 events[event.key.global_id].append(event)
     assert scheduler.cache.counts().in_use == 0
     return events
 
 
-def generate(engine, tasks, overlaps=True):
-    return [[token.token_id for token in tokens] for tokens in events_of(engine, tasks, overlaps)]
+def generate(engine, requests, overlaps=True):
+    return [
+        [token.token_id for token in tokens] for tokens in events_of(engine, requests, overlaps)
+    ]
 
 
 def check_same_features(engine, reference):
-    """Forks, beams, rules, positions and outputs in one batch. The two engines' sums may differ in order."""
+    """Compares two engines on one batch with forks, beams, logits rules, positions and log-probs.
+
+    The engines may round differently, because they sum in different orders.
+    """
     plain = TokenizedRequest(
         [5, 6, 7, 8, 9, 10],
         max_tokens=3,
@@ -56,7 +62,7 @@ def check_same_features(engine, reference):
         log_probs=2, prompt_log_probs=1, context_logits=True, generation_logits=True
     )
     bias = LogitBias(np.array([3, 4]).tobytes(), np.array([9, 9], np.float32).tobytes())
-    tasks = [
+    requests = [
         replace(plain, width=2, output=output),
         replace(
             plain,
@@ -73,14 +79,21 @@ def check_same_features(engine, reference):
             rules=LogitsRules(bias=bias, bad_words=[[3, 4]], top_p_decay=TopPDecay(0.5, 0, None)),
         ),
     ]
-    for actual, expected in zip(events_of(engine, tasks), events_of(reference, tasks), strict=True):
+    for actual, expected in zip(
+        events_of(engine, requests), events_of(reference, requests), strict=True
+    ):
         np.testing.assert_allclose(_numbers(actual), _numbers(expected), atol=2e-3)
 
 
 def check_same_tunings(engine, reference, spec):
-    """Three adapters take turns in two slots, beside virtual tokens. The engine may guess, and the reference not."""
+    """Compares two engines while three LoRA adapters share two slots, beside virtual tokens.
+
+    Only `engine` is given a draft to verify.
+    """
     modules = [
-        f"{layer_name(at)}.{kind}" for at in range(spec.num_layers) for kind in spec.projections
+        f"{layer_name(layer)}.{kind}"
+        for layer in range(spec.num_layers)
+        for kind in spec.projections
     ]
     loras = [
         LoraWeights(
@@ -92,13 +105,13 @@ def check_same_tunings(engine, reference, spec):
     plain = TokenizedRequest([5, 6, 7, 5, 6], max_tokens=5)
     virtual = VirtualTokens(spec.vocab_size, 4 * spec.hidden_size, rows)
     bias = LogitBias(np.array([3, 4]).tobytes(), np.array([20, 20], np.float32).tobytes())
-    tasks = [plain, *(replace(plain, lora=lora) for lora in loras)]
-    tasks.append(
+    requests = [plain, *(replace(plain, lora=lora) for lora in loras)]
+    requests.append(
         replace(
             plain, prompt=[spec.vocab_size + 1, 5, spec.vocab_size], virtual=virtual, lora=loras[0]
         )
     )
-    tasks.append(
+    requests.append(
         replace(
             plain,
             max_tokens=9,
@@ -107,26 +120,23 @@ def check_same_tunings(engine, reference, spec):
             lora=loras[1],
         )
     )
-    expected = generate(reference, tasks)
-    assert len(set(map(tuple, expected))) == len(tasks)
-    tasks[1] = replace(tasks[1], draft=Draft(token_ids=[*expected[1][:3], 0]))
-    assert generate(engine, tasks) == expected
+    expected = generate(reference, requests)
+    assert len(set(map(tuple, expected))) == len(requests)
+    requests[1] = replace(requests[1], draft=Draft(token_ids=[*expected[1][:3], 0]))
+    assert generate(engine, requests) == expected
     assert 2 < engine[0].speculator.num_accepted < engine[0].speculator.num_checked
 
 
 def _numbers(events):
-    """In an order that does not depend on how the steps were cut."""
-    chunks = [each for each in events if isinstance(each, PromptScores)]
-    steps = [each for each in events if isinstance(each, BeamStep)]
+    """Flattens events into numbers, in an order that does not depend on how steps were cut."""
+    chunks = [event for event in events if isinstance(event, PromptScores)]
+    steps = [event for event in events if isinstance(event, BeamStep)]
     tokens = [extension.token for step in steps for extension in step.extensions]
     tokens = tokens or sorted(events[len(chunks) :], key=lambda token: token.sequence_index)
-    log_probs = [each for chunk in chunks for each in chunk.log_probs] + [
-        token.log_prob for token in tokens
-    ]
+    log_probs = [entry for chunk in chunks for entry in chunk.log_probs]
+    log_probs += [token.log_prob for token in tokens]
     numbers = [token.token_id for token in tokens]
-    for each in filter(None, log_probs):
-        numbers += [each.log_prob, *each.top, *each.top.values()]
-    return [
-        *numbers,
-        *np.frombuffer(b"".join(each.logits or b"" for each in chunks + tokens), np.float32),
-    ]
+    for entry in filter(None, log_probs):
+        numbers += [entry.log_prob, *entry.top, *entry.top.values()]
+    logits = b"".join(event.logits or b"" for event in chunks + tokens)
+    return [*numbers, *np.frombuffer(logits, np.float32)]

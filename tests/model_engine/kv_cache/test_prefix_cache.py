@@ -7,6 +7,7 @@ import struct
 import pytest
 
 from baton import Retention, RetentionRange
+from baton.config import KvCacheConfig
 from baton.messages import Report, TokenizedRequest, WorkerStats
 from model_engine.kv_cache.eviction import CachedBlock, EvictionOrder
 from model_engine.kv_cache.manager import KvCacheManager
@@ -14,18 +15,25 @@ from model_engine.request import Sequence
 from orchestrator.dispatch.routing.prefix_index import RemotePrefixIndex
 
 BLOCK = 4
+DEFAULT_MIN_PRIORITY = KvCacheConfig.secondary_offload_min_priority
 
 
 class Cache:
-    """A prompt is a string with a letter for each block. It is looked at through its events alone."""
+    """A cache that is seen through its KV events alone. A prompt has a letter for each block."""
 
-    def __init__(self, num_blocks, **options):
+    def __init__(self, num_blocks, num_host_blocks=0, min_priority=DEFAULT_MIN_PRIORITY):
         self.now = 0.0
-        self.manager = KvCacheManager(num_blocks, BLOCK, clock=lambda: self.now, **options)
-        self.mirror = RemotePrefixIndex()
+        self.manager = KvCacheManager(
+            num_blocks,
+            BLOCK,
+            num_host_blocks=num_host_blocks,
+            offload_min_priority=min_priority,
+            clock=lambda: self.now,
+        )
+        self.remote_index = RemotePrefixIndex()
 
     def run(self, prompt, *ranges, generated="", **retention):
-        """Gives how many blocks were hits."""
+        """Computes a prompt and frees it, and returns how many blocks were hits."""
         retention = Retention(ranges=list(ranges), **retention) if ranges or retention else None
         tokenized = TokenizedRequest(tokens_of(prompt), max_tokens=99, retention=retention)
         sequence = Sequence(tokenized, 0, tokens_of(prompt + generated))
@@ -40,23 +48,22 @@ class Cache:
         self.manager.expire_retention()
 
     def states(self, prompt):
-        """Of each block: None, or whether it is on the host and its priority."""
-        journal = self.manager.journal
-        self.changes = journal.take()
-        assert not self.mirror.follow(
-            Report([], WorkerStats(kv_changes=journal.num_changes), self.changes), 0
-        )
+        """Returns for each block whether it is on the host and its priority, or None."""
+        event_log = self.manager.journal
+        self.changes = event_log.take()
+        report = Report([], WorkerStats(kv_changes=event_log.num_changes), self.changes)
+        assert not self.remote_index.follow(report, 0)
         known = {
-            each: (change.on_host, change.priority)
-            for change in self.mirror.snapshot()
-            for each in change.hashes
+            block_hash: (change.on_host, change.priority)
+            for change in self.remote_index.snapshot()
+            for block_hash in change.hashes
         }
         return list(map(known.get, documented_hashes(tokens_of(prompt))))
 
-    def places(self, prompt):
-        return "".join(
-            "-" if state is None else "h" if state[0] else "p" for state in self.states(prompt)
-        )
+    def tiers(self, prompt):
+        """Returns a letter for each block: p in the pool, h on the host, or - if it is gone."""
+        letters = {False: "p", True: "h"}
+        return "".join(letters[state[0]] if state else "-" for state in self.states(prompt))
 
     def priorities(self, prompt):
         return [priority for _, priority in self.states(prompt)]
@@ -70,7 +77,8 @@ def documented_hashes(token_ids):
     block_hash = hashlib.blake2b(b"", digest_size=16, person=b"root").digest()
     for start in range(0, len(token_ids), BLOCK):
         content = struct.pack(f"<{BLOCK}I", *token_ids[start : start + BLOCK])
-        yield (block_hash := hashlib.blake2b(block_hash + content, digest_size=16).digest())
+        block_hash = hashlib.blake2b(block_hash + content, digest_size=16).digest()
+        yield block_hash
 
 
 def test_the_order_of_eviction_is_that_of_a_full_search():
@@ -88,17 +96,16 @@ def test_the_order_of_eviction_is_that_of_a_full_search():
             members.append(entry)
         elif (action := rng.random()) < 0.4:
             entry.priority = rng.choice([0, 35, 100])
-            order.rank(entry)
+            order.update_rank(entry)
         elif action < 0.7:
             order.remove(entry)
             members.remove(entry)
         else:
             leaves = [
-                each for each in members if all(other.parent != each.hash for other in members)
+                block for block in members if all(other.parent != block.hash for other in members)
             ]
-            members.remove(
-                expected := min(leaves, key=lambda each: (each.priority, each.last_used))
-            )
+            expected = min(leaves, key=lambda block: (block.priority, block.last_used))
+            members.remove(expected)
             assert order.pop() is expected
 
 
@@ -116,9 +123,9 @@ def test_a_high_priority_outlasts_newer_blocks_and_a_low_one_goes_first():
     cache.run("cd")
     cache.run("ef", RetentionRange(priority=10))
     cache.run("gh")
-    assert list(map(cache.places, ["ab", "cd", "ef"])) == ["pp", "pp", "--"]
+    assert list(map(cache.tiers, ["ab", "cd", "ef"])) == ["pp", "pp", "--"]
     cache.run("ij")
-    assert list(map(cache.places, ["ab", "cd", "gh"])) == ["pp", "--", "pp"]
+    assert list(map(cache.tiers, ["ab", "cd", "gh"])) == ["pp", "--", "pp"]
 
 
 def test_a_kept_range_keeps_the_prefix_that_it_is_useless_without():
@@ -126,7 +133,7 @@ def test_a_kept_range_keeps_the_prefix_that_it_is_useless_without():
     cache.run("abc", RetentionRange(start=BLOCK, end=2 * BLOCK, priority=90))
     for other in ("de", "fg", "hij"):
         cache.run(other)
-    assert (cache.places("abc"), cache.run("abc")) == ("pp-", 2)
+    assert (cache.tiers("abc"), cache.run("abc")) == ("pp-", 2)
 
 
 def test_a_block_takes_the_highest_priority_that_reaches_into_it():
@@ -159,24 +166,24 @@ def test_after_its_duration_a_block_is_evicted_like_any_other():
     assert cache.priorities("a") == [90]
     cache.wait(0.5)
     cache.run("efgh")
-    assert cache.places("ab") == "--"
+    assert cache.tiers("ab") == "--"
 
 
 def test_evicted_blocks_go_to_the_host_and_come_back():
     cache = Cache(4, num_host_blocks=6)
     cache.run("abc")
     cache.run("def")
-    assert (cache.places("abc"), cache.places("def")) == ("phh", "ppp")
+    assert (cache.tiers("abc"), cache.tiers("def")) == ("phh", "ppp")
     assert cache.run("abcx") == 3
-    assert (cache.places("abcx"), cache.places("def")) == ("pppp", "hhh")
+    assert (cache.tiers("abcx"), cache.tiers("def")) == ("pppp", "hhh")
 
 
-@pytest.mark.parametrize(("minimum", "places"), [(30, "h-"), (0, "hh"), (36, "--")])
-def test_only_blocks_with_the_minimum_priority_are_offloaded(minimum, places):
-    cache = Cache(2, num_host_blocks=8, offload_min_priority=minimum)
+@pytest.mark.parametrize(("minimum", "tiers"), [(30, "h-"), (0, "hh"), (36, "--")])
+def test_only_blocks_with_the_minimum_priority_are_offloaded(minimum, tiers):
+    cache = Cache(2, num_host_blocks=8, min_priority=minimum)
     cache.run("ab", RetentionRange(start=BLOCK, priority=29))
     cache.run("cd")
-    assert cache.places("ab") == places
+    assert cache.tiers("ab") == tiers
 
 
 def test_a_full_host_keeps_what_is_worth_more():
@@ -184,7 +191,7 @@ def test_a_full_host_keeps_what_is_worth_more():
     cache.run("ab", RetentionRange(priority=50))
     cache.run("cd")
     cache.run("ef")
-    assert (cache.places("ab"), cache.places("cd")) == ("hh", "--")
+    assert (cache.tiers("ab"), cache.tiers("cd")) == ("hh", "--")
 
 
 def test_a_growing_sequence_finds_blocks_that_were_offloaded_ahead():
@@ -202,18 +209,18 @@ def test_a_growing_sequence_finds_blocks_that_were_offloaded_ahead():
     assert not cache.manager.is_settled(child)
 
 
-def test_two_prompts_that_fill_both_tiers_change_places_in_a_few_events():
+def test_two_prompts_that_fill_both_tiers_swap_tiers_in_a_few_events():
     cache = Cache(30, num_host_blocks=31)
     prompts = ["a" * 30, "b" * 30, "c" * 30]
     for prompt in prompts:
         cache.states(prompt)
         cache.run(prompt)
-    assert [cache.places(prompt) for prompt in prompts[:1]] == ["h" + "-" * 29]
+    assert [cache.tiers(prompt) for prompt in prompts[:1]] == ["h" + "-" * 29]
     assert sorted(change.kind for change in cache.changes) == ["removed", "stored", "updated"]
     assert [cache.run(prompt) for prompt in prompts[1:] * 2] == [29] * 4
 
 
-def test_a_duplicate_takes_the_place_of_an_original_that_was_evicted():
+def test_a_duplicate_replaces_an_original_that_was_evicted():
     cache = Cache(7)
     twin = Sequence(TokenizedRequest(tokens_of("abc"), 1), 0, tokens_of("abc"))
     cache.manager.allocate(twin)

@@ -1,4 +1,4 @@
-"""Who goes first when a worker has more to do than it can hold, with no model."""
+"""Admission, chunked prefill and preemption on a worker that is overloaded, with no model."""
 
 from collections import defaultdict
 from itertools import count
@@ -8,7 +8,7 @@ import pytest
 from baton.config import DynamicBatchConfig, SchedulerConfig
 from baton.messages import Failed, Preempted, RequestKey, TokenizedRequest
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.request import EngineRequest
+from model_engine.request import EngineRequest, RequestStatus
 from model_engine.scheduler.scheduler import Scheduler
 
 
@@ -22,7 +22,8 @@ class Engine:
             budget,
             config=SchedulerConfig(capacity_scheduler_policy=policy, **config),
         )
-        self.steps, self.token_steps = 0, defaultdict(list)  # by global ID
+        self.steps = 0
+        self.token_steps = defaultdict(list)  # the steps that gave a token, by global ID
         self._ids = count(1)
 
     def new(self, length, max_tokens=1, priority=0.5, output=(), **options):
@@ -36,7 +37,7 @@ class Engine:
         return request
 
     def step(self):
-        """How many tokens of each request's prompt it computed."""
+        """Runs a step, and returns how many prompt tokens it computed, by global ID."""
         self.steps += 1
         chunks = self.scheduler.schedule().chunks
         for token in self.scheduler.apply([0 for chunk in chunks if chunk.draw]):
@@ -48,16 +49,14 @@ class Engine:
             self.step()
 
     def flood(self, until, length, at_once, max_tokens=1, limit=1000):
-        """Keeps that many new requests in the engine, and gives how many of them ended."""
+        """Keeps `at_once` new requests in the engine, and returns how many of them finished."""
         flood = []
         while not until():
             assert self.steps < limit
-            flood += [
-                self.add(length, max_tokens)
-                for _ in range(at_once - sum(not each.ended for each in flood))
-            ]
+            num_live = sum(not request.ended for request in flood)
+            flood += [self.add(length, max_tokens) for _ in range(at_once - num_live)]
             self.step()
-        return sum(each.ended for each in flood)
+        return sum(request.ended for request in flood)
 
 
 def has_blocks(request):
@@ -66,12 +65,8 @@ def has_blocks(request):
 
 def test_three_turns_go_to_the_highest_priority_and_the_fourth_to_the_oldest():
     engine = Engine(batch=1)
-    engine.finish(
-        *[
-            engine.add(5, priority=priority)
-            for priority in (0, 0.1, 0.5, 0.9, 0.9, 1, 0.5, 0.5, 0.5)
-        ]
-    )
+    priorities = (0, 0.1, 0.5, 0.9, 0.9, 1, 0.5, 0.5, 0.5)
+    engine.finish(*[engine.add(5, priority=priority) for priority in priorities])
     assert list(engine.token_steps) == [6, 4, 5, 1, 3, 7, 8, 2, 9]
 
 
@@ -94,16 +89,16 @@ def test_preemption_takes_the_lowest_priority_then_the_newest_and_spares_the_old
     engine = Engine(num_blocks=16)
     requests = [engine.add(4, max_tokens=60, priority=priority) for priority in (0, 0.2, 0.2, 1)]
     engine.step()
-    paused = []
-    while not requests[0].ended:
+    preempted = []
+    while requests[0].status is not RequestStatus.FINISHED:
         assert has_blocks(requests[0])
-        paused += [
-            each.key.global_id
-            for each in requests
-            if not has_blocks(each) and each.key.global_id not in paused
+        preempted += [
+            request.key.global_id
+            for request in requests
+            if not has_blocks(request) and request.key.global_id not in preempted
         ]
         engine.step()
-    assert paused == [3, 2, 4]
+    assert preempted == [3, 2, 4]
     assert engine.token_steps[1] == list(range(1, 61))
 
 
@@ -122,7 +117,7 @@ def test_a_static_batch_takes_all_that_fit_and_ends_before_the_next_begins():
     engine = Engine(batch=3, budget=8, policy="STATIC_BATCH")
     requests = [engine.add(8, max_tokens) for max_tokens in (1, 9, 2, 1)]
     engine.step()
-    assert [has_blocks(each) for each in requests[1:]] == [True, True, False]
+    assert [has_blocks(request) for request in requests[1:]] == [True, True, False]
     remote = engine.new(4, max_tokens=2, output=[0])
     assert engine.scheduler.reserve(remote) == []
     engine.finish(requests[1])
@@ -133,7 +128,8 @@ def test_a_static_batch_takes_all_that_fit_and_ends_before_the_next_begins():
 
 def test_prompts_of_similar_length_are_served_in_order():
     engine = Engine(budget=32)
-    engine.add(80), engine.add(30)
+    engine.add(80)
+    engine.add(30)
     assert [engine.step() for _ in range(3)] == [{1: 32}, {1: 32}, {1: 16, 2: 16}]
 
 
@@ -147,7 +143,7 @@ def test_much_shorter_prompts_get_half_of_a_step_even_behind_another_long_one():
 def test_a_prompt_of_128000_tokens_is_computed_once_and_a_flood_at_most_doubles_its_steps():
     engine = Engine(num_blocks=8100, batch=64, budget=2048, block=16)
     long = engine.add(128_000)
-    ended = engine.flood(until=lambda: long.ended, length=128, at_once=8)
+    ended = engine.flood(until=lambda: long.status is RequestStatus.FINISHED, length=128, at_once=8)
     assert engine.steps <= 2 * 128_000 / 2048
     assert ended >= 8 * (engine.steps - 1)
     assert engine.scheduler.prefill_tokens == 128_000 + 128 * ended
@@ -164,15 +160,15 @@ def test_decodes_do_not_shut_out_an_earlier_prompt():
 
 
 @pytest.mark.parametrize("policy", ["MAX_UTILIZATION", "GUARANTEED_NO_EVICT"])
-def test_short_requests_pass_one_that_waits_for_blocks_and_cannot_starve_it(policy):
+def test_short_requests_overtake_one_that_waits_for_blocks_and_cannot_starve_it(policy):
     engine = Engine(num_blocks=40, batch=32, policy=policy)
     first = engine.add(40, max_tokens=30)
     engine.step()
     long = engine.add(120, max_tokens=2)
     ended = engine.flood(until=lambda: has_blocks(long), length=4, at_once=12, max_tokens=3)
     assert ended > 12
-    assert first.ended
-    assert engine.steps <= 30 + 3  # the first request's steps, and those of one round of passers
+    assert first.status is RequestStatus.FINISHED
+    assert engine.steps <= 30 + 3  # the first request's steps, and those of one round of backfill
 
 
 def test_no_block_that_met_non_finite_logits_stays_a_hit():
@@ -188,7 +184,8 @@ def test_no_block_that_met_non_finite_logits_stays_a_hit():
         scheduler.add(request)
         return request
 
-    add([1] * 9), add([2] * 9)
+    add([1] * 9)
+    add([2] * 9)
     scheduler.schedule()
     scheduler.apply([0, 0])
     assert scheduler.cache.counts().cached == 4
@@ -222,14 +219,15 @@ def test_with_equal_progress_prompts_share_each_step_and_leave_nothing_unused():
     ]
 
 
-def test_a_tuned_batch_is_what_the_pool_holds_so_nobody_is_paused():
-    def pauses(**tuning):
+def test_a_tuned_batch_is_what_the_pool_holds_so_none_is_preempted():
+    def count_preemptions(**tuning):
         engine = Engine(num_blocks=30, dynamic_batch_config=DynamicBatchConfig(**tuning))
         engine.finish(engine.add(4, max_tokens=36))
         engine.finish(*[engine.add(4, max_tokens=36) for _ in range(8)])
-        return sum(isinstance(note, Preempted) for note in engine.scheduler.activity.take_notes())
+        events = engine.scheduler.activity.take_notes()
+        return sum(isinstance(event, Preempted) for event in events)
 
-    assert pauses() > pauses(enable_batch_size_tuning=True) == 0
+    assert count_preemptions() > count_preemptions(enable_batch_size_tuning=True) == 0
 
 
 def test_a_tuned_budget_follows_the_latest_requests():

@@ -1,4 +1,4 @@
-"""The scheduler and the cache manager with no model: seeded random traffic, then single decisions."""
+"""The scheduler and cache manager with no model: seeded random traffic, then single decisions."""
 
 import random
 import zlib
@@ -23,7 +23,7 @@ from baton.messages import (
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.sliding_window import blocks_of, window_policies_of
 from model_engine.request import EngineRequest, RequestStatus
-from model_engine.scheduler.capacity_policy import POLICIES
+from model_engine.scheduler.capacity_policy import CAPACITY_POLICIES
 from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import BeamCandidate, SampledToken
 from orchestrator.dispatch.request_state import NewRequest
@@ -46,49 +46,46 @@ def expected_output(tokenized, sequence_index):
 
 def candidates_after(token_ids, count):
     gains = {token_id: -zlib.crc32(bytes([*token_ids, token_id])) / 2**30 for token_id in range(8)}
-    return [
-        BeamCandidate(SampledToken(each), gains[each])
-        for each in sorted(gains, key=gains.get, reverse=True)[:count]
-    ]
+    best = sorted(gains, key=gains.get, reverse=True)[:count]
+    return [BeamCandidate(SampledToken(token_id), gains[token_id]) for token_id in best]
 
 
 def expected_beam_steps(tokenized):
-    """From a search that is alone, in a pool with room to spare."""
+    """Returns the steps of a beam search that runs alone, with blocks to spare."""
     scheduler = Scheduler(KvCacheManager(999, 1), 8, 999)
     runner = SlotRunner(1)
     scheduler.add(EngineRequest(RequestKey(0, 0), tokenized, [[]]))
     steps = []
     while scheduler.schedule():
-        steps += scheduler.apply(runner.run(newest_work(scheduler)))
+        steps += scheduler.apply(runner.run(newest_step(scheduler)))
     return steps
 
 
-def essence(step):
-    return step.is_last, [
-        (parent, score, token.token_id) for parent, score, token in step.extensions
-    ]
+def summarize(step):
+    extensions = [(parent, score, token.token_id) for parent, score, token in step.extensions]
+    return step.is_last, extensions
 
 
-def newest_work(scheduler):
+def newest_step(scheduler):
     return [(sequence, chunk) for _, sequence, chunk in scheduler._in_flight[-1]]
 
 
 class SlotRunner:
-    """Where a runner stores a token's KV, this stores all that KV depends on: the salt and the tokens up to it."""
+    """A fake runner. In a token's KV slot it stores the cache salt and all the tokens up to it."""
 
     def __init__(self, tokens_per_block, windows=(None,)):
         self.tokens_per_block = tokens_per_block
         self.windows = windows
         self.slots = {}
-        self.drawn = []
+        self.sampled = []
 
     def write(self, sequence, tables, positions):
         self.slots.update(self._entries(sequence, tables, positions))
 
     def check(self, sequence, tables, positions, seen_from=None):
-        for slot, content in self._entries(
-            sequence, tables, positions, len(positions) - 1 if seen_from is None else seen_from
-        ):
+        if seen_from is None:
+            seen_from = len(positions) - 1
+        for slot, content in self._entries(sequence, tables, positions, seen_from):
             assert self.slots.get(slot) == content, slot
 
     def run(self, work):
@@ -106,23 +103,24 @@ class SlotRunner:
         for sequence, chunk in work:
             end = chunk.start + len(chunk.token_ids)
             token_ids = (
-                chunk.token_ids if chunk.carried_from is None else [self.drawn[chunk.carried_from]]
+                chunk.token_ids
+                if chunk.carried_from is None
+                else [self.sampled[chunk.carried_from]]
             )
             sequence.token_ids[chunk.start : end] = token_ids
             self.write(sequence, chunk.block_tables, range(chunk.start, end))
-        drawn = self.drawn = []
+        sampled = self.sampled = []
         for sequence, chunk in work:
             end = chunk.start + len(chunk.token_ids)
             self.check(sequence, chunk.block_tables, range(end), chunk.start)
-            for draw in chunk.draws:
-                assert draw.position == end
-                if draw.extras:
-                    drawn.append(
-                        candidates_after(sequence.token_ids[:end], draw.extras.num_candidates)
-                    )
+            token_ids = sequence.token_ids[:end]
+            for metadata in chunk.draws:
+                assert metadata.position == end
+                if metadata.extras:
+                    sampled.append(candidates_after(token_ids, metadata.extras.num_candidates))
                 else:
-                    drawn.append(next_token(sequence.token_ids[:end], draw.sequence_index))
-        return drawn
+                    sampled.append(next_token(token_ids, metadata.sequence_index))
+        return sampled
 
     def _entries(self, sequence, tables, positions, seen_from=0):
         for group, (window, table) in enumerate(zip(self.windows, tables, strict=True)):
@@ -137,7 +135,7 @@ class SlotRunner:
 
 
 class Simulation:
-    """One scheduler under random traffic. A step runs only when it is applied, the latest that a device could."""
+    """One scheduler under random traffic. A step runs as late as it can: when it is applied."""
 
     def __init__(self, seed, depth, overlap_scheduling):
         rng = self.rng = random.Random(seed)
@@ -157,7 +155,7 @@ class Simulation:
         self.cache = KvCacheManager(
             self.num_blocks, tokens_per_block, rng.random() < 0.8, window_policies
         )
-        self.policy = rng.choice([*POLICIES, "MAX_UTILIZATION"])
+        self.policy = rng.choice([*CAPACITY_POLICIES, "MAX_UTILIZATION"])
         self.scheduler = Scheduler(
             self.cache,
             self.batch_size,
@@ -168,21 +166,21 @@ class Simulation:
         self.runner = SlotRunner(tokens_per_block, windows)
         self.requests = []
         self.reserved = []
-        self.suspended = []
+        self.held = []
         self.in_flight = deque()
         self.outputs = {}
         self.cut_short = set()
         self.seen = Counter()
         self.steps_to_come = {}
         self.stopped = set()
-        self.have_drawn = set()
+        self.have_sampled = set()
 
     def run(self):
         actions = [
             self.arrive,
             self.cancel,
             self.stop,
-            self.land,
+            self.receive,
             self.release,
             self.schedule,
             self.apply,
@@ -194,7 +192,7 @@ class Simulation:
         for _ in range(10_000):
             if not self.live() and not self.in_flight:
                 break
-            for action in [self.land, self.release, *[self.schedule] * self.depth, self.apply]:
+            for action in [self.receive, self.release, *[self.schedule] * self.depth, self.apply]:
                 action()
         assert not self.live(), "a request never ended"
         assert self.cache.counts().in_use == 0
@@ -216,10 +214,10 @@ class Simulation:
         size = self.cache.tokens_per_block
         length = rng.randint(1, (self.num_blocks - width + 1) * size - 1)
         pools = {"num_blocks": self.num_blocks, "narrower_pools": self.cache.narrower_pools()}
-        room = WorkerInfo(max_seq_len=999, kv_format=KvFormat(size), **pools)
+        worker_info = WorkerInfo(max_seq_len=999, kv_format=KvFormat(size), **pools)
         shared = rng.randint(0, length)
         prompt = [1] * shared + rng.choices([1, 2], k=length - shared)
-        max_tokens = rng.randint(1, room.room_after(length, width))
+        max_tokens = rng.randint(1, worker_info.room_after(length, width))
         tokenized = TokenizedRequest(
             prompt, max_tokens, end_ids=[END], cache_salt=rng.choice(["", "", "other"]), width=width
         )
@@ -229,7 +227,8 @@ class Simulation:
         decodes = rng.random() < 0.7 or (remote and width > 1)
         awaited_by = None if decodes else rng.choice([None, None, "a", "b"])
         request = EngineRequest(key, tokenized, [[]], decodes, awaited_by)
-        (self.begin_beams if beams else self.begin_sequences)(request, has_begun=remote)
+        begin = self.begin_beams if beams else self.begin_sequences
+        begin(request, has_begun=remote)
         self.requests.append(request)
         if remote and (width == 1 or rng.random() < 0.7):
             self.reserved += self.scheduler.reserve(request)
@@ -240,8 +239,8 @@ class Simulation:
         whole = [
             expected_output(request.tokenized, index) for index in range(request.tokenized.width)
         ]
-        outputs = [each[: self.rng.randint(1, len(each))] if has_begun else [] for each in whole]
-        finished = [index for index, each in enumerate(whole) if outputs[index] == each]
+        outputs = [ids[: self.rng.randint(1, len(ids))] if has_begun else [] for ids in whole]
+        finished = [index for index, ids in enumerate(whole) if outputs[index] == ids]
         if len(finished) == len(whole):
             outputs = [[] for _ in whole]
             finished = []
@@ -257,11 +256,13 @@ class Simulation:
         request.continue_from(command.outputs, beam_scores=command.beam_scores)
 
     def stop(self):
-        """As a stop string does, once a sequence has had a token from this scheduler."""
+        """Stops a sequence as a stop string does, once it has had a token from this scheduler."""
         several = [
-            each for each in self.live() if each.decodes and len(self.outputs.get(each.key, [])) > 1
+            request
+            for request in self.live()
+            if request.decodes and len(self.outputs.get(request.key, [])) > 1
         ]
-        if begun := [each for each in several if each in self.have_drawn]:
+        if begun := [request for request in several if request in self.have_sampled]:
             request = self.rng.choice(begun)
             index = self.rng.randrange(request.tokenized.width)
             self.stopped.add((request, index))
@@ -271,29 +272,30 @@ class Simulation:
     def cancel(self):
         if live := self.live():
             request = self.rng.choice(live)
-            self.seen["ended in flight"] += request.steps_in_flight > 0
+            self.seen["ended in flight"] += request.num_chunks_in_flight > 0
             self.cut_short.add(request)
             self.scheduler.end(request)
 
-    def land(self):
+    def receive(self):
         """All, some or none of the prompt's KV arrives."""
-        if self.reserved and not (request := self.reserved.pop(0)).ended:
+        request = self.reserved.pop(0) if self.reserved else None
+        if request and not request.ended:
             (sequence,) = request.sequences
             length = len(request.tokenized.prompt)
-            landed = self.rng.choice([length, self.rng.randint(0, length)])
-            self.runner.write(sequence, sequence.block_tables, range(sequence.num_computed, landed))
-            self.scheduler.start_reserved(request, landed)
-            self.seen["landed"] += 1
+            received = self.rng.choice([length, self.rng.randint(0, length)])
+            self.runner.write(
+                sequence, sequence.block_tables, range(sequence.num_computed, received)
+            )
+            self.scheduler.start_reserved(request, received)
+            self.seen["received"] += 1
 
     def release(self):
-        """What a suspended request holds must still be fit to send."""
-        if self.suspended and not (request := self.suspended.pop(0)).ended:
+        """What a held request holds must still be fit to send."""
+        request = self.held.pop(0) if self.held else None
+        if request and not request.ended:
             (sequence,) = request.sequences
-            self.runner.check(
-                sequence,
-                sequence.block_tables,
-                range(len(request.tokenized.prompt) if request.unforked else sequence.num_computed),
-            )
+            end = len(request.tokenized.prompt) if request.unforked else sequence.num_computed
+            self.runner.check(sequence, sequence.block_tables, range(end))
             self.scheduler.end(request)
             self.seen["released"] += 1
 
@@ -311,9 +313,9 @@ class Simulation:
         if plan:
             assert 0 < sum(len(chunk.token_ids) for chunk in plan.chunks) <= self.budget
             for chunk in plan.chunks:
-                self.seen["looked ahead"] += chunk.carried_from is not None
+                self.seen["overlapped"] += chunk.carried_from is not None
                 self.seen["copied"] += bool(chunk.extras and chunk.extras.copied_from)
-            self.in_flight.append(newest_work(self.scheduler))
+            self.in_flight.append(newest_step(self.scheduler))
 
     def apply(self):
         if not self.in_flight:
@@ -323,33 +325,33 @@ class Simulation:
         for output in outputs:
             request = self.requests[output.key.global_id]
             assert output.key not in ended
-            assert request not in self.suspended
-            (self.take_beam_step if isinstance(output, BeamStep) else self.take_token)(
-                request, output
-            )
+            assert request not in self.held
+            if isinstance(output, BeamStep):
+                self.take_beam_step(request, output)
+            else:
+                self.take_token(request, output)
             assert output.cached_tokens <= len(request.tokenized.prompt)
             self.seen["hit"] += output.cached_tokens > 0
         for request in dict.fromkeys(self.requests[output.key.global_id] for output in outputs):
-            self.have_drawn.add(request)
+            self.have_sampled.add(request)
             if not request.ended and not request.decodes:
-                self.scheduler.hold(request, on_given_up=partial(self.give_up, request))
-                self.suspended.append(request)
+                self.scheduler.hold(request, on_dropped=partial(self.on_dropped, request))
+                self.held.append(request)
                 self.cut_short.add(request)
 
     def take_token(self, request, token):
         output = self.outputs[token.key][token.sequence_index]
         assert token.position == len(output)
         output.append(token.token_id)
-        assert bool(token.finish_reason) == (
-            output == expected_output(request.tokenized, token.sequence_index)
-        )
+        is_complete = output == expected_output(request.tokenized, token.sequence_index)
+        assert bool(token.finish_reason) == is_complete
 
     def take_beam_step(self, request, step):
-        assert essence(step) == essence(self.steps_to_come[step.key].popleft())
+        assert summarize(step) == summarize(self.steps_to_come[step.key].popleft())
         self.seen["beam step"] += 1
 
-    def give_up(self, request):
-        self.seen["given up"] += 1
+    def on_dropped(self, request):
+        self.seen["hold dropped"] += 1
         self.scheduler.end(request)
 
     def check_accounts(self):
@@ -358,31 +360,31 @@ class Simulation:
         ]
         owned = {
             (group, block)
-            for each in tables
-            for group, table in enumerate(each)
+            for block_tables in tables
+            for group, table in enumerate(block_tables)
             for block in blocks_of(table)
         }
         borrowers = [
             sequence
             for request in self.requests
             for sequence in request.sequences
-            if sequence.borrowed
+            if sequence.borrowed_blocks
         ]
-        owned |= {each for sequence in borrowers for each in enumerate(sequence.borrowed)}
+        owned |= {pair for sequence in borrowers for pair in enumerate(sequence.borrowed_blocks)}
         assert self.cache.counts().in_use == len(owned)
-        active = [request for request in self.live() if request not in self.suspended]
+        active = [request for request in self.live() if request not in self.held]
         assert sum(bool(request.sequences[0].block_tables) for request in active) <= self.batch_size
 
     def check_statuses(self):
         """Each request is in the one queue that its status names."""
         admission = self.scheduler._admission
         expected = defaultdict(list)
-        for request, bucket in admission._queue._lane_of.items():
+        for request, bucket in admission._queue._bucket_keys.items():
             expected[request].append(bucket.status)
         for status, requests in [
             (RequestStatus.RUNNING, self.scheduler.running),
             (RequestStatus.RESERVED, self.scheduler._reserved),
-            (RequestStatus.WAITING_FOR_REMOTE_KV, set(self.reserved) & set(admission._active)),
+            (RequestStatus.WAITING_FOR_REMOTE_KV, set(self.reserved) & set(admission._batch)),
             (RequestStatus.HELD, admission._holds.awaited + admission._holds.leased),
         ]:
             for request in requests:
@@ -390,9 +392,9 @@ class Simulation:
         assert expected == {request: [request.status] for request in self.live()}
         for request in expected:
             is_queued = request.status in QUEUED
-            assert is_queued == (request in admission._queue._lane_of)
+            assert is_queued == (request in admission._queue._bucket_keys)
             assert is_queued != bool(request.sequences[0].block_tables)
-            assert (request in admission._active) == (request.status in IN_BATCH)
+            assert (request in admission._batch) == (request.status in IN_BATCH)
 
 
 @pytest.mark.parametrize(
@@ -408,14 +410,14 @@ def test_random_traffic(depth, overlap_scheduling):
             error.add_note(f"seed {seed}")
             raise
         seen += simulation.seen
-    assert bool(seen.pop("looked ahead", 0)) == overlap_scheduling
+    assert bool(seen.pop("overlapped", 0)) == overlap_scheduling
     assert set(seen) == {
         "ended in flight",
-        "landed",
+        "received",
         "released",
         "preempted",
         "hit",
-        "given up",
+        "hold dropped",
         "stopped",
         "copied",
         "beam step",
@@ -430,10 +432,9 @@ def make_scheduler(num_blocks, max_num_tokens=64):
     )
 
 
-def make_request(prompt, max_tokens=1, output=(), **settings):
-    return EngineRequest(
-        RequestKey(0, 0), TokenizedRequest(prompt, max_tokens, **settings), [list(output)]
-    )
+def make_request(prompt, max_tokens=1, output=(), global_id=0, **settings):
+    tokenized = TokenizedRequest(prompt, max_tokens, **settings)
+    return EngineRequest(RequestKey(global_id, 0), tokenized, [list(output)])
 
 
 def add(scheduler, *arguments, **settings):
@@ -474,12 +475,8 @@ def test_prompts_that_fill_the_pool_exactly_both_finish():
 
 def test_cache_is_shared_only_under_one_salt():
     scheduler = make_scheduler(16)
-    assert [cached_tokens(scheduler, [1] * 9, cache_salt=salt) for salt in ("a", "b", "", "a")] == [
-        0,
-        0,
-        0,
-        8,
-    ]
+    hits = [cached_tokens(scheduler, [1] * 9, cache_salt=salt) for salt in ("a", "b", "", "a")]
+    assert hits == [0, 0, 0, 8]
 
 
 def test_a_preempted_request_does_not_count_its_own_blocks_as_cached():
@@ -489,7 +486,7 @@ def test_a_preempted_request_does_not_count_its_own_blocks_as_cached():
     tokens = []
     while preempted.sequences[0].block_tables or not tokens:
         tokens += scheduler.apply([1] * len(scheduler.schedule().chunks))
-    assert not preempted.ended
+    assert preempted.status is not RequestStatus.FINISHED
     assert {token.cached_tokens for token in drain(scheduler)} == {0}
 
 
@@ -508,16 +505,10 @@ def test_a_prompt_that_does_not_decode_here_is_never_preempted():
     assert not stream.sequences[0].block_tables
 
 
-def test_a_sequence_that_has_ended_gives_up_its_place():
+def test_a_sequence_that_has_ended_frees_its_batch_slot():
     scheduler = make_scheduler(40)
     for global_id in (1, 2):
-        scheduler.add(
-            EngineRequest(
-                RequestKey(global_id, 0),
-                TokenizedRequest([1], max_tokens=9, end_ids=[END], width=4),
-                [[]],
-            )
-        )
+        add(scheduler, [1], max_tokens=9, global_id=global_id, end_ids=[END], width=4)
     scheduler.schedule()
     scheduler.apply([1] * 8)
     waiting = add(scheduler, [2] * 3, max_tokens=5)
@@ -528,16 +519,14 @@ def test_a_sequence_that_has_ended_gives_up_its_place():
     assert waiting in scheduler.running
 
 
-def test_a_request_as_wide_as_the_batch_leaves_others_half_of_it():
+def test_a_request_whose_sequences_fill_the_batch_leaves_others_half_of_it():
     scheduler = make_scheduler(40)
-    scheduler.add(
-        EngineRequest(RequestKey(0, 0), TokenizedRequest([1], max_tokens=9, width=8), [[]])
-    )
+    add(scheduler, [1], max_tokens=9, width=8)
     scheduler.schedule()
     scheduler.apply([1] * 8)
     others = [add(scheduler, [2], max_tokens=5) for _ in range(6)]
     scheduler.schedule()
-    assert [each in scheduler.running for each in others] == [True] * 4 + [False] * 2
+    assert [request in scheduler.running for request in others] == [True] * 4 + [False] * 2
 
 
 def test_pinned_blocks_outlast_their_request():
@@ -558,7 +547,7 @@ def test_eviction_takes_the_tail_of_the_oldest_prefix():
     assert hits == [0, 0, 0, 8, 4]
 
 
-def test_reserved_blocks_are_hits_only_once_landed():
+def test_reserved_blocks_are_hits_only_once_received():
     scheduler = make_scheduler(16)
     reserved = make_request([1] * 9, max_tokens=2, output=[7])
     assert scheduler.reserve(reserved)
@@ -594,7 +583,7 @@ def test_a_reservation_does_not_overtake_a_waiting_request():
     assert scheduler.reserve_waiting() == [remote]
 
 
-def test_a_draw_with_no_token_fails_only_its_request():
+def test_a_sample_with_no_token_fails_only_its_request():
     scheduler = make_scheduler(16)
     add(scheduler, [1], max_tokens=3)
     add(scheduler, [2], max_tokens=3)
@@ -609,9 +598,7 @@ def test_a_draw_with_no_token_fails_only_its_request():
 def test_newer_prompts_do_not_starve_a_reservation():
     scheduler = make_scheduler(8)
     running, remote, newer = (
-        EngineRequest(
-            RequestKey(global_id, 0), TokenizedRequest([global_id] * length, max_tokens=2), [[]]
-        )
+        make_request([global_id] * length, max_tokens=2, global_id=global_id)
         for global_id, length in enumerate([8, 26, 2], start=1)
     )
     scheduler.add(running)
@@ -619,7 +606,7 @@ def test_newer_prompts_do_not_starve_a_reservation():
     scheduler.apply([5])
     assert not scheduler.reserve(remote)
     scheduler.add(newer)
-    # there is room for the newer one, but it is not its turn
+    # The newer request would fit, but it is not its turn.
     assert len(scheduler.schedule().chunks) == 1
     scheduler.apply([5])
     assert scheduler.reserve_waiting() == [remote]
@@ -633,37 +620,28 @@ def test_in_a_pipeline_sequences_that_are_out_of_step_hold_up_no_other_stream(
     scheduler = Scheduler(KvCacheManager(999, 16), 64, 256, num_stages=num_stages)
     in_flight = deque()
     turns = []
-    # they catch up in different steps
+    # These sequences catch up in different steps.
     recovered = [[2 + index] * num_recovered for index in range(4)]
-    scheduler.add(
-        EngineRequest(
-            RequestKey(0, 0), TokenizedRequest([1] * 37, max_tokens=999, width=4), recovered
-        )
-    )
+    tokenized = TokenizedRequest([1] * 37, max_tokens=999, width=4)
+    scheduler.add(EngineRequest(RequestKey(0, 0), tokenized, recovered))
     for step in range(80):
         if step == 40:
-            scheduler.add(
-                EngineRequest(RequestKey(1, 0), TokenizedRequest([9] * 20, max_tokens=999), [[]])
-            )
+            add(scheduler, [9] * 20, max_tokens=999, global_id=1)
         if plan := scheduler.schedule():
             in_flight.append(plan)
         if not plan or len(in_flight) == num_stages:
-            events = scheduler.apply(
-                [7 for chunk in in_flight.popleft().chunks for _ in chunk.draws]
-            )
-            turns += {event.key.global_id for event in events} if step > 50 else ()
+            chunks = in_flight.popleft().chunks
+            events = scheduler.apply([7 for chunk in chunks for _ in chunk.draws])
+            if step > 50:
+                turns += {event.key.global_id for event in events}
     assert turns.count(1) >= turns.count(0) - 1 > 2
 
 
-def test_a_long_prompt_leaves_several_sequences_room_in_a_windowed_pool():
-    cache = KvCacheManager(
-        1000,
-        4,
-        window_policies=window_policies_of(
-            [None, SlidingWindow(16)], 4, max_batch_size=8, max_num_tokens=16
-        ),
-    )
-    room = WorkerInfo(
+def test_a_long_prompt_leaves_several_sequences_enough_blocks_in_a_windowed_pool():
+    windows = [None, SlidingWindow(16)]
+    policies = window_policies_of(windows, 4, max_batch_size=8, max_num_tokens=16)
+    cache = KvCacheManager(1000, 4, window_policies=policies)
+    worker_info = WorkerInfo(
         max_seq_len=4000,
         kv_format=KvFormat(4),
         num_blocks=1000,
@@ -671,11 +649,11 @@ def test_a_long_prompt_leaves_several_sequences_room_in_a_windowed_pool():
     )
     assert cache.pools[1].num_free * 4 < 2000
     scheduler = Scheduler(cache, 8, 16)
-    runner = SlotRunner(4, [None, SlidingWindow(16)])
-    request = add(scheduler, [1] * 2000, max_tokens=room.room_after(2000, 2), width=2)
+    runner = SlotRunner(4, windows)
+    request = add(scheduler, [1] * 2000, max_tokens=worker_info.room_after(2000, 2), width=2)
     assert request.tokenized.max_tokens > 300
     request.continue_from([[2] * (request.tokenized.max_tokens - 1)] * 2, [])
     runner.write = runner.check = lambda *_: None
     while scheduler.schedule():
-        scheduler.apply(runner.run(newest_work(scheduler)))
+        scheduler.apply(runner.run(newest_step(scheduler)))
     assert request.ended

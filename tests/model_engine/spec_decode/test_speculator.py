@@ -1,4 +1,4 @@
-"""When the scheduler guesses, with two models that only ever say 1."""
+"""When the scheduler proposes draft tokens, with fake models that mostly say 1."""
 
 from collections import deque
 
@@ -24,21 +24,18 @@ class Loop:
         cache = KvCacheManager(999, 4)
         self.draft_cache = KvCacheManager(999, 4)
         costs = StepCosts({1: 1.0, 8: 2.0})
-        drafter = DraftModelProposer(
+        proposer = DraftModelProposer(
             CONFIG, self.draft_cache, costs, costs, 9, max_positions=999, max_num_tokens=64
         )
         self.scheduler = Scheduler(
-            cache, 8, 64, overlap_scheduling, speculator=Speculator(cache, 8, drafter)
+            cache, 8, 64, overlap_scheduling, speculator=Speculator(cache, 8, proposer)
         )
         self.depth = 1 + overlap_scheduling
         self.in_flight = deque()
 
     def add(self, *arguments, **settings):
-        self.scheduler.add(
-            request := EngineRequest(
-                RequestKey(0, 0), TokenizedRequest(*arguments, **settings), [[]]
-            )
-        )
+        request = EngineRequest(RequestKey(0, 0), TokenizedRequest(*arguments, **settings), [[]])
+        self.scheduler.add(request)
         return request
 
     def launch(self):
@@ -48,7 +45,7 @@ class Loop:
                 self._finish()
 
     def step(self):
-        """Gives the chunks of the target's next step."""
+        """Runs the target's next step, and returns its chunks."""
         self.launch()
         return self._finish()
 
@@ -59,7 +56,7 @@ class Loop:
 
 
 @pytest.mark.parametrize("overlap_scheduling", [False, True])
-def test_requests_that_came_apart_share_their_steps_and_their_guessing(overlap_scheduling):
+def test_requests_that_came_apart_share_their_steps_and_their_drafting(overlap_scheduling):
     loop = Loop(overlap_scheduling)
     for first in range(3):
         loop.add([first, 2, 3], 200)
@@ -84,14 +81,14 @@ def test_the_draft_model_frees_an_ended_request_while_prompts_keep_the_worker_bu
     assert loop.draft_cache.counts().in_use == 0
 
 
-def test_a_post_processor_is_never_shown_a_guess():
+def test_a_post_processor_is_never_shown_a_draft_token():
     loop = Loop(overlap_scheduling=False)
     loop.add([2, 3], 200, rules=LogitsRules(post_processors=["mine"]))
     assert [len(loop.step()) for _ in range(4)] == [1] * 4
 
 
 def test_lookaheads_window_finds_what_the_sequence_has_never_had():
-    """The model counts upwards, so no n-gram of the prompt or the answer ever comes again."""
+    """The model counts upwards, so no n-gram of the prompt or the output ever comes again."""
     cache = KvCacheManager(999, 4)
     config = SpeculativeConfig(decoding_type="Lookahead", adaptive=False)
     scheduler = Scheduler(
@@ -100,19 +97,15 @@ def test_lookaheads_window_finds_what_the_sequence_has_never_had():
     scheduler.add(EngineRequest(RequestKey(0, 0), TokenizedRequest([40, 30, 20, 10, 0], 50), [[]]))
     steps = []
     while plan := scheduler.schedule():
-        steps.append(
-            [
-                token.token_id
-                for token in scheduler.apply([chunk.token_ids[-1] + 1 for chunk in plan.chunks])
-            ]
-        )
+        tokens = scheduler.apply([chunk.token_ids[-1] + 1 for chunk in plan.chunks])
+        steps.append([token.token_id for token in tokens])
     assert [token_id for step in steps for token_id in step] == list(range(1, 51))
     assert max(map(len, steps)) >= 4
     assert len(steps) < 35
 
 
-@pytest.mark.parametrize(("period", "guesses"), [(7, True), (999, False)])
-def test_where_rows_are_dear_lookahead_still_tries_the_ngrams_that_come_again(period, guesses):
+@pytest.mark.parametrize(("period", "proposes"), [(7, True), (999, False)])
+def test_where_rows_are_costly_lookahead_still_tries_the_ngrams_that_come_again(period, proposes):
     cache = KvCacheManager(999, 4)
     config = SpeculativeConfig(decoding_type="Lookahead")
     speculator = Speculator(cache, 8, LookaheadProposer(config, 999), StepCosts({1: 1.0, 8: 2.0}))
@@ -120,4 +113,7 @@ def test_where_rows_are_dear_lookahead_still_tries_the_ngrams_that_come_again(pe
     scheduler.add(EngineRequest(RequestKey(0, 0), TokenizedRequest([0], 100), [[]]))
     while plan := scheduler.schedule():
         scheduler.apply([(chunk.token_ids[-1] + 1) % period for chunk in plan.chunks])
-    assert speculator.num_accepted > 50 if guesses else speculator.num_checked == 0
+    if proposes:
+        assert speculator.num_accepted > 50
+    else:
+        assert speculator.num_checked == 0

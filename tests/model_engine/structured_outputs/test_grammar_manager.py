@@ -17,18 +17,18 @@ from model_engine.structured_outputs.grammar import (
     GrammarError,
     Vocabulary,
 )
-from model_engine.structured_outputs.grammar_manager import Cursor, GrammarManager
+from model_engine.structured_outputs.grammar_manager import GrammarCursor, GrammarManager
 from tests.support.mask_walk import small_vocabulary
 
 
-class Worker:
+class FakeWorker:
     def __init__(self):
         self.compiler = GrammarCompiler(small_vocabulary())
         self.compiled = []
-        self.guides = GrammarManager(self)
+        self.manager = GrammarManager(self)
         self.tokenizer = self.compiler.tokenizer
         self._wakes = SimpleQueue()
-        self.guides.on_ready = lambda: self._wakes.put(None)
+        self.manager.on_ready = lambda: self._wakes.put(None)
 
     def compile(self, grammar):
         self.compiled.append(grammar)
@@ -40,18 +40,18 @@ class Worker:
         request = EngineRequest(
             RequestKey(0, 0), tokenized, [self.tokenizer.greedy_tokenize(output)]
         )
-        request.follow(self.guides(request, grammar))
+        request.attach_matcher(self.manager(request, grammar))
         return request
 
     def mask(self, request):
-        while not request.is_ready:
+        while not request.is_grammar_ready:
             self._wakes.get(timeout=60)
-        return request.guide.allowed(0)
+        return request.grammar_matcher.allowed(0)
 
 
 @pytest.fixture
 def worker():
-    return Worker()
+    return FakeWorker()
 
 
 def test_requests_with_one_grammar_share_its_text_and_one_compilation(worker):
@@ -64,8 +64,8 @@ def test_requests_with_one_grammar_share_its_text_and_one_compilation(worker):
 def test_a_grammar_goes_with_its_last_request(worker):
     request = worker.add("a")
     worker.mask(request)
-    worker.guides._threads.shutdown()
-    start = weakref.ref(request.guide._start)
+    worker.manager._threads.shutdown()
+    start = weakref.ref(request.grammar_matcher._start)
     gc.disable()
     try:
         del request
@@ -77,20 +77,20 @@ def test_a_grammar_goes_with_its_last_request(worker):
 def test_only_a_few_grammars_are_compiled_for_requests_that_wait(worker):
     requests = [worker.add(f"a{index}") for index in range(100)]
     worker.mask(requests[-1])
-    worker.guides._threads.shutdown()
+    worker.manager._threads.shutdown()
     assert len(worker.compiled) == grammar_manager.MAX_COMPILED_AHEAD + 1
 
 
 def test_many_requests_with_a_slow_grammar_keep_no_other_grammar_waiting(worker, monkeypatch):
     may_end = threading.Event()
-    consume = Cursor.consume
+    consume = GrammarCursor.consume
     monkeypatch.setattr(
-        Cursor, "consume", lambda *arguments: may_end.wait(120) and consume(*arguments)
+        GrammarCursor, "consume", lambda *arguments: may_end.wait(120) and consume(*arguments)
     )
     slow = [worker.add("a+", "aaa") for _ in range(8)]
     worker.mask(worker.add("a+"))
     try:
-        assert not any(request.is_ready for request in slow)
+        assert not any(request.is_grammar_ready for request in slow)
         assert any(worker.mask(worker.add("b")))
     finally:
         may_end.set()
