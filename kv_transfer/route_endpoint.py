@@ -99,7 +99,11 @@ class RouteEndpoint:
         while piece := self._posted.get():
             try:
                 with _blaming(self._route):
-                    self._move(piece, staging[: piece.num_bytes])
+                    staged = staging[: piece.num_bytes]
+                    if self._sends:
+                        self._send_kv(piece, staged)
+                    else:
+                        self._recv_kv(piece, staged)
             except Exception as error:
                 self._channel.abort()  # the ends are out of step, so the later pieces must fail too
                 piece.has_left_channel.set()
@@ -108,20 +112,17 @@ class RouteEndpoint:
                 piece.moved.set_result(None)
         self._posted.put(None)  # for the other buffers' threads
 
-    def _move(self, piece: _PostedPiece, staged: Tensor) -> None:
-        if self._sends:
-            self._copy(self._store.gather, piece.transfer, staged)
-            self._use_channel(self._channel.send, piece, staged)
-        else:
-            self._use_channel(self._channel.receive, piece, staged)
-            self._copy(self._store.scatter, piece.transfer, staged)
-
-    def _use_channel(
-        self, send_or_receive: Callable[[Tensor, float], None], piece: _PostedPiece, staged: Tensor
-    ) -> None:
+    def _send_kv(self, piece: _PostedPiece, staged: Tensor) -> None:
+        self._copy(self._store.gather, piece.transfer, staged)
         piece.may_use_channel.wait()  # the previous piece has a deadline
-        send_or_receive(staged, self._timeout_s)
+        self._channel.send(staged, self._timeout_s)
         piece.has_left_channel.set()
+
+    def _recv_kv(self, piece: _PostedPiece, staged: Tensor) -> None:
+        piece.may_use_channel.wait()  # the previous piece has a deadline
+        self._channel.receive(staged, self._timeout_s)
+        piece.has_left_channel.set()
+        self._copy(self._store.scatter, piece.transfer, staged)
 
     def _copy(self, copy: Callable[..., None], transfer: Transfer, staged: Tensor) -> None:
         with self._touching_blocks:
@@ -160,14 +161,18 @@ def _connect(transport: Transport, address: bytes, rank: int) -> Channel:
     def connect_and_warm() -> None:
         try:
             channel = transport.connect(address, rank)
-            (channel.send if rank == SENDER_RANK else channel.receive)(warm_up, CONNECT_TIMEOUT_S)
+            if rank == SENDER_RANK:
+                channel.send(warm_up, CONNECT_TIMEOUT_S)
+            else:
+                channel.receive(warm_up, CONNECT_TIMEOUT_S)
         except Exception as error:
             if connected.set_running_or_notify_cancel():
                 connected.set_exception(error)
         else:
-            connected.set_result(
-                channel
-            ) if connected.set_running_or_notify_cancel() else channel.abort()
+            if connected.set_running_or_notify_cancel():
+                connected.set_result(channel)
+            else:
+                channel.abort()
 
     threading.Thread(target=connect_and_warm, name="link-connect", daemon=True).start()
     try:
