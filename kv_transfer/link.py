@@ -1,4 +1,7 @@
-"""One rank's end of a link: a strand for each of its routes."""
+"""One rank's end of a KV link, which fans each KV chunk out to the rank's routes.
+
+No bytes move here: they do in `_send_kv` and `_recv_kv` of route_endpoint.py.
+"""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,11 +13,11 @@ from kv_transfer.route_endpoint import BlockStore, RouteEndpoint
 from kv_transfer.transfer_table import Transfer
 from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK, Transport
 
-Addresses = dict[int, bytes]  # by the route's index
+Addresses = dict[int, bytes]  # by the route's index in `TransferPlanner.routes`
 
 
 def open_routes(transport: Transport, planner: TransferPlanner, rank: int) -> Addresses:
-    """At a rank of the sender."""
+    """Opens a rendezvous address for each route that starts at this rank of the sending worker."""
     return {
         index: transport.open()
         for index, route in enumerate(planner.routes)
@@ -23,7 +26,7 @@ def open_routes(transport: Transport, planner: TransferPlanner, rank: int) -> Ad
 
 
 class Link:
-    """Making it waits for the other end. All ranks go through the routes in one order, so none can wait in a circle."""
+    """One rank's end of a link: a RouteEndpoint for each route that the rank is on."""
 
     def __init__(
         self,
@@ -32,43 +35,52 @@ class Link:
         addresses: list[bytes],
         rank: int,
         sends: bool,
-        store_of: Callable[[KvPart, int], BlockStore],
+        make_store: Callable[[KvPart, int], BlockStore],
         timeout_s: float,
     ) -> None:
-        """`store_of` gives a part of this rank's pool, for a grain."""
+        """Connects the rank's routes, and so waits for the other worker.
+
+        All ranks connect in the order of `planner.routes`, so they cannot deadlock. `addresses` has
+        an entry for every route of the link. `make_store(part, grain)` gives access to some layers
+        and heads of this rank's KV cache.
+        """
         self._planner = planner
         self._endpoints: dict[Route, RouteEndpoint] = {}
-        side = SENDER_RANK if sends else RECEIVER_RANK
-        own = {
+        own_addresses = {
             route: address
             for route, address in zip(planner.routes, addresses, strict=True)
-            if route[side] == rank
+            if rank == (route.sender if sends else route.receiver)
         }
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            for address in own.values():
+            for address in own_addresses.values():
                 on_failure.callback(transport.forget, address)
-            for route, address in own.items():
-                store = store_of(route.part, planner.grain)
-                staging_bytes = planner.staging_bytes(route)
+            for route, address in own_addresses.items():
                 self._endpoints[route] = RouteEndpoint(
-                    transport, address, route, side, store, staging_bytes, timeout_s
+                    transport,
+                    address,
+                    route,
+                    channel_rank=SENDER_RANK if sends else RECEIVER_RANK,
+                    store=make_store(route.part, planner.grain),
+                    staging_bytes=planner.staging_bytes(route),
+                    timeout_s=timeout_s,
                 )
             on_failure.pop_all()
 
     def post(self, transfer: Transfer) -> list[Future[None]]:
-        sizes = {
-            endpoint: self._planner.bytes_on(route, transfer.piece)
-            for route, endpoint in self._endpoints.items()
-        }
-        return [
-            endpoint.post(transfer, num_bytes) for endpoint, num_bytes in sizes.items() if num_bytes
-        ]
+        """Queues a KV chunk on each route that carries some of it. Returns a future for each."""
+        futures = []
+        for route, endpoint in self._endpoints.items():
+            if num_bytes := self._planner.bytes_on(route, transfer.piece):
+                futures.append(endpoint.enqueue(transfer, num_bytes))
+        return futures
 
     def drop(self, sequence_number: int) -> None:
+        """Keeps a posted KV chunk from being written to its blocks. The chunk still arrives."""
         for endpoint in self._endpoints.values():
             endpoint.drop(sequence_number)
 
     def close(self) -> None:
+        """Aborts every route. Once this returns, the link reads and writes no block."""
         for endpoint in self._endpoints.values():
             endpoint.close()

@@ -1,7 +1,7 @@
 """Caps the CTAs of a link's NCCL communicator, and says how much GPU memory it then takes.
 
-NCCL runs one CTA (thread block) for each of what it calls channels, and that fills an SM for as long as a send or
-receive is posted. Left alone, it gives a pair of GPUs on NVLink 32 of them.
+NCCL runs one CTA (thread block) for each of its own "channels", which are not Baton's. A CTA fills
+an SM for as long as a send or receive is posted, and by default a pair of GPUs on NVLink gets 32.
 """
 
 import ctypes
@@ -13,8 +13,8 @@ from kv_transfer.transport import TransportError
 
 MAX_LINK_CTAS = 4
 
-# From NCCL 2.28's source, at a receiver on NVLink, which takes the most. NCCL rounds each allocation
-# up to 2 MiB. A CTA has 10 MiB of buffers and four small tables.
+# These sizes come from NCCL 2.28's source, for a receiver on NVLink, which takes the most. NCCL
+# rounds each allocation up to 2 MiB. A CTA has 10 MiB of buffers and four small tables.
 _BYTES_PER_CTA = 18 << 20
 _FIXED_BYTES = 28 << 20  # three more small tables, and a margin
 
@@ -23,11 +23,12 @@ _CONFIG_MAGIC = struct.pack("I", 0xCAFEBEEF)
 _MAGIC_TO_MAX_CTAS_BYTES = struct.calcsize("IIiii")
 
 
-def link_config(nccl: Any) -> Any:
-    """A cupy NcclConfig with maxCTAs set.
+def build_link_config(nccl: Any) -> Any:
+    """Returns a cupy NcclConfig whose maxCTAs is MAX_LINK_CTAS.
 
-    NCCL_MAX_CTAS would cap a tensor-parallel communicator too, because NCCL reads it once a process.
-    cupy has no setter for the field, so it is written into the ncclConfig_t that the object embeds.
+    The variable NCCL_MAX_CTAS would cap a tensor-parallel communicator too, because NCCL reads it
+    once a process. cupy has no setter for the field, so this writes into the ncclConfig_t that the
+    object embeds.
     """
     config = nccl.NcclConfig()
     magic_offset = ctypes.string_at(id(config), type(config).__basicsize__).find(_CONFIG_MAGIC)
@@ -39,16 +40,20 @@ def link_config(nccl: Any) -> Any:
 
 
 def link_communicator_bytes(nccl_env: Mapping[str, str | int]) -> int:
-    """The GPU memory to set aside for one route, given a worker's variables, which override the cap."""
+    """Returns the GPU memory to set aside for one route's communicator.
 
-    def setting(name: str, default: int) -> int:
+    `nccl_env` is the worker's NCCL environment variables, some of which override the cap.
+    """
+
+    def read_count(name: str, default: int) -> int:
         value = str(nccl_env.get(name, ""))
         return int(value) if value.isdecimal() and int(value) else default
 
     num_ctas = max(
-        setting("NCCL_MAX_CTAS", MAX_LINK_CTAS),
-        setting("NCCL_MIN_NCHANNELS", 1),
-        setting("NCCL_MIN_P2P_NCHANNELS", 1),
+        read_count("NCCL_MAX_CTAS", MAX_LINK_CTAS),
+        read_count("NCCL_MIN_NCHANNELS", 1),
+        read_count("NCCL_MIN_P2P_NCHANNELS", 1),
     )
-    power_of_two = 1 << (num_ctas - 1).bit_length()  # as NCCL rounds it for sends and receives
+    # For sends and receives, NCCL rounds the count up to a power of two.
+    power_of_two = 1 << (num_ctas - 1).bit_length()
     return _FIXED_BYTES + power_of_two * _BYTES_PER_CTA

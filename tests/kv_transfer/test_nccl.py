@@ -1,6 +1,7 @@
 """The NCCL transport over the stand-in library.
 
-Importing torch takes seconds, so one subprocess runs this file as a script and forks for each scenario.
+Importing torch takes seconds, so one subprocess runs this file as a script and forks for each
+scenario.
 """
 
 import gc
@@ -35,18 +36,20 @@ NEVER_S = 600.0
 SOON_S = 0.2
 SCENARIOS: dict[str, Callable[[], None]] = {}
 
-# Here both ends of a channel are often in one process, where each first launch waits out the other's pause.
+# Here both ends of a channel are often in one process, where each first launch has to wait until
+# the other's pause of the launcher is over.
 standin_transport = partial(nccl_standin.standin_transport, first_launch_pause_s=0.002)
 
 
 def serve_scenarios():
+    """Runs each scenario that stdin names in a forked child, and prints the child's exit code."""
     importlib.import_module("cupy.cuda.nccl")  # once, and not in every scenario
     for name in sys.stdin:
         child = os.fork()
         if child == 0:
             signal.alarm(SCENARIO_LIMIT_S)
             SCENARIOS[name.strip()]()
-            return  # A full interpreter exit, so that finalisers get their chance to break a rule.
+            return  # The interpreter exits in full, so that finalisers can break a rule too.
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
 
 
@@ -110,9 +113,8 @@ def wait_for_live_communicators(count):
 
 
 def message(size, seed=0):
-    return torch.randint(
-        256, (size,), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed)
-    )
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(256, (size,), dtype=torch.uint8, generator=generator)
 
 
 def blank(size):
@@ -141,18 +143,20 @@ def warm_pair(transport):
 
 
 @contextmanager
-def sending_process(send, channel_count=1):
-    """Yields a process that runs `send(channel, index)` on a thread for each channel, and the channels' addresses."""
+def sending_process(send, num_channels=1):
+    """Yields a sending process and its channels' addresses.
+
+    The process runs `send(channel, index)` on a thread for each channel.
+    """
+
+    def connect_and_send(transport, address, index):
+        send(transport.connect(address, SENDER_RANK), index)
 
     def serve():
         transport = standin_transport()
-        addresses = [transport.open() for _ in range(channel_count)]
+        addresses = [transport.open() for _ in range(num_channels)]
         for index, address in enumerate(addresses):
-            in_thread(
-                lambda address, index: send(transport.connect(address, SENDER_RANK), index),
-                address,
-                index,
-            )
+            in_thread(connect_and_send, transport, address, index)
         theirs.send(addresses)
         signal.pause()
 
@@ -166,16 +170,17 @@ def sending_process(send, channel_count=1):
         process.join()
 
 
-def on_two_ranks(take_part):
-    """Runs `take_part(group, rank)` in this process and in another."""
+def on_two_ranks(run_rank):
+    """Runs `run_rank(group, rank)` in this process and in another."""
 
     def join(rank, pipe):
         transport = standin_transport()
         if rank == 0:
-            pipe.send(address := transport.open())
+            address = transport.open()
+            pipe.send(address)
         else:
             address = pipe.recv()
-        take_part(transport.join_group(address, rank, 2), rank)
+        run_rank(transport.join_group(address, rank, 2), rank)
 
     ours, theirs = multiprocessing.Pipe()
     other = multiprocessing.get_context("fork").Process(target=join, args=(1, theirs))
@@ -185,13 +190,13 @@ def on_two_ranks(take_part):
     assert other.exitcode == 0
 
 
-def pipeline_peers(transport):
+def pipeline_communicator(transport):
     address = transport.open()
     in_thread(transport.join_group, address, 1, 2)
     return Communicator(Shard(1, 2, 0), previous_stage=transport.join_group(address, 0, 2))
 
 
-def stop(process):
+def freeze(process):
     os.kill(process.pid, signal.SIGSTOP)
     os.waitpid(process.pid, os.WUNTRACED)
 
@@ -207,6 +212,8 @@ def warm_receiver(transport, address):
 
 
 class RecordedStreams(list):
+    """A `new_stream` factory that keeps the streams that it has made."""
+
     def __call__(self, device):
         self.append(HostStream(device))
         return self[-1]
@@ -217,7 +224,8 @@ class RecordedStreams(list):
 
 @scenario()
 def test_bytes_arrive_intact_and_in_order_over_several_channels_at_once():
-    # Equal sizes in a row would hide a swap from the size rule; the largest overflows the socket's buffer.
+    # Equal sizes in a row would hide a swap from the size rule. The largest size overflows the
+    # socket's buffer.
     sizes = [1, 4096, 4096, 4096, 3_000_001, 7] * 3
 
     def send_all(channel, index):
@@ -233,14 +241,11 @@ def test_bytes_arrive_intact_and_in_order_over_several_channels_at_once():
             channel.copy(partial(destination.copy_, staging), NEVER_S)
         return received
 
-    with sending_process(send_all, channel_count=4) as (_, addresses):
+    with sending_process(send_all, num_channels=4) as (_, addresses):
         transport = standin_transport()
-        for index, receiving in enumerate(
-            [in_thread(receive_all, address) for address in addresses]
-        ):
-            for position, (size, received) in enumerate(
-                zip(sizes, receiving.result(), strict=True)
-            ):
+        futures = [in_thread(receive_all, address) for address in addresses]
+        for index, future in enumerate(futures):
+            for position, (size, received) in enumerate(zip(sizes, future.result(), strict=True)):
                 assert torch.equal(received, message(size, seed=100 * index + position))
 
 
@@ -256,11 +261,11 @@ def test_unequal_sizes_fail_and_abort_both_ends():
 
 @scenario()
 def test_a_silent_peer_times_out_and_delays_no_other_channel():
-    with sending_process(warm_up, channel_count=2) as (peer, addresses):
+    with sending_process(warm_up, num_channels=2) as (peer, addresses):
         streams = RecordedStreams()
         transport = standin_transport(new_stream=streams)
         patient, impatient = (warm_receiver(transport, address) for address in addresses)
-        stop(peer)
+        freeze(peer)
         waiting = in_thread(patient.receive, blank(8), NEVER_S)
         streams.wait_for_posted_operation()
 
@@ -273,7 +278,7 @@ def test_a_silent_peer_times_out_and_delays_no_other_channel():
 
 @scenario()
 def test_a_killed_peer_fails_a_waiting_receive_and_a_later_connect():
-    with sending_process(warm_up, channel_count=2) as (peer, (address, unused_address)):
+    with sending_process(warm_up, num_channels=2) as (peer, (address, unused_address)):
         streams = RecordedStreams()
         transport = standin_transport(new_stream=streams)
         waiting = in_thread(warm_receiver(transport, address).receive, blank(8), NEVER_S)
@@ -450,22 +455,22 @@ def test_unavailable_reason_names_a_missing_cupy():
 
 @scenario()
 def test_two_ranks_sum_by_all_reduce():
-    def take_part(group, rank):
-        peers = Communicator(Shard(2, 1, rank), group, sums_in_order=False)
-        assert peers.sum(torch.arange(6.0) * (rank + 1)).tolist() == [0, 3, 6, 9, 12, 15]
+    def run_rank(group, rank):
+        communicator = Communicator(Shard(2, 1, rank), group, sums_in_order=False)
+        assert communicator.sum(torch.arange(6.0) * (rank + 1)).tolist() == [0, 3, 6, 9, 12, 15]
 
-    on_two_ranks(take_part)
+    on_two_ranks(run_rank)
 
 
 @scenario()
 def test_an_all_to_all_gives_each_rank_its_row_of_every_other():
-    def take_part(group, rank):
+    def run_rank(group, rank):
         sent = torch.tensor([[[0.0, 1], [2, 3]], [[4, 5], [6, 7]]])
         received = torch.zeros(2, 2)
         group.all_to_all(sent[rank], received)
         assert torch.equal(received, sent[:, rank])
 
-    on_two_ranks(take_part)
+    on_two_ranks(run_rank)
 
 
 @scenario()
@@ -473,7 +478,7 @@ def test_a_link_is_capped_and_a_group_is_not():
     transport = standin_transport()
     connect_pair(transport)
     assert standin_library().standin_last_max_ctas() == MAX_LINK_CTAS
-    pipeline_peers(transport)
+    pipeline_communicator(transport)
     assert standin_library().standin_last_max_ctas() == 64
     assert not [name for name in os.environ if "CTAS" in name or "NCHANNELS" in name]
 
@@ -481,10 +486,10 @@ def test_a_link_is_capped_and_a_group_is_not():
 @scenario()
 def test_no_transfer_is_launched_while_a_step_holds_the_launch_lock():
     transport = standin_transport()
-    peers = pipeline_peers(transport)
+    communicator = pipeline_communicator(transport)
     _, warm_receiver = warm_pair(transport)
     new_sender, new_receiver = connect_pair(transport)
-    with peers.launch_lock():
+    with communicator.launch_lock():
         transfers = warm_receiver.receive, new_sender.send, new_receiver.receive
         for attempt in [in_thread(transfer, blank(8), SOON_S) for transfer in transfers]:
             assert isinstance(attempt.exception(), TransportError)
@@ -501,7 +506,7 @@ def test_a_first_launch_keeps_other_launches_out_until_it_returns():
     may_send = multiprocessing.Event()
     with sending_process(send_when_told) as (_, [address]):
         transport = standin_transport(first_launch_pause_s=NEVER_S)
-        launch_lock = pipeline_peers(transport).launch_lock()
+        launch_lock = pipeline_communicator(transport).launch_lock()
         channel = transport.connect(address, RECEIVER_RANK)
         wait_until(lambda: not standin_library().standin_calls_awaiting_peer())
         receiving = in_thread(channel.receive, blank(1), NEVER_S)

@@ -1,4 +1,4 @@
-"""Between any two layouts, every byte of KV arrives exactly once, in its place, and nothing else is touched."""
+"""Between any two layouts, each byte of KV arrives once, in its slot, and no other is touched."""
 
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ UNTOUCHED = -1
 ORDERS = [CpuKernels(torch.float32, 1).slab_order, ReferenceKernels(torch.float32, CPU).slab_order]
 
 
-class Side:
+class WorkerKv:
     """A worker's ranks, with scattered blocks for `length` tokens."""
 
     def __init__(self, spec, shard, block_size, length, staging_bytes, order, rng):
@@ -32,52 +32,43 @@ class Side:
         self.shards = shard.with_peers()
         self.block_size = block_size
         self.order = order
-        self.format = kv_format_of(KvLayout(spec, torch.float32, block_size), shard)._replace(
-            staging_bytes=staging_bytes
-        )
-        needed = -(-length // block_size)
-        self.table = rng.sample(range(needed + 2), needed)
-        layouts = [
-            KvLayout(each.local_spec(spec), torch.float32, block_size) for each in self.shards
-        ]
-        self.pools = [KvTensors(layout, needed + 2, CPU) for layout in layouts]
+        kv_format = kv_format_of(KvLayout(spec, torch.float32, block_size), shard)
+        self.format = kv_format._replace(staging_bytes=staging_bytes)
+        num_blocks = -(-length // block_size)
+        self.table = rng.sample(range(num_blocks + 2), num_blocks)
+        self.pools = []
+        for rank_shard in self.shards:
+            layout = KvLayout(rank_shard.local_spec(spec), torch.float32, block_size)
+            self.pools.append(KvTensors(layout, num_blocks + 2, CPU))
         for pool in self.pools:
             for _, blocks in pool.layers:
                 blocks.fill_(UNTOUCHED)
 
     def expected(self, rank, tokens):
-        """The rank's pool, had only those tokens been written. No two numbers of the model's KV are equal."""
+        """Returns a rank's pool with only `tokens` written. Each element of KV has a unique ID."""
         spec = self.spec
         part = self.format.parts[rank]
         pool = self.pools[rank]
         shape = spec.num_layers, 2, spec.num_kv_heads, 1024, spec.head_size
-        names = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)[
-            part.first_layer : part.end_layer
-        ]
-        slabs = np.full((len(names), *pool.layers[0][1].flatten(3).shape), UNTOUCHED, np.float32)
-        places = self.order(self.block_size, spec.head_size)
+        model_ids = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+        ids = model_ids[part.first_layer : part.end_layer, :, part.first_head : part.end_head]
+        slabs = np.full((len(ids), *pool.layers[0][1].flatten(3).shape), UNTOUCHED, np.float32)
+        offsets = self.order(self.block_size, spec.head_size)
         for token in tokens:
             block = self.table[token // self.block_size]
             slot = token % self.block_size
             for kind in (0, 1):
-                slabs[:, block, kind][..., places[kind, slot]] = names[
-                    :, kind, part.first_head : part.end_head, token
-                ]
+                slabs[:, block, kind][..., offsets[kind, slot]] = ids[:, kind, :, token]
         return torch.from_numpy(slabs)
 
-    def copy(self, method, rank, route, grain, piece, staging):
+    def copy(self, method, rank, route, grain, kv_chunk, staging):
         part = route.part.within(self.format.parts[rank])
-        transfer = Transfer.of(RequestKey(0, 0), 0, piece, [self.table], self.block_size)
-        method(
-            KvSlice(self.pools[rank], part, grain, self.order),
-            0,
-            transfer.blocks,
-            transfer.tokens,
-            staging,
-        )
+        transfer = Transfer.of(RequestKey(0, 0), 0, kv_chunk, [self.table], self.block_size)
+        kv_slice = KvSlice(self.pools[rank], part, grain, self.order)
+        method(kv_slice, 0, transfer.blocks, transfer.tokens, staging)
 
 
-def sizes_for(spec):
+def valid_tensor_sizes(spec):
     def works(size):
         try:
             return require_divisible(spec, size, 1) is None
@@ -99,12 +90,14 @@ def test_every_byte_arrives_exactly_once(data, rng):
     length = data.draw(st.integers(1, 100))
     order = choose(*ORDERS)
     staging_bytes = choose(10_000, 1 << 20)
-    sender, receiver = (
-        Side(spec, shard, choose(3, 8, 16, 24, 32, 48), length, staging_bytes, order, rng)
-        for shard in (
-            Shard(choose(*sizes_for(spec)), min(choose(1, 2, 3), spec.num_layers)) for _ in range(2)
-        )
-    )
+
+    def choose_worker():
+        shard = Shard(choose(*valid_tensor_sizes(spec)), min(choose(1, 2, 3), spec.num_layers))
+        block_size = choose(3, 8, 16, 24, 32, 48)
+        return WorkerKv(spec, shard, block_size, length, staging_bytes, order, rng)
+
+    sender = choose_worker()
+    receiver = choose_worker()
     planner = TransferPlanner(sender.format, receiver.format)
     start = choose(*range(0, length, receiver.block_size))
     end = planner.round_up(length)
@@ -113,22 +106,23 @@ def test_every_byte_arrives_exactly_once(data, rng):
             blocks.flatten(3).copy_(values)
 
     arrived = [0] * len(receiver.pools)
-    for piece in planner.pieces(start, end):
-        assert planner.is_sound(piece)
-        assert not planner.is_sound(piece._replace(num_bytes=piece.num_bytes + 1))
-        assert piece.num_bytes == sum(planner.bytes_on(route, piece) for route in planner.routes)
+    for kv_chunk in planner.pieces(start, end):
+        assert planner.is_sound(kv_chunk)
+        assert not planner.is_sound(kv_chunk._replace(num_bytes=kv_chunk.num_bytes + 1))
+        assert kv_chunk.num_bytes == sum(
+            planner.bytes_on(route, kv_chunk) for route in planner.routes
+        )
         for route in planner.routes:
-            staging = torch.empty(planner.staging_bytes(route), dtype=torch.uint8)[
-                : planner.bytes_on(route, piece)
-            ]
-            sender.copy(KvSlice.gather, route.sender, route, planner.grain, piece, staging)
-            receiver.copy(KvSlice.scatter, route.receiver, route, planner.grain, piece, staging)
+            buffer = torch.empty(planner.staging_bytes(route), dtype=torch.uint8)
+            staging = buffer[: planner.bytes_on(route, kv_chunk)]
+            sender.copy(KvSlice.gather, route.sender, route, planner.grain, kv_chunk, staging)
+            receiver.copy(KvSlice.scatter, route.receiver, route, planner.grain, kv_chunk, staging)
             arrived[route.receiver] += len(staging)
 
     for rank, pool in enumerate(receiver.pools):
         expected = receiver.expected(rank, range(start, end))
         assert torch.equal(torch.stack([blocks.flatten(3) for _, blocks in pool.layers]), expected)
-        assert arrived[rank] == 4 * (expected != UNTOUCHED).sum()  # so none came twice
+        assert arrived[rank] == 4 * (expected != UNTOUCHED).sum()  # No byte came twice.
 
 
 def test_ranks_that_have_the_same_heads_share_the_sending():

@@ -1,4 +1,4 @@
-"""A route with two staging buffers, as on a GPU, over gloo."""
+"""RouteEndpoint with two staging buffers, as on a GPU, but over gloo."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -17,18 +17,15 @@ from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK, TransportError
 BLOCK_BYTES = 8
 NUM_BLOCKS = 6
 TIMEOUT_S = 5
-GRACE_S = 0.05  # for something that must not happen
+GRACE_S = 0.05  # how long to wait for something that must not happen
 
 
-class Blocks:
-    """A pool in which each piece is one block. The copy of a block can be held up, or made to fail."""
+class FakeBlockStore:
+    """A BlockStore in which a KV chunk is one block. A block's copy can be held up or fail."""
 
     def __init__(self, values):
-        self.data = (
-            torch.tensor(values, dtype=torch.uint8)
-            .repeat_interleave(BLOCK_BYTES)
-            .view(NUM_BLOCKS, -1)
-        )
+        data = torch.tensor(values, dtype=torch.uint8).repeat_interleave(BLOCK_BYTES)
+        self.data = data.view(NUM_BLOCKS, -1)
         self.began = [threading.Event() for _ in values]
         self.resume = threading.Event()
         self.held = None
@@ -56,20 +53,28 @@ class Blocks:
             raise TransportError("the copy failed")
 
 
-class End:
-    def __init__(self, transport, address, side, values):
-        self.blocks = Blocks(values)
+class EndpointWithBlocks:
+    """A RouteEndpoint with its blocks, each of which is filled with one of `values`."""
+
+    def __init__(self, transport, address, channel_rank, values):
+        self.blocks = FakeBlockStore(values)
         route = Route(0, 0, KvPart(0, 1, 0, 1))
         self.endpoint = RouteEndpoint(
-            transport, address, route, side, self.blocks, BLOCK_BYTES, TIMEOUT_S
+            transport,
+            address,
+            route,
+            channel_rank,
+            store=self.blocks,
+            staging_bytes=BLOCK_BYTES,
+            timeout_s=TIMEOUT_S,
         )
 
-    def post(self, *blocks):
-        piece = KvChunk(0, 0, 1, BLOCK_BYTES)
+    def enqueue(self, *blocks):
+        kv_chunk = KvChunk(0, 0, 1, BLOCK_BYTES)
         transfers = [
-            Transfer(RequestKey(0, 0), block, piece, [block], range(1)) for block in blocks
+            Transfer(RequestKey(0, 0), block, kv_chunk, [block], range(1)) for block in blocks
         ]
-        return [self.endpoint.post(transfer, BLOCK_BYTES) for transfer in transfers]
+        return [self.endpoint.enqueue(transfer, BLOCK_BYTES) for transfer in transfers]
 
 
 @pytest.fixture
@@ -78,8 +83,10 @@ def ends():
     transport.num_staging_buffers = NcclTransport.num_staging_buffers
     address = transport.open()
     with ThreadPoolExecutor(1) as thread:
-        joining = thread.submit(End, transport, address, RECEIVER_RANK, [0] * NUM_BLOCKS)
-        sender = End(transport, address, SENDER_RANK, range(1, NUM_BLOCKS + 1))
+        joining = thread.submit(
+            EndpointWithBlocks, transport, address, RECEIVER_RANK, [0] * NUM_BLOCKS
+        )
+        sender = EndpointWithBlocks(transport, address, SENDER_RANK, range(1, NUM_BLOCKS + 1))
     receiver = joining.result()
     yield sender, receiver
     for end in (sender, receiver):
@@ -92,28 +99,28 @@ def finish(*futures):
         future.result(TIMEOUT_S)
 
 
-def test_the_next_piece_is_gathered_while_one_is_being_sent(ends):
+def test_the_next_chunk_is_gathered_while_one_is_being_sent(ends):
     sender, receiver = ends
-    sent = sender.post(0, 1, 2)  # no send can end, since no receive is posted
+    sent = sender.enqueue(0, 1, 2)  # No send can end, since no receive is posted.
     assert sender.blocks.began[1].wait(TIMEOUT_S)
-    assert not sender.blocks.began[2].wait(GRACE_S)  # it has no buffer yet
-    finish(*receiver.post(0, 1, 2), *sent)
+    assert not sender.blocks.began[2].wait(GRACE_S)  # That chunk has no buffer yet.
+    finish(*receiver.enqueue(0, 1, 2), *sent)
     assert receiver.blocks.values() == [1, 2, 3, 0, 0, 0]
 
 
-def test_the_next_piece_is_received_while_one_is_being_scattered(ends):
+def test_the_next_chunk_is_received_while_one_is_being_scattered(ends):
     sender, receiver = ends
     receiver.blocks.held = 0
-    received = receiver.post(0, 1)
-    finish(*sender.post(0))
+    received = receiver.enqueue(0, 1)
+    finish(*sender.enqueue(0))
     assert receiver.blocks.began[0].wait(TIMEOUT_S)
-    finish(*sender.post(1))
+    finish(*sender.enqueue(1))
     receiver.blocks.resume.set()
     finish(*received)
     assert receiver.blocks.values() == [1, 2, 0, 0, 0, 0]
 
 
-def test_a_piece_that_is_ready_first_does_not_overtake(ends, monkeypatch):
+def test_a_chunk_that_is_ready_first_does_not_overtake(ends, monkeypatch):
     sender, receiver = ends
     send = GlooChannel.send
     is_sending = threading.Event()
@@ -126,37 +133,37 @@ def test_a_piece_that_is_ready_first_does_not_overtake(ends, monkeypatch):
         send(channel, data, timeout_s)
 
     monkeypatch.setattr(GlooChannel, "send", slow_first_send)
-    moved = receiver.post(*range(NUM_BLOCKS)) + sender.post(*range(NUM_BLOCKS))
+    futures = receiver.enqueue(*range(NUM_BLOCKS)) + sender.enqueue(*range(NUM_BLOCKS))
     assert is_sending.wait(TIMEOUT_S)
-    assert not wait(moved, GRACE_S).done
+    assert not wait(futures, GRACE_S).done
     may_send.set()
-    finish(*moved)
+    finish(*futures)
     assert receiver.blocks.values() == [1, 2, 3, 4, 5, 6]
 
 
-def test_a_piece_is_not_sent_in_place_of_one_whose_gather_failed(ends):
+def test_a_chunk_is_not_sent_in_place_of_one_whose_gather_failed(ends):
     sender, receiver = ends
     sender.blocks.failing = 0
-    received = receiver.post(0)
-    for sent in sender.post(0, 1, 2):
+    received = receiver.enqueue(0)
+    for sent in sender.enqueue(0, 1, 2):
         assert isinstance(sent.exception(TIMEOUT_S), TransportError)
     wait(received, GRACE_S)
     assert receiver.blocks.values() == [0] * NUM_BLOCKS
 
 
-def test_a_dropped_piece_arrives_and_writes_nothing(ends):
+def test_a_dropped_chunk_arrives_and_writes_nothing(ends):
     sender, receiver = ends
-    received = receiver.post(0, 1, 2)
+    received = receiver.enqueue(0, 1, 2)
     receiver.endpoint.drop(1)
-    finish(*sender.post(0, 1, 2), *received)
+    finish(*sender.enqueue(0, 1, 2), *received)
     assert receiver.blocks.values() == [1, 0, 3, 0, 0, 0]
 
 
 def test_closing_waits_for_a_scatter_and_ends_every_thread(ends):
     sender, receiver = ends
     receiver.blocks.held = 0
-    receiver.post(0)
-    finish(*sender.post(0))
+    receiver.enqueue(0)
+    finish(*sender.enqueue(0))
     assert receiver.blocks.began[0].wait(TIMEOUT_S)
     with ThreadPoolExecutor(1) as thread:
         closing = thread.submit(receiver.endpoint.close)
