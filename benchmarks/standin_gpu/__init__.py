@@ -2,12 +2,18 @@
 
     python -m benchmarks.standin_gpu [--no-data] COMMAND...
 
-In the command, and in every Python process under it, `cuda` tensors are host memory and NCCL is a small library that
-moves it through sockets. The stand-in raises where a card would fail or stall: see `device.py`. It has two modes:
+In the command, and in every Python process under it, `cuda` tensors are host memory, and NCCL is a
+small library that moves that memory through sockets. The stand-in raises where a GPU would fail or
+stall. Read device.py first, which lists those cases, and then install.py, which patches torch.
 
-- By default the kernels run in Triton's interpreter, so answers are real. Only tiny models are quick enough.
-- With `--no-data` they are compiled for an H100, and Triton's real launcher hands them to a stub driver, which checks
-  each launch and computes nothing. A model can have any size, and every number read from the device is 0.
+There are two modes:
 
-It says nothing about a card's speed, or about races between streams: all work is done as it is issued.
+- By default the kernels run in Triton's interpreter, so outputs are real. Only tiny models are
+  quick enough.
+- With `--no-data` they are compiled for an H100, and Triton's real launcher hands them to a stub
+  driver, which checks each launch and computes nothing. A model can have any size, and every number
+  read from the device is 0.
+
+The stand-in says nothing about a GPU's speed, or about races between streams, because all work is
+done as it is issued.
 """

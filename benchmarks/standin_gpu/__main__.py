@@ -11,14 +11,12 @@ def main() -> None:
     parser.add_argument(
         "--no-data", action="store_true", help="compile and launch kernels, but compute nothing"
     )
-    parser.add_argument("--gpus", type=int, default=1, help="how many Ray is told of")
+    parser.add_argument("--gpus", type=int, default=1, help="how many GPUs Ray is told of")
     parser.add_argument("command")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
-    environment = os.environ | standin_environment(
-        has_data=not options.no_data, num_gpus=options.gpus
-    )
-    os.execvpe(options.command, [options.command, *options.arguments], environment)
+    variables = standin_environment(has_data=not options.no_data, num_gpus=options.gpus)
+    os.execvpe(options.command, [options.command, *options.arguments], os.environ | variables)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The environment variables that put a new process on the stand-in GPU, and the C libraries that they name."""
+"""Builds the stand-in GPU's C libraries, and the environment that puts a new process on it."""
 
 import hashlib
 import json
@@ -12,17 +12,21 @@ import torch
 
 NUM_GPUS_VARIABLE = "STANDIN_GPUS"
 NCCL_VIOLATIONS_VARIABLE = "NCCL_STANDIN_VIOLATIONS"
-NCCL_VERSION = 29999  # no release has it, so it tells the stand-in from the real library
-# A CUDA build of torch needs the real library, so there the stand-in is loaded beside it and overrides its functions.
+NCCL_VERSION = 29999  # No release has this number, so it tells the stand-in from the real library.
+# A CUDA build of torch needs the real library, so there the stand-in is loaded beside it and
+# overrides its functions.
 NCCL_LIBRARY = "libnccl_standin.so" if torch.distributed.is_nccl_available() else "libnccl.so.2"
 
 _FOLDER = Path(__file__).parent
 
 
 def standin_environment(has_data: bool, num_gpus: int = 1) -> dict[str, str]:
-    """The variables that put a new process on the stand-in. Needs Linux, Triton and a C compiler."""
+    """Returns the variables that put a new process on the stand-in GPU.
+
+    It needs Linux, Triton and a C compiler. `has_data=False` is the mode of `--no-data`.
+    """
     cuda_headers = distribution("triton").locate_file("triton/backends/nvidia/include")
-    driver = _build(_FOLDER / "libcuda.c", "libcuda.so.1", f"-I{cuda_headers}")
+    driver = _build_library(_FOLDER / "libcuda.c", "libcuda.so.1", f"-I{cuda_headers}")
     python_path = [str(_FOLDER / "site"), str(_FOLDER.parents[1]), os.environ.get("PYTHONPATH")]
     return {
         **nccl_environment(violations=Path("/dev/stderr")),
@@ -35,26 +39,29 @@ def standin_environment(has_data: bool, num_gpus: int = 1) -> dict[str, str]:
 
 
 def nccl_environment(violations: Path) -> dict[str, str]:
-    """For the stand-in libnccl alone, which appends each broken rule to that file."""
-    library = _build(
+    """Returns the variables that load only the stand-in libnccl, with no stand-in for CUDA.
+
+    The library appends each rule that is broken to the file `violations`.
+    """
+    library = _build_library(
         _FOLDER / "libnccl.c", NCCL_LIBRARY, "-pthread", f"-DSTANDIN_VERSION={NCCL_VERSION}"
     )
     # Preloading wins over any other libnccl that cupy would find.
     return {"LD_PRELOAD": str(library), NCCL_VIOLATIONS_VARIABLE: str(violations)}
 
 
-def _build(source: Path, name: str, *flags: str) -> Path:
+def _build_library(source: Path, name: str, *flags: str) -> Path:
     """Compiles a shared library, once for each version of its source."""
     digest = hashlib.sha256(source.read_bytes()).hexdigest()[:16]
     library = Path.home() / ".cache/baton/standin" / digest / name
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
-        # another process may be building it too
+        # Another process may be building it too, so it is moved into place only when complete.
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            built = Path(folder) / name
+            output = Path(folder) / name
             subprocess.run(
-                ["cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", *flags, "-o", built, source],
+                ["cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", *flags, "-o", output, source],
                 check=True,
             )
-            built.rename(library)
+            output.rename(library)
     return library

@@ -1,4 +1,7 @@
-"""Puts the stand-in behind `torch.cuda`, Triton and cupy, for the whole process."""
+"""Patches `torch.cuda`, Triton and cupy to use the stand-in GPU, for the whole process.
+
+site/sitecustomize.py calls `install` as Python starts.
+"""
 
 import os
 import threading
@@ -20,12 +23,12 @@ from benchmarks.standin_gpu.memory import (
 )
 from benchmarks.standin_gpu.tensors import DeviceArguments, DeviceOperators
 
-_NAME = "Stand-in GPU"
-_COLLECTIVES = ["allGather", "allReduce", "broadcast", "send", "recv"]
+_DEVICE_NAME = "Stand-in GPU"
+_COMMUNICATOR_METHODS = ["allGather", "allReduce", "broadcast", "send", "recv"]
 
 
 def install() -> None:
-    _replace_torch_cuda()
+    _patch_torch_cuda()
     _enter_modes_on_every_thread()
     if HAS_DATA:
         kernels.use_interpreter()
@@ -33,14 +36,14 @@ def install() -> None:
         kernels.use_stub_driver()
         _let_self_checks_pass()
     with suppress(ImportError):
-        _replace_cupy_runtime()
+        _patch_cupy()
 
 
-def _replace_torch_cuda() -> None:
+def _patch_torch_cuda() -> None:
     def properties(index: object = None) -> SimpleNamespace:
         uuid = f"standin-{os.environ.get('CUDA_VISIBLE_DEVICES', '0')}"
         return SimpleNamespace(
-            name=_NAME,
+            name=_DEVICE_NAME,
             uuid=uuid,
             major=9,
             minor=0,
@@ -49,8 +52,11 @@ def _replace_torch_cuda() -> None:
         )
 
     def empty_cache() -> None:
-        device.note_wait("empty_cache")
+        device.wait_for_device("empty_cache")
         DeviceAllocation.reserved_bytes = DeviceAllocation.total_bytes
+
+    def mem_get_info(index: object = None) -> tuple[int, int]:
+        return TOTAL_BYTES - DeviceAllocation.reserved_bytes, TOTAL_BYTES
 
     def register(address: int, size: int, flags: int) -> int:
         registered_addresses.add(address)
@@ -65,30 +71,27 @@ def _replace_torch_cuda() -> None:
         current_device=lambda: 0,
         set_device=device.set_device,
         device=lambda index: nullcontext(),
-        get_device_name=lambda index=None: _NAME,
+        get_device_name=lambda index=None: _DEVICE_NAME,
         get_device_capability=lambda index=None: (9, 0),
         get_device_properties=properties,
-        mem_get_info=lambda index=None: (
-            TOTAL_BYTES - DeviceAllocation.reserved_bytes,
-            TOTAL_BYTES,
-        ),
+        mem_get_info=mem_get_info,
         memory_allocated=lambda index=None: DeviceAllocation.total_bytes,
         memory_reserved=lambda index=None: DeviceAllocation.reserved_bytes,
         empty_cache=empty_cache,
-        synchronize=lambda index=None: device.note_wait("synchronize"),
+        synchronize=lambda index=None: device.wait_for_device("synchronize"),
         set_sync_debug_mode=device.set_sync_debug_mode,
-        Stream=device.Stream,
-        ExternalStream=lambda handle, index=None: device.Stream(handle=handle),
+        Stream=device.StandinStream,
+        ExternalStream=lambda handle, index=None: device.StandinStream(handle=handle),
         current_stream=device.current_stream,
         stream=device.use_stream,
-        Event=device.Event,
-        CUDAGraph=device.CUDAGraph,
+        Event=device.StandinEvent,
+        CUDAGraph=device.StandinGraph,
         graph_pool_handle=device.GraphPool,
         is_current_stream_capturing=lambda: device.current_stream().capturing is not None,
         cudart=lambda: runtime,
         _sleep=lambda cycles: None,
     )
-    # Triton's
+    # Triton gets the current stream through this private function.
     vars(torch._C).update(
         _cuda_getCurrentRawStream=lambda index: device.current_stream().cuda_stream
     )
@@ -97,15 +100,17 @@ def _replace_torch_cuda() -> None:
 
 
 class _HostGenerator(torch.Generator):
+    """Replaces `torch.Generator`, so that one for "cuda" is really the CPU's."""
+
     def __new__(cls, device: object = None) -> "_HostGenerator":
         return super().__new__(cls)
 
     def __init__(self, device: object = None) -> None:
-        """Ignores the device, since random numbers are really drawn on the host."""
+        """Ignores the device, since random numbers are really generated on the host."""
 
 
 def _enter_modes_on_every_thread() -> None:
-    """Turns the stand-in on in this thread and all later ones. torch keeps its modes for each thread."""
+    """Enters the stand-in's torch modes on this thread and all later ones: modes are per thread."""
 
     def run_in_modes(thread: threading.Thread) -> None:
         with DeviceArguments(), DeviceOperators():
@@ -119,7 +124,10 @@ def _enter_modes_on_every_thread() -> None:
 
 
 def _let_self_checks_pass() -> None:
-    """Ignores the start-up checks' verdicts, which need data. They still run, so that their launches are checked."""
+    """Ignores failures of the engine's start-up checks, which cannot pass without data.
+
+    The checks still run, so that their launches are checked.
+    """
     from baton.errors import ConfigError
     from model_engine.runner import cuda_self_check
 
@@ -132,15 +140,19 @@ def _let_self_checks_pass() -> None:
             setattr(cuda_self_check, name, partial(run_leniently, check))
 
 
-def _replace_cupy_runtime() -> None:
-    """cupy's NCCL binding stays, but its calls join the current stream, so that a graph can capture them."""
+def _patch_cupy() -> None:
+    """Patches cupy's CUDA runtime calls, and routes its NCCL calls through the current stream.
+
+    The NCCL binding is still the real one. Going through the stream lets a graph capture its calls.
+    """
     from cupy.cuda import nccl, runtime
 
     def on_current_stream(call: Callable[..., None]) -> Callable[..., None]:
         return lambda *args: device.current_stream().run(partial(call, *args))
 
     methods = {
-        name: on_current_stream(getattr(nccl.NcclCommunicator, name)) for name in _COLLECTIVES
+        name: on_current_stream(getattr(nccl.NcclCommunicator, name))
+        for name in _COMMUNICATOR_METHODS
     }
     nccl.NcclCommunicator = type("NcclCommunicator", (nccl.NcclCommunicator,), methods)
     nccl.groupStart = on_current_stream(nccl.groupStart)

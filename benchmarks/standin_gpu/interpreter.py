@@ -1,4 +1,4 @@
-"""Patches Triton's interpreter, so that it rounds as a GPU does and takes less than half the time."""
+"""Patches Triton's interpreter to round as a GPU does and to take less than half the time."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-# The interpreter holds these as integers.
+# The interpreter holds these floats as integers. Each has its torch type and that of its bits.
 _NARROW_FLOATS = {
     "bf16": (torch.bfloat16, torch.uint16),
     "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
@@ -26,14 +26,17 @@ def patch_interpreter() -> None:
     interpreter._patch_lang = partial(_patch_language_once, interpreter._patch_lang, set())
     interpreter._get_np_dtype = partial(_cached_numpy_dtype, interpreter._get_np_dtype, {})
     InterpreterBuilder.create_dot = _dot
-    InterpreterBuilder.cast_impl = _casting_by_torch(InterpreterBuilder.cast_impl)
-    InterpreterBuilder.create_fp_to_fp = _casting_by_torch(InterpreterBuilder.create_fp_to_fp)
+    InterpreterBuilder.cast_impl = _cast_with_torch(InterpreterBuilder.cast_impl)
+    InterpreterBuilder.create_fp_to_fp = _cast_with_torch(InterpreterBuilder.create_fp_to_fp)
 
 
 def _patch_language_once(
     patch: Callable[[Any], object], patched_modules: set[str], function: Any
 ) -> object:
-    """The interpreter would patch `triton.language` at every call, and undo that after every launch."""
+    """Patches `triton.language` once for each module of kernels, and never restores it.
+
+    The interpreter would patch it at every call, and undo that after every launch.
+    """
     if function.__module__ not in patched_modules:
         patched_modules.add(function.__module__)
         patch(function)
@@ -41,33 +44,40 @@ def _patch_language_once(
 
 
 def _cached_numpy_dtype(
-    numpy_dtype_of: Callable[[Any], Any], known: dict[str, Any], dtype: Any
+    get_numpy_dtype: Callable[[Any], Any], cache: dict[str, Any], dtype: Any
 ) -> Any:
-    """The interpreter would build its table of dtypes for every operation."""
+    """Looks a NumPy dtype up once. The interpreter would build its table for every operation."""
     name = dtype.scalar.name
-    if name not in known:
-        known[name] = numpy_dtype_of(dtype)
-    return known[name]
+    if name not in cache:
+        cache[name] = get_numpy_dtype(dtype)
+    return cache[name]
 
 
 def _dot(builder: Any, left: Any, right: Any, sums: Any, *precision: Any) -> Any:
-    """The interpreter's own multiplies bfloat16 as integers, in a BLAS whose order of sums differs from row to row."""
-    operands = (builder.cast_impl(each, tl.float32).data for each in (left, right))
+    """Computes `tl.dot` in float32, with the same order of sums in every row.
+
+    The interpreter's own version multiplies bfloat16 as integers, and uses a BLAS whose order of
+    sums differs from row to row.
+    """
+    operands = (builder.cast_impl(operand, tl.float32).data for operand in (left, right))
     return TensorHandle(sums.data + np.einsum("mk,kn->mn", *operands), tl.float32)
 
 
-def _casting_by_torch(own_cast: Callable[..., Any]) -> Callable[..., Any]:
-    """The interpreter's own cast truncates to bfloat16, and drops the carry when it rounds to FP8."""
+def _cast_with_torch(original_cast: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps one of the interpreter's casts, so that torch does those to and from narrow floats.
+
+    The interpreter's own cast truncates to bfloat16, and drops the carry when it rounds to FP8.
+    """
 
     def cast(builder: Any, source: Any, target: Any, *rounding: Any) -> Any:
         if source.dtype.scalar == tl.float32 and target.scalar.name in _NARROW_FLOATS:
-            floats, bits = _NARROW_FLOATS[target.scalar.name]
-            return TensorHandle(
-                torch.tensor(source.data).to(floats).view(bits).numpy(), target.scalar
-            )
+            float_type, bits_type = _NARROW_FLOATS[target.scalar.name]
+            bits = torch.tensor(source.data).to(float_type).view(bits_type)
+            return TensorHandle(bits.numpy(), target.scalar)
         if target.scalar == tl.float32 and source.dtype.scalar.name in _NARROW_FLOATS:
-            floats, _ = _NARROW_FLOATS[source.dtype.scalar.name]
-            return TensorHandle(torch.tensor(source.data).view(floats).float().numpy(), tl.float32)
-        return own_cast(builder, source, target, *rounding)
+            float_type, _ = _NARROW_FLOATS[source.dtype.scalar.name]
+            floats = torch.tensor(source.data).view(float_type).float()
+            return TensorHandle(floats.numpy(), tl.float32)
+        return original_cast(builder, source, target, *rounding)
 
     return cast

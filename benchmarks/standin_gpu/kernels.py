@@ -1,4 +1,4 @@
-"""Launches Triton's kernels on the stand-in: in the interpreter, or compiled and into the stub driver."""
+"""Launches Triton kernels on the stand-in GPU: interpreted, or compiled for the stub driver."""
 
 import ctypes
 import os
@@ -15,10 +15,11 @@ from benchmarks.standin_gpu.device import StandinError
 from benchmarks.standin_gpu.interpreter import patch_interpreter
 from benchmarks.standin_gpu.memory import Memory, as_host_memory, memory_of
 
-_interpreter_lock = threading.Lock()  # it keeps a program's index in a global
+_interpreter_lock = threading.Lock()  # The interpreter keeps a program's index in a global.
 
 
 def use_interpreter() -> None:
+    """Checks each launch of an interpreted kernel, and runs it on the current stand-in stream."""
     interpret = interpreter.InterpretedFunction.run
 
     def run(kernel: Any, *args: Any, **options: Any) -> None:
@@ -28,7 +29,7 @@ def use_interpreter() -> None:
 
         with as_host_memory():
             _require_device_memory(kernel, [*args, *options.values()])
-            device.note_launch(kernel.__name__)
+            device.check_launch(kernel.__name__)
             device.current_stream().run(work)
 
     interpreter.InterpretedFunction.run = run
@@ -36,7 +37,8 @@ def use_interpreter() -> None:
 
 
 def use_stub_driver() -> None:
-    # so that it is found by its name
+    """Checks each launch of a compiled kernel, which goes to libcuda.c and computes nothing."""
+    # Once the library is loaded from its path, Triton's launcher finds it by its name alone.
     ctypes.CDLL(str(Path(os.environ["TRITON_LIBCUDA_PATH"], "libcuda.so.1")))
     launch = triton.JITFunction.run
 
@@ -45,7 +47,7 @@ def use_stub_driver() -> None:
             compiled = launch(kernel, *args, warmup=warmup, **options)
             if not warmup:
                 _require_device_memory(kernel, [*args, *options.values()])
-                device.note_launch((compiled.name, compiled.hash))
+                device.check_launch((compiled.name, compiled.hash))
         return compiled
 
     triton.JITFunction.run = run
@@ -53,7 +55,7 @@ def use_stub_driver() -> None:
 
 def _require_device_memory(kernel: Any, arguments: list[Any]) -> None:
     for argument in arguments:
-        # of a descriptor
+        # A tensor descriptor has its tensor in `base`.
         tensor = argument if isinstance(argument, Tensor) else getattr(argument, "base", None)
         if isinstance(tensor, Tensor) and memory_of(tensor) is not Memory.DEVICE:
             raise StandinError(f"{kernel.__name__} is given a tensor that is on the host")

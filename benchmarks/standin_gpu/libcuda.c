@@ -1,7 +1,8 @@
 /* A libcuda.so.1 with the calls that Triton's launcher makes. It computes nothing.
  *
- * It refuses what an H100's driver would: a grid, block or shared-memory size past the card's limits, and a tensor
- * map that breaks the rules of cuTensorMapEncodeTiled. The reason comes back as the error's text.
+ * It refuses what an H100's driver would: a grid, block or shared-memory size past the GPU's
+ * limits, and a tensor map that breaks the rules of cuTensorMapEncodeTiled. The reason comes back
+ * as the error's text. environment.py builds it, and kernels.py loads it under --no-data.
  */
 #include <cuda.h>
 #include <stdint.h>
@@ -9,10 +10,12 @@
 
 enum { MAX_THREADS = 1024, MAX_GRID_YZ = 65535, DEFAULT_SHARED = 48 * 1024, MAX_SHARED = 227 * 1024 };
 
+/* A loaded kernel. It has only the most shared memory that a launch may ask for. */
 struct CUfunc_st {
     unsigned allowed_shared;
 };
 
+/* The reason for this thread's latest failure, which cuGetErrorString gives. */
 static _Thread_local const char *reason = "unknown error";
 
 #define REQUIRE(condition, otherwise) \
@@ -69,7 +72,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     return CUDA_SUCCESS;
 }
 
-/* Whether an argument is device memory is checked in kernels.py, which knows. */
+/* Accepts any pointer. Only Python knows which tensors are device memory, so kernels.py checks. */
 CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr pointer) {
     *(CUdeviceptr *)value = pointer;
     return CUDA_SUCCESS;

@@ -1,7 +1,8 @@
 /* A libnccl.so.2 that moves host memory between two ranks over a Unix socket.
  *
- * It keeps NCCL's rules for point-to-point operations. Misuse that NCCL leaves undefined is appended to the file
- * named by NCCL_STANDIN_VIOLATIONS. The standin_* functions take the place of CUDA.
+ * It keeps NCCL's rules for point-to-point operations. Misuse that NCCL leaves undefined is
+ * appended to the file named by NCCL_STANDIN_VIOLATIONS. The standin_* functions at the end take
+ * the place of CUDA, or let tests look inside. environment.py builds and preloads the library.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -21,6 +22,7 @@
 enum { SUCCESS = 0, SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4, INVALID_USAGE = 5, REMOTE_ERROR = 6 };
 enum { UINT8 = 1, FLOAT32 = 7, SUM = 0, MAX_CHANNELS = 64 };
 
+/* An ncclUniqueId, which here names a socket that rank 0 listens on. */
 typedef union {
     char bytes[128];
     struct {
@@ -40,11 +42,13 @@ typedef struct {
     const char *netName;
 } Config;
 
+/* A CUDA stream: a count of its unfinished operations, and the communicator that first used it. */
 typedef struct {
     atomic_int unfinished;
     _Atomic(void *) first_user;
 } Stream;
 
+/* A send or receive in a communicator's queue. */
 typedef struct Operation {
     bool is_send;
     void *data;
@@ -53,7 +57,7 @@ typedef struct Operation {
     struct Operation *next;
 } Operation;
 
-/* Never freed, so that use after an abort can be reported. */
+/* An ncclComm. It is never freed, so that use after an abort can be reported. */
 typedef struct {
     int rank, socket;
     bool is_warm;
@@ -65,7 +69,8 @@ typedef struct {
     Operation *queue;
 } Communicator;
 
-/* The sends and receives between ncclGroupStart and ncclGroupEnd, by peer. Only an all-to-all is supported. */
+/* The sends and receives between ncclGroupStart and ncclGroupEnd, by peer. Only an all-to-all is
+ * supported. */
 static _Thread_local struct {
     bool is_open;
     Communicator *comm;
@@ -77,6 +82,7 @@ static atomic_long launcher_thread;
 static atomic_int live_communicators, calls_awaiting_peer, launches, last_max_ctas;
 static atomic_bool aborts_stick;
 
+/* Appends a broken rule to the violations file, and returns the error code for it. */
 static int violation(const char *rule) {
     int file = open(getenv("NCCL_STANDIN_VIOLATIONS"), O_WRONLY | O_APPEND | O_CLOEXEC);
     if (file < 0) abort();
@@ -85,6 +91,7 @@ static int violation(const char *rule) {
     return INVALID_USAGE;
 }
 
+/* Begins a call on a communicator, and reports any misuse. Returns false after an abort. */
 static bool enter(Communicator *comm) {
     if (!comm || comm->is_aborted) {
         violation("use after abort");
@@ -110,11 +117,12 @@ static bool move_bytes(int socket, bool is_send, void *data, size_t size) {
     return true;
 }
 
-/* Returns once the peer has made the same call. */
+/* Swaps a number with the peer, and so returns only once the peer has made the same call. */
 static bool exchange(int socket, size_t ours, size_t *theirs) {
     return move_bytes(socket, true, &ours, sizeof ours) && move_bytes(socket, false, theirs, sizeof *theirs);
 }
 
+/* Blocks until the peer arrives, as NCCL's init and first send or receive do. */
 static int meet_peer(Communicator *comm) {
     size_t peer_rank;
     calls_awaiting_peer++;
@@ -123,6 +131,7 @@ static int meet_peer(Communicator *comm) {
     return met ? SUCCESS : REMOTE_ERROR;
 }
 
+/* Moves the bytes of one send or receive, if both ends agree on their size. */
 static int perform(Communicator *comm, Operation *operation) {
     size_t peer_size;
     if (!exchange(comm->socket, operation->size, &peer_size)) return REMOTE_ERROR;
@@ -137,7 +146,8 @@ static void retire_oldest(Communicator *comm) {
     free(operation);
 }
 
-/* Like a kernel whose peer has failed, a failed operation occupies its stream until the abort. */
+/* Runs a communicator's queued operations in order, on a thread that plays the GPU. Like a kernel
+ * whose peer has failed, a failed operation occupies its stream until the abort. */
 static void *run_operations(void *argument) {
     Communicator *comm = argument;
     pthread_mutex_lock(&comm->lock);
@@ -168,6 +178,7 @@ static void enqueue(Communicator *comm, Operation operation) {
     pthread_mutex_unlock(&comm->lock);
 }
 
+/* Reports a launch from any thread but the first that was checked here. */
 static void check_launcher_thread(void) {
     long caller = syscall(SYS_gettid), launcher = 0;
     if (!atomic_compare_exchange_strong(&launcher_thread, &launcher, caller) && launcher != caller)
@@ -181,6 +192,7 @@ static int add_to_group(Communicator *comm, Operation operation, int type, int p
     return SUCCESS;
 }
 
+/* Queues a send or receive. A communicator's first one blocks until the peer makes its own. */
 static int launch(Communicator *comm, Operation operation, int type, int peer) {
     if (group.is_open) return add_to_group(comm, operation, type, peer);
     if (!enter(comm)) return INVALID_ARGUMENT;
@@ -204,7 +216,8 @@ int ncclRecv(void *data, size_t count, int type, int peer, Communicator *comm, S
     return launch(comm, (Operation){.is_send = false, .data = data, .size = count, .stream = stream}, type, peer);
 }
 
-/* Collectives end before they return, since no stream orders the host's own work after them. */
+/* Does an all-gather. Collectives end before they return, since no stream orders the host's own
+ * work after them. */
 static int gather(Communicator *comm, const void *part, char *parts, size_t size) {
     size_t peer_size;
     if (!enter(comm)) return INVALID_ARGUMENT;
@@ -269,6 +282,7 @@ int ncclGetUniqueId(UniqueId *id) {
     return failed ? SYSTEM_ERROR : SUCCESS;
 }
 
+/* Returns a socket to the other rank, or -1. */
 static int reach_peer(UniqueId *id, int rank) {
     int peer;
     if (rank == 0) {
@@ -339,7 +353,7 @@ const char *ncclGetErrorString(int result) {
     }
 }
 
-/* cupy does not load unless these exist. */
+/* cupy does not load unless these functions exist. */
 #define UNSUPPORTED(name) int name(void) { return violation("unsupported call " #name); }
 UNSUPPORTED(ncclBcast)
 UNSUPPORTED(ncclCommCount)

@@ -1,4 +1,7 @@
-"""Which memory a tensor is in. All of it is really the host's, so a mark on the tensor's storage says."""
+"""Tracks whether a tensor is in pageable, pinned or device memory on the stand-in GPU.
+
+All of it is really host memory, so the kind is a mark on the tensor's storage.
+"""
 
 import mmap
 import os
@@ -14,19 +17,21 @@ HAS_DATA = os.environ.get("TRITON_INTERPRET") == "1"
 TOTAL_BYTES = (2 if HAS_DATA else 80) << 30
 
 _MAP_NORESERVE = 0x4000  # Linux's value; the mmap module names it only from Python 3.13
-_MAPPED_FROM_BYTES = 1 << 30
+_MIN_MAPPED_BYTES = 1 << 30  # an allocation this large is mapped without reserving memory
 
 registered_addresses: set[int] = set()  # of host memory that was pinned in place
 
 
 class Memory(Enum):
+    """The kind of memory that a tensor would be in on a machine with a GPU."""
+
     PAGEABLE = "pageable"
     PINNED = "pinned"
     DEVICE = "device"
 
 
 class DeviceAllocation:
-    """Counts a storage's bytes for as long as the storage lives."""
+    """A storage's claim on device memory, whose bytes count for as long as the storage lives."""
 
     total_bytes = 0
     reserved_bytes = 0  # the most since the cache was emptied, as torch's allocator would keep it
@@ -44,7 +49,7 @@ class DeviceAllocation:
 
 @contextmanager
 def as_host_memory() -> Iterator[None]:
-    """Within it, torch sees every tensor as the CPU tensor that it is."""
+    """Turns the stand-in's modes off, so that torch sees each tensor as the CPU tensor it is."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 
@@ -56,7 +61,8 @@ def memory_of(tensor: Tensor) -> Memory:
     return getattr(storage, "standin_memory", Memory.PAGEABLE)
 
 
-def mark(tensor: Tensor, memory: Memory) -> Tensor:
+def mark_memory(tensor: Tensor, memory: Memory) -> Tensor:
+    """Records the kind of memory that a tensor's storage is in, and returns the tensor."""
     storage: Any = tensor.untyped_storage()
     if memory is Memory.DEVICE and not hasattr(storage, "standin_allocation"):
         storage.standin_allocation = DeviceAllocation(storage.nbytes())
@@ -64,18 +70,19 @@ def mark(tensor: Tensor, memory: Memory) -> Tensor:
     return tensor
 
 
-def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Device memory that takes none of the host's until it is written to."""
-    num_bytes = dtype.itemsize * (
-        1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    )
-    if num_bytes < _MAPPED_FROM_BYTES:
-        return mark(torch.empty_strided(shape, strides, dtype=dtype), Memory.DEVICE)
+def allocate_on_device(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Returns a device tensor that takes no host memory until it is written to."""
+    last_offset = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    num_bytes = dtype.itemsize * (1 + last_offset)
+    if num_bytes < _MIN_MAPPED_BYTES:
+        return mark_memory(torch.empty_strided(shape, strides, dtype=dtype), Memory.DEVICE)
     pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    return mark(torch.frombuffer(pages, dtype=dtype).as_strided(shape, strides), Memory.DEVICE)
+    return mark_memory(
+        torch.frombuffer(pages, dtype=dtype).as_strided(shape, strides), Memory.DEVICE
+    )
 
 
-def spoil(tensor: Tensor) -> None:
-    """Fills a tensor whose contents a card would leave undefined: with NaN, or -1 if it holds integers."""
+def fill_with_garbage(tensor: Tensor) -> None:
+    """Fills a tensor whose contents a GPU would leave undefined: with NaN, or -1 for integers."""
     if HAS_DATA:
         torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(0xFF)

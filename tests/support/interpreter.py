@@ -10,8 +10,8 @@ from tests.support.processes import python_process
 
 @contextmanager
 def interpreter_process():
-    """A process of its own, because Triton reads TRITON_INTERPRET as it is imported."""
-    # older interpreters cannot loop to a run-time bound
+    """Yields a new process, which is needed because Triton reads TRITON_INTERPRET at import."""
+    # Older interpreters cannot loop to a run-time bound.
     pytest.importorskip("triton", minversion="3.7")
     with python_process({"TRITON_INTERPRET": "1"}) as process:
         process.submit(patch_interpreter).result()

@@ -1,4 +1,4 @@
-"""Runs the NCCL transport and the real cupy binding on host memory, over the stand-in GPU's libnccl.
+"""Runs the NCCL transport and the real cupy binding on host memory, over the stand-in libnccl.
 
 This checks how Baton calls NCCL. It says nothing about NCCL itself.
 """
@@ -24,7 +24,10 @@ from kv_transfer.nccl import NcclTransport
 
 
 def build_standin(folder: Path) -> dict[str, str]:
-    """Builds the library and returns the variables that a process must be started with. May skip the test."""
+    """Builds the library, and returns the variables that a process must be started with.
+
+    It skips the test where the stand-in cannot run.
+    """
     if reason := _skip_reason():
         pytest.skip(reason)
     violations = folder / "nccl-violations.txt"
@@ -33,7 +36,7 @@ def build_standin(folder: Path) -> dict[str, str]:
 
 
 def take_violations(environment: dict[str, str]) -> list[str]:
-    """The rules broken since the last call, by any process started with `environment`."""
+    """Returns the rules broken since the last call, by any process started with `environment`."""
     path = Path(environment[NCCL_VIOLATIONS_VARIABLE])
     violations = path.read_text().splitlines()
     path.write_text("")
@@ -41,19 +44,24 @@ def take_violations(environment: dict[str, str]) -> list[str]:
 
 
 def standin_transport(**options) -> NcclTransport:
-    """For a process started with the variables from `build_standin`. Options go to NcclTransport."""
+    """Makes an NcclTransport over the stand-in, with any further options of NcclTransport.
+
+    The process must have been started with the variables from `build_standin`.
+    """
     from cupy.cuda import nccl
 
     if not nccl.available or nccl.get_version() != NCCL_VERSION:
         raise RuntimeError(
             "the stand-in is not loaded: start this process with the variables from build_standin"
         )
-    steps = HostStream(torch.device("cpu"))
-    streams = {
-        "new_stream": HostStream,
-        "current_stream": lambda device: steps.current() and steps.handle,
-    }
-    return NcclTransport(torch.device("cpu"), **streams | options)
+    compute_stream = HostStream(torch.device("cpu"))
+
+    def current_stream(device: torch.device) -> int:
+        with compute_stream.current():  # This sets the thread's device, as on a GPU.
+            return compute_stream.handle
+
+    defaults = {"new_stream": HostStream, "current_stream": current_stream}
+    return NcclTransport(torch.device("cpu"), **defaults | options)
 
 
 @functools.cache
@@ -65,6 +73,8 @@ def standin_library() -> ctypes.CDLL:
 
 
 class HostStream:
+    """The ChannelStream of the stand-in libnccl, which counts its unfinished operations."""
+
     def __init__(self, device: torch.device) -> None:
         self.handle = standin_library().standin_new_stream()
 

@@ -1,4 +1,4 @@
-"""Runs checks on the stand-in GPU, which needs a process of its own because it replaces parts of torch and Triton."""
+"""Runs checks on the stand-in GPU, in a process of its own because it patches torch and Triton."""
 
 import shutil
 import sys
@@ -13,7 +13,7 @@ from tests.support.processes import python_process
 
 @contextmanager
 def standin_process(has_data):
-    """Gives a function that calls another there, and returns its result."""
+    """Yields `run(function, *args)`, which calls a function in a process on the stand-in GPU."""
     # Older interpreters cannot loop to a run-time bound.
     pytest.importorskip("triton", minversion="3.7" if has_data else None)
     if sys.platform != "linux" or not shutil.which("cc"):
@@ -24,7 +24,7 @@ def standin_process(has_data):
 
 @contextmanager
 def waits_forbidden():
-    """Makes any wait for the device an error, on a card or on the stand-in. It also decorates a function."""
+    """Makes any wait for the device an error, on a GPU or the stand-in. It is also a decorator."""
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield
