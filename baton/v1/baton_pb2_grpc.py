@@ -26,8 +26,12 @@ if _version_not_supported:
 
 
 class BatonStub(object):
-    """Errors: INVALID_ARGUMENT for a wrong request, RESOURCE_EXHAUSTED for a full queue or a message over 16 MiB,
-    UNAVAILABLE for a cluster that is draining or has no worker, UNAUTHENTICATED for a missing or wrong API key.
+    """The gRPC API of Baton, a disaggregated prefill/decode LLM server. The context phase is prefill,
+    and the generation phase is decode.
+
+    A call fails with INVALID_ARGUMENT for a wrong request, RESOURCE_EXHAUSTED for a full queue or a
+    message over 16 MiB, UNAVAILABLE for a cluster that is draining or has no worker, and
+    UNAUTHENTICATED for a missing or wrong API key.
     A server that has a key wants it in the header "authorization: Bearer KEY".
     """
 
@@ -125,8 +129,12 @@ class BatonStub(object):
 
 
 class BatonServicer(object):
-    """Errors: INVALID_ARGUMENT for a wrong request, RESOURCE_EXHAUSTED for a full queue or a message over 16 MiB,
-    UNAVAILABLE for a cluster that is draining or has no worker, UNAUTHENTICATED for a missing or wrong API key.
+    """The gRPC API of Baton, a disaggregated prefill/decode LLM server. The context phase is prefill,
+    and the generation phase is decode.
+
+    A call fails with INVALID_ARGUMENT for a wrong request, RESOURCE_EXHAUSTED for a full queue or a
+    message over 16 MiB, UNAVAILABLE for a cluster that is draining or has no worker, and
+    UNAUTHENTICATED for a missing or wrong API key.
     A server that has a key wants it in the header "authorization: Bearer KEY".
     """
 
@@ -152,7 +160,8 @@ class BatonServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def NumResponsesReady(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Counts the matching responses without taking them.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -172,42 +181,47 @@ class BatonServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CanEnqueue(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Says whether a request would be admitted now.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CallOpenAi(self, request, context):
-        """One call of the HTTP API that does not stream, with the status and the body that HTTP would give.
+        """Makes one non-streaming call of the HTTP API. Returns the status and body that HTTP would give.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetCluster(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Returns the state of the cluster and of each worker.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetStats(self, request, context):
-        """Each worker's latest steps, and the requests in flight.
+        """Returns each worker's latest steps, and the requests in flight.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def LoadAdapter(self, request_iterator, context):
-        """Keeps an adapter of any size. By name it is administration, and replaces one of that name.
+        """Uploads an adapter of any size. Loading by name, rather than by task ID, counts as
+        administration, and replaces any adapter of that name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Drain(self, request, context):
-        """Administration. A server that listens beyond loopback refuses it unless it has an API key.
+        """The calls below are administration. A server that listens beyond loopback refuses them unless
+        it has an API key.
 
-        Moves a worker's requests away, or lets the cluster's finish and refuses new ones. Returns once that is done.
+        Drains one worker by moving its requests away, or the whole cluster by letting its requests
+        finish and refusing new ones. Returns once that is done.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -221,28 +235,30 @@ class BatonServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Scale(self, request, context):
-        """Adds workers, then drains and removes workers, until each role has so many. Returns once that is done.
+        """Adds workers, then drains and removes workers, until each role has the given number. Returns
+        once that is done.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UnloadAdapter(self, request, context):
-        """Requests that have begun with it still finish.
+        """Removes a named adapter. Requests that have begun with it still finish.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WatchKvEvents(self, request, context):
-        """Each worker's cached blocks, and then every change to them. It never ends by itself.
+        """Streams each worker's cached blocks, and then every change to them. It never ends by itself.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetDebugTensors(self, request, context):
-        """The tensors that a worker's debug_config names, of its latest steps. They give away users' prompts.
+        """Returns the tensors that a worker's debug_config names, from its latest steps. They reveal
+        users' prompts.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -345,8 +361,12 @@ def add_BatonServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Baton(object):
-    """Errors: INVALID_ARGUMENT for a wrong request, RESOURCE_EXHAUSTED for a full queue or a message over 16 MiB,
-    UNAVAILABLE for a cluster that is draining or has no worker, UNAUTHENTICATED for a missing or wrong API key.
+    """The gRPC API of Baton, a disaggregated prefill/decode LLM server. The context phase is prefill,
+    and the generation phase is decode.
+
+    A call fails with INVALID_ARGUMENT for a wrong request, RESOURCE_EXHAUSTED for a full queue or a
+    message over 16 MiB, UNAVAILABLE for a cluster that is draining or has no worker, and
+    UNAUTHENTICATED for a missing or wrong API key.
     A server that has a key wants it in the header "authorization: Bearer KEY".
     """
 
