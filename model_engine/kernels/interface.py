@@ -219,19 +219,30 @@ class Kernels(Protocol[Matrix, Experts, Paging]):
 Forward = Callable[[Tensor, Tensor, Tensor, Sequence[Any], int], Tensor]
 
 
-class Step(NamedTuple):
-    """The rows whose logits are wanted come first, in spans of their own."""
+class ModelInput(NamedTuple):
+    """One step's flat batch, on the host. `runner/prepare_inputs.py` builds it."""
 
     token_ids: list[int]
-    positions: list[int]
-    spans: list[list[Span]]  # for each cache group
-    num_logits: int
-    given: Tensor | None = None  # a row for each token ID that is GIVEN
+    spans_by_group: list[list[Span]]  # for each cache group
+    logits_indices: list[int]  # the rows whose logits are needed
+    # Each row's position less its index in its sequence, or None if they are all equal. They
+    # differ with M-RoPE, with a caller's position IDs, and after an encoder's output.
+    position_shifts: np.ndarray | None
+    inputs_embeds: np.ndarray | None  # float32, a row for each token ID that is GIVEN
+
+    def compute_positions(self) -> list[int]:
+        """Returns each row's position, for the position embedding."""
+        indices: list[int] = []
+        for span in self.spans_by_group[0]:
+            indices += range(span.start, span.start + span.length)
+        if self.position_shifts is None:
+            return indices
+        return (self.position_shifts + indices).tolist()
 
 
 @runtime_checkable
 class Replaying(Protocol):
     def replayer(
         self, forward: Forward, tokens_per_block: int, width: int
-    ) -> Callable[[Step], Tensor]:
+    ) -> Callable[[ModelInput], Tensor]:
         """Gives the same logits and KV as calling `forward` for each step, which it does only to record it."""

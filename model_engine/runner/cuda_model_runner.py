@@ -1,19 +1,19 @@
 """Executes step plans on a GPU. Launching one never waits, so the host prepares a step while the one before it runs."""
 
 from collections import deque
-from itertools import accumulate, chain
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from model_engine.kernels.cuda.attention_metadata import AttentionMetadataShape
-from model_engine.kernels.interface import GIVEN, Span
+from model_engine.kernels.interface import GIVEN, ModelInput
 from model_engine.kernels.upload import upload
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.decoder import LanguageModel
 from model_engine.runner.cuda_graphs import GraphedDecoder
-from model_engine.runner.inputs_embeds import given_rows, token_ids_of
+from model_engine.runner.prepare_inputs import prepare_inputs
 from model_engine.sampling.cuda_sampler import CudaSampler
 from model_engine.sampling.logits_pipeline import LogitsPipeline
 from model_engine.sampling.logits_processors import PostProcessors
@@ -72,78 +72,69 @@ class CudaModelRunner:
         """Computes the chunks' KV, and gives a row of logits for each chunk that has a draw."""
         chunks = plan.chunks
         device = self.model.kernels.device
-        rows = [end - 1 for end in accumulate(len(chunk.token_ids) for chunk in chunks)]
-        parts = [
-            [token_id for chunk in chunks for token_id in token_ids_of(chunk)],
-            [row for row, chunk in zip(rows, chunks, strict=True) if chunk.draw],
-            [
-                row
-                for row, chunk in zip(rows, chunks, strict=True)
-                if chunk.carried_from is not None
-            ],
-            [chunk.carried_from for chunk in chunks if chunk.carried_from is not None],
-        ]
-        uploaded = upload(np.fromiter(chain(*parts), np.int64), device)
-        token_ids, drawing_rows, carried_rows, carried_from = uploaded.split(
-            [len(part) for part in parts]
+        model_input = prepare_inputs(chunks, logits_first=False)
+        token_ids, logits_indices = self._upload_tokens(model_input, chunks)
+        hidden = self._layers.hidden_states(
+            token_ids,
+            model_input.spans_by_group,
+            model_input.position_shifts,
+            _upload_inputs_embeds(model_input, device),
         )
-        if len(carried_rows):
+        self._score_prompts(chunks, hidden, logits_pipeline)
+        if not len(logits_indices):
+            return torch.empty(0, self.model.spec.vocab_size, device=device)
+        if len(logits_indices) < len(hidden):
+            hidden = hidden[logits_indices]
+        return self.model.logits(hidden)
+
+    def _upload_tokens(self, model_input: ModelInput, chunks: list[Chunk]) -> tuple[Tensor, Tensor]:
+        """Returns the step's token IDs and its `logits_indices` on the device, from one upload.
+
+        With overlap scheduling, a decode's token is still being sampled by the step before. That
+        token is *carried*: it is copied on the device, so the host need not wait for it.
+        """
+        rows: list[int] = []
+        sources: list[int] = []
+        last_row = -1
+        for chunk in chunks:
+            last_row += len(chunk.token_ids)
+            if chunk.carried_from is not None:
+                rows.append(last_row)
+                sources.append(chunk.carried_from)
+        parts = [model_input.token_ids, model_input.logits_indices, rows, sources]
+        uploaded = upload(np.fromiter(chain(*parts), np.int64), self.model.kernels.device)
+        sizes = [len(part) for part in parts]
+        token_ids, logits_indices, carried_rows, carried_from = uploaded.split(sizes)
+        if rows:
             if self._draws:
-                # A failed draw left -1. Its request ends, and this row's result is dropped.
+                # A failed sample left -1. Its request ends, and this row's result is dropped.
                 token_ids[carried_rows] = self._sampler.last_drawn[carried_from].clamp(min=0)
             self.model.communicator.take_from_leader(token_ids)
-        spans_by_group = [
-            [
-                Span(
-                    it.start,
-                    len(it.token_ids),
-                    it.block_tables[group],
-                    it.lora_slot,
-                    it.num_encoded,
-                    it.tree_slots,
-                )
-                for it in chunks
-            ]
-            for group in range(len(self.model.spec.layer_groups))
-        ]
-        has_extras = any(chunk.extras or chunk.num_encoded for chunk in chunks)
-        extras = (
-            (_position_shifts(chunks), _given(chunks, parts[0], device))
-            if has_extras
-            else (None, None)
-        )
-        hidden = self._layers.hidden_states(token_ids, spans_by_group, *extras)
-        for last_row, chunk in zip(rows, chunks, strict=True) if has_extras else ():
-            if chunk.scoring:
-                scored = hidden[last_row + 1 - len(chunk.token_ids) :][: chunk.num_undrawn]
-                slices = map(self.model.logits, scored.split(SCORED_ROWS) if len(scored) else ())
+        return token_ids, logits_indices
+
+    def _score_prompts(
+        self, chunks: list[Chunk], hidden: Tensor, logits_pipeline: LogitsPipeline | None
+    ) -> None:
+        """Computes the logits of the chunks that score their prompt, SCORED_ROWS rows at a time."""
+        first_row = 0
+        for chunk in chunks:
+            if chunk.extras and chunk.extras.scoring:  # quicker than the `scoring` property
+                scored = hidden[first_row : first_row + chunk.num_undrawn]
+                slices = scored.split(SCORED_ROWS) if len(scored) else ()
+                logits_slices = map(self.model.logits, slices)
                 if logits_pipeline:
-                    logits_pipeline.score_prompt(chunk, slices)
+                    logits_pipeline.score_prompt(chunk, logits_slices)
                 else:
-                    deque(slices, maxlen=0)  # the leader needs this rank's part of each
-        if not len(drawing_rows):
-            return torch.empty(0, self.model.spec.vocab_size, device=device)
-        return self.model.logits(
-            hidden if len(drawing_rows) == len(hidden) else hidden[drawing_rows]
-        )
+                    # A follower drops them, but the leader needs this rank's part of each.
+                    deque(logits_slices, maxlen=0)
+            first_row += len(chunk.token_ids)
 
 
-def _given(
-    chunks: list[Chunk], token_ids: list[int], device: torch.device
+def _upload_inputs_embeds(
+    model_input: ModelInput, device: torch.device
 ) -> tuple[Tensor, Tensor] | None:
-    if (embeddings := given_rows([(chunk, 0, len(chunk.token_ids)) for chunk in chunks])) is None:
+    """Returns the rows that come with an embedding and those embeddings, if the step has any."""
+    if model_input.inputs_embeds is None:
         return None
-    return upload(np.flatnonzero(np.array(token_ids) == GIVEN), device), upload(embeddings, device)
-
-
-def _position_shifts(chunks: list[Chunk]) -> np.ndarray | None:
-    """How far each row's position is from its token's index, if any is."""
-    shifts: list[int] = []
-    for chunk in chunks:
-        given = chunk.extras and chunk.extras.positions
-        shifts += (
-            [position - index for index, position in enumerate(given, chunk.start)]
-            if given
-            else [-chunk.num_encoded] * len(chunk.token_ids)
-        )
-    return np.array(shifts, np.int64) if any(shifts) else None
+    rows = np.flatnonzero(np.array(model_input.token_ids) == GIVEN)
+    return upload(rows, device), upload(model_input.inputs_embeds, device)

@@ -13,13 +13,12 @@ from model_engine.kernels.interface import (
     Forward,
     Kernels,
     LayerCache,
+    ModelInput,
     Replaying,
-    Span,
-    Step,
 )
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.decoder import LanguageModel
-from model_engine.runner.inputs_embeds import given_rows, token_ids_of
+from model_engine.runner.prepare_inputs import prepare_inputs
 from model_engine.sampling.logits_pipeline import LogitsPipeline
 from model_engine.sampling.logits_processors import PostProcessors
 from model_engine.sampling.sampler import sample
@@ -39,7 +38,7 @@ class ModelRunner:
         kernels = model.kernels
         forward = partial(_forward, model, kv)
         tokens_per_block = kv.layout.tokens_per_block
-        self._compute: Callable[[Step], Tensor] = (
+        self._compute: Callable[[ModelInput], Tensor] = (
             kernels.replayer(forward, tokens_per_block, model.spec.hidden_size)
             if isinstance(kernels, Replaying) and not model.taps.names
             else partial(_call_directly, kernels, forward, tokens_per_block, model.spec.hidden_size)
@@ -77,7 +76,7 @@ class ModelRunner:
 
     def logits(self, plan: StepPlan) -> Tensor:
         """Computes the chunks' KV. Gives a row for each chunk that has a draw, then the other rows of scored ones."""
-        return self._compute(_step_of(plan))
+        return self._compute(prepare_inputs(plan.chunks, logits_first=True))
 
 
 def _sample(logits: Tensor, draws: list[SamplingMetadata]) -> list[int | None]:
@@ -97,46 +96,6 @@ def _sample_plainly(logits: Tensor, chunks: list[Chunk]) -> list[Outcome]:
             if is_right:
                 awaited = chunk.place, tokens[-1]
     return tokens
-
-
-def _step_of(plan: StepPlan) -> Step:
-    drawn = [
-        (chunk, len(chunk.token_ids) - 1, len(chunk.token_ids))
-        for chunk in plan.chunks
-        if chunk.draw
-    ]
-    scored: list[tuple[Chunk, int, int]] = []
-    others: list[tuple[Chunk, int, int]] = []
-    for chunk in plan.chunks:
-        if end := chunk.num_undrawn:
-            (scored if chunk.scoring else others).append((chunk, 0, end))
-    step = Step(
-        [],
-        [],
-        [[] for _ in plan.chunks[0].block_tables],
-        len(drawn) + sum(end for _, _, end in scored),
-    )
-    for chunk, first, end in (parts := drawn + scored + others):
-        step.token_ids.extend(token_ids_of(chunk)[first:end])
-        positions = chunk.extras and chunk.extras.positions
-        start = chunk.start - chunk.num_encoded
-        step.positions.extend(
-            positions[first:end] if positions else range(start + first, start + end)
-        )
-        for spans, blocks in zip(step.spans, chunk.block_tables, strict=True):
-            # A guess joins its parent's span where it can, so that attention reads the context once.
-            joined = spans.pop().length if chunk.is_draft and _goes_on(spans[-1], chunk) else 0
-            rows = chunk.start + first - joined, end - first + joined
-            spans.append(Span(*rows, blocks, chunk.lora_slot, chunk.num_encoded, chunk.tree_slots))
-    return (
-        step
-        if (given := given_rows(parts)) is None
-        else step._replace(given=torch.from_numpy(given))
-    )
-
-
-def _goes_on(span: Span, guess: Chunk) -> bool:
-    return span.tree_slots == guess.tree_slots[:-1] and len(guess.tree_slots) != 1
 
 
 def _forward(
@@ -162,13 +121,16 @@ def _forward(
 
 
 def _call_directly(
-    kernels: Kernels, forward: Forward, tokens_per_block: int, width: int, step: Step
+    kernels: Kernels, forward: Forward, tokens_per_block: int, width: int, step: ModelInput
 ) -> Tensor:
     token_ids, positions = (
-        torch.tensor(values, device=kernels.device) for values in (step.token_ids, step.positions)
+        torch.tensor(values, device=kernels.device)
+        for values in (step.token_ids, step.compute_positions())
     )
-    attn_metadatas = [kernels.build_attn_metadata(spans, tokens_per_block) for spans in step.spans]
+    attn_metadatas = [
+        kernels.build_attn_metadata(spans, tokens_per_block) for spans in step.spans_by_group
+    ]
     given = token_ids.new_empty(len(token_ids), width, dtype=kernels.activation_dtype)
-    if step.given is not None:
-        given[token_ids == GIVEN] = step.given.to(given)
-    return forward(token_ids, positions, given, attn_metadatas, step.num_logits)
+    if step.inputs_embeds is not None:
+        given[token_ids == GIVEN] = torch.from_numpy(step.inputs_embeds).to(given)
+    return forward(token_ids, positions, given, attn_metadatas, len(step.logits_indices))

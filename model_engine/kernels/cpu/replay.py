@@ -12,7 +12,7 @@ from model_engine.kernels.cpu.attention_metadata import CpuAttentionMetadata, Ex
 from model_engine.kernels.cpu.jobs import KernelCall, Program
 from model_engine.kernels.cpu.recording import Interlude, Recording
 from model_engine.kernels.cpu.thread_pool import ThreadPool
-from model_engine.kernels.interface import GIVEN, Forward, Step
+from model_engine.kernels.interface import GIVEN, Forward, ModelInput
 
 # unused rows cost nothing, and a step that outgrows its recording waits for a new one
 _FEWEST_ROWS = 256
@@ -30,29 +30,31 @@ class Replayer:
         self._team = team
         self._most_rows = self._most_logits = 0
 
-    def __call__(self, step: Step) -> Tensor:
+    def __call__(self, step: ModelInput) -> Tensor:
         rows = len(step.token_ids)
-        if rows > self._most_rows or step.num_logits > self._most_logits:
+        num_logits = len(step.logits_indices)
+        if rows > self._most_rows or num_logits > self._most_logits:
             self._record(step)
-        self._inputs[:, :rows] = step.token_ids, step.positions
-        if step.given is not None:
-            self._given[:rows][torch.from_numpy(self._inputs[0, :rows] == GIVEN)] = step.given
+        self._inputs[:, :rows] = step.token_ids, step.compute_positions()
+        if step.inputs_embeds is not None:
+            has_embeds = torch.from_numpy(self._inputs[0, :rows] == GIVEN)
+            self._given[:rows][has_embeds] = torch.from_numpy(step.inputs_embeds)
         self._recording.check_indices(rows)
-        for attn_metadata, spans in zip(self._attn_metadatas, step.spans, strict=True):
+        for attn_metadata, spans in zip(self._attn_metadatas, step.spans_by_group, strict=True):
             attn_metadata.fill(spans)
         attn_metadata = self._attn_metadatas[0]
         for part in self._parts_for(
-            attn_metadata.extent, step.num_logits, attn_metadata.tiles_before(step.num_logits)
+            attn_metadata.extent, num_logits, attn_metadata.tiles_before(num_logits)
         ):
             part()
-        return torch.from_numpy(self._logits[: step.num_logits].copy())
+        return torch.from_numpy(self._logits[:num_logits].copy())
 
-    def _record(self, step: Step) -> None:
+    def _record(self, step: ModelInput) -> None:
         most_rows = max(self._most_rows, _FEWEST_ROWS, power_of_two(len(step.token_ids)))
-        most_logits = max(self._most_logits, _FEWEST_LOGITS, power_of_two(step.num_logits))
+        most_logits = max(self._most_logits, _FEWEST_LOGITS, power_of_two(len(step.logits_indices)))
         token_ids, positions = inputs = torch.zeros(2, most_rows, dtype=torch.int64)
         attn_metadatas = [
-            CpuAttentionMetadata(most_rows, self._tokens_per_block) for _ in step.spans
+            CpuAttentionMetadata(most_rows, self._tokens_per_block) for _ in step.spans_by_group
         ]
         self._given = torch.empty(most_rows, self._width)
         with Recording(most_rows) as recording:
