@@ -12,7 +12,7 @@ from model_engine.kernels.activation import Gate
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.cuda.tile_table import TileTable, attention_key, matmul_key
 from model_engine.kernels.cuda.tiles import AttentionTile, RowRange
-from model_engine.kernels.interface import Span
+from model_engine.kernels.interface import KernelBackend, Span
 from model_engine.kernels.reference import DenseMatrix, ReferenceKernels
 from model_engine.quantization.scaled_weight import FP8, Weight, quantize
 
@@ -152,7 +152,7 @@ class AttentionCase:
     def qkv(self, spans: Sequence[Span]) -> Tensor:
         return torch.cat([self._qkv[span.start : span.start + span.length] for span in spans])
 
-    def operation(self, kernels: ReferenceKernels, spans: Sequence[Span]) -> Callable[[], Tensor]:
+    def operation(self, kernels: KernelBackend, spans: Sequence[Span]) -> Callable[[], Tensor]:
         qkv = self.qkv(spans)
         attn_metadata = kernels.build_attn_metadata(spans, TOKENS_PER_BLOCK)
         return lambda: kernels.attend(qkv, self.cache, attn_metadata)

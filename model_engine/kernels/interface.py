@@ -1,7 +1,7 @@
 """What a model may ask of a kernel back end."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import NamedTuple, NewType, Protocol, TypeVar, cast, runtime_checkable
 
 import numpy as np
 import torch
@@ -12,19 +12,24 @@ from model_engine.kernels.activation import Activation, Gate
 from model_engine.quantization.scaled_weight import Weight
 from model_engine.step_plan import NO_LORA
 
-Matrix = TypeVar("Matrix")
-Experts = TypeVar("Experts")
-Paging = TypeVar("Paging")
-
 GIVEN = -1  # in place of a token ID
 MAX_TREE_SLOTS = 64
+
+
+class AttentionMetadata:
+    """Where a step's rows are in one cache group's KV blocks, in the form that a back end reads.
+
+    Each back end has a subclass, which its `build_attn_metadata` makes. A model only passes it on.
+    """
+
+    __slots__ = ()
 
 
 class LayerCache(NamedTuple):
     """One layer's KV blocks, and where this step's rows are in them."""
 
     blocks: Tensor
-    attn_metadata: Any
+    attn_metadata: AttentionMetadata
 
 
 class Span(NamedTuple):
@@ -87,7 +92,14 @@ class LoraBank(Protocol):
         """With a pair for each projection that the adapter changes."""
 
 
-class Kernels(Protocol[Matrix, Experts, Paging]):
+# Each back end has types of its own for these.
+WeightT = TypeVar("WeightT")
+ExpertsT = TypeVar("ExpertsT")
+LoraBankT = TypeVar("LoraBankT", bound=LoraBank)
+MetadataT = TypeVar("MetadataT", bound=AttentionMetadata)
+
+
+class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
     """A back end. Tensors are contiguous, with one row for each token of a packed, unpadded batch.
 
     A *batch-invariant* back end gives a row the same bits whatever the other rows are and wherever its span starts.
@@ -108,34 +120,34 @@ class Kernels(Protocol[Matrix, Experts, Paging]):
         bias: Tensor | None = None,
         gate: Gate = Gate.NONE,
         activation: Activation = Activation.NONE,
-    ) -> Matrix:
+    ) -> WeightT:
         """Takes an [outputs, inputs] weight into the back end's dtype, layout and device. 8 bits stay 8 bits.
 
         With a `gate`, the product is half as wide: the gate of its first half of outputs, times the second half.
         An `activation` comes after the bias and before the residual. It goes with neither a gate nor adapters.
         """
 
-    def pack_experts(self, weights: Iterable[Weight], gate: Gate = Gate.NONE) -> Experts:
+    def pack_experts(self, weights: Iterable[Weight], gate: Gate = Gate.NONE) -> ExpertsT:
         """One weight of each expert. They have one shape, and are stored in one way."""
 
-    def build_attn_metadata(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
+    def build_attn_metadata(self, spans: Sequence[Span], tokens_per_block: int) -> MetadataT:
         """Works out, once a step, where `rotate_and_store` and `attend` find each row's blocks."""
 
-    def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
+    def embed(self, token_ids: Tensor, table: WeightT) -> Tensor:
         """The rows of a packed weight, so that tied embeddings are stored once. The row for GIVEN is any."""
 
     def overlay(self, x: Tensor, scale: float, token_ids: Tensor, given: Tensor) -> Tensor:
         """`x * scale`, but the row of `given` where a token ID is GIVEN. It may overwrite `x`."""
 
-    def new_lora_bank(self, room: LoraRoom, inputs: int, outputs: Sequence[int]) -> LoraBank:
+    def new_lora_bank(self, room: LoraRoom, inputs: int, outputs: Sequence[int]) -> LoraBankT:
         """Its slots add nothing until they are filled."""
 
     def linear(
         self,
         x: Tensor,
-        matrix: Matrix,
+        matrix: WeightT,
         residual: Tensor | None = None,
-        loras: tuple[Any, Paging] | None = None,
+        loras: tuple[LoraBankT, MetadataT] | None = None,
     ) -> Tensor:
         """`x @ weight.T + bias + residual`, as a new tensor.
 
@@ -147,8 +159,8 @@ class Kernels(Protocol[Matrix, Experts, Paging]):
         x: Tensor,
         logits: Tensor,
         choice: ExpertChoice,
-        inner: Experts,
-        outer: Experts,
+        inner: ExpertsT,
+        outer: ExpertsT,
         residual: Tensor | None,
     ) -> Tensor:
         """`residual` plus, for each expert that a row chose, its share of `x` times its inner and outer weights."""
@@ -169,7 +181,7 @@ class Kernels(Protocol[Matrix, Experts, Paging]):
         qkv: Tensor,
         cos_sin: Tensor | None,
         cache: Tensor,
-        attn_metadata: Paging,
+        attn_metadata: MetadataT,
         norms: HeadNorms | None = None,
     ) -> None:
         """Rotates the queries in place, and stores each row's rotated key and its value in its slot.
@@ -182,7 +194,7 @@ class Kernels(Protocol[Matrix, Experts, Paging]):
         self,
         qkv: Tensor,
         cache: Tensor,
-        attn_metadata: Paging,
+        attn_metadata: MetadataT,
         window: SlidingWindow | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
@@ -200,7 +212,7 @@ class Kernels(Protocol[Matrix, Experts, Paging]):
         qkv: Tensor,
         query_heads: int,
         cache: Tensor,
-        attn_metadata: Paging,
+        attn_metadata: MetadataT,
         bias: Tensor | None = None,
     ) -> Tensor:
         """As `attend`, but a row sees all its span's encoded places and no other. With none, it gets zeros.
@@ -215,8 +227,24 @@ class Kernels(Protocol[Matrix, Experts, Paging]):
         """[2, tokens per block, head size]: where each number of a key and of a value is in the last two axes."""
 
 
+# What `pack` and `pack_experts` return, as a model sees it: it can only hand that to the kernels.
+PackedWeight = NewType("PackedWeight", object)
+PackedExpertWeights = NewType("PackedExpertWeights", object)
+
+# A back end as a model sees it, without knowing which one it is.
+Kernels = KernelBackend[PackedWeight, PackedExpertWeights, LoraBank, AttentionMetadata]
+
+
+def as_kernels(backend: KernelBackend[WeightT, ExpertsT, LoraBankT, MetadataT]) -> Kernels:
+    """Returns `backend` with its own types hidden, once the type checker has seen that it fits.
+
+    The caller must give the back end only weights, banks and metadata that it made itself.
+    """
+    return cast(Kernels, backend)
+
+
 # From token IDs, positions, given embeddings, each cache group's paging and a number of leading rows, to their logits.
-Forward = Callable[[Tensor, Tensor, Tensor, Sequence[Any], int], Tensor]
+Forward = Callable[[Tensor, Tensor, Tensor, Sequence[AttentionMetadata], int], Tensor]
 
 
 class ModelInput(NamedTuple):

@@ -1,8 +1,9 @@
 """The kernels in plain PyTorch: what the tuned back ends are tested against."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +13,14 @@ from torch.nn import functional
 from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.dense_loras import DenseLoras
-from model_engine.kernels.interface import GIVEN, ExpertChoice, HeadNorms, LoraRoom, Span
+from model_engine.kernels.interface import (
+    GIVEN,
+    AttentionMetadata,
+    ExpertChoice,
+    HeadNorms,
+    LoraRoom,
+    Span,
+)
 from model_engine.quantization.scaled_weight import ScaledWeight, Weight, narrowed
 
 _GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
@@ -37,7 +45,7 @@ class DenseMatrix(NamedTuple):
         return _ACTIVATIONS[self.activation](product) if self.activation else product
 
 
-class ReferenceKernels:
+class DenseKernels:
     batch_invariant = False
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
@@ -63,9 +71,6 @@ class ReferenceKernels:
         stacked = torch.stack([each.weight for each in matrices])
         return matrices[0]._replace(weight=stacked, scales=torch.stack(scales) if scales else None)
 
-    def build_attn_metadata(self, spans: Sequence[Span], tokens_per_block: int) -> Any:
-        return spans
-
     def embed(self, token_ids: Tensor, table: DenseMatrix) -> Tensor:
         return table.weight[token_ids]
 
@@ -75,16 +80,39 @@ class ReferenceKernels:
     def new_lora_bank(self, room: LoraRoom, inputs: int, outputs: Sequence[int]) -> DenseLoras:
         return DenseLoras(room, inputs, outputs, self.activation_dtype, self.device)
 
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def between(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        return function(x)
+
+    def slab_order(self, tokens_per_block: int, head_size: int) -> np.ndarray:
+        return np.tile(
+            np.arange(tokens_per_block * head_size).reshape(tokens_per_block, head_size), (2, 1, 1)
+        )
+
+
+@dataclass
+class ReferenceAttentionMetadata(AttentionMetadata):
+    spans: Sequence[Span]
+
+
+class ReferenceKernels(DenseKernels):
+    def build_attn_metadata(
+        self, spans: Sequence[Span], tokens_per_block: int
+    ) -> ReferenceAttentionMetadata:
+        return ReferenceAttentionMetadata(spans)
+
     def linear(
         self,
         x: Tensor,
         matrix: DenseMatrix,
         residual: Tensor | None = None,
-        loras: tuple[DenseLoras, Any] | None = None,
+        loras: tuple[DenseLoras, ReferenceAttentionMetadata] | None = None,
     ) -> Tensor:
         product = matrix.activate(functional.linear(x, matrix.weight, matrix.bias))
         if loras:
-            product += loras[0].deltas(x, loras[1])
+            product += loras[0].deltas(x, loras[1].spans)
         if matrix.gate:
             gate, up = product.chunk(2, dim=-1)
             product = _GATES[matrix.gate](gate) * up
@@ -125,15 +153,12 @@ class ReferenceKernels:
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         return functional.layer_norm(x.float(), weight.shape, weight, bias, epsilon).to(x.dtype)
 
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return x + y
-
     def rotate_and_store(
         self,
         qkv: Tensor,
         cos_sin: Tensor | None,
         cache: Tensor,
-        attn_metadata: Any,
+        attn_metadata: ReferenceAttentionMetadata,
         norms: HeadNorms | None = None,
     ) -> None:
         kv_heads, tokens_per_block = cache.shape[2:4]
@@ -148,7 +173,8 @@ class ReferenceKernels:
             low, high = qkv[:, :-kv_heads].float().chunk(2, dim=-1)
             qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
         found = [
-            _slots(span, np.array(span.row_places()), tokens_per_block) for span in attn_metadata
+            _slots(span, np.array(span.row_places()), tokens_per_block)
+            for span in attn_metadata.spans
         ]
         blocks, slots = torch.cat(found, dim=1).to(self.device)
         cache[blocks, :, :, slots] = narrowed(
@@ -159,13 +185,13 @@ class ReferenceKernels:
         self,
         qkv: Tensor,
         cache: Tensor,
-        attn_metadata: Any,
+        attn_metadata: ReferenceAttentionMetadata,
         window: SlidingWindow | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
-        queries = qkv[:, : -2 * cache.shape[2]].split([span.length for span in attn_metadata])
+        queries = qkv[:, : -2 * cache.shape[2]].split([span.length for span in attn_metadata.spans])
         outputs = []
-        for span, query in zip(attn_metadata, queries, strict=True):
+        for span, query in zip(attn_metadata.spans, queries, strict=True):
             visible = torch.ones(span.length, span.start + span.length, dtype=torch.bool).tril(
                 span.start
             )
@@ -182,10 +208,10 @@ class ReferenceKernels:
         qkv: Tensor,
         query_heads: int,
         cache: Tensor,
-        attn_metadata: Any,
+        attn_metadata: ReferenceAttentionMetadata,
         bias: Tensor | None = None,
     ) -> Tensor:
-        queries = qkv[:, :query_heads].split([span.length for span in attn_metadata])
+        queries = qkv[:, :query_heads].split([span.length for span in attn_metadata.spans])
         outputs = [
             _mix(
                 query,
@@ -194,17 +220,9 @@ class ReferenceKernels:
                 torch.ones(span.length, span.num_encoded, dtype=torch.bool),
                 bias,
             )
-            for span, query in zip(attn_metadata, queries, strict=True)
+            for span, query in zip(attn_metadata.spans, queries, strict=True)
         ]
         return torch.cat(outputs)
-
-    def between(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
-        return function(x)
-
-    def slab_order(self, tokens_per_block: int, head_size: int) -> np.ndarray:
-        return np.tile(
-            np.arange(tokens_per_block * head_size).reshape(tokens_per_block, head_size), (2, 1, 1)
-        )
 
 
 def _slots(span: Span, places: np.ndarray, tokens_per_block: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import torch
 
-from model_engine.kernels.interface import Kernels
+from model_engine.kernels.interface import Kernels, as_kernels
 
 
 def kernels_for(
@@ -12,7 +12,7 @@ def kernels_for(
     if device.type == "cuda":
         from model_engine.kernels.cuda.backend import CudaKernels
 
-        return CudaKernels(dtype, device, deterministic)
+        return as_kernels(CudaKernels(dtype, device, deterministic))
     from model_engine.kernels.cpu.backend import CpuKernels
 
-    return CpuKernels(dtype, threads)
+    return as_kernels(CpuKernels(dtype, threads))

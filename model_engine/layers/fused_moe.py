@@ -1,11 +1,9 @@
 """An MLP that is a mixture of experts. Each tensor rank has a part of every expert, so all are equally busy."""
 
-from typing import Any
-
 from torch import Tensor
 
 from model_engine.config.expert_spec import ExpertSpec
-from model_engine.kernels.interface import ExpertChoice
+from model_engine.kernels.interface import AttentionMetadata, ExpertChoice
 from model_engine.loader.weight_loader import WeightLoader
 
 
@@ -21,7 +19,9 @@ class FusedMoE:
         modules = [(f"{each}.{gate}", f"{each}.{up}", f"{each}.{down}") for each in experts]
         self._weights = loader.some_experts(modules, spec.intermediate_size)
 
-    def __call__(self, x: Tensor, residual: Tensor | None, attn_metadata: Any) -> Tensor:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, attn_metadata: AttentionMetadata
+    ) -> Tensor:
         kernels = self._kernels
         communicator = self._communicator
         residual = None if communicator.shard.tensor_rank else residual

@@ -1,10 +1,10 @@
 """The parts of a model whose result needs every tensor rank. With one rank they are plain kernel calls."""
 
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
+from model_engine.kernels.interface import AttentionMetadata
 from model_engine.loader.weight_loader import WeightLoader
 
 
@@ -18,7 +18,9 @@ class RowParallelLinear:
         self._is_first = loader.shard.tensor_rank == 0
         self._own = loader.row_parallel(name, self._width, inputs, has_bias and self._is_first)
 
-    def __call__(self, x: Tensor, attn_metadata: Any, residual: Tensor | None) -> Tensor:
+    def __call__(
+        self, x: Tensor, attn_metadata: AttentionMetadata, residual: Tensor | None
+    ) -> Tensor:
         product = self._own(x, attn_metadata, residual if self._is_first else None)
         return (
             self._kernels.between(self._communicator.sum, product, self._width)

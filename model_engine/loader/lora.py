@@ -1,13 +1,20 @@
 """Puts a rank's part of each adapter beside the matrices that it changes."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import safetensors.torch
 from torch import Tensor
 
 from baton.messages import LoraWeights
-from model_engine.kernels.interface import Kernels, LoraBank, LoraPair, LoraRoom
+from model_engine.kernels.interface import (
+    AttentionMetadata,
+    Kernels,
+    LoraBank,
+    LoraPair,
+    LoraRoom,
+    PackedWeight,
+)
 
 
 def tensor_names(module: str) -> tuple[str, str]:
@@ -31,12 +38,14 @@ class Part(NamedTuple):
 
 
 class Projection:
-    def __init__(self, kernels: Kernels, matrix: Any, bank: LoraBank | None) -> None:
+    def __init__(self, kernels: Kernels, matrix: PackedWeight, bank: LoraBank | None) -> None:
         self._kernels = kernels
         self._matrix = matrix
         self._bank = bank
 
-    def __call__(self, x: Tensor, attn_metadata: Any, residual: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, attn_metadata: AttentionMetadata, residual: Tensor | None = None
+    ) -> Tensor:
         return self._kernels.linear(
             x, self._matrix, residual, (self._bank, attn_metadata) if self._bank else None
         )
@@ -48,7 +57,7 @@ class Loras:
         self._room = room
         self._banks: list[tuple[LoraBank, Sequence[Part]]] = []
 
-    def projection(self, matrix: Any, parts: Sequence[Part]) -> Projection:
+    def projection(self, matrix: PackedWeight, parts: Sequence[Part]) -> Projection:
         if not self._room.num_slots:
             return Projection(self._kernels, matrix, None)
         bank = self._kernels.new_lora_bank(

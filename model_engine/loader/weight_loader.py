@@ -1,7 +1,6 @@
 """Reads a rank's part of named tensors into the form that the kernels want."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from baton.errors import ConfigError
 from model_engine.config.model_spec import ModelSpec
 from model_engine.distributed.communicator import ALONE, Communicator
 from model_engine.kernels.activation import Gate
-from model_engine.kernels.interface import Kernels, LoraRoom
+from model_engine.kernels.interface import Kernels, LoraRoom, PackedExpertWeights, PackedWeight
 from model_engine.loader.checkpoint import Checkpoint, Weights
 from model_engine.loader.fingerprint import Checksums, checksum
 from model_engine.loader.lora import Loras, Part, Projection
@@ -81,7 +80,9 @@ class WeightLoader:
             self._coordinator.place(self.kernels.pack(weight, bias)), [part]
         )
 
-    def some_experts(self, modules: Iterable[tuple[str, str, str]], size: int) -> tuple[Any, Any]:
+    def some_experts(
+        self, modules: Iterable[tuple[str, str, str]], size: int
+    ) -> tuple[PackedExpertWeights, PackedExpertWeights]:
         """From each one's gate, up and down projections, the inner and outer weights. A rank has a part of each."""
         width = self.spec.hidden_size
         own = self.shard.part(size)
@@ -97,7 +98,7 @@ class WeightLoader:
         place = self._coordinator.place
         return place(pack(_stored_alike(inner), self.spec.gate)), place(pack(_stored_alike(outer)))
 
-    def router(self, name: str, num_experts: int) -> Any:
+    def router(self, name: str, num_experts: int) -> PackedWeight:
         """It is small, and a rounding here changes whole experts, so it is never held in 8 bits."""
         shape = num_experts, self.spec.hidden_size
         scaled = self._stored_scaled(name, shape)
@@ -105,7 +106,7 @@ class WeightLoader:
             scaled.to_floats() if scaled else self.whole(f"{name}.weight", *shape)
         )
 
-    def some_tokens(self, name: str, token_ids: range) -> Any:
+    def some_tokens(self, name: str, token_ids: range) -> PackedWeight:
         shape = self.spec.vocab_size, self.spec.hidden_size
         return self.kernels.pack(self._weight(name, shape, token_ids, is_table=True))
 

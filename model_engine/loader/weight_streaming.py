@@ -1,8 +1,10 @@
 """Weight streaming: some of the layers' matrices stay on the host, and cross the bus in every step."""
 
-from typing import Any
+from typing import TypeVar
 
 from model_engine.kernels.reference import DenseMatrix
+
+PackedT = TypeVar("PackedT")
 
 
 class WeightPlacer:
@@ -10,7 +12,7 @@ class WeightPlacer:
         self._device_share = device_share
         self._room = 0.0
 
-    def place(self, matrix: Any) -> Any:
+    def place(self, matrix: PackedT) -> PackedT:
         """Those so far never take more than their share of the device."""
         if self._device_share == 1:
             return matrix

@@ -1,14 +1,21 @@
 """The decoder of Llama, Mistral, Mixtral, Qwen and Gemma, written against the kernel interface."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
 from baton.messages import SlidingWindow
 from model_engine.config.model_spec import ModelSpec, layer_name
 from model_engine.distributed.communicator import ALONE, Communicator
-from model_engine.kernels.interface import HeadNorms, Kernels, LayerCache, LoraRoom
+from model_engine.kernels.interface import (
+    AttentionMetadata,
+    HeadNorms,
+    KernelBackend,
+    Kernels,
+    LayerCache,
+    LoraRoom,
+)
 from model_engine.layers.debug_tensors import DebugTensorRecorder
 from model_engine.layers.fused_moe import FusedMoE
 from model_engine.layers.parallel import RowParallelLinear, VocabParallelEmbedding
@@ -109,7 +116,9 @@ class GatedMlp:
             loader, f"{name}.down_proj", spec.intermediate_size, spec.mlp_bias
         )
 
-    def __call__(self, x: Tensor, residual: Tensor | None, attn_metadata: Any) -> Tensor:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, attn_metadata: AttentionMetadata
+    ) -> Tensor:
         return self._down(self._gate_up(x, attn_metadata), attn_metadata, residual)
 
 
@@ -154,13 +163,13 @@ class Decoder:
         self,
         spec: ModelSpec,
         weights: Weights,
-        kernels: Kernels,
+        kernels: KernelBackend,
         communicator: Communicator = ALONE,
         lora_room: LoraRoom = NO_ROOM,
         device_share: float = 1.0,
     ) -> None:
         self.spec = spec
-        self.kernels = kernels
+        self.kernels: Kernels = kernels
         self.communicator = communicator
         loader = WeightLoader(spec, weights, kernels, communicator, lora_room, device_share)
         shard = communicator.shard

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from baton.messages import MultiModalItem
 from model_engine.config.encoder_spec import T5Spec
+from model_engine.kernels.interface import PackedWeight
 from model_engine.kernels.upload import upload
 from model_engine.layers.encoder_layers import Linear, Norm
 from model_engine.loader.weight_loader import WeightLoader
@@ -24,7 +25,7 @@ class T5:
         self._spec = loader.spec
         self._shape = shape
         self._kernels = loader.kernels
-        self._tables: dict[str, Any] = {}  # by the module that has the weight
+        self._tables: dict[str, PackedWeight] = {}  # by the module that has the weight
         self._table = self._token_table("decoder.embed_tokens")
         self._head = self._token_table("lm_head")
 
@@ -100,7 +101,7 @@ class T5:
     def head(self, x: Tensor) -> Tensor:
         return self._kernels.linear(x, self._head)
 
-    def _token_table(self, module: str) -> Any:
+    def _token_table(self, module: str) -> PackedWeight:
         """Gives the module's own table, or the one that all tied modules share."""
         name = self.loader.untied_or(module, "shared")
         if name not in self._tables:

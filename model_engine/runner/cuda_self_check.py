@@ -11,7 +11,14 @@ from torch import Tensor
 from baton.errors import ConfigError
 from baton.messages import SamplingParams
 from model_engine.kernels.activation import Activation, Gate
-from model_engine.kernels.interface import ExpertChoice, Kernels, LayerCache, LoraRoom, Span
+from model_engine.kernels.interface import (
+    ExpertChoice,
+    Kernels,
+    LayerCache,
+    LoraRoom,
+    Span,
+    as_kernels,
+)
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.loader.checkpoint import random_weights
@@ -45,7 +52,7 @@ def require_agreement_with_pytorch(layout: KvLayout, kernels: Kernels) -> None:
     shapes = graph_shapes(2, _GRAPH_ROWS, layout.tokens_per_block)
     runner = CudaModelRunner(Decoder(layout.spec, weights, kernels), kv, shapes)
     plain = Decoder(
-        layout.spec, weights, ReferenceKernels(kernels.activation_dtype, kernels.device)
+        layout.spec, weights, as_kernels(ReferenceKernels(kernels.activation_dtype, kernels.device))
     )
     long = prompt[:-3]
     short = prompt[:-6:-1]
@@ -79,7 +86,10 @@ def require_right_adapters(layout: KvLayout, kernels: Kernels) -> None:
     spans = [Span(0, 40, range(40), 1), Span(0, 1, [0], NO_LORA), Span(0, 1, [0], 0)]
     x = (draw("x", (42, width)) * width**0.5).to(kernels.activation_dtype)
     results = []
-    both: list[Kernels] = [kernels, ReferenceKernels(kernels.activation_dtype, kernels.device)]
+    both: list[Kernels] = [
+        kernels,
+        as_kernels(ReferenceKernels(kernels.activation_dtype, kernels.device)),
+    ]
     for each in both:
         bank = each.new_lora_bank(LoraRoom(2, 24), width, [200, 200])
         for slot, rank in enumerate([8, 24]):
@@ -108,7 +118,7 @@ def require_right_encoders_and_trees(layout: KvLayout, kernels: Kernels) -> None
         Span(start, length, table, NO_LORA, num_encoded, tree_slots)
         for start, length, tree_slots in rows
     ]
-    both: list[Kernels] = [kernels, ReferenceKernels(kernels.activation_dtype, device)]
+    both: list[Kernels] = [kernels, as_kernels(ReferenceKernels(kernels.activation_dtype, device))]
     results = []
     for each in both:
         cache = torch.full(
@@ -148,7 +158,10 @@ def require_right_experts_and_fp8(layout: KvLayout, kernels: Kernels) -> None:
     logits = draw("logits", (70, 5))
     logits[:, 3] = 0.5
     results = []
-    both: list[Kernels] = [kernels, ReferenceKernels(kernels.activation_dtype, kernels.device)]
+    both: list[Kernels] = [
+        kernels,
+        as_kernels(ReferenceKernels(kernels.activation_dtype, kernels.device)),
+    ]
     for each in both:
         inner = each.pack_experts((weight(f"inner {at}", 768, 256) for at in range(5)), Gate.SILU)
         outer = each.pack_experts(weight(f"outer {at}", 256, 384) for at in range(5))
@@ -267,7 +280,8 @@ def _plain_logits(model: Decoder, layout: KvLayout, sequence: list[int]) -> Tens
     device = model.kernels.device
     table = range(-(-len(sequence) // layout.tokens_per_block))
     cache = LayerCache(
-        KvTensors(layout, len(table), device).layers[0][1], [Span(0, len(sequence), table)]
+        KvTensors(layout, len(table), device).layers[0][1],
+        model.kernels.build_attn_metadata([Span(0, len(sequence), table)], layout.tokens_per_block),
     )
     token_ids = torch.tensor(sequence, device=device)
     positions = torch.arange(len(sequence), device=device)

@@ -3,13 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from model_engine.kernels.interface import (
     GIVEN,
+    AttentionMetadata,
     Forward,
     Kernels,
     LayerCache,
@@ -104,7 +104,7 @@ def _forward(
     token_ids: Tensor,
     positions: Tensor,
     given: Tensor,
-    attn_metadatas: Sequence[Any],
+    attn_metadatas: Sequence[AttentionMetadata],
     num_logits: int,
 ) -> Tensor:
     hidden = model.hidden_states(

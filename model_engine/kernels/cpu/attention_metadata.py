@@ -7,7 +7,7 @@ import numpy as np
 
 from model_engine.kernels.cpu.jit import Integers, helper, shared
 from model_engine.kernels.cpu.machine import LANES
-from model_engine.kernels.interface import Span
+from model_engine.kernels.interface import AttentionMetadata, Span
 from model_engine.step_plan import NO_LORA
 
 
@@ -87,7 +87,7 @@ class Extent(NamedTuple):
     has_loras: bool = False
 
 
-class CpuAttentionMetadata:
+class CpuAttentionMetadata(AttentionMetadata):
     """Its arrays keep their addresses, so that a recorded step can be replayed over other spans."""
 
     def __init__(self, most_rows: int, tokens_per_block: int) -> None:

@@ -8,13 +8,14 @@ detour (or _NO_DETOUR), and a block and a slot for each position of the detour.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from model_engine.kernels.interface import Span
+from model_engine.kernels.interface import AttentionMetadata, Span
 
 ROWS_PER_TILE = 32
 SEGMENT_KEYS = 512  # see attention.py
@@ -67,7 +68,8 @@ class AttentionMetadataShape(NamedTuple):
         return [-(-self.rows // 4) * 4] * 4 + [4 * self.decodes, 4 * self.tiles]
 
 
-class CudaAttentionMetadata(NamedTuple):
+@dataclass(slots=True)
+class CudaAttentionMetadata(AttentionMetadata):
     """On the device. Unused entries are -1."""
 
     shape: AttentionMetadataShape

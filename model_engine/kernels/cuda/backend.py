@@ -33,12 +33,12 @@ from model_engine.kernels.cuda.tile_table import (
 from model_engine.kernels.cuda.tiles import AttentionTile, MatmulTile, RowRange, range_for
 from model_engine.kernels.dense_loras import DenseLoras
 from model_engine.kernels.interface import ExpertChoice, HeadNorms, Span
-from model_engine.kernels.reference import DenseMatrix, ReferenceKernels
+from model_engine.kernels.reference import DenseKernels, DenseMatrix
 from model_engine.kernels.upload import upload
 from model_engine.quantization.scaled_weight import ScaledWeight, Weight
 
 
-class CudaKernels(ReferenceKernels):
+class CudaKernels(DenseKernels):
     """Triton kernels. Unless `deterministic`, cuBLAS does dense products, in FP8 only where the card's table says so.
 
     Triton launches on the calling thread's current device, which must be `device`. A worker sees only its own GPU.
