@@ -1,4 +1,10 @@
-"""The rules of sampler.py, carried out on the GPU, so that a step never waits for the host."""
+"""The GPU's sampler: samples a whole batch on the device, so that a step never waits for the host.
+
+A sampling parameter (a field of `SamplingParams`) is implemented in two places, which must agree:
+here, and for the host in `sampler.py`. This file packs each parameter into a column of a table,
+which a Triton kernel reads by name: `kernels/cuda/penalties.py` for penalties and bans, and
+`kernels/cuda/sampling.py` for temperature, top_k, top_p and min_p.
+"""
 
 import numpy as np
 import torch
@@ -39,7 +45,7 @@ class CudaSampler:
         for draw in draws:
             sampling = draw.sampling
             uniform = keyed_uniform(sampling.seed, draw.sequence_index, draw.position)
-            settings += (
+            settings += (  # in the order of the columns in kernels/cuda/sampling.py
                 sampling.temperature,
                 sampling.top_k,
                 sampling.top_p,

@@ -1,4 +1,12 @@
-"""Turns one row of logits into a token. It keeps no state, so any worker can continue any sequence."""
+"""The host's sampler: turns one row of logits into a token, in NumPy.
+
+A sampling parameter (a field of `SamplingParams`) is implemented in two places, which must agree:
+here, and for the GPU in `cuda_sampler.py`. Penalties and bans are in `apply_penalties`, and
+temperature, top_k, top_p and min_p in `compute_token_weights`.
+
+The sampler keeps no state. Its random number is a hash of the seed, the sequence and the position,
+so any worker can continue any sequence.
+"""
 
 import hashlib
 import struct

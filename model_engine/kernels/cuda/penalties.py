@@ -12,10 +12,10 @@ from torch import Tensor
 _TOKENS_AT_ONCE = tl.constexpr(1024)
 _PENALISED = tl.constexpr(-1)  # in place of a count, once its token's logit has been changed
 
-# The columns of `rows`.
-_REPETITION = tl.constexpr(0)
-_PRESENCE = tl.constexpr(1)
-_FREQUENCY = tl.constexpr(2)
+# The columns of `rows`. `CudaSampler._penalise` writes them in this order.
+_REPETITION_PENALTY = tl.constexpr(0)
+_PRESENCE_PENALTY = tl.constexpr(1)
+_FREQUENCY_PENALTY = tl.constexpr(2)
 FINAL_START = tl.constexpr(3)  # in `final_ids`
 NUM_FINAL = tl.constexpr(4)
 _PROMPT_LENGTH = tl.constexpr(5)  # the final tokens that only the repetition penalty sees
@@ -23,7 +23,7 @@ _DRAFT_START = tl.constexpr(6)  # in `step_ids`, where the banned tokens follow 
 _NUM_DRAFT = tl.constexpr(7)
 _NUM_BANNED = tl.constexpr(8)
 _CARRIED_FROM = tl.constexpr(9)  # in `last_drawn`, or -1
-_ROW_SIZE = tl.constexpr(10)
+_NUM_COLUMNS = tl.constexpr(10)
 
 
 def penalise(
@@ -55,7 +55,7 @@ def _penalty_kernel(
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCABULARY
     counts += row * VOCABULARY
-    settings = rows + row * _ROW_SIZE
+    settings = rows + row * _NUM_COLUMNS
     final_ids += tl.load(settings + FINAL_START).to(tl.int32)
     num_final = tl.load(settings + NUM_FINAL).to(tl.int32)
     prompt_length = tl.load(settings + _PROMPT_LENGTH).to(tl.int32)
@@ -105,10 +105,11 @@ def _load_tokens(history: tl.tuple, first: tl.tensor, VOCABULARY: tl.constexpr) 
 
 @triton.jit
 def _apply(pointers: tl.tensor, counts: tl.tensor, mask: tl.tensor, settings: tl.tensor) -> None:
-    repetition = tl.load(settings + _REPETITION)
-    presence = tl.load(settings + _PRESENCE)
-    frequency = tl.load(settings + _FREQUENCY)
+    repetition_penalty = tl.load(settings + _REPETITION_PENALTY)
+    presence_penalty = tl.load(settings + _PRESENCE_PENALTY)
+    frequency_penalty = tl.load(settings + _FREQUENCY_PENALTY)
     scores = tl.load(pointers, mask=mask, other=0.0).to(tl.float64)
-    scores = tl.where(scores > 0, scores / repetition, scores * repetition)
-    scores = tl.where(counts > 0, scores - (presence + frequency * counts.to(tl.float64)), scores)
+    scores = tl.where(scores > 0, scores / repetition_penalty, scores * repetition_penalty)
+    penalty = presence_penalty + frequency_penalty * counts.to(tl.float64)
+    scores = tl.where(counts > 0, scores - penalty, scores)
     tl.store(pointers, scores.to(tl.float32), mask=mask)

@@ -12,11 +12,19 @@ from torch import Tensor
 _TOP_WEIGHT = tl.constexpr(2**30)
 _MOST_AT_ONCE = 8192
 
+# The columns of `settings`. `CudaSampler.sample` writes them in this order.
+_TEMPERATURE = tl.constexpr(0)
+_TOP_K = tl.constexpr(1)
+_TOP_P = tl.constexpr(2)
+_MIN_P = tl.constexpr(3)
+_UNIFORM = tl.constexpr(4)  # the random number, in (0, 1], that picks the token
+_NUM_COLUMNS = tl.constexpr(5)
+
 
 def draw_tokens(scores: Tensor, settings: Tensor) -> Tensor:
-    """`settings` is float64 [rows, 5]: temperature, top-k, top-p, min-p, and a number in (0, 1] that decides.
+    """Returns a token for each row, or -1 for a row whose best score is not finite.
 
-    Gives -1 for a row whose best score is not finite.
+    `settings` is float64, and has the columns above for each row.
     """
     rows, vocabulary = scores.shape
     tokens = scores.new_empty(rows, dtype=torch.int64)
@@ -46,10 +54,10 @@ def _draw_kernel(
     row = tl.program_id(0).to(tl.int64)
     scores = scores + row * VOCABULARY
     weights = weights + row * VOCABULARY
-    settings = settings + 5 * row
-    temperature = tl.load(settings)
-    top_k = tl.load(settings + 1)
-    top_p = tl.load(settings + 2)
+    settings = settings + row * _NUM_COLUMNS
+    temperature = tl.load(settings + _TEMPERATURE)
+    top_k = tl.load(settings + _TOP_K)
+    top_p = tl.load(settings + _TOP_P)
     best, token = _best(scores, VOCABULARY, WIDTH)
     if tl.abs(best) == float("inf"):
         token = -1
@@ -61,8 +69,10 @@ def _draw_kernel(
         if top_p < 1:
             mass = _share_of_mass(weights, cutoff, top_p, VOCABULARY, WIDTH)
             cutoff = _highest_cutoff(weights, cutoff, mass, False, VOCABULARY, WIDTH)
-        cutoff = tl.maximum(cutoff, tl.ceil(tl.load(settings + 3) * _TOP_WEIGHT).to(tl.int32))
-        mass = _share_of_mass(weights, cutoff, tl.load(settings + 4), VOCABULARY, WIDTH)
+        min_p = tl.load(settings + _MIN_P)
+        cutoff = tl.maximum(cutoff, tl.ceil(min_p * _TOP_WEIGHT).to(tl.int32))
+        uniform = tl.load(settings + _UNIFORM)
+        mass = _share_of_mass(weights, cutoff, uniform, VOCABULARY, WIDTH)
         token = _token_reaching(weights, cutoff, mass, VOCABULARY, WIDTH)
     tl.store(tokens + row, token)
 
