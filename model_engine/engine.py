@@ -1,6 +1,10 @@
-"""Builds an engine in two stages: the model first, then a pool in the memory that is left."""
+"""Loads a model, and builds the model runner and the scheduler that serve it.
 
-import operator
+Start-up has two stages, as in vLLM. First the weights are loaded, and a profile run takes the
+memory that the largest step needs. Then the KV pool is sized from the memory that is left.
+"""
+
+import math
 import time
 from bisect import bisect_right
 from collections.abc import Callable
@@ -20,8 +24,8 @@ from model_engine.config.head_specs import MEDUSA_FILE, HeadSpec
 from model_engine.config.model_spec import ModelSpec
 from model_engine.distributed.communicator import ALONE, Communicator
 from model_engine.free_memory import return_free_memory
-from model_engine.kernels.interface import Kernels, LoraRoom
-from model_engine.kernels.select import kernels_for
+from model_engine.kernels.interface import Kernels, LoraCapacity
+from model_engine.kernels.select import select_kernels
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.slices import kv_format_of
 from model_engine.kv_cache.sliding_window import window_policies_of
@@ -35,7 +39,7 @@ from model_engine.models.hidden_states import FeatureDecoder
 from model_engine.models.seq2seq import CrossDecoder, Seq2SeqArchitecture
 from model_engine.models.t5 import T5
 from model_engine.models.whisper import Whisper
-from model_engine.multimodal.encoder_loader import WithTower, prepare_tower
+from model_engine.multimodal.encoder_loader import AddEncoder, prepare_encoder
 from model_engine.quantization.scaled_weight import FP8
 from model_engine.runner.model_runner import ModelRunner
 from model_engine.runner.warm_up import warm_up
@@ -53,26 +57,33 @@ from model_engine.step_plan import StepRunner
 from model_engine.structured_outputs.grammar import GrammarCompiler
 from model_engine.structured_outputs.grammar_manager import GrammarManager
 
-# the CUDA modules need Triton, which a machine with no GPU may lack, so they are imported late
+# The CUDA modules need Triton, which a machine with no GPU may lack, so they are imported late.
 if TYPE_CHECKING:
     from model_engine.runner.cuda_model_runner import CudaModelRunner
 
-Model = TypeVar("Model", bound=LanguageModel | Bert)
+ModelT = TypeVar("ModelT", bound=LanguageModel | Bert)
 
-_DIALECTS: dict[str, Callable[[WeightLoader], Seq2SeqArchitecture]] = {
+_SEQ2SEQ_ARCHITECTURES: dict[str, Callable[[WeightLoader], Seq2SeqArchitecture]] = {
     "text_to_text": T5,
     "speech_to_text": Whisper,
 }
 
 
-class PoolRunner(StepRunner, Protocol):
+class RunnerWithKvCache(StepRunner, Protocol):
+    """A runner that owns a pool of KV blocks."""
+
     kv: KvTensors
 
 
 class LoadedModel:
-    """One rank's part. A worker's ranks must make their runners together, because each runs steps as it warms up."""
+    """One rank's part of a model on its device, and the factory for its runner and scheduler.
 
-    _chunking: Chunking | None = None  # if the model has a say
+    A worker calls `measure_free_memory`, `count_blocks` and `build_runner` on every rank, and then
+    `build_leader_runner` and `build_scheduler` on the leader. The ranks must build their runners at
+    the same time, because each runs steps as it warms up.
+    """
+
+    _chunking: Chunking | None = None  # a model's own policy, which overrides the configured one
 
     def __init__(
         self,
@@ -85,93 +96,111 @@ class LoadedModel:
         self._post_processors = PostProcessors(
             settings.post_processors, settings.batched_post_processors
         )
-        self.guides = (
-            GrammarManager(GrammarCompiler(settings.vocabulary)) if settings.vocabulary else None
-        )
+        self.guides: GrammarManager | None = None
+        if settings.vocabulary:
+            self.guides = GrammarManager(GrammarCompiler(settings.vocabulary))
         self.device = torch.device(settings.device)
         dtype = getattr(torch, settings.dtype)
         kv_dtype = FP8 if settings.kv_cache.dtype == "fp8" else dtype
-        self.layout = KvLayout(
-            communicator.shard.local_spec(settings.spec),
-            kv_dtype,
-            settings.kv_cache.tokens_per_block,
-        )
+        tokens_per_block = settings.kv_cache.tokens_per_block
+        local_spec = communicator.shard.local_spec(settings.spec)
+        self.layout = KvLayout(local_spec, kv_dtype, tokens_per_block)
         self.kv_format = kv_format_of(replace(self.layout, spec=settings.spec), communicator.shard)
-        limits = settings.max_batch_size, settings.max_num_tokens
-        self._guesses_trees = bool(settings.speculation and settings.speculation.guesses_trees)
-        self._most_rows = most_drawing_rows(settings.max_batch_size)
+        self._has_draft_trees = bool(settings.speculation and settings.speculation.guesses_trees)
+        self._max_sampled_rows = most_drawing_rows(settings.max_batch_size)
         self._window_policies = window_policies_of(
-            settings.spec.windows, settings.kv_cache.tokens_per_block, *limits
+            settings.spec.windows,
+            tokens_per_block,
+            settings.max_batch_size,
+            settings.max_num_tokens,
         )
         if self.device.type == "cpu":
             torch.set_num_threads(1)  # the kernels have threads of their own
-        self.kernels = kernels = kernels or kernels_for(
+        self.kernels = kernels or select_kernels(
             self.device, dtype, settings.deterministic, settings.threads
         )
-        self.on_progress: Callable[[], None] = lambda: None  # within a long step
-        self._with_tower: WithTower = lambda runner, kv: runner
-        self._draft: LoadedModel | None = None
-        self._heads: LoadedHeads | None = None
+        # A vision tower calls this during a long step, to show that the step is not stuck.
+        self.on_progress: Callable[[], None] = lambda: None
+        self._add_encoder: AddEncoder = lambda runner, kv: runner
+        self._draft_model: LoadedModel | None = None
+        self._draft_heads: LoadedHeads | None = None
         self._draft_runner: StepRunner | None = None
         try:
-            self._load(self._weights_in(settings.checkpoint), kernels, communicator)
+            self._load_model(self._open_weights(settings.checkpoint), self.kernels, communicator)
             if settings.draft:
-                self._load_draft(*settings.draft)
+                draft_spec, draft_checkpoint = settings.draft
+                self._load_draft(draft_spec, draft_checkpoint)
             self._profile_run()
         except torch.OutOfMemoryError as error:
             raise ConfigError(f"the model does not fit the GPU: {error}") from error
         return_free_memory()  # the copies that packing made are a third of a small model's size
 
     def free_memory(self) -> tuple[str, int]:
-        """A name for the memory that the pool will come from, unique on this machine, and its free bytes."""
+        """Returns a name for the memory that the KV pool will come from, and its free bytes.
+
+        The name is unique on this machine: "host", or a GPU's UUID.
+        """
         if self.device.type == "cpu":
             return "host", psutil.virtual_memory().available
-        return str(torch.cuda.get_device_properties(self.device).uuid), torch.cuda.mem_get_info(
-            self.device
-        )[0]
+        uuid = torch.cuda.get_device_properties(self.device).uuid
+        free_bytes, _ = torch.cuda.mem_get_info(self.device)
+        return str(uuid), free_bytes
 
     def memory_in_use(self) -> MemoryUsage:
-        on_gpu = torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else 0
-        return MemoryUsage(psutil.Process().memory_info().rss, on_gpu)
+        gpu_bytes = torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else 0
+        return MemoryUsage(psutil.Process().memory_info().rss, gpu_bytes)
 
     def count_blocks(self, free_bytes: int) -> int:
-        """`free_bytes` is this rank's part of the free memory. Gives those of the widest cache group."""
+        """Returns how many KV blocks fit in `free_bytes`, this rank's share of the free memory.
+
+        The count is for the cache group with the widest window. The others are sized from it.
+        """
         config = self._settings.kv_cache
-        room = int(free_bytes * config.free_gpu_memory_fraction)
-        num_blocks = bisect_right(range(1, room), room, key=self._pool_bytes)
+        max_bytes = int(free_bytes * config.free_gpu_memory_fraction)
+        num_blocks = bisect_right(range(1, max_bytes), max_bytes, key=self._count_pool_bytes)
         if config.max_tokens is not None:
             num_blocks = min(num_blocks, config.max_tokens // config.tokens_per_block)
         if num_blocks * config.tokens_per_block < 2:
             raise ConfigError(
-                f"no memory is left for KV blocks: {max(free_bytes, 0) >> 20} MiB are free after weights and links, "
+                f"no memory is left for KV blocks: {max(free_bytes, 0) >> 20} MiB are free after "
+                "weights and links, "
                 f"and free_gpu_memory_fraction is {config.free_gpu_memory_fraction}"
             )
         return num_blocks
 
-    def build_runner(self, num_blocks: int) -> PoolRunner:
+    def build_runner(self, num_blocks: int) -> RunnerWithKvCache:
+        """Allocates the KV pool, and returns a warmed-up model runner over it. Call it only once.
+
+        With speculative decoding, it also times steps of several sizes, and builds the runner of
+        any draft model or draft heads.
+        """
         del self._profile_runner
         torch.cuda.empty_cache()
-        sizes = self.pool_sizes(num_blocks)
-        runner = self._cpu_runner(sizes) if self.device.type == "cpu" else self._cuda_runner(sizes)
+        pool_sizes = self.pool_sizes(num_blocks)
+        runner: RunnerWithKvCache
+        if self.device.type == "cpu":
+            runner = self._build_cpu_runner(pool_sizes)
+        else:
+            runner = self._build_cuda_runner(pool_sizes)
         if self._settings.speculation:
-            self._costs = time_steps(
-                runner, self.layout, min(self._most_rows, self._settings.max_num_tokens)
-            )
-        if self._draft:
-            self._draft_runner = self._draft.build_runner(num_blocks)
-        if self._heads:
-            self._draft_runner = self._heads.build_runner(runner.kv)
+            max_rows = min(self._max_sampled_rows, self._settings.max_num_tokens)
+            self._step_costs = time_steps(runner, self.layout, max_rows)
+        if self._draft_model:
+            self._draft_runner = self._draft_model.build_runner(num_blocks)
+        if self._draft_heads:
+            self._draft_runner = self._draft_heads.build_runner(runner.kv)
         self.taps.clear()
         return runner
 
     def leading_runner(self, runner: StepRunner, kv: KvTensors) -> StepRunner:
-        """Adds what only the leader runs: a tower, and a draft model or heads."""
-        runner = self._with_tower(runner, kv)
+        """Wraps `runner` in what only the leader runs: an encoder, and a draft model or heads."""
+        runner = self._add_encoder(runner, kv)
         return TargetAndDraftRunner(runner, self._draft_runner) if self._draft_runner else runner
 
     def build_scheduler(self, num_blocks: int, num_host_blocks: int = 0) -> Scheduler:
+        """Builds the scheduler and its KV cache manager. Call it after `build_runner`."""
         settings = self._settings
-        config = self._settings.kv_cache
+        config = settings.kv_cache
         cache = KvCacheManager(
             num_blocks,
             config.tokens_per_block,
@@ -181,7 +210,8 @@ class LoadedModel:
             offload_min_priority=config.secondary_offload_min_priority,
             clock=time.monotonic,
         )
-        # In a pipeline, a token is drawn on another device than the one that needs it next.
+        # With pipeline parallelism, a token is sampled on another device than the one that needs
+        # it next, so steps cannot overlap.
         overlap_scheduling = self.device.type == "cuda" and self._num_stages == 1
         return Scheduler(
             cache,
@@ -190,143 +220,171 @@ class LoadedModel:
             overlap_scheduling,
             settings.scheduler,
             self.guides,
-            self._num_stages,
-            self._speculator(cache),
-            settings.max_loras,
-            self._chunking,
+            num_stages=self._num_stages,
+            speculator=self._build_speculator(cache),
+            max_loras=settings.max_loras,
+            chunking=self._chunking,
         )
 
     def pool_sizes(self, num_blocks: int) -> list[int]:
+        """Returns each cache group's number of blocks, given that of the widest group."""
         return [window_policy.pool_size(num_blocks) for window_policy in self._window_policies]
 
-    def _load(self, weights: Weights, kernels: Kernels, communicator: Communicator) -> None:
+    def _load_model(self, weights: Weights, kernels: Kernels, communicator: Communicator) -> None:
+        """Loads the decoder, and prepares any encoder or vision tower."""
         settings = self._settings
-        spec = self._settings.spec
-        lora_room = LoraRoom(settings.max_loras, settings.max_lora_rank)
-        new_decoder = FeatureDecoder if spec.num_extra_layers else Decoder
-        self.decoder: LanguageModel = self._adopt(
-            CrossDecoder(_DIALECTS[spec.kind](WeightLoader(spec, weights, kernels)))
-            if spec.encoder
-            else new_decoder(spec, weights, kernels, communicator, lora_room, settings.device_share)
-        )
-        self._with_tower = prepare_tower(
-            settings, self.decoder, weights, self.layout, lambda: self.on_progress()
+        spec = settings.spec
+        decoder: LanguageModel
+        if spec.encoder:
+            architecture = _SEQ2SEQ_ARCHITECTURES[spec.kind](WeightLoader(spec, weights, kernels))
+            decoder = CrossDecoder(architecture)
+        else:
+            # Medusa and EAGLE need the hidden states, which are kept in extra layers of the cache.
+            decoder_class = FeatureDecoder if spec.num_extra_layers else Decoder
+            decoder = decoder_class(
+                spec,
+                weights,
+                kernels,
+                communicator=communicator,
+                lora_capacity=LoraCapacity(settings.max_loras, settings.max_lora_rank),
+                device_share=settings.device_share,
+            )
+        self.decoder = self._register_model(decoder)
+        # The lambda looks `on_progress` up at each call, because the worker sets it later.
+        self._add_encoder = prepare_encoder(
+            settings, decoder, weights, self.layout, on_progress=lambda: self.on_progress()
         )
 
     def _load_draft(self, spec: ModelSpec | HeadSpec, checkpoint: Path | None) -> None:
+        """Loads a draft model, or Medusa's or EAGLE's heads, for speculative decoding."""
         if isinstance(spec, ModelSpec):
-            self._draft = LoadedModel(
-                self._settings.of_draft(spec, checkpoint), kernels=self.kernels
-            )
+            draft_settings = self._settings.of_draft(spec, checkpoint)
+            self._draft_model = LoadedModel(draft_settings, kernels=self.kernels)
         else:
             assert isinstance(self.decoder, FeatureDecoder)
-            self._heads = LoadedHeads(
-                self._settings, spec, self._weights_in(checkpoint, MEDUSA_FILE), self.decoder
-            )
+            weights = self._open_weights(checkpoint, MEDUSA_FILE)
+            self._draft_heads = LoadedHeads(self._settings, spec, weights, self.decoder)
 
     def _profile_run(self) -> None:
-        """Runs the largest steps over a tiny pool, so that the real one is sized from the memory that they leave.
+        """Runs the warm-up steps over a tiny KV pool. On a GPU, those include the largest steps.
 
-        It comes after all the weights, which would otherwise be put in the memory that torch keeps for those steps.
+        The real pool is then sized from the memory that they leave. This comes after all the
+        weights are loaded, which would otherwise be put in the memory that torch keeps for steps.
         """
-        self._profile_runner = (
-            self._cpu_runner(1) if self.device.type == "cpu" else self._checked_cuda_runner()
-        )
-        if self.device.type == "cuda":
-            # which warms the tower up
-            self._with_tower(self._profile_runner, self._profile_runner.kv)
-            if self._heads:
-                self._heads.build_runner(KvTensors(self.layout, 1, self.device))
+        self._profile_runner: RunnerWithKvCache
+        if self.device.type == "cpu":
+            self._profile_runner = self._build_cpu_runner(1)
+            return
+        self._profile_runner = self._build_checked_cuda_runner()
+        # Adding the encoder warms it up.
+        self._add_encoder(self._profile_runner, self._profile_runner.kv)
+        if self._draft_heads:
+            self._draft_heads.build_runner(KvTensors(self.layout, 1, self.device))
 
-    def _weights_in(self, folder: Path | None, other_file: str | None = None) -> Weights:
-        return (
-            Checkpoint(folder, other_file)
-            if folder
-            else partial(random_weights, device=self.device)
-        )
+    def _open_weights(self, folder: Path | None, other_file: str | None = None) -> Weights:
+        """Returns the weights of a checkpoint folder, or random ones if there is no folder."""
+        if folder:
+            return Checkpoint(folder, other_file)
+        return partial(random_weights, device=self.device)
 
-    def _adopt(self, model: Model) -> Model:
+    def _register_model(self, model: ModelT) -> ModelT:
+        """Turns on the configured debug tensors, and exposes them and the weights' checksums."""
         if debug := self._settings.debug:
             model.taps = DebugTensorRecorder.checked(debug, model.tap_names)
         self.taps = model.taps
         self.checksums = model.checksums
         return model
 
-    def _pool_bytes(self, num_blocks: int) -> int:
-        own = sum(map(operator.mul, self.pool_sizes(num_blocks), self.layout.block_bytes))
-        return own + self._draft._pool_bytes(num_blocks) if self._draft else own
+    def _count_pool_bytes(self, num_blocks: int) -> int:
+        """Returns the size of the KV pool, with that of any draft model."""
+        groups = zip(self.pool_sizes(num_blocks), self.layout.block_bytes, strict=True)
+        num_bytes = sum(pool_size * block_bytes for pool_size, block_bytes in groups)
+        if self._draft_model:
+            num_bytes += self._draft_model._count_pool_bytes(num_blocks)
+        return num_bytes
 
-    def _speculator(self, cache: KvCacheManager) -> Speculator | None:
-        if (config := self._settings.speculation) is None:
+    def _build_speculator(self, cache: KvCacheManager) -> Speculator | None:
+        config = self._settings.speculation
+        if config is None:
             return None
-        costs = self._costs if config.adaptive else None
-        return Speculator(cache, self._settings.max_batch_size, self._drafter(config, cache), costs)
+        step_costs = self._step_costs if config.adaptive else None
+        proposer = self._build_proposer(config, cache)
+        return Speculator(cache, self._settings.max_batch_size, proposer, step_costs)
 
-    def _drafter(self, config: SpeculativeConfig, cache: KvCacheManager) -> Proposer:
+    def _build_proposer(self, config: SpeculativeConfig, cache: KvCacheManager) -> Proposer:
+        if self._draft_heads:
+            return self._draft_heads.build_drafter(cache)
         vocab_size = self._settings.spec.vocab_size
-        draft = self._draft
-        if self._heads:
-            return self._heads.build_drafter(cache)
+        draft = self._draft_model
         if draft is None:
-            return (LookaheadProposer if config.guesses_trees else PromptLookupProposer)(
-                config, vocab_size
-            )
-        own_cache = KvCacheManager(
+            proposer_class = LookaheadProposer if config.guesses_trees else PromptLookupProposer
+            return proposer_class(config, vocab_size)
+        draft_cache = KvCacheManager(
             cache.num_blocks, cache.tokens_per_block, cache.reuses_blocks, draft._window_policies
         )
-        spec = draft.layout.spec
-        limits = min(vocab_size, spec.vocab_size), spec.max_positions, self._settings.max_num_tokens
-        return DraftModelProposer(config, own_cache, draft._costs, self._costs, *limits)
+        draft_spec = draft.layout.spec
+        shared_vocab_size = min(vocab_size, draft_spec.vocab_size)
+        return DraftModelProposer(
+            config,
+            draft_cache,
+            draft._step_costs,
+            self._step_costs,
+            shared_vocab_size,
+            draft_spec.max_positions,
+            self._settings.max_num_tokens,
+        )
 
-    def _checked_cuda_runner(self) -> "CudaModelRunner":
+    def _build_checked_cuda_runner(self) -> "CudaModelRunner":
+        """Runs the GPU's start-up checks, and returns the runner of the profile run."""
         from model_engine.runner import cuda_self_check
         from model_engine.runner.cuda_model_runner import SCORED_ROWS
 
-        cuda_self_check.require_agreement_with_pytorch(self.layout, self.kernels)
-        cuda_self_check.require_agreement_with_host_sampler(
-            self.layout.spec.vocab_size, self.device
-        )
-        cuda_self_check.require_exact_block_copies(self.layout, self.device)
-        if self.layout.spec.encoder or self._guesses_trees:
-            cuda_self_check.require_right_encoders_and_trees(self.layout, self.kernels)
-        if self.layout.spec.experts or self.layout.spec.quantization:
-            cuda_self_check.require_right_experts_and_fp8(self.layout, self.kernels)
+        layout = self.layout
+        cuda_self_check.require_agreement_with_pytorch(layout, self.kernels)
+        cuda_self_check.require_agreement_with_host_sampler(layout.spec.vocab_size, self.device)
+        cuda_self_check.require_exact_block_copies(layout, self.device)
+        if layout.spec.encoder or self._has_draft_trees:
+            cuda_self_check.require_correct_encoders_and_trees(layout, self.kernels)
+        if layout.spec.experts or layout.spec.quantization:
+            cuda_self_check.require_correct_moe_and_fp8(layout, self.kernels)
         if self._settings.max_loras:
-            cuda_self_check.require_right_adapters(self.layout, self.kernels)
-        torch.cuda.empty_cache()  # of those checks, and of the weights' copies on their way in
-        runner = self._cuda_runner(-(-cuda_self_check.PROBE_TOKENS // self.layout.tokens_per_block))
+            cuda_self_check.require_correct_lora(layout, self.kernels)
+        # This frees the memory of those checks, and of the copies made in loading the weights.
+        torch.cuda.empty_cache()
+        num_blocks = math.ceil(cuda_self_check.PROBE_TOKENS / layout.tokens_per_block)
+        runner = self._build_cuda_runner(num_blocks)
         if self._settings.deterministic:
             max_num_tokens = self._settings.max_num_tokens
-            max_logit_rows = min(max(self._most_rows, SCORED_ROWS), max_num_tokens)
+            max_logit_rows = min(max(self._max_sampled_rows, SCORED_ROWS), max_num_tokens)
             cuda_self_check.require_batch_invariance(runner, max_num_tokens, max_logit_rows)
         return runner
 
-    def _cuda_runner(self, num_blocks: int | list[int]) -> "CudaModelRunner":
-        from model_engine.runner.cuda_graphs import graph_shapes
+    def _build_cuda_runner(self, num_blocks: int | list[int]) -> "CudaModelRunner":
+        from model_engine.runner.cuda_graphs import choose_graph_shapes
         from model_engine.runner.cuda_model_runner import CudaModelRunner
 
-        limits = self._most_rows, self._settings.max_num_tokens
-        shapes = (
-            []
-            if self.taps.names
-            else graph_shapes(*limits, self.layout.tokens_per_block, self._guesses_trees)
-        )
+        max_rows = self._max_sampled_rows
+        max_num_tokens = self._settings.max_num_tokens
+        graph_shapes = []
+        if not self.taps.names:  # a graph cannot copy debug tensors to the host
+            graph_shapes = choose_graph_shapes(
+                max_rows, max_num_tokens, self.layout.tokens_per_block, self._has_draft_trees
+            )
         try:
             kv = KvTensors(self.layout, num_blocks, self.device)
-            runner = CudaModelRunner(self.decoder, kv, shapes, self._post_processors)
-            warm_up(runner, kv, *limits)
+            runner = CudaModelRunner(self.decoder, kv, graph_shapes, self._post_processors)
+            warm_up(runner, kv, max_batch_size=max_rows, max_num_tokens=max_num_tokens)
         except torch.OutOfMemoryError as error:
             raise ConfigError(
                 f"the largest step and {num_blocks} KV blocks do not fit the GPU: {error}"
             ) from error
-        # links have streams of their own, and may write to any block next
+        # Links have streams of their own, and may write to any block next.
         torch.cuda.current_stream().synchronize()
         return runner
 
-    def _cpu_runner(self, num_blocks: int | list[int]) -> ModelRunner:
-        runner = ModelRunner(
-            self.decoder, KvTensors(self.layout, num_blocks, self.device), self._post_processors
-        )
-        # one set of kernels serves every size
-        warm_up(runner, runner.kv, max_batch_size=1, max_num_tokens=1)
+    def _build_cpu_runner(self, num_blocks: int | list[int]) -> ModelRunner:
+        kv = KvTensors(self.layout, num_blocks, self.device)
+        runner = ModelRunner(self.decoder, kv, self._post_processors)
+        # One set of CPU kernels serves every size.
+        warm_up(runner, kv, max_batch_size=1, max_num_tokens=1)
         return runner

@@ -1,4 +1,8 @@
-"""Gives freed memory back to the operating system. glibc keeps it otherwise, so one burst would stay resident."""
+"""Returns freed heap memory to the operating system, with glibc's `malloc_trim`.
+
+glibc keeps that memory otherwise, so one burst of allocations would stay resident. With another C
+library, this module does nothing.
+"""
 
 import ctypes
 import threading
@@ -6,8 +10,8 @@ import threading
 _DELAY_S = 0.5
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-# held while a timer runs; nothing waits for it, since a finaliser may call
-_is_due = threading.Lock()
+# This lock is held while a timer runs. Nothing waits for it, since a finaliser may be the caller.
+_trim_scheduled = threading.Lock()
 
 
 def return_free_memory() -> None:
@@ -16,14 +20,17 @@ def return_free_memory() -> None:
 
 
 def return_free_memory_soon() -> None:
-    """For memory that is about to be freed. Any thread may call it, and calls that come close together count as one."""
-    if not _is_due.acquire(blocking=False):
+    """Schedules a trim after a short delay, for memory that is about to be freed.
+
+    Any thread may call it, and calls that come close together share one trim.
+    """
+    if not _trim_scheduled.acquire(blocking=False):
         return
-    timer = threading.Timer(_DELAY_S, _return_due_memory)
+    timer = threading.Timer(_DELAY_S, _run_scheduled_trim)
     timer.daemon = True
     timer.start()
 
 
-def _return_due_memory() -> None:
-    _is_due.release()
+def _run_scheduled_trim() -> None:
+    _trim_scheduled.release()
     return_free_memory()

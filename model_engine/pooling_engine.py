@@ -1,4 +1,4 @@
-"""The engine of an encoder-only model. It keeps nothing from one step to the next."""
+"""Loads an encoder-only (pooling) model, such as BERT, and builds its runner."""
 
 from model_engine.distributed.communicator import Communicator
 from model_engine.engine import LoadedModel
@@ -11,6 +11,11 @@ from model_engine.scheduler.token_budget import WholePrompts
 
 
 class LoadedEncoder(LoadedModel):
+    """A `LoadedModel` for embedding or reranking. It keeps no KV from one step to the next.
+
+    Its attention is bidirectional, so a prompt is never chunked.
+    """
+
     _chunking = WholePrompts
 
     def build_runner(self, num_blocks: int) -> PoolingRunner:
@@ -20,13 +25,13 @@ class LoadedEncoder(LoadedModel):
         self.taps.clear()
         return runner
 
-    def _load(self, weights: Weights, kernels: Kernels, communicator: Communicator) -> None:
-        self._encoder = self._adopt(Bert(self._settings.spec, weights, kernels))
+    def _load_model(self, weights: Weights, kernels: Kernels, communicator: Communicator) -> None:
+        self._encoder = self._register_model(Bert(self._settings.spec, weights, kernels))
 
     def _profile_run(self) -> None:
         if self.device.type == "cuda":
-            # it needs Triton
-            from model_engine.runner.cuda_self_check import require_right_encoders_and_trees
+            # The import is here because it needs Triton.
+            from model_engine.runner.cuda_self_check import require_correct_encoders_and_trees
 
-            require_right_encoders_and_trees(self.layout, self.kernels)
+            require_correct_encoders_and_trees(self.layout, self.kernels)
             self.build_runner(1)

@@ -1,4 +1,11 @@
-"""What a model may ask of a kernel back end."""
+"""The kernel interface: the operations that a model may ask of a back end, and their arguments.
+
+A model is written once against `Kernels`. `KernelBackend` specifies each operation, and
+`CpuKernels`, `CudaKernels` and `ReferenceKernels` implement it.
+
+A *row* is one token of a step's flat batch. A *slot* is an index among a sequence's KV entries,
+which its block table maps to a block and an offset in that block.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, NewType, Protocol, TypeVar, cast, runtime_checkable
@@ -12,8 +19,58 @@ from model_engine.kernels.activation import Activation, Gate
 from model_engine.quantization.scaled_weight import Weight
 from model_engine.step_plan import NO_LORA
 
-GIVEN = -1  # in place of a token ID
+INPUTS_EMBEDS_ID = -1  # the token ID of a row that takes its embedding from `inputs_embeds`
 MAX_TREE_SLOTS = 64
+
+
+class Span(NamedTuple):
+    """Consecutive rows of a step's batch that belong to one sequence.
+
+    A token's K and V are normally in the slot that has the number of its position. A side branch
+    of a draft tree is the exception: the last `len(tree_slots)` positions up to the span's end,
+    which include all its rows, have their K and V in `tree_slots`. Nothing else changes, so the
+    rotary embedding and the masks still go by position.
+    """
+
+    start: int  # the position of the first row in its sequence
+    length: int
+    blocks: Sequence[int]  # the sequence's block table, covering at least `start + length` tokens
+    lora_slot: int = NO_LORA
+    num_encoded: int = 0  # how many leading slots hold the K and V of an encoder's output
+    tree_slots: tuple[int, ...] = ()  # any slots that `blocks` covers
+
+    def row_slots(self) -> Sequence[int]:
+        """Returns the slot for each row's K and V."""
+        if not self.tree_slots:
+            return range(self.start, self.start + self.length)
+        max_tree_slots = min(MAX_TREE_SLOTS, self.start + self.length - self.num_encoded)
+        if not self.length <= len(self.tree_slots) <= max_tree_slots:
+            raise ValueError(
+                "tree_slots must cover the span's rows, none of the encoder's positions, "
+                f"and {MAX_TREE_SLOTS} positions at most"
+            )
+        return self.tree_slots[-self.length :]
+
+
+class ModelInput(NamedTuple):
+    """One step's flat batch, on the host. `runner/prepare_inputs.py` builds it."""
+
+    token_ids: list[int]
+    spans_by_group: list[list[Span]]  # for each cache group
+    logits_indices: list[int]  # the rows whose logits are needed
+    # This is each row's position less its index in its sequence, or None if none differs. They
+    # differ with M-RoPE, with a caller's position IDs, and after an encoder's output.
+    position_shifts: np.ndarray | None
+    inputs_embeds: np.ndarray | None  # float32, a row for each INPUTS_EMBEDS_ID
+
+    def compute_positions(self) -> list[int]:
+        """Returns each row's position, for the position embedding."""
+        indices: list[int] = []
+        for span in self.spans_by_group[0]:
+            indices += range(span.start, span.start + span.length)
+        if self.position_shifts is None:
+            return indices
+        return (self.position_shifts + indices).tolist()
 
 
 class AttentionMetadata:
@@ -32,40 +89,14 @@ class LayerCache(NamedTuple):
     attn_metadata: AttentionMetadata
 
 
-class Span(NamedTuple):
-    """Consecutive rows of a packed batch that belong to one sequence.
+class RouterConfig(NamedTuple):
+    """How a mixture of experts routes a row: to the `top_k` experts with the highest logits.
 
-    With a `tree_slots`, the last `len(detour)` positions up to the span's end, which include all its rows, have their K and
-    V at the places that it lists and not at their own. Nothing else changes: rotation and masks go by position.
+    A tie goes to the first expert. Each expert is weighted by the softmax of the logits.
     """
 
-    start: int  # the position of the first row in its sequence
-    length: int
-    blocks: Sequence[int]  # the sequence's block table, covering at least `start + length` tokens
-    lora_slot: int = NO_LORA
-    # the sequence's first places, which hold the K and V of an encoder's output
-    num_encoded: int = 0
-    tree_slots: tuple[int, ...] = ()  # any places that `blocks` covers
-
-    def row_places(self) -> Sequence[int]:
-        if not self.tree_slots:
-            return range(self.start, self.start + self.length)
-        if (
-            not self.length
-            <= len(self.tree_slots)
-            <= min(MAX_TREE_SLOTS, self.start + self.length - self.num_encoded)
-        ):
-            raise ValueError(
-                f"a detour covers its span's rows, no encoded place, and {MAX_TREE_SLOTS} places at most"
-            )
-        return self.tree_slots[-self.length :]
-
-
-class ExpertChoice(NamedTuple):
-    """A row takes the experts with the highest logits, the first of any that tie, by their softmax shares."""
-
-    per_row: int
-    normalizes: bool  # the chosen ones' shares, so that they add up to one
+    top_k: int
+    renormalize: bool  # whether the chosen experts' weights are scaled to add up to one
 
 
 class HeadNorms(NamedTuple):
@@ -76,20 +107,22 @@ class HeadNorms(NamedTuple):
     epsilon: float
 
 
-class LoraRoom(NamedTuple):
+class LoraCapacity(NamedTuple):
+    """How many LoRA adapters the device holds at once, and the highest rank that one may have."""
+
     num_slots: int = 0
     max_rank: int = 0
 
 
-# A is [rank, inputs], and B, which has been scaled, is [outputs, rank]
+# One projection's A is [rank, inputs]. Its B, which has been scaled, is [outputs, rank].
 LoraPair = tuple[Tensor, Tensor]
 
 
 class LoraBank(Protocol):
-    """What each slot's adapter adds to a matrix, whose outputs are those of several projections."""
+    """The LoRA weights of every adapter slot for one matrix, which may fuse several projections."""
 
     def fill(self, slot: int, pairs: Sequence[LoraPair | None]) -> None:
-        """With a pair for each projection that the adapter changes."""
+        """Loads an adapter into a slot. `pairs` has None for a projection that it leaves alone."""
 
 
 # Each back end has types of its own for these.
@@ -100,14 +133,16 @@ MetadataT = TypeVar("MetadataT", bound=AttentionMetadata)
 
 
 class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
-    """A back end. Tensors are contiguous, with one row for each token of a packed, unpadded batch.
+    """A kernel back end. Tensors are contiguous, with a row for each token of an unpadded batch.
 
-    A *batch-invariant* back end gives a row the same bits whatever the other rows are and wherever its span starts.
+    A *batch-invariant* back end gives a row the same bits whatever the other rows are, and wherever
+    its span starts.
 
     `qkv` is [rows, query heads + 2 * KV heads, head size]: queries, then keys, then values.
-    `cache` is one layer's [blocks, 2, KV heads, tokens per block, head size], keys before values. A back end may order
-    the last two axes as it likes. Slots that it has not written can hold anything, NaN included. It has the
-    back end's dtype, or FP8.
+
+    `cache` is one layer's [blocks, 2, KV heads, tokens per block, head size], keys before values.
+    A back end may order the last two axes as it likes. Slots that it has not written can hold
+    anything, NaN included. The cache has the back end's dtype, or FP8.
     """
 
     device: torch.device
@@ -121,26 +156,37 @@ class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
         gate: Gate = Gate.NONE,
         activation: Activation = Activation.NONE,
     ) -> WeightT:
-        """Takes an [outputs, inputs] weight into the back end's dtype, layout and device. 8 bits stay 8 bits.
+        """Converts an [outputs, inputs] weight to the back end's dtype, layout and device.
 
-        With a `gate`, the product is half as wide: the gate of its first half of outputs, times the second half.
-        An `activation` comes after the bias and before the residual. It goes with neither a gate nor adapters.
+        An 8-bit weight stays in 8 bits. With a `gate`, the result of `linear` is half as wide: the
+        gate of its first half of outputs, times the second half. An `activation` comes after the
+        bias and before the residual. It can be used with neither a gate nor LoRA.
         """
 
     def pack_experts(self, weights: Iterable[Weight], gate: Gate = Gate.NONE) -> ExpertsT:
-        """One weight of each expert. They have one shape, and are stored in one way."""
+        """Packs one weight of each expert. They must have one shape, and be quantised alike."""
 
     def build_attn_metadata(self, spans: Sequence[Span], tokens_per_block: int) -> MetadataT:
         """Works out, once a step, where `rotate_and_store` and `attend` find each row's blocks."""
 
     def embed(self, token_ids: Tensor, table: WeightT) -> Tensor:
-        """The rows of a packed weight, so that tied embeddings are stored once. The row for GIVEN is any."""
+        """Looks up each token's row. For INPUTS_EMBEDS_ID, the result is any row.
 
-    def overlay(self, x: Tensor, scale: float, token_ids: Tensor, given: Tensor) -> Tensor:
-        """`x * scale`, but the row of `given` where a token ID is GIVEN. It may overwrite `x`."""
+        The table is a packed weight, so that tied embeddings are stored once.
+        """
 
-    def new_lora_bank(self, room: LoraRoom, inputs: int, outputs: Sequence[int]) -> LoraBankT:
-        """Its slots add nothing until they are filled."""
+    def merge_inputs_embeds(
+        self, x: Tensor, scale: float, token_ids: Tensor, inputs_embeds: Tensor
+    ) -> Tensor:
+        """Returns `x * scale`, but the row of `inputs_embeds` where the ID is INPUTS_EMBEDS_ID.
+
+        It may overwrite `x`.
+        """
+
+    def new_lora_bank(
+        self, capacity: LoraCapacity, inputs: int, outputs: Sequence[int]
+    ) -> LoraBankT:
+        """Allocates a bank for projections of these sizes. A slot adds nothing until filled."""
 
     def linear(
         self,
@@ -149,32 +195,36 @@ class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
         residual: Tensor | None = None,
         loras: tuple[LoraBankT, MetadataT] | None = None,
     ) -> Tensor:
-        """`x @ weight.T + bias + residual`, as a new tensor.
+        """Returns `x @ weight.T + bias + residual`, as a new tensor.
 
-        `loras` is a bank and the step's paging. A row whose span has a slot gets `x @ A.T @ B.T` too, before any gate.
+        With `loras`, a row whose span has a LoRA slot gets `x @ A.T @ B.T` too, before any gate.
         """
 
-    def mix_experts(
+    def fused_moe(
         self,
         x: Tensor,
         logits: Tensor,
-        choice: ExpertChoice,
+        router_config: RouterConfig,
         inner: ExpertsT,
         outer: ExpertsT,
         residual: Tensor | None,
     ) -> Tensor:
-        """`residual` plus, for each expert that a row chose, its share of `x` times its inner and outer weights."""
+        """Returns `residual` plus the weighted sum of the outputs of each row's experts.
+
+        `logits` are the router's. `inner` has the experts' gate and up projections, and `outer`
+        their down projections.
+        """
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
     ) -> Tensor:
-        """`weight` is float32. `residual` is added last."""
+        """Normalises each row, and then adds `residual`. `weight` is float32."""
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-        """`weight` and `bias` are float32."""
+        """Normalises each row. `weight` and `bias` are float32."""
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
-        """Of one shape, as a new tensor."""
+        """Returns the sum of two tensors of one shape, as a new tensor."""
 
     def rotate_and_store(
         self,
@@ -184,10 +234,10 @@ class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
         attn_metadata: MetadataT,
         norms: HeadNorms | None = None,
     ) -> None:
-        """Rotates the queries in place, and stores each row's rotated key and its value in its slot.
+        """Applies RoPE to the queries in place, and stores each row's rotated key and its value.
 
-        `cos_sin` is float32 [rows, 2, head size / 2], or None for no rotation. `qkv` may have no query heads.
-        `norms` are applied before the rotation.
+        `cos_sin` is float32 [rows, 2, head size / 2], or None for no rotation. `qkv` may have no
+        query heads. `norms` are applied before the rotation.
         """
 
     def attend(
@@ -198,13 +248,14 @@ class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
         window: SlidingWindow | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
-        """Causal attention over keys and values as they are stored. Gives [rows, query heads * head size].
+        """Returns causal attention over the cached KV, as [rows, query heads * head size].
 
-        It reads nothing that the window hides from a span's first row, so those blocks need not exist.
-        A row does not see its span's encoded places. A span that has some starts after them, and has no window.
+        It reads nothing that the window hides from a span's first row, so those blocks need not
+        exist. A row does not see its span's `num_encoded` encoder slots. A span that has some
+        starts after them, and has no window.
 
-        `bias` is float32 [query heads, 2 * D + 1]. A scaled score gets the entry at D plus the key's position less the
-        query's, or the nearest one.
+        `bias` is a relative position bias, float32 [query heads, 2 * D + 1]. A scaled score gets
+        the entry at D plus the key's position less the query's, or the nearest entry.
         """
 
     def attend_encoded(
@@ -215,23 +266,33 @@ class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
         attn_metadata: MetadataT,
         bias: Tensor | None = None,
     ) -> Tensor:
-        """As `attend`, but a row sees all its span's encoded places and no other. With none, it gets zeros.
+        """Returns attention in which a row sees all its span's encoder slots, and no other.
 
-        Of the heads of `qkv`, only the first `query_heads` are read, so it may hold queries alone.
+        That is an encoder's self-attention, or a decoder's cross-attention. A row with no such
+        slots gets zeros. Only the first `query_heads` heads of `qkv` are read, so it may hold
+        queries alone. The rest is as in `attend`.
         """
 
-    def between(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
-        """`function(x)`, which has as many rows and `width` columns. It is how a model does what is not a kernel."""
+    def run_eager(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        """Returns `function(x)`, which must have the rows of `x` and `width` columns.
+
+        A model calls whatever is not a kernel through this, such as an all-reduce, so that a back
+        end that replays a recorded step can call it again.
+        """
 
     def slab_order(self, tokens_per_block: int, head_size: int) -> np.ndarray:
-        """[2, tokens per block, head size]: where each number of a key and of a value is in the last two axes."""
+        """Returns how the back end orders the cache's last two axes.
+
+        The result is [2, tokens per block, head size]. For each element of a key, and then of a
+        value, it has the element's offset in those two axes.
+        """
 
 
-# What `pack` and `pack_experts` return, as a model sees it: it can only hand that to the kernels.
+# A model sees the results of `pack` and `pack_experts` as these, so it can only pass them back.
 PackedWeight = NewType("PackedWeight", object)
 PackedExpertWeights = NewType("PackedExpertWeights", object)
 
-# A back end as a model sees it, without knowing which one it is.
+# A model sees a back end as this, without knowing which one it is.
 Kernels = KernelBackend[PackedWeight, PackedExpertWeights, LoraBank, AttentionMetadata]
 
 
@@ -243,34 +304,20 @@ def as_kernels(backend: KernelBackend[WeightT, ExpertsT, LoraBankT, MetadataT]) 
     return cast(Kernels, backend)
 
 
-# From token IDs, positions, given embeddings, each cache group's paging and a number of leading rows, to their logits.
-Forward = Callable[[Tensor, Tensor, Tensor, Sequence[AttentionMetadata], int], Tensor]
-
-
-class ModelInput(NamedTuple):
-    """One step's flat batch, on the host. `runner/prepare_inputs.py` builds it."""
-
-    token_ids: list[int]
-    spans_by_group: list[list[Span]]  # for each cache group
-    logits_indices: list[int]  # the rows whose logits are needed
-    # Each row's position less its index in its sequence, or None if they are all equal. They
-    # differ with M-RoPE, with a caller's position IDs, and after an encoder's output.
-    position_shifts: np.ndarray | None
-    inputs_embeds: np.ndarray | None  # float32, a row for each token ID that is GIVEN
-
-    def compute_positions(self) -> list[int]:
-        """Returns each row's position, for the position embedding."""
-        indices: list[int] = []
-        for span in self.spans_by_group[0]:
-            indices += range(span.start, span.start + span.length)
-        if self.position_shifts is None:
-            return indices
-        return (self.position_shifts + indices).tolist()
+# A forward pass takes token IDs, positions, inputs_embeds, each cache group's attention metadata
+# and a number of leading rows. It returns the logits of those rows.
+ForwardFn = Callable[[Tensor, Tensor, Tensor, Sequence[AttentionMetadata], int], Tensor]
 
 
 @runtime_checkable
-class Replaying(Protocol):
+class ReplayingBackend(Protocol):
+    """A back end that can record a forward pass and replay it, much as a CUDA graph does."""
+
     def replayer(
-        self, forward: Forward, tokens_per_block: int, width: int
+        self, forward: ForwardFn, tokens_per_block: int, hidden_size: int
     ) -> Callable[[ModelInput], Tensor]:
-        """Gives the same logits and KV as calling `forward` for each step, which it does only to record it."""
+        """Returns a function that gives the same logits and KV as calling `forward` for a step.
+
+        It calls `forward` only to record it. In its input, the rows whose logits are needed must
+        come first, in spans of their own.
+        """

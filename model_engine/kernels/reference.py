@@ -1,4 +1,7 @@
-"""The kernels in plain PyTorch: what the tuned back ends are tested against."""
+"""The kernels in plain PyTorch, which the CPU and CUDA back ends are tested against.
+
+`interface.py` specifies each method. The CUDA back end shares `DenseKernels` and `DenseMatrix`.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,13 +15,13 @@ from torch.nn import functional
 
 from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Activation, Gate
-from model_engine.kernels.dense_loras import DenseLoras
+from model_engine.kernels.dense_loras import DenseLoraBank
 from model_engine.kernels.interface import (
-    GIVEN,
+    INPUTS_EMBEDS_ID,
     AttentionMetadata,
-    ExpertChoice,
     HeadNorms,
-    LoraRoom,
+    LoraCapacity,
+    RouterConfig,
     Span,
 )
 from model_engine.quantization.scaled_weight import ScaledWeight, Weight, narrowed
@@ -34,18 +37,22 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class DenseMatrix(NamedTuple):
-    weight: Tensor  # of experts, one for each
+    """A packed weight that is a plain tensor, with what `linear` applies after the matmul."""
+
+    weight: Tensor  # [outputs, inputs], or [experts, outputs, inputs]
     bias: Tensor | None
     gate: Gate
     activation: Activation
     scales: Tensor | None = None  # [groups, outputs], if the back end keeps 8 bits
-    group: int = 0
+    group: int = 0  # how many inputs share a scale
 
-    def activate(self, product: Tensor) -> Tensor:
-        return _ACTIVATIONS[self.activation](product) if self.activation else product
+    def activate(self, x: Tensor) -> Tensor:
+        return _ACTIVATIONS[self.activation](x) if self.activation else x
 
 
 class DenseKernels:
+    """The operations that the reference and CUDA back ends share, in plain PyTorch."""
+
     batch_invariant = False
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
@@ -59,45 +66,53 @@ class DenseKernels:
         gate: Gate = Gate.NONE,
         activation: Activation = Activation.NONE,
     ) -> DenseMatrix:
-        def place(tensor: Tensor) -> Tensor:
-            return tensor.to(self.device, self.activation_dtype)
-
         floats = weight.to_floats() if isinstance(weight, ScaledWeight) else weight
-        return DenseMatrix(place(floats), None if bias is None else place(bias), gate, activation)
+        floats = floats.to(self.device, self.activation_dtype)
+        if bias is not None:
+            bias = bias.to(self.device, self.activation_dtype)
+        return DenseMatrix(floats, bias, gate, activation)
 
     def pack_experts(self, weights: Iterable[Weight], gate: Gate = Gate.NONE) -> DenseMatrix:
         matrices = [self.pack(weight, gate=gate) for weight in weights]
-        scales = [each.scales for each in matrices if each.scales is not None]
-        stacked = torch.stack([each.weight for each in matrices])
+        scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
+        stacked = torch.stack([matrix.weight for matrix in matrices])
         return matrices[0]._replace(weight=stacked, scales=torch.stack(scales) if scales else None)
 
     def embed(self, token_ids: Tensor, table: DenseMatrix) -> Tensor:
         return table.weight[token_ids]
 
-    def overlay(self, x: Tensor, scale: float, token_ids: Tensor, given: Tensor) -> Tensor:
-        return torch.where((token_ids == GIVEN)[:, None], given, x if scale == 1 else x * scale)
+    def merge_inputs_embeds(
+        self, x: Tensor, scale: float, token_ids: Tensor, inputs_embeds: Tensor
+    ) -> Tensor:
+        has_embeds = (token_ids == INPUTS_EMBEDS_ID)[:, None]
+        return torch.where(has_embeds, inputs_embeds, x if scale == 1 else x * scale)
 
-    def new_lora_bank(self, room: LoraRoom, inputs: int, outputs: Sequence[int]) -> DenseLoras:
-        return DenseLoras(room, inputs, outputs, self.activation_dtype, self.device)
+    def new_lora_bank(
+        self, capacity: LoraCapacity, inputs: int, outputs: Sequence[int]
+    ) -> DenseLoraBank:
+        return DenseLoraBank(capacity, inputs, outputs, self.activation_dtype, self.device)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 
-    def between(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+    def run_eager(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         return function(x)
 
     def slab_order(self, tokens_per_block: int, head_size: int) -> np.ndarray:
-        return np.tile(
-            np.arange(tokens_per_block * head_size).reshape(tokens_per_block, head_size), (2, 1, 1)
-        )
+        offsets = np.arange(tokens_per_block * head_size).reshape(tokens_per_block, head_size)
+        return np.tile(offsets, (2, 1, 1))
 
 
 @dataclass
 class ReferenceAttentionMetadata(AttentionMetadata):
+    """The reference back end's attention metadata: the spans themselves."""
+
     spans: Sequence[Span]
 
 
 class ReferenceKernels(DenseKernels):
+    """The reference back end. It runs on any device, and is written for clarity, not speed."""
+
     def build_attn_metadata(
         self, spans: Sequence[Span], tokens_per_block: int
     ) -> ReferenceAttentionMetadata:
@@ -108,40 +123,39 @@ class ReferenceKernels(DenseKernels):
         x: Tensor,
         matrix: DenseMatrix,
         residual: Tensor | None = None,
-        loras: tuple[DenseLoras, ReferenceAttentionMetadata] | None = None,
+        loras: tuple[DenseLoraBank, ReferenceAttentionMetadata] | None = None,
     ) -> Tensor:
-        product = matrix.activate(functional.linear(x, matrix.weight, matrix.bias))
+        out = matrix.activate(functional.linear(x, matrix.weight, matrix.bias))
         if loras:
-            product += loras[0].deltas(x, loras[1].spans)
+            bank, attn_metadata = loras
+            out += bank.compute_deltas(x, attn_metadata.spans)
         if matrix.gate:
-            gate, up = product.chunk(2, dim=-1)
-            product = _GATES[matrix.gate](gate) * up
-        return product if residual is None else product + residual
+            gate, up = out.chunk(2, dim=-1)
+            out = _GATES[matrix.gate](gate) * up
+        return out if residual is None else out + residual
 
-    def mix_experts(
+    def fused_moe(
         self,
         x: Tensor,
         logits: Tensor,
-        choice: ExpertChoice,
+        router_config: RouterConfig,
         inner: DenseMatrix,
         outer: DenseMatrix,
         residual: Tensor | None,
     ) -> Tensor:
-        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : choice.per_row]
-        shares = logits.float().softmax(1).gather(1, chosen)
-        if choice.normalizes:
-            shares /= shares.sum(1, keepdim=True)
-        total = (
-            torch.zeros_like(x, dtype=torch.float32)
-            if residual is None
-            else residual.to(torch.float32, copy=True)
-        )
-        for expert in chosen.unique().tolist():
-            rows, ranks = (chosen == expert).nonzero(as_tuple=True)
+        top_ids = logits.argsort(dim=1, descending=True, stable=True)[:, : router_config.top_k]
+        top_weights = logits.float().softmax(1).gather(1, top_ids)
+        if router_config.renormalize:
+            top_weights /= top_weights.sum(1, keepdim=True)
+        if residual is None:
+            total = torch.zeros_like(x, dtype=torch.float32)
+        else:
+            total = residual.to(torch.float32, copy=True)
+        for expert in top_ids.unique().tolist():
+            rows, ranks = (top_ids == expert).nonzero(as_tuple=True)
             hidden = self.linear(x[rows], inner._replace(weight=inner.weight[expert]))
-            total[rows] += shares[rows, ranks, None] * self.linear(
-                hidden, outer._replace(weight=outer.weight[expert])
-            )
+            out = self.linear(hidden, outer._replace(weight=outer.weight[expert]))
+            total[rows] += top_weights[rows, ranks, None] * out
         return total.to(x.dtype)
 
     def rms_norm(
@@ -172,14 +186,13 @@ class ReferenceKernels(DenseKernels):
             sin = cos_sin[:, 1:]
             low, high = qkv[:, :-kv_heads].float().chunk(2, dim=-1)
             qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-        found = [
-            _slots(span, np.array(span.row_places()), tokens_per_block)
+        locations = [
+            _locate_slots(span, np.array(span.row_slots()), tokens_per_block)
             for span in attn_metadata.spans
         ]
-        blocks, slots = torch.cat(found, dim=1).to(self.device)
-        cache[blocks, :, :, slots] = narrowed(
-            qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)), cache.dtype
-        )
+        blocks, offsets = torch.cat(locations, dim=1).to(self.device)
+        keys_and_values = qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
+        cache[blocks, :, :, offsets] = narrowed(keys_and_values, cache.dtype)
 
     def attend(
         self,
@@ -189,18 +202,17 @@ class ReferenceKernels(DenseKernels):
         window: SlidingWindow | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
-        queries = qkv[:, : -2 * cache.shape[2]].split([span.length for span in attn_metadata.spans])
+        spans = attn_metadata.spans
+        queries = qkv[:, : -2 * cache.shape[2]].split([span.length for span in spans])
         outputs = []
-        for span, query in zip(attn_metadata.spans, queries, strict=True):
-            visible = torch.ones(span.length, span.start + span.length, dtype=torch.bool).tril(
-                span.start
-            )
+        for span, query in zip(spans, queries, strict=True):
+            end = span.start + span.length
+            visible = torch.ones(span.length, end, dtype=torch.bool).tril(span.start)
             visible[:, : span.num_encoded] = False
             if window:
-                visible[:, window.sinks :] &= visible.triu(span.start + 1 - window.size)[
-                    :, window.sinks :
-                ]
-            outputs.append(_mix(query, cache, span, visible, bias))
+                in_window = visible.triu(span.start + 1 - window.size)
+                visible[:, window.sinks :] &= in_window[:, window.sinks :]
+            outputs.append(_attend_span(query, cache, span, visible, bias))
         return torch.cat(outputs)
 
     def attend_encoded(
@@ -211,47 +223,44 @@ class ReferenceKernels(DenseKernels):
         attn_metadata: ReferenceAttentionMetadata,
         bias: Tensor | None = None,
     ) -> Tensor:
-        queries = qkv[:, :query_heads].split([span.length for span in attn_metadata.spans])
-        outputs = [
-            _mix(
-                query,
-                cache,
-                span,
-                torch.ones(span.length, span.num_encoded, dtype=torch.bool),
-                bias,
-            )
-            for span, query in zip(attn_metadata.spans, queries, strict=True)
-        ]
+        spans = attn_metadata.spans
+        queries = qkv[:, :query_heads].split([span.length for span in spans])
+        outputs = []
+        for span, query in zip(spans, queries, strict=True):
+            visible = torch.ones(span.length, span.num_encoded, dtype=torch.bool)
+            outputs.append(_attend_span(query, cache, span, visible, bias))
         return torch.cat(outputs)
 
 
-def _slots(span: Span, places: np.ndarray, tokens_per_block: int) -> Tensor:
-    """[2, places]: the block of each, and its slot in that block."""
-    return torch.from_numpy(
-        np.stack([np.array(span.blocks)[places // tokens_per_block], places % tokens_per_block])
-    )
+def _locate_slots(span: Span, slots: np.ndarray, tokens_per_block: int) -> Tensor:
+    """Returns [2, slots]: each slot's block, and its offset in that block."""
+    blocks = np.array(span.blocks)[slots // tokens_per_block]
+    return torch.from_numpy(np.stack([blocks, slots % tokens_per_block]))
 
 
-def _mix(
+def _attend_span(
     queries: Tensor, cache: Tensor, span: Span, visible: Tensor, bias: Tensor | None
 ) -> Tensor:
-    """`visible` is [rows, positions]. A position that no row sees is not read."""
-    (seen,) = visible.any(0).nonzero(as_tuple=True)
-    if not len(seen):
+    """Returns one span's attention under the mask `visible`, which is [rows, positions].
+
+    A position that no row sees is not read.
+    """
+    (key_positions,) = visible.any(0).nonzero(as_tuple=True)
+    if not len(key_positions):
         return torch.zeros_like(queries).flatten(1)
-    places = np.arange(visible.shape[1])
-    if span.tree_slots and seen[-1] >= span.num_encoded:
-        places[-len(span.tree_slots) :] = span.tree_slots
-    blocks, slots = _slots(span, places[seen.numpy()], cache.shape[3]).to(cache.device)
-    keys, values = cache[blocks, :, :, slots].permute(1, 2, 0, 3).float()
-    mask = visible[:, seen].to(cache.device)
+    slots = np.arange(visible.shape[1])
+    if span.tree_slots and key_positions[-1] >= span.num_encoded:
+        slots[-len(span.tree_slots) :] = span.tree_slots
+    locations = _locate_slots(span, slots[key_positions.numpy()], cache.shape[3])
+    blocks, offsets = locations.to(cache.device)
+    keys, values = cache[blocks, :, :, offsets].permute(1, 2, 0, 3).float()
+    mask = visible[:, key_positions].to(cache.device)
     if bias is not None:
-        window_policy = bias.shape[1] // 2
-        distances = seen - torch.arange(span.start, span.start + span.length)[:, None]
-        mask = bias[
-            :, (window_policy + distances.clamp(-window_policy, window_policy)).to(cache.device)
-        ].masked_fill(~mask, -torch.inf)
-    mixed = functional.scaled_dot_product_attention(
+        max_distance = bias.shape[1] // 2
+        distances = key_positions - torch.arange(span.start, span.start + span.length)[:, None]
+        columns = max_distance + distances.clamp(-max_distance, max_distance)
+        mask = bias[:, columns.to(cache.device)].masked_fill(~mask, -torch.inf)
+    out = functional.scaled_dot_product_attention(
         queries.float().transpose(0, 1), keys, values, attn_mask=mask, enable_gqa=True
     )
-    return mixed.transpose(0, 1).flatten(1).to(queries.dtype)
+    return out.transpose(0, 1).flatten(1).to(queries.dtype)

@@ -1,14 +1,14 @@
-"""Picks the back end for a device."""
+"""Selects the kernel back end for a device."""
 
 import torch
 
 from model_engine.kernels.interface import Kernels, as_kernels
 
 
-def kernels_for(
+def select_kernels(
     device: torch.device, dtype: torch.dtype, deterministic: bool, threads: int
 ) -> Kernels:
-    # Imported here because each back end needs a compiler that the other machine may lack.
+    # The imports are here because each back end needs a compiler that the other's machine may lack.
     if device.type == "cuda":
         from model_engine.kernels.cuda.backend import CudaKernels
 

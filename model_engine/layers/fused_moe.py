@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from model_engine.config.expert_spec import ExpertSpec
-from model_engine.kernels.interface import AttentionMetadata, ExpertChoice
+from model_engine.kernels.interface import AttentionMetadata, RouterConfig
 from model_engine.loader.weight_loader import WeightLoader
 
 
@@ -14,7 +14,7 @@ class FusedMoE:
         self._kernels = loader.kernels
         self._communicator = loader.communicator
         self._router = loader.router(f"{name}.gate", spec.count)
-        self._choice = ExpertChoice(spec.per_token, spec.normalizes)
+        self._router_config = RouterConfig(spec.per_token, spec.normalizes)
         experts = (f"{name}.experts.{index}" for index in range(spec.count))
         modules = [(f"{each}.{gate}", f"{each}.{up}", f"{each}.{down}") for each in experts]
         self._weights = loader.some_experts(modules, spec.intermediate_size)
@@ -25,11 +25,11 @@ class FusedMoE:
         kernels = self._kernels
         communicator = self._communicator
         residual = None if communicator.shard.tensor_rank else residual
-        part = kernels.mix_experts(
-            x, kernels.linear(x, self._router), self._choice, *self._weights, residual
+        part = kernels.fused_moe(
+            x, kernels.linear(x, self._router), self._router_config, *self._weights, residual
         )
         return (
-            kernels.between(communicator.sum, part, x.shape[1])
+            kernels.run_eager(communicator.sum, part, x.shape[1])
             if communicator.tensor_group
             else part
         )

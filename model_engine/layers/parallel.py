@@ -23,7 +23,7 @@ class RowParallelLinear:
     ) -> Tensor:
         product = self._own(x, attn_metadata, residual if self._is_first else None)
         return (
-            self._kernels.between(self._communicator.sum, product, self._width)
+            self._kernels.run_eager(self._communicator.sum, product, self._width)
             if self._communicator.tensor_group
             else product
         )
@@ -41,14 +41,14 @@ class VocabParallelEmbedding:
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self._communicator.tensor_group:
-            return self._kernels.between(self._embed_together, token_ids, self._spec.hidden_size)
+            return self._kernels.run_eager(self._embed_together, token_ids, self._spec.hidden_size)
         return self._kernels.embed(token_ids, self._matrix)
 
     def logits(self, x: Tensor) -> Tensor:
         logits = self._kernels.linear(x, self._matrix)
         width = self._spec.vocab_size
         if self._communicator.tensor_group:
-            logits = self._kernels.between(
+            logits = self._kernels.run_eager(
                 partial(self._communicator.join_columns, width=width), logits, width
             )
         return logits.float()

@@ -21,7 +21,7 @@ class RotaryEmbedding:
     def __call__(self, positions: Tensor) -> Tensor:
         if not self._sections:
             return self._table[positions]
-        return self._kernels.between(self._by_sections, positions, self._head_size).view(
+        return self._kernels.run_eager(self._by_sections, positions, self._head_size).view(
             len(positions), 2, -1
         )
 

@@ -11,8 +11,8 @@ from model_engine.kernels.interface import (
     AttentionMetadata,
     Kernels,
     LoraBank,
+    LoraCapacity,
     LoraPair,
-    LoraRoom,
     PackedWeight,
 )
 
@@ -52,16 +52,16 @@ class Projection:
 
 
 class Loras:
-    def __init__(self, kernels: Kernels, room: LoraRoom) -> None:
+    def __init__(self, kernels: Kernels, capacity: LoraCapacity) -> None:
         self._kernels = kernels
-        self._room = room
+        self._capacity = capacity
         self._banks: list[tuple[LoraBank, Sequence[Part]]] = []
 
     def projection(self, matrix: PackedWeight, parts: Sequence[Part]) -> Projection:
-        if not self._room.num_slots:
+        if not self._capacity.num_slots:
             return Projection(self._kernels, matrix, None)
         bank = self._kernels.new_lora_bank(
-            self._room, len(parts[0].inputs), [len(part.outputs) for part in parts]
+            self._capacity, len(parts[0].inputs), [len(part.outputs) for part in parts]
         )
         self._banks.append((bank, parts))
         return Projection(self._kernels, matrix, bank)

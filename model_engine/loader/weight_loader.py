@@ -9,7 +9,7 @@ from baton.errors import ConfigError
 from model_engine.config.model_spec import ModelSpec
 from model_engine.distributed.communicator import ALONE, Communicator
 from model_engine.kernels.activation import Gate
-from model_engine.kernels.interface import Kernels, LoraRoom, PackedExpertWeights, PackedWeight
+from model_engine.kernels.interface import Kernels, LoraCapacity, PackedExpertWeights, PackedWeight
 from model_engine.loader.checkpoint import Checkpoint, Weights
 from model_engine.loader.fingerprint import Checksums, checksum
 from model_engine.loader.lora import Loras, Part, Projection
@@ -24,7 +24,7 @@ from model_engine.quantization.scaled_weight import (
     quantize,
 )
 
-NO_ROOM = LoraRoom()
+NO_LORA_SLOTS = LoraCapacity()
 
 
 class WeightLoader:
@@ -34,7 +34,7 @@ class WeightLoader:
         weights: Weights,
         kernels: Kernels,
         communicator: Communicator = ALONE,
-        lora_room: LoraRoom = NO_ROOM,
+        lora_capacity: LoraCapacity = NO_LORA_SLOTS,
         device_share: float = 1.0,
     ) -> None:
         self.spec = spec
@@ -42,7 +42,7 @@ class WeightLoader:
         self.communicator = communicator
         self.shard = communicator.shard
         self.checksums: Checksums = {}
-        self.loras = Loras(kernels, lora_room)
+        self.loras = Loras(kernels, lora_capacity)
         self._weights = weights
         self._coordinator = WeightPlacer(device_share)
 

@@ -14,7 +14,7 @@ from model_engine.kernels.interface import (
     KernelBackend,
     Kernels,
     LayerCache,
-    LoraRoom,
+    LoraCapacity,
 )
 from model_engine.layers.debug_tensors import DebugTensorRecorder
 from model_engine.layers.fused_moe import FusedMoE
@@ -23,7 +23,7 @@ from model_engine.layers.rotary_embedding import RotaryEmbedding
 from model_engine.loader.checkpoint import Weights
 from model_engine.loader.fingerprint import Checksums
 from model_engine.loader.lora import Loras
-from model_engine.loader.weight_loader import NO_ROOM, WeightLoader
+from model_engine.loader.weight_loader import NO_LORA_SLOTS, WeightLoader
 
 
 class LanguageModel(Protocol):
@@ -38,7 +38,11 @@ class LanguageModel(Protocol):
     tap_names: list[str]
 
     def hidden_states(
-        self, token_ids: Tensor, positions: Tensor, given: Tensor, caches: Sequence[LayerCache]
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        inputs_embeds: Tensor,
+        caches: Sequence[LayerCache],
     ) -> Tensor: ...
 
     def logits(self, hidden_states: Tensor) -> Tensor: ...
@@ -165,13 +169,13 @@ class Decoder:
         weights: Weights,
         kernels: KernelBackend,
         communicator: Communicator = ALONE,
-        lora_room: LoraRoom = NO_ROOM,
+        lora_capacity: LoraCapacity = NO_LORA_SLOTS,
         device_share: float = 1.0,
     ) -> None:
         self.spec = spec
         self.kernels: Kernels = kernels
         self.communicator = communicator
-        loader = WeightLoader(spec, weights, kernels, communicator, lora_room, device_share)
+        loader = WeightLoader(spec, weights, kernels, communicator, lora_capacity, device_share)
         shard = communicator.shard
         new_layer = SandwichDecoderLayer if spec.norms_outputs else DecoderLayer
         embeddings = f"{spec.body}.embed_tokens"
@@ -201,19 +205,26 @@ class Decoder:
         self.tap_names = decoder_tap_names(spec)
 
     def hidden_states(
-        self, token_ids: Tensor, positions: Tensor, given: Tensor, caches: Sequence[LayerCache]
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        inputs_embeds: Tensor,
+        caches: Sequence[LayerCache],
     ) -> Tensor:
-        """Where a token ID is GIVEN, the row of `given` is its embedding."""
+        """A row whose token ID is INPUTS_EMBEDS_ID takes its embedding from `inputs_embeds`."""
         kernels = self.kernels
         cos_sin = [rotation(positions) for rotation in self._rotations]
         self.taps.begin_step(token_ids=token_ids, positions=positions)
         if self._embeddings:
-            x = kernels.overlay(
-                self._embeddings.embed(token_ids), self.spec.embedding_scale, token_ids, given
+            x = kernels.merge_inputs_embeds(
+                self._embeddings.embed(token_ids),
+                self.spec.embedding_scale,
+                token_ids,
+                inputs_embeds,
             )
             self.taps("embeddings", x)
         else:
-            x = kernels.between(self._receive, token_ids, self.spec.hidden_size)
+            x = kernels.run_eager(self._receive, token_ids, self.spec.hidden_size)
         for index, layer, cache in zip(
             self.communicator.shard.layers(self.spec), self._layers, caches, strict=True
         ):
@@ -221,7 +232,7 @@ class Decoder:
         return (
             x
             if self.communicator.shard.is_last_stage
-            else kernels.between(self.communicator.pass_on, x, 0)
+            else kernels.run_eager(self.communicator.pass_on, x, 0)
         )
 
     def logits(self, hidden_states: Tensor) -> Tensor:

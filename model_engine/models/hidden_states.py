@@ -19,15 +19,19 @@ from model_engine.models.decoder import Decoder
 
 class FeatureDecoder(Decoder):
     def hidden_states(
-        self, token_ids: Tensor, positions: Tensor, given: Tensor, caches: Sequence[LayerCache]
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        inputs_embeds: Tensor,
+        caches: Sequence[LayerCache],
     ) -> Tensor:
         spec = self.spec
         count = count_feature_layers(self.spec)
-        x = super().hidden_states(token_ids, positions, given, caches[: spec.num_layers])
+        x = super().hidden_states(token_ids, positions, inputs_embeds, caches[: spec.num_layers])
         features = self._norm(x)
         width = 2 * spec.num_kv_heads * spec.head_size
         if missing := count * width - spec.hidden_size:
-            features = self.kernels.between(
+            features = self.kernels.run_eager(
                 lambda rows: functional.pad(rows, (0, missing)), features, count * width
             )
         for at, cache in enumerate(caches[spec.num_layers :][:count]):

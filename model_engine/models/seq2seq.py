@@ -177,7 +177,11 @@ class CrossDecoder:
         return Encoder(self._dialect, layout, max_num_tokens)
 
     def hidden_states(
-        self, token_ids: Tensor, positions: Tensor, given: Tensor, caches: Sequence[LayerCache]
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        inputs_embeds: Tensor,
+        caches: Sequence[LayerCache],
     ) -> Tensor:
         self.taps.begin_step(token_ids=token_ids, positions=positions)
         x = self.taps("embeddings", self._dialect.embed(token_ids, positions))

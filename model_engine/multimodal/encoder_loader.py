@@ -1,5 +1,6 @@
-"""Gives a worker's leader the tower that its model has, if it has one."""
+"""Loads a model's encoder or vision tower, if it has one, and adds it to the leader's runner."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from io import BytesIO
@@ -15,76 +16,83 @@ from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.loader.checkpoint import Weights
 from model_engine.models.decoder import LanguageModel
 from model_engine.models.seq2seq import CrossDecoder, Encoder
-from model_engine.multimodal.encoder_cache import EncoderCache
+from model_engine.multimodal.encoder_cache import EncodeFn, EncoderCache
 from model_engine.multimodal.encoder_runner import EncoderRunner
-from model_engine.multimodal.image_runner import ImageRunner, ImageTower
+from model_engine.multimodal.image_runner import ImageRunner
 from model_engine.runner.warm_up import doubling_to
 from model_engine.step_plan import StepRunner
 
-WithTower = Callable[[StepRunner, KvTensors], StepRunner]
+# This wraps a runner, given its KV pool, in one that runs the encoder first.
+AddEncoder = Callable[[StepRunner, KvTensors], StepRunner]
 
-_WARM_UP_PICTURE_SIZE = 640, 480
+_WARM_UP_IMAGE_SIZE = 640, 480
 
 
-def prepare_tower(
+def prepare_encoder(
     settings: EngineSettings,
     model: LanguageModel,
     weights: Weights,
     layout: KvLayout,
     on_progress: Callable[[], None],
-) -> WithTower:
-    """Gives a function that adds the model's encoder or vision tower, if any, to a runner.
+) -> AddEncoder:
+    """Returns a function that adds the model's encoder or vision tower, if any, to a runner.
 
-    With `preloads_tower` the tower is loaded now, before the pool takes the memory that is left.
-    On a GPU, the function that this gives also warms the tower up, so that its kernels are loaded and torch holds the
-    memory of its activations.
+    With `preloads_tower`, the encoder is loaded now, before the KV pool takes the memory that is
+    left. On a GPU the returned function then also warms it up, so that its kernels are loaded and
+    torch holds the memory of its activations.
     """
     kernels = model.kernels
-    warms_up = settings.preloads_tower and kernels.device.type == "cuda"
+    preload = settings.preloads_tower
+    should_warm_up = preload and kernels.device.type == "cuda"
 
-    def load_vision_tower(vision: VisionSpec) -> ImageTower:
-        # no other worker needs transformers
+    def load_vision_tower(vision: VisionSpec) -> EncodeFn:
+        # The import is here because no other kind of worker needs transformers.
         from model_engine.multimodal.vision_towers import VisionTower
 
-        loaded = VisionTower(
-            vision, weights, kernels.activation_dtype, kernels.device, settings.threads
+        tower = VisionTower(
+            vision,
+            weights,
+            dtype=kernels.activation_dtype,
+            device=kernels.device,
+            threads=settings.threads,
         )
-        loaded.tell_of_progress(on_progress)
-        return loaded
+        tower.register_progress_hook(on_progress)
+        return tower
 
-    def with_encoder(runner: StepRunner, kv: KvTensors) -> StepRunner:
-        if warms_up:
-            _warm_up_encoder(encoder.tower, layout, kernels)
-        return EncoderRunner(runner, kv, encoder)
+    def add_encoder(runner: StepRunner, kv: KvTensors) -> StepRunner:
+        if should_warm_up:
+            _warm_up_encoder(encoder_cache.encoder, layout, kernels)
+        return EncoderRunner(runner, kv, encoder_cache)
 
-    def with_vision_tower(runner: StepRunner, kv: KvTensors) -> StepRunner:
-        if warms_up:
-            tower.tower([_blank_picture()])
-        return ImageRunner(runner, model.spec.hidden_size, tower)
+    def add_vision_tower(runner: StepRunner, kv: KvTensors) -> StepRunner:
+        if should_warm_up:
+            vision_cache.encoder([_make_blank_image()])
+        return ImageRunner(runner, model.spec.hidden_size, vision_cache)
 
     if isinstance(model, CrossDecoder):
-        encoder = EncoderCache(
-            partial(model.load_encoder, layout, settings.max_num_tokens), settings.preloads_tower
-        )
-        return with_encoder
+        load_encoder = partial(model.load_encoder, layout, settings.max_num_tokens)
+        encoder_cache = EncoderCache(load_encoder, preload)
+        return add_encoder
     if model.spec.vision:
-        tower = EncoderCache(partial(load_vision_tower, model.spec.vision), settings.preloads_tower)
-        return with_vision_tower
+        vision_cache = EncoderCache(partial(load_vision_tower, model.spec.vision), preload)
+        return add_vision_tower
     return lambda runner, kv: runner
 
 
 def _warm_up_encoder(encoder: Encoder, layout: KvLayout, kernels: Kernels) -> None:
-    [rows] = encoder([encoder.blank_input])
+    """Encodes batches of doubling sizes, and stores their KV in a pool of one block."""
+    [blank_output] = encoder([encoder.blank_input])
     kv = KvTensors(layout, 1, kernels.device)
     for num_rows in doubling_to(encoder.max_rows):
-        inputs = rows.new_zeros(num_rows, rows.shape[1]).split(encoder.max_length)
+        inputs = blank_output.new_zeros(num_rows, blank_output.shape[1]).split(encoder.max_length)
         spans = [
-            Span(0, len(each), [0] * -(-len(each) // layout.tokens_per_block)) for each in inputs
+            Span(0, len(rows), [0] * math.ceil(len(rows) / layout.tokens_per_block))
+            for rows in inputs
         ]
         encoder.store(torch.cat(encoder.encode(inputs)), spans, kv)
 
 
-def _blank_picture() -> MultiModalItem:
+def _make_blank_image() -> MultiModalItem:
     file = BytesIO()
-    Image.new("RGB", _WARM_UP_PICTURE_SIZE).save(file, "PNG")
+    Image.new("RGB", _WARM_UP_IMAGE_SIZE).save(file, "PNG")
     return MultiModalItem("image", file.getvalue(), digest=b"", places=())

@@ -1,4 +1,8 @@
-"""Does the encoder's part of each step, and leaves the decoder's to another runner."""
+"""The runner of an encoder-decoder model: it runs the encoder, and wraps the decoder's runner.
+
+The encoder's output takes a sequence's first `num_encoded` slots, which hold the K and V of
+cross-attention. The scheduler treats those slots as prompt tokens.
+"""
 
 from collections import deque
 from dataclasses import replace
@@ -12,80 +16,85 @@ from model_engine.kernels.interface import Span
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.seq2seq import Encoder
 from model_engine.multimodal.encoder_cache import EncoderCache
-from model_engine.runner.pooling_runner import embeddings_of
+from model_engine.runner.pooling_runner import to_embeddings
 from model_engine.step_plan import Chunk, Outcome, Scores, StepPlan, StepRunner
 
 
-class _Launched(NamedTuple):
+class _EncoderStep(NamedTuple):
+    """A step that has been launched and not yet collected."""
+
     chunks: list[Chunk]
-    encoded: dict[int, Tensor]  # by chunk: the encoder's rows that it has
-    decodes: bool
+    encoder_outputs: dict[int, Tensor]  # by a chunk's index: the encoder's rows that it covers
+    runs_decoder: bool
 
 
 class EncoderRunner:
-    """The encoder reads all of an input at once. Each row of its output then has KV of its own, so a chunk or a cache
-    hit may end anywhere among them.
+    """A `StepRunner` that stores each step's cross-attention KV, and passes on the decoder's part.
+
+    The encoder reads all of an input at once. Each row of its output then has KV of its own, so a
+    chunk or a cache hit may end anywhere among those rows.
     """
 
-    def __init__(self, decoder: StepRunner, kv: KvTensors, encoder: EncoderCache[Encoder]) -> None:
-        self.steps_ahead = decoder.steps_ahead
-        self._decoder = decoder
+    def __init__(
+        self, decoder_runner: StepRunner, kv: KvTensors, encoder_cache: EncoderCache[Encoder]
+    ) -> None:
+        self.steps_ahead = decoder_runner.steps_ahead
+        self._decoder_runner = decoder_runner
         self._kv = kv
-        self._encoder = encoder
-        self._launched: deque[_Launched] = deque()
+        self._encoder_cache = encoder_cache
+        self._launched: deque[_EncoderStep] = deque()
 
     def launch(self, plan: StepPlan) -> None:
-        encoding = {
-            at: chunk for at, chunk in enumerate(plan.chunks) if chunk.start < chunk.num_encoded
-        }
-        encoded = (
-            dict(zip(encoding, self._store(list(encoding.values())), strict=True))
-            if encoding
-            else {}
-        )
-        own = [
-            _decoders_part(each)
-            for each in plan.chunks
-            if each.start + len(each.token_ids) > each.num_encoded
+        chunks = plan.chunks
+        indices = [index for index, chunk in enumerate(chunks) if chunk.start < chunk.num_encoded]
+        encoder_outputs = {}
+        if indices:
+            outputs = self._encode_and_store([chunks[index] for index in indices])
+            encoder_outputs = dict(zip(indices, outputs, strict=True))
+        decoder_chunks = [
+            _drop_encoder_part(chunk)
+            for chunk in chunks
+            if chunk.start + len(chunk.token_ids) > chunk.num_encoded
         ]
-        if own:
-            self._decoder.launch(replace(plan, chunks=own))
-        self._launched.append(_Launched(plan.chunks, encoded, bool(own)))
+        if decoder_chunks:
+            self._decoder_runner.launch(replace(plan, chunks=decoder_chunks))
+        step = _EncoderStep(chunks, encoder_outputs, runs_decoder=bool(decoder_chunks))
+        self._launched.append(step)
 
     def collect(self) -> list[Outcome]:
-        chunks, encoded, decodes = self._launched.popleft()
-        if not decodes and self._kv.device.type == "cuda":
+        chunks, encoder_outputs, runs_decoder = self._launched.popleft()
+        if not runs_decoder and self._kv.device.type == "cuda":
+            # The KV must be in place on return, and there is no decoder step to wait for.
             torch.cuda.current_stream().synchronize()
-        drawn = iter(self._decoder.collect() if decodes else ())
+        decoder_outcomes = iter(self._decoder_runner.collect() if runs_decoder else ())
         outcomes: list[Outcome] = []
-        for at, chunk in enumerate(chunks):
+        for index, chunk in enumerate(chunks):
             if chunk.scoring:
-                outcomes.append(
-                    Scores([], b"", embeddings_of(encoded[at]) if at in encoded else None)
-                )
-            outcomes += islice(drawn, len(chunk.draws))
+                rows = encoder_outputs.get(index)
+                embeddings = None if rows is None else to_embeddings(rows)
+                outcomes.append(Scores(log_probs=[], logits=b"", embeddings=embeddings))
+            outcomes += islice(decoder_outcomes, len(chunk.draws))
         return outcomes
 
-    def _store(self, chunks: list[Chunk]) -> list[Tensor]:
-        media = [chunk.extras.media[0] for chunk in chunks if chunk.extras]
-        whole = self._encoder.rows_of(media)
-        parts = [
-            whole[mm_item.digest][chunk.start : chunk.start + len(chunk.token_ids)]
-            for chunk, mm_item in zip(chunks, media, strict=True)
-        ]
-        spans = [
-            Span(chunk.start, len(rows), chunk.block_tables[0])
-            for chunk, rows in zip(chunks, parts, strict=True)
-        ]
-        self._encoder.tower.store(torch.cat(parts), spans, self._kv)
-        return parts
+    def _encode_and_store(self, chunks: list[Chunk]) -> list[Tensor]:
+        """Stores the KV of the encoder's rows that each chunk covers, and returns those rows."""
+        mm_items = [chunk.extras.media[0] for chunk in chunks if chunk.extras]
+        whole_outputs = self._encoder_cache.get_or_encode(mm_items)
+        outputs = []
+        spans = []
+        for chunk, mm_item in zip(chunks, mm_items, strict=True):
+            rows = whole_outputs[mm_item.digest][chunk.start : chunk.start + len(chunk.token_ids)]
+            outputs.append(rows)
+            spans.append(Span(chunk.start, len(rows), chunk.block_tables[0]))
+        self._encoder_cache.encoder.store(torch.cat(outputs), spans, self._kv)
+        return outputs
 
 
-def _decoders_part(chunk: Chunk) -> Chunk:
+def _drop_encoder_part(chunk: Chunk) -> Chunk:
+    """Returns a chunk without its encoder slots, and without the extras that concern them."""
     if chunk.extras is None:
         return chunk
     start = max(chunk.start, chunk.num_encoded)
+    token_ids = chunk.token_ids[start - chunk.start :]
     extras = replace(chunk.extras, scoring=None, media=())
-    return replace(
-        chunk, token_ids=chunk.token_ids[start - chunk.start :], start=start, extras=extras
-    )
+    return replace(chunk, token_ids=token_ids, start=start, extras=extras)

@@ -1,50 +1,56 @@
-"""Gives each chunk the embeddings of the images that it covers, before another runner sees it."""
+"""The runner of a vision-language model: it runs the vision tower, and wraps the model's runner."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from baton.messages import MultiModalItem
-from model_engine.multimodal.encoder_cache import EncoderCache
+from model_engine.multimodal.encoder_cache import EncodeFn, EncoderCache
 from model_engine.step_plan import Chunk, Outcome, StepPlan, StepRunner
-
-ImageTower = Callable[[Sequence[MultiModalItem]], list[Tensor]]
 
 
 class ImageRunner:
-    """Only a worker's leader has one, so its other ranks get rows and never a file."""
+    """A `StepRunner` that replaces each chunk's images with their embeddings (inputs_embeds).
 
-    def __init__(self, runner: StepRunner, width: int, tower: EncoderCache[ImageTower]) -> None:
+    Only a worker's leader has one, so its followers get embeddings and never an image file.
+    """
+
+    def __init__(
+        self, runner: StepRunner, hidden_size: int, encoder_cache: EncoderCache[EncodeFn]
+    ) -> None:
         self.steps_ahead = runner.steps_ahead
         self._runner = runner
-        self._width = width
-        self._tower = tower
+        self._hidden_size = hidden_size
+        self._encoder_cache = encoder_cache
 
     def launch(self, plan: StepPlan) -> None:
-        if media := [
-            mm_item for chunk in plan.chunks if chunk.extras for mm_item in chunk.extras.media
-        ]:
-            seen = self._tower.rows_of(each for each in media if each.kind == "image")
-            rows = {digest: each.to("cpu", torch.float32).numpy() for digest, each in seen.items()}
-            for ready in (each for each in media if each.kind == "rows"):
-                rows[ready.digest] = np.frombuffer(ready.data, np.float32).reshape(-1, self._width)
-            plan = replace(plan, chunks=[_with_rows(chunk, rows) for chunk in plan.chunks])
+        mm_items = [item for chunk in plan.chunks if chunk.extras for item in chunk.extras.media]
+        if mm_items:
+            images = [mm_item for mm_item in mm_items if mm_item.kind == "image"]
+            embeddings_by_digest = {
+                digest: rows.to("cpu", torch.float32).numpy()
+                for digest, rows in self._encoder_cache.get_or_encode(images).items()
+            }
+            for mm_item in mm_items:
+                if mm_item.kind == "rows":  # the request supplied the embeddings itself
+                    values = np.frombuffer(mm_item.data, np.float32)
+                    embeddings_by_digest[mm_item.digest] = values.reshape(-1, self._hidden_size)
+            chunks = [_add_embeddings(chunk, embeddings_by_digest) for chunk in plan.chunks]
+            plan = replace(plan, chunks=chunks)
         self._runner.launch(plan)
 
     def collect(self) -> list[Outcome]:
         return self._runner.collect()
 
 
-def _with_rows(chunk: Chunk, rows: dict[bytes, np.ndarray]) -> Chunk:
+def _add_embeddings(chunk: Chunk, embeddings_by_digest: dict[bytes, np.ndarray]) -> Chunk:
+    """Returns a chunk with an embedding for each of its image tokens, in place of its images."""
     if not (chunk.extras and chunk.extras.media):
         return chunk
     embeddings = list(chunk.extras.embeddings or [None] * len(chunk.token_ids))
     for mm_item in chunk.extras.media:
-        places = (place for start, end in mm_item.places for place in range(start, end))
-        for place, row in zip(places, rows[mm_item.digest], strict=True):
-            if 0 <= place - chunk.start < len(embeddings):
-                embeddings[place - chunk.start] = row.tobytes()
+        positions = (position for start, end in mm_item.places for position in range(start, end))
+        for position, row in zip(positions, embeddings_by_digest[mm_item.digest], strict=True):
+            if 0 <= position - chunk.start < len(embeddings):
+                embeddings[position - chunk.start] = row.tobytes()
     return replace(chunk, extras=replace(chunk.extras, embeddings=embeddings, media=()))

@@ -1,4 +1,7 @@
-"""Decodes an image file. The orchestrator and the workers both use this, so they see the same picture."""
+"""Checks and decodes image files.
+
+The orchestrator and the workers both use this module, so they see the same pixels.
+"""
 
 from contextlib import suppress
 from io import BytesIO
@@ -15,13 +18,16 @@ MAX_ASPECT_RATIO = 200
 
 
 def open_picture(data: bytes, name: str = "the image") -> Image.Image:
-    """Reads and checks only the header."""
+    """Opens an image file and checks it against the limits. It reads only the header.
+
+    `name` is what an error message calls the image.
+    """
     if len(data) > MAX_FILE_BYTES:
         raise InvalidRequestError(
             f"{name} has {len(data)} bytes, and the limit is {MAX_FILE_BYTES >> 20} MiB"
         )
     try:
-        picture = Image.open(BytesIO(data), formats=FORMATS)
+        image = Image.open(BytesIO(data), formats=FORMATS)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise InvalidRequestError(
             f"{name} has more than the limit of {MAX_PIXELS} pixels"
@@ -31,44 +37,47 @@ def open_picture(data: bytes, name: str = "the image") -> Image.Image:
             f"{name} is broken, or in none of the formats {', '.join(FORMATS)}"
         ) from None
     except Exception as error:  # Pillow's readers raise many kinds
-        raise _broken(name, error) from None
-    width, height = picture.size
+        raise _broken_image_error(name, error) from None
+    width, height = image.size
     if width * height > MAX_PIXELS:
         raise InvalidRequestError(
             f"{name} has {width} x {height} pixels, and the limit is {MAX_PIXELS} pixels"
         )
     if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
         raise InvalidRequestError(
-            f"{name} has {width} x {height} pixels, and its aspect ratio may be at most {MAX_ASPECT_RATIO}"
+            f"{name} has {width} x {height} pixels, "
+            f"and its aspect ratio may be at most {MAX_ASPECT_RATIO}"
         )
-    return picture
+    return image
 
 
 def decode_picture(data: bytes, name: str = "the image") -> Image.Image:
-    """As a viewer shows it: upright, in RGB, on white where it is transparent. Of an animation, the first frame."""
-    picture = open_picture(data, name)
+    """Decodes an image as a viewer shows it: upright, in RGB, on white where it is transparent.
+
+    Of an animation, it returns the first frame.
+    """
+    image = open_picture(data, name)
     try:
-        picture.load()
-        with suppress(Exception):  # viewers show a picture whose EXIF data is broken, too
-            ImageOps.exif_transpose(picture, in_place=True)
-        return _in_rgb(picture)
+        image.load()
+        with suppress(Exception):  # viewers show an image whose EXIF data is broken, too
+            ImageOps.exif_transpose(image, in_place=True)
+        return _convert_to_rgb(image)
     except Exception as error:
-        raise _broken(name, error) from None
+        raise _broken_image_error(name, error) from None
 
 
-def _in_rgb(picture: Image.Image) -> Image.Image:
-    if picture.mode.startswith("I"):  # 16 bits of grey, which Pillow would clip and not scale
-        levels = np.asarray(picture)
+def _convert_to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16 bits of grey, which Pillow would clip and not scale
+        levels = np.asarray(image)
         grey = (levels >> 8).astype(np.uint8)
-        if "transparency" in picture.info:
-            grey[levels == picture.info["transparency"]] = 255
-        picture = Image.fromarray(grey)
-    if picture.has_transparency_data:
-        picture = Image.alpha_composite(
-            Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")
-        )
-    return picture if picture.mode == "RGB" else picture.convert("RGB")
+        if "transparency" in image.info:
+            grey[levels == image.info["transparency"]] = 255
+        image = Image.fromarray(grey)
+    if image.has_transparency_data:
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _broken(name: str, error: Exception) -> InvalidRequestError:
+def _broken_image_error(name: str, error: Exception) -> InvalidRequestError:
     return InvalidRequestError(f"{name} is a broken image file: {str(error)[:200]}")

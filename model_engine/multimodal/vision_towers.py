@@ -1,4 +1,8 @@
-"""transformers' own vision towers. Each piece of a picture is computed alone, so no batch changes its bits."""
+"""Runs a vision tower and its projector as transformers' own modules.
+
+Each tile of an image, or each image that is not tiled, is computed alone, so that no batch changes
+its bits.
+"""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +21,8 @@ from model_engine.multimodal.images import decode_picture
 
 
 class VisionTower:
+    """A vision encoder: it turns image files into embeddings for the language model."""
+
     def __init__(
         self,
         vision: VisionSpec,
@@ -30,47 +36,59 @@ class VisionTower:
         self._device = device
         self._model = _without_language_model(vision)
         for name, parameter in self._model.named_parameters():
-            parameter.data = weights(f"model.{name}", tuple(parameter.shape)).to(
-                device, dtype, copy=True
-            )
+            weight = weights(f"model.{name}", tuple(parameter.shape))
+            parameter.data = weight.to(device, dtype, copy=True)
         self._model.to(device).eval().requires_grad_(False)
-        # Pieces share the cores, and not the sums of one piece, whose order would then depend on their number.
-        self._pool = (
-            ThreadPoolExecutor(threads, "tower", torch.set_num_threads, (1,))
-            if device.type == "cpu"
-            else None
-        )
+        self._thread_pool = None
+        if device.type == "cpu":
+            # Each thread computes whole tiles. If threads shared a tile, the order of its sums
+            # would depend on their number.
+            self._thread_pool = ThreadPoolExecutor(
+                threads,
+                thread_name_prefix="tower",
+                initializer=torch.set_num_threads,
+                initargs=(1,),
+            )
 
-    def tell_of_progress(self, hear: Callable[[], None]) -> None:
-        """After each layer. A picture can take minutes on a CPU, and that must not pass for a stuck step."""
-        for layers in (
-            each for each in self._model.modules() if isinstance(each, torch.nn.ModuleList)
-        ):
-            for layer in layers:
-                layer.register_forward_hook(lambda *_: hear())
+    def register_progress_hook(self, on_progress: Callable[[], None]) -> None:
+        """Has `on_progress` called after each layer.
 
-    def __call__(self, media: Sequence[MultiModalItem]) -> list[Tensor]:
-        pieces = [self._pieces(mm_item) for mm_item in media]
-        rows = [(self._pool.map if self._pool else map)(self._rows, each) for each in pieces]
-        return [torch.cat(list(each)) for each in rows]
+        An image can take minutes on a CPU, and that must not be taken for a stuck step.
+        """
+        for module in self._model.modules():
+            if isinstance(module, torch.nn.ModuleList):
+                for layer in module:
+                    layer.register_forward_hook(lambda *_: on_progress())
 
-    def _pieces(self, mm_item: MultiModalItem) -> list[dict[str, Tensor]]:
+    def __call__(self, mm_items: Sequence[MultiModalItem]) -> list[Tensor]:
+        """Returns each image's embeddings, as [tokens, hidden size]."""
+        tiles_by_image = [self._preprocess(mm_item) for mm_item in mm_items]
+        map_tiles = self._thread_pool.map if self._thread_pool else map
+        # Every image's tiles are submitted before any result is awaited.
+        outputs_by_image = [map_tiles(self._encode_tile, tiles) for tiles in tiles_by_image]
+        return [torch.cat(list(outputs)) for outputs in outputs_by_image]
+
+    def _preprocess(self, mm_item: MultiModalItem) -> list[dict[str, Tensor]]:
+        """Returns the model's inputs for each of an image's tiles. An untiled image has one."""
         inputs = self._processor([decode_picture(mm_item.data)], return_tensors="pt")
         if self._is_tiled:
             return [{"pixel_values": tile} for tile in inputs["pixel_values"].split(1, dim=1)]
         return [dict(inputs)]
 
-    def _rows(self, piece: dict[str, Tensor]) -> Tensor:
-        inputs = {name: tensor.to(self._device) for name, tensor in piece.items()}
+    def _encode_tile(self, tile: dict[str, Tensor]) -> Tensor:
+        inputs = {name: tensor.to(self._device) for name, tensor in tile.items()}
         return self._model.get_image_features(**inputs, return_dict=True).pooler_output[0]
 
 
 def _without_language_model(vision: VisionSpec) -> Any:
-    """Its weights are not set. Those that are dropped were never touched, so they took no memory."""
+    """Builds transformers' model without its language model, and with its weights not yet set.
+
+    The weights that are dropped were never touched, so they took no memory.
+    """
     config = AutoConfig.for_model(**vision.config)
     config.text_config.num_hidden_layers = 0
     with no_init_weights():
-        # another would be every thread's default meanwhile
+        # Any other dtype would be every thread's default while the model is built.
         model = AutoModel.from_config(config, dtype=torch.float32)
     delattr(model, "text_model" if vision.is_tiled else "language_model")
     return model

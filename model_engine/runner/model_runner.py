@@ -1,4 +1,7 @@
-"""Executes step plans one at a time, and samples on the host."""
+"""The CPU's model runner: runs the forward pass of one step plan at a time, and samples its tokens.
+
+`cuda_model_runner.py` is the GPU's. Tests also run this one on the reference kernels.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -8,13 +11,11 @@ import torch
 from torch import Tensor
 
 from model_engine.kernels.interface import (
-    GIVEN,
+    INPUTS_EMBEDS_ID,
     AttentionMetadata,
-    Forward,
-    Kernels,
     LayerCache,
     ModelInput,
-    Replaying,
+    ReplayingBackend,
 )
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.decoder import LanguageModel
@@ -22,10 +23,15 @@ from model_engine.runner.prepare_inputs import prepare_inputs
 from model_engine.sampling.logits_pipeline import LogitsPipeline
 from model_engine.sampling.logits_processors import PostProcessors
 from model_engine.sampling.sampler import sample
-from model_engine.step_plan import Chunk, Outcome, SamplingMetadata, StepPlan
+from model_engine.step_plan import Chunk, Outcome, StepPlan
 
 
 class ModelRunner:
+    """A synchronous `StepRunner`: `launch` only queues a plan, and `collect` executes it.
+
+    It replays a recorded forward pass if the back end can, unless debug tensors are being kept.
+    """
+
     steps_ahead = 0
 
     def __init__(
@@ -35,14 +41,14 @@ class ModelRunner:
         self.kv = kv
         self._post_processors = post_processors or PostProcessors()
         self._launched: deque[StepPlan] = deque()
-        kernels = model.kernels
-        forward = partial(_forward, model, kv)
-        tokens_per_block = kv.layout.tokens_per_block
-        self._compute: Callable[[ModelInput], Tensor] = (
-            kernels.replayer(forward, tokens_per_block, model.spec.hidden_size)
-            if isinstance(kernels, Replaying) and not model.taps.names
-            else partial(_call_directly, kernels, forward, tokens_per_block, model.spec.hidden_size)
-        )
+        # These hold no reference to the runner, so dropping it frees its KV pool at once.
+        self._execute_model: Callable[[ModelInput], Tensor]
+        if isinstance(model.kernels, ReplayingBackend) and not model.taps.names:
+            self._execute_model = model.kernels.replayer(
+                partial(_forward, model, kv), kv.layout.tokens_per_block, model.spec.hidden_size
+            )
+        else:
+            self._execute_model = partial(_execute_eagerly, model, kv)
 
     def launch(self, plan: StepPlan) -> None:
         self._launched.append(plan)
@@ -51,51 +57,67 @@ class ModelRunner:
         return self.run(self._launched.popleft())
 
     def run(self, plan: StepPlan) -> list[Outcome]:
+        """Executes one step, and returns its outcomes. A follower has none: it does not sample."""
         self.model.loras.load(plan.lora_loads)
-        if self.model.communicator.shard.rank:  # only the leader draws
+        is_follower = self.model.communicator.shard.rank > 0
+        if is_follower:
             self.kv.copy_forked_blocks(plan.chunks)
             self.logits(plan)
             return []
         if not plan.has_extras:
-            return _sample_plainly(self.logits(plan), plan.chunks)
+            return _sample_plain_tokens(self.logits(plan), plan.chunks)
         self.kv.copy_forked_blocks(plan.chunks)
-        logits_pipeline = LogitsPipeline(plan, self._post_processors)
-        scored = [chunk for chunk in plan.chunks if chunk.scoring]
-        sizes = [
-            sum(bool(chunk.draw) for chunk in plan.chunks),
-            *(chunk.num_undrawn for chunk in scored),
-        ]
-        drawn, *prompts = self.logits(plan).split(sizes)
-        for chunk, logits in zip(scored, prompts, strict=True):
-            logits_pipeline.score_prompt(chunk, [logits] if len(logits) else [])
-        tokens = _sample(logits_pipeline.prepare_draws(drawn), logits_pipeline.draws)
-        logits_pipeline.measure(
-            torch.tensor([-1 if token is None else token for token in tokens], device=drawn.device)
-        )
-        return logits_pipeline.outcomes(tokens)
+        return self._sample_with_extras(self.logits(plan), plan)
 
     def logits(self, plan: StepPlan) -> Tensor:
-        """Computes the chunks' KV. Gives a row for each chunk that has a draw, then the other rows of scored ones."""
-        return self._compute(prepare_inputs(plan.chunks, logits_first=True))
+        """Runs the forward pass, which stores the chunks' KV, and returns the logits.
+
+        There is a row for each chunk that samples, and then the other rows of the chunks that
+        score their prompt.
+        """
+        return self._execute_model(prepare_inputs(plan.chunks, logits_first=True))
+
+    def _sample_with_extras(self, logits: Tensor, plan: StepPlan) -> list[Outcome]:
+        """Samples through a `LogitsPipeline`, for a step that needs more than plain tokens."""
+        pipeline = LogitsPipeline(plan, self._post_processors)
+        num_sampling_chunks = sum(bool(chunk.draw) for chunk in plan.chunks)
+        scored_chunks = [chunk for chunk in plan.chunks if chunk.scoring]
+        sizes = [num_sampling_chunks, *(chunk.num_undrawn for chunk in scored_chunks)]
+        last_logits, *prompt_logits = logits.split(sizes)
+        for chunk, rows in zip(scored_chunks, prompt_logits, strict=True):
+            pipeline.score_prompt(chunk, [rows] if len(rows) else [])
+        processed = pipeline.process_logits(last_logits).cpu().numpy()
+        token_ids = [
+            sample(row, metadata)
+            for row, metadata in zip(processed, pipeline.metadatas, strict=True)
+        ]
+        padded_ids = [-1 if token_id is None else token_id for token_id in token_ids]
+        pipeline.start_log_probs(torch.tensor(padded_ids, device=logits.device))
+        return pipeline.build_outcomes(token_ids)
 
 
-def _sample(logits: Tensor, draws: list[SamplingMetadata]) -> list[int | None]:
-    return [sample(row, draw) for row, draw in zip(logits.cpu().numpy(), draws, strict=True)]
+def _sample_plain_tokens(logits: Tensor, chunks: list[Chunk]) -> list[Outcome]:
+    """Samples a token for each chunk that asks for one, in a step that has no extras.
 
-
-def _sample_plainly(logits: Tensor, chunks: list[Chunk]) -> list[Outcome]:
-    """It spares itself the draws that follow a wrong guess."""
-    tokens: list[Outcome] = []
+    The token after a rejected draft token is of no use, so it is left as None, unless the proposer
+    asked for it with a probe.
+    """
+    token_ids: list[Outcome] = []
     rows = iter(logits.cpu().numpy())
-    awaited: tuple[int, Outcome] = -1, None  # the place of the last right token, and what it drew
+    # This is the slot of the last accepted token, and the token that was sampled after it.
+    last_accepted: tuple[int, Outcome] = -1, None
     for chunk in chunks:
-        if chunk.draw:
-            row = next(rows)
-            is_right = not chunk.is_draft or awaited == (chunk.parent_place, chunk.token_ids[0])
-            tokens.append(sample(row, chunk.draw) if is_right or chunk.probe is not None else None)
-            if is_right:
-                awaited = chunk.place, tokens[-1]
-    return tokens
+        if not chunk.draw:
+            continue
+        row = next(rows)
+        if not chunk.is_draft or last_accepted == (chunk.parent_place, chunk.token_ids[0]):
+            token_ids.append(sample(row, chunk.draw))
+            last_accepted = chunk.place, token_ids[-1]
+        elif chunk.probe is not None:
+            token_ids.append(sample(row, chunk.draw))
+        else:
+            token_ids.append(None)
+    return token_ids
 
 
 def _forward(
@@ -103,34 +125,39 @@ def _forward(
     kv: KvTensors,
     token_ids: Tensor,
     positions: Tensor,
-    given: Tensor,
+    inputs_embeds: Tensor,
     attn_metadatas: Sequence[AttentionMetadata],
     num_logits: int,
 ) -> Tensor:
-    hidden = model.hidden_states(
-        token_ids,
-        positions,
-        given,
-        [LayerCache(blocks, attn_metadatas[group]) for group, blocks in kv.layers],
-    )
-    return (
-        model.logits(hidden[:num_logits])
-        if num_logits
-        else hidden.new_empty(0, model.spec.vocab_size).float()
-    )
+    """Runs the model, and returns the logits of the first `num_logits` rows."""
+    caches = [LayerCache(blocks, attn_metadatas[group]) for group, blocks in kv.layers]
+    hidden = model.hidden_states(token_ids, positions, inputs_embeds, caches)
+    if not num_logits:
+        return hidden.new_empty(0, model.spec.vocab_size).float()
+    return model.logits(hidden[:num_logits])
 
 
-def _call_directly(
-    kernels: Kernels, forward: Forward, tokens_per_block: int, width: int, step: ModelInput
-) -> Tensor:
-    token_ids, positions = (
-        torch.tensor(values, device=kernels.device)
-        for values in (step.token_ids, step.compute_positions())
-    )
+def _execute_eagerly(model: LanguageModel, kv: KvTensors, model_input: ModelInput) -> Tensor:
+    """Runs the forward pass kernel by kernel, with no recording."""
+    kernels = model.kernels
+    token_ids = torch.tensor(model_input.token_ids, device=kernels.device)
+    positions = torch.tensor(model_input.compute_positions(), device=kernels.device)
     attn_metadatas = [
-        kernels.build_attn_metadata(spans, tokens_per_block) for spans in step.spans_by_group
+        kernels.build_attn_metadata(spans, kv.layout.tokens_per_block)
+        for spans in model_input.spans_by_group
     ]
-    given = token_ids.new_empty(len(token_ids), width, dtype=kernels.activation_dtype)
-    if step.inputs_embeds is not None:
-        given[token_ids == GIVEN] = torch.from_numpy(step.inputs_embeds).to(given)
-    return forward(token_ids, positions, given, attn_metadatas, len(step.logits_indices))
+    inputs_embeds = token_ids.new_empty(
+        len(token_ids), model.spec.hidden_size, dtype=kernels.activation_dtype
+    )
+    if model_input.inputs_embeds is not None:
+        embeddings = torch.from_numpy(model_input.inputs_embeds).to(inputs_embeds)
+        inputs_embeds[token_ids == INPUTS_EMBEDS_ID] = embeddings
+    return _forward(
+        model,
+        kv,
+        token_ids=token_ids,
+        positions=positions,
+        inputs_embeds=inputs_embeds,
+        attn_metadatas=attn_metadatas,
+        num_logits=len(model_input.logits_indices),
+    )

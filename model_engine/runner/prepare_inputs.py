@@ -6,7 +6,7 @@ The CPU and CUDA model runners both call `prepare_inputs`, the counterpart of vL
 
 import numpy as np
 
-from model_engine.kernels.interface import GIVEN, ModelInput, Span
+from model_engine.kernels.interface import INPUTS_EMBEDS_ID, ModelInput, Span
 from model_engine.step_plan import Chunk
 
 # A chunk, and the start and end of a range of its tokens. A NamedTuple takes longer to build.
@@ -116,14 +116,17 @@ def _compute_position_shifts(slices: list[_ChunkSlice]) -> np.ndarray | None:
 
 
 def _collect_inputs_embeds(slices: list[_ChunkSlice], token_ids: list[int]) -> np.ndarray | None:
-    """Returns the embeddings that come with the chunks, and marks their rows in `token_ids`."""
+    """Returns the embeddings that come with the chunks, if any.
+
+    It also overwrites the IDs of those rows in `token_ids` with INPUTS_EMBEDS_ID.
+    """
     inputs_embeds: list[np.ndarray] = []
     first_row = 0
     for chunk, first, end in slices:
         if chunk.extras and chunk.extras.embeddings:
             for row, embedding in enumerate(chunk.extras.embeddings[first:end], first_row):
                 if embedding:
-                    token_ids[row] = GIVEN
+                    token_ids[row] = INPUTS_EMBEDS_ID
                     inputs_embeds.append(np.frombuffer(embedding, np.float32))
         first_row += end - first
     return np.stack(inputs_embeds) if inputs_embeds else None

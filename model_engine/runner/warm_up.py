@@ -1,12 +1,12 @@
-"""Steps that an engine runs before it serves. They leave nothing of use in the blocks."""
+"""Warm-up: the dummy steps that an engine runs before it serves. They leave garbage in block 0."""
 
-from dataclasses import replace
+import math
 
 import torch
 
 from baton.messages import LogitBias, SamplingParams
 from baton.request import OutputConfig
-from model_engine.kv_cache.tensors import KvTensors
+from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.step_plan import (
     Chunk,
     ChunkExtras,
@@ -20,59 +20,72 @@ from model_engine.step_plan import (
 
 
 def warm_up(runner: StepRunner, kv: KvTensors, max_batch_size: int, max_num_tokens: int) -> None:
-    """Compiles and loads the kernels now, because on a GPU a first load waits behind any posted receive.
+    """Compiles and loads every kernel that serving will need.
 
-    Doubling sizes reach every Triton kernel, and the largest makes cuBLAS load those of all smaller ones.
-    torch keeps the memory of the largest step, so a pool that is sized next leaves it.
+    On a GPU, a kernel's first load waits behind any posted NCCL receive, so none may come later.
+    Doubling sizes reach every Triton kernel, and the largest makes cuBLAS load the kernels of all
+    smaller sizes. torch keeps the memory of the largest step, so a KV pool that is sized next
+    leaves that memory alone.
     """
-    spec = kv.layout.spec
-    tokens_per_block = kv.layout.tokens_per_block
-    # in a graph, and not
-    for length in {min(max_num_tokens, 2), min(max_num_tokens, spec.max_positions)}:
-        _use_every_extra(runner, kv, length)
+    max_positions = kv.layout.spec.max_positions
+    # The short step runs from a CUDA graph, and the long one eagerly.
+    for length in {min(max_num_tokens, 2), min(max_num_tokens, max_positions)}:
+        _run_step_with_every_extra(runner, kv.layout, length)
+    # With overlap scheduling, a step may also carry its token from the step before.
+    carried_options = (None, 0) if runner.steps_ahead else (None,)
     for num_tokens in doubling_to(max_num_tokens):
         num_chunks = min(max_batch_size, num_tokens)
-        length = min(-(-num_tokens // num_chunks), spec.max_positions)
-        tables = [[0] * -(-length // tokens_per_block)] * len(spec.layer_groups)
-        draw = SamplingMetadata(
+        length = min(math.ceil(num_tokens / num_chunks), max_positions)
+        block_tables = _build_dummy_block_tables(kv.layout, length)
+        metadata = SamplingMetadata(
             SamplingParams(temperature=1, presence_penalty=1),
             history=TokenHistory([0], num_final=1),
         )
-        for carried_from in (None, 0) if runner.steps_ahead else (None,):
-            runner.launch(
-                StepPlan([Chunk([0] * length, 0, tables, draw, carried_from)] * num_chunks)
-            )
+        for carried_from in carried_options:
+            chunk = Chunk([0] * length, 0, block_tables, metadata, carried_from=carried_from)
+            runner.launch(StepPlan([chunk] * num_chunks))
             runner.collect()
-    _copy_a_block(kv)
+    _warm_up_block_copies(kv)
 
 
 def doubling_to(limit: int) -> list[int]:
+    """Returns 1, 2, 4 and so on below `limit`, and then `limit` itself."""
     return sorted({min(1 << power, limit) for power in range(limit.bit_length() + 1)})
 
 
-def _use_every_extra(runner: StepRunner, kv: KvTensors, length: int) -> None:
-    spec = kv.layout.spec
+def _run_step_with_every_extra(runner: StepRunner, layout: KvLayout, length: int) -> None:
+    """Runs one chunk that uses every optional feature that has kernels of its own."""
+    spec = layout.spec
     output = OutputConfig(log_probs=1, prompt_log_probs=1)
-    extras = SamplingExtras(
-        LogitBias(bytes(8), bytes(4)), allowed=b"\xff" * -(-spec.vocab_size // 8), output=output
+    mask_bytes = math.ceil(spec.vocab_size / 8)
+    bias = LogitBias(token_ids=bytes(8), values=bytes(4))
+    biased, beam, fully_masked = (
+        SamplingMetadata(SamplingParams(), extras=sampling_extras)
+        for sampling_extras in (
+            SamplingExtras(bias=bias, allowed=b"\xff" * mask_bytes, output=output),
+            SamplingExtras(num_candidates=1),
+            SamplingExtras(allowed=bytes(mask_bytes)),
+        )
     )
-    draw = SamplingMetadata(SamplingParams(), extras=extras)
-    tables = [[0] * -(-length // kv.layout.tokens_per_block)] * len(spec.layer_groups)
-    beam = SamplingMetadata(SamplingParams(), extras=SamplingExtras(num_candidates=1))
-    refused = SamplingMetadata(
-        SamplingParams(), extras=SamplingExtras(allowed=bytes(-(-spec.vocab_size // 8)))
-    )
-    more = ChunkExtras(
-        more_draws=(beam, refused),
+    extras = ChunkExtras(
+        more_draws=(beam, fully_masked),
         scoring=PromptScoring([0] * (length - 1), output),
         positions=[1] * length,
+        embeddings=[bytes(4 * spec.hidden_size)] * length,
     )
-    more = replace(more, embeddings=[bytes(4 * spec.hidden_size)] * length)
-    runner.launch(StepPlan([Chunk([0] * length, 0, tables, draw, extras=more, lora_slot=0)]))
+    block_tables = _build_dummy_block_tables(layout, length)
+    chunk = Chunk([0] * length, 0, block_tables, biased, extras=extras, lora_slot=0)
+    runner.launch(StepPlan([chunk]))
     runner.collect()
 
 
-def _copy_a_block(kv: KvTensors) -> None:
+def _build_dummy_block_tables(layout: KvLayout, num_tokens: int) -> list[list[int]]:
+    """Returns a block table for each cache group, in which every entry is block 0."""
+    block_table = [0] * math.ceil(num_tokens / layout.tokens_per_block)
+    return [block_table] * len(layout.spec.layer_groups)
+
+
+def _warm_up_block_copies(kv: KvTensors) -> None:
     for group, block_bytes in enumerate(kv.layout.block_bytes):
         staging = torch.empty(block_bytes, dtype=torch.uint8, device=kv.device)
         kv.gather(group, [0], staging)

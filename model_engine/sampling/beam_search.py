@@ -1,4 +1,7 @@
-"""One step of a beam search, by transformers' rules. It keeps nothing but scores, so any worker can take the next."""
+"""One step of beam search, by the rules of transformers' `generate`.
+
+The search keeps no state but its scores, so any worker can take the next step.
+"""
 
 from baton.messages import BeamExtension, BeamSettings, BeamStep, Token
 from model_engine.request import EngineRequest
@@ -6,12 +9,18 @@ from model_engine.sampling.rules import finish_of
 
 
 def extend_beams(request: EngineRequest) -> BeamStep:
-    """Chooses among the candidates of all the beams, and notes the scores of those that end."""
+    """Chooses the next beams among the candidate tokens of all the live ones.
+
+    The scores of the beams that finish go into `request.finished_scores`.
+    """
     tokenized = request.tokenized
-    settings = request.tokenized.beams
-    beams = request.all_sequences
+    settings = tokenized.beams
     assert settings
+    beams = request.all_sequences
+    beam_width = tokenized.width
     length = beams[0].num_outputs + 1
+    is_at_max_length = length == tokenized.max_tokens
+    # The best candidate sorts first. `rank` is a candidate's rank among those of its parent beam.
     ranked = sorted(
         (settings.diversity_rate * rank - (beam.score + candidate.gain), parent, rank, candidate)
         for parent, beam in enumerate(beams)
@@ -19,44 +28,50 @@ def extend_beams(request: EngineRequest) -> BeamStep:
     )
     extensions: list[BeamExtension] = []
     live_scores: list[float] = []
-    for place, (_, parent, _, ((token_id, log_prob, logits), gain)) in enumerate(ranked):
-        if len(live_scores) == tokenized.width or (
-            length == tokenized.max_tokens and place == tokenized.width
-        ):
+    for overall_rank, (_, parent, _, candidate) in enumerate(ranked):
+        if len(live_scores) == beam_width or (is_at_max_length and overall_rank == beam_width):
             break
+        (token_id, log_prob, logits), gain = candidate
         score = beams[parent].score + gain
-        reason, stop_word = finish_of(tokenized, [*beams[parent].token_ids, token_id])
-        if reason is None:
+        finish_reason, stop_word = finish_of(tokenized, [*beams[parent].token_ids, token_id])
+        if finish_reason is None:
             live_scores.append(score)
-        elif place < tokenized.width:
+        elif overall_rank < beam_width:
             score /= length**settings.length_penalty
             request.finished_scores.append(score)
         else:
             continue
         token = Token(
-            request.key,
-            0,
-            length - 1,
-            token_id,
-            reason,
-            stop_word,
-            request.cached_tokens,
-            log_prob,
-            logits,
+            key=request.key,
+            sequence_index=0,
+            position=length - 1,
+            token_id=token_id,
+            finish_reason=finish_reason,
+            stop_word=stop_word,
+            cached_tokens=request.cached_tokens,
+            log_prob=log_prob,
+            logits=logits,
         )
         extensions.append(BeamExtension(parent, score, token))
-    request.finished_scores = sorted(request.finished_scores, reverse=True)[: tokenized.width]
-    goes_on = bool(live_scores) and (
-        len(request.finished_scores) < tokenized.width
-        or _may_improve(
-            settings, max(live_scores), request.finished_scores[-1], length, tokenized.max_tokens
+    request.finished_scores = sorted(request.finished_scores, reverse=True)[:beam_width]
+
+    if not live_scores:
+        is_last = True
+    elif len(request.finished_scores) < beam_width:
+        is_last = False
+    else:
+        is_last = not _may_improve(
+            settings,
+            best_live=max(live_scores),
+            worst_finished=request.finished_scores[-1],
+            length=length,
+            max_length=tokenized.max_tokens,
         )
-    )
     return BeamStep(
-        request.key,
-        length - 1,
-        extensions,
-        is_last=not goes_on,
+        key=request.key,
+        position=length - 1,
+        extensions=extensions,
+        is_last=is_last,
         cached_tokens=request.cached_tokens,
     )
 
@@ -64,11 +79,9 @@ def extend_beams(request: EngineRequest) -> BeamStep:
 def _may_improve(
     settings: BeamSettings, best_live: float, worst_finished: float, length: int, max_length: int
 ) -> bool:
+    """Returns whether, by the early-stopping rule, a live beam may yet beat a finished one."""
     if settings.early_stopping == "enough":
         return False
-    hoped_length = (
-        max_length
-        if settings.early_stopping == "certain" and settings.length_penalty > 0
-        else length
-    )
-    return best_live / hoped_length**settings.length_penalty > worst_finished
+    if settings.early_stopping == "certain" and settings.length_penalty > 0:
+        length = max_length  # at which the length penalty would help the live beam most
+    return best_live / length**settings.length_penalty > worst_finished

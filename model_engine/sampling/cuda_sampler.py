@@ -11,40 +11,42 @@ import torch
 from torch import Tensor
 
 from model_engine.kernels.cuda.penalties import FINAL_START, NUM_FINAL, penalise
-from model_engine.kernels.cuda.sampling import draw_tokens
+from model_engine.kernels.cuda.sampling import sample_tokens
 from model_engine.kernels.device_lists import DeviceLists, ListPrefix
 from model_engine.kernels.upload import upload
 from model_engine.sampling.sampler import keyed_uniform
 from model_engine.step_plan import NO_HISTORY, SamplingMetadata
 
-_FIRST_MAX_SEQUENCES = 256
-_FIRST_MAX_TOKENS = 1 << 20
+_INITIAL_MAX_SEQUENCES = 256
+_INITIAL_MAX_TOKENS = 1 << 20
 
 
 class CudaSampler:
     """Samples a batch's next tokens on the GPU.
 
-    Keeps on the device the tokens that it drew last, and the histories of the sequences that have penalties.
+    It keeps on the device the tokens that it sampled last, and the token histories of the
+    sequences that have penalties.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.last_drawn = torch.zeros(1, dtype=torch.int64, device=device)
+        self.last_sampled = torch.zeros(1, dtype=torch.int64, device=device)
         self._device = device
-        self._histories = DeviceLists(device, _FIRST_MAX_SEQUENCES, _FIRST_MAX_TOKENS)
+        self._histories = DeviceLists(device, _INITIAL_MAX_SEQUENCES, _INITIAL_MAX_TOKENS)
 
     def sample(
-        self, logits: Tensor, draws: list[SamplingMetadata], carried_from: list[int | None]
+        self, logits: Tensor, metadatas: list[SamplingMetadata], carried_from: list[int | None]
     ) -> Tensor:
-        """A token for each row, or -1 where there is none to be had. The logits are overwritten.
+        """Returns a token for each row, or -1 if its best score is not finite. Overwrites `logits`.
 
-        A draw that is carried from one of the step before has that one's token as its newest output.
+        With overlap scheduling, a row's newest output may still be unknown to the host. The row's
+        entry in `carried_from` is then the index of that token in the previous call's result.
         """
-        if any(draw.banned_ids or draw.sampling.has_penalties for draw in draws):
-            self._penalise(logits, draws, carried_from)
+        if any(metadata.banned_ids or metadata.sampling.has_penalties for metadata in metadatas):
+            self._penalise(logits, metadatas, carried_from)
         settings: list[float] = []
-        for draw in draws:
-            sampling = draw.sampling
-            uniform = keyed_uniform(sampling.seed, draw.sequence_index, draw.position)
+        for metadata in metadatas:
+            sampling = metadata.sampling
+            uniform = keyed_uniform(sampling.seed, metadata.sequence_index, metadata.position)
             settings += (  # in the order of the columns in kernels/cuda/sampling.py
                 sampling.temperature,
                 sampling.top_k,
@@ -52,27 +54,27 @@ class CudaSampler:
                 sampling.min_p,
                 uniform,
             )
-        self.last_drawn = draw_tokens(
-            logits, upload(np.fromiter(settings, np.float64, len(settings)), self._device)
-        )
-        return self.last_drawn
+        table = np.fromiter(settings, np.float64, len(settings))
+        self.last_sampled = sample_tokens(logits, upload(table, self._device))
+        return self.last_sampled
 
     def _penalise(
-        self, logits: Tensor, draws: list[SamplingMetadata], carried_from: list[int | None]
+        self, logits: Tensor, metadatas: list[SamplingMetadata], carried_from: list[int | None]
     ) -> None:
+        """Applies each row's penalties and bans to its logits, in place."""
         rows: list[float] = []
-        step_ids: list[int] = []
+        step_ids: list[int] = []  # each row's draft tokens, and then its banned tokens
         histories: list[ListPrefix] = []
-        for draw, carried in zip(draws, carried_from, strict=True):
-            sampling = draw.sampling
-            history = draw.history
+        for metadata, carried in zip(metadatas, carried_from, strict=True):
+            sampling = metadata.sampling
+            history = metadata.history
             if not sampling.has_penalties:
                 history = NO_HISTORY
                 carried = None
             token_ids, prompt_length, num_final, draft_ids = history
             # The kernel appends a carried token itself, so most decodes upload no token.
             histories.append(((), token_ids, num_final if carried is None else num_final + 1))
-            rows += (  # in the order of the columns in penalties.py
+            rows += (  # in the order of the columns in kernels/cuda/penalties.py
                 sampling.repetition_penalty,
                 sampling.presence_penalty,
                 sampling.frequency_penalty,
@@ -81,26 +83,29 @@ class CudaSampler:
                 prompt_length,
                 len(step_ids),
                 len(draft_ids),
-                len(draw.banned_ids),
+                len(metadata.banned_ids),
                 -1 if carried is None else carried,
             )
-            if draft_ids or draw.banned_ids:
-                step_ids += *draft_ids, *draw.banned_ids
-        table = np.fromiter(rows, np.float64, len(rows)).reshape(len(draws), -1)
-        num_tokens = int(table[:, NUM_FINAL.value].sum()) + len(draws)
+            if draft_ids or metadata.banned_ids:
+                step_ids += *draft_ids, *metadata.banned_ids
+        table = np.fromiter(rows, np.float64, len(rows)).reshape(len(metadatas), -1)
+        num_tokens = int(table[:, NUM_FINAL.value].sum()) + len(metadatas)
         table[:, FINAL_START.value] = self._update_histories(histories, num_tokens)
         final_ids = self._histories.buffer
         penalise(
             logits,
             rows=upload(table, self._device),
             final_ids=final_ids,
-            # If there are none, the kernel reads none.
+            # With no step IDs the kernel reads none, so any tensor will do.
             step_ids=upload(np.array(step_ids, np.int32), self._device) if step_ids else final_ids,
-            last_drawn=self.last_drawn,
+            last_sampled=self.last_sampled,
         )
 
     def _update_histories(self, histories: list[ListPrefix], num_tokens: int) -> list[int]:
-        """Gives where each one's final tokens start. Sequences that share a prefix can outgrow any first size."""
+        """Uploads the histories' new tokens, and returns where each history starts on the device.
+
+        The buffer grows as needed, because sequences that share a prefix can outgrow any size.
+        """
         if len(histories) > self._histories.max_lists or num_tokens > self._histories.max_items:
             max_lists = max(self._histories.max_lists, 2 * len(histories))
             max_items = max(self._histories.max_items, 2 * num_tokens)

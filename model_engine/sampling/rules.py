@@ -1,4 +1,8 @@
-"""What a task's settings mean for a sequence: how its next token is drawn, and when it ends."""
+"""What a request's settings mean for a sequence: how its next token is sampled, and when it ends.
+
+This is the scheduler's side of sampling. It builds the `SamplingMetadata` that a step plan carries
+to the sampler, and checks the stop conditions on each token that comes back.
+"""
 
 from dataclasses import replace
 
@@ -12,47 +16,45 @@ from model_engine.structured_outputs.grammar import GrammarError
 _NO_RULES = LogitsRules()
 
 
-def next_draw(sequence: Sequence, guide: Guide | None = None) -> SamplingMetadata:
-    """For the token that follows the scheduled ones."""
+def next_draw(sequence: Sequence, grammar: Guide | None = None) -> SamplingMetadata:
+    """Returns how to sample the token that follows a sequence's scheduled tokens."""
     tokenized = sequence.tokenized
     token_ids = sequence.token_ids
     position = max(sequence.num_scheduled, len(token_ids))
     banned_ids = []
     if position - len(tokenized.prompt) < tokenized.sampling.min_tokens:
-        banned_ids = tokenized.end_ids + [
-            word[0] for word in tokenized.stop_words if len(word) == 1
-        ]
+        stop_ids = [word[0] for word in tokenized.stop_words if len(word) == 1]
+        banned_ids = tokenized.end_ids + stop_ids
     num_final = len(token_ids) - sequence.num_draft_tokens
+    # This runs for every token, and positional arguments are quicker than keywords.
     history = TokenHistory(token_ids, len(tokenized.prompt), num_final, token_ids[num_final:])
-    draw = SamplingMetadata(tokenized.sampling, sequence.index, position, banned_ids, history)
-    leniency = _leniency(sequence, tokenized.draft) if tokenized.draft else None
-    return (
-        _with_extras(draw, sequence, guide, leniency)
-        if tokenized.rules or tokenized.output or tokenized.beams or leniency
-        else draw
-    )
+    metadata = SamplingMetadata(tokenized.sampling, sequence.index, position, banned_ids, history)
+    acceptance = _build_draft_acceptance(sequence, tokenized.draft) if tokenized.draft else None
+    if tokenized.rules or tokenized.output or tokenized.beams or acceptance:
+        return _add_extras(metadata, sequence, grammar, acceptance)
+    return metadata
 
 
 def rest_of_draft(sequence: Sequence) -> list[int]:
-    """Of the caller's, for as long as the output has followed it."""
+    """Returns the rest of the draft that a request supplied, or nothing once the output differs."""
     draft = sequence.tokenized.draft
-    done = sequence.num_outputs
-    if draft is None or done >= len(draft.token_ids):
+    num_outputs = sequence.num_outputs
+    if draft is None or num_outputs >= len(draft.token_ids):
         return []
-    return (
-        draft.token_ids[done:]
-        if sequence.token_ids[len(sequence.tokenized.prompt) :] == draft.token_ids[:done]
-        else []
-    )
+    if sequence.token_ids[len(sequence.tokenized.prompt) :] != draft.token_ids[:num_outputs]:
+        return []
+    return draft.token_ids[num_outputs:]
 
 
 def can_overlap(tokenized: TokenizedRequest) -> bool:
-    """Whether a draw can be planned before the token in front of it is known."""
-    if (
-        tokenized.beams
-        or tokenized.draft
-        or (tokenized.output and tokenized.output.normalize_log_probs)
-    ):
+    """Returns whether a request allows overlap scheduling.
+
+    It does if a token's sampling can be planned before the host knows the token in front of it.
+    Of the logits rules, only a bias allows that.
+    """
+    if tokenized.beams or tokenized.draft:
+        return False
+    if tokenized.output and tokenized.output.normalize_log_probs:
         return False
     return tokenized.rules is None or tokenized.rules == LogitsRules(bias=tokenized.rules.bias)
 
@@ -60,7 +62,7 @@ def can_overlap(tokenized: TokenizedRequest) -> bool:
 def finish_of(
     tokenized: TokenizedRequest, token_ids: list[int]
 ) -> tuple[FinishReason | None, list[int] | None]:
-    """Why the newest token ends a sequence, if it does, and the stop word that matched."""
+    """Returns why the newest token ends a sequence, if it does, and any stop word that matched."""
     num_outputs = len(token_ids) - len(tokenized.prompt)
     if num_outputs > tokenized.sampling.min_tokens:
         if token_ids[-1] in tokenized.end_ids:
@@ -68,83 +70,85 @@ def finish_of(
         for word in tokenized.stop_words:
             if len(word) <= num_outputs and token_ids[-len(word) :] == word:
                 return FinishReason.STOP_WORDS, word
-    # only now: an answer that ends in its last allowed token is whole
+    # The length is checked second, because an output that stops at its last allowed token is whole.
     if num_outputs >= tokenized.max_tokens:
         return FinishReason.LENGTH, None
-    if (
-        tokenized.draft
-        and tokenized.draft.verify_only
-        and token_ids[-num_outputs:] != tokenized.draft.token_ids[:num_outputs]
-    ):
+    draft = tokenized.draft
+    if draft and draft.verify_only and token_ids[-num_outputs:] != draft.token_ids[:num_outputs]:
         return FinishReason.LENGTH, None
     return None, None
 
 
-def _leniency(sequence: Sequence, draft: Draft) -> DraftAcceptance | None:
-    if not ((draft.logits or draft.acceptance_threshold) and (rest := rest_of_draft(sequence))):
+def _build_draft_acceptance(sequence: Sequence, draft: Draft) -> DraftAcceptance | None:
+    """Returns how to judge the request's next draft token, if a relaxed rule applies to it."""
+    if not (draft.logits or draft.acceptance_threshold):
         return None
-    row_bytes = len(draft.logits or b"") // len(draft.token_ids)
-    start = sequence.num_outputs * row_bytes
-    return DraftAcceptance(
-        rest[0],
-        draft.acceptance_threshold,
-        draft.logits and draft.logits[start : start + row_bytes],
-    )
+    draft_ids = rest_of_draft(sequence)
+    if not draft_ids:
+        return None
+    logits = draft.logits
+    if logits:
+        row_bytes = len(logits) // len(draft.token_ids)
+        start = sequence.num_outputs * row_bytes
+        logits = logits[start : start + row_bytes]
+    return DraftAcceptance(draft_ids[0], draft.acceptance_threshold, logits)
 
 
-def _with_extras(
-    draw: SamplingMetadata,
+def _add_extras(
+    metadata: SamplingMetadata,
     sequence: Sequence,
-    guide: Guide | None,
-    leniency: DraftAcceptance | None,
+    grammar: Guide | None,
+    acceptance: DraftAcceptance | None,
 ) -> SamplingMetadata:
+    """Returns `metadata` with the request's logits rules, beam search and optional outputs."""
     tokenized = sequence.tokenized
     token_ids = sequence.token_ids
-    rules = sequence.tokenized.rules or _NO_RULES
-    allowed = (
-        rules.allowed[min(sequence.num_outputs, len(rules.allowed) - 1)] if rules.allowed else None
-    )
-    refusal = None
-    try:
-        allowed = guide.allowed(sequence.index) if guide else allowed
-    except GrammarError as error:
-        refusal = f"the grammar cannot be followed any further: {error}"
-    # With so many, a beam could supply all the live ones even if its best tokens all end it.
-    num_candidates = (
-        tokenized.width + len(tokenized.end_ids) + len(tokenized.stop_words)
-        if tokenized.beams
-        else 0
-    )
-    banned_ids = _bad_word_ends(rules, token_ids) + tokenized.without_virtual(
-        _ngram_ends(rules, token_ids)
-    )
-    sampling = draw.sampling
+    rules = tokenized.rules or _NO_RULES
+
+    allowed = None
+    failure = None
+    if rules.allowed:
+        allowed = rules.allowed[min(sequence.num_outputs, len(rules.allowed) - 1)]
+    if grammar:
+        try:
+            allowed = grammar.allowed(sequence.index)
+        except GrammarError as error:
+            failure = f"the grammar cannot be followed any further: {error}"
+
+    num_candidates = 0
+    if tokenized.beams:
+        # With this many, one beam could supply all the live beams even if its best tokens end it.
+        num_candidates = tokenized.width + len(tokenized.end_ids) + len(tokenized.stop_words)
+
+    banned_ids = [
+        *metadata.banned_ids,
+        *_find_bad_word_bans(rules, token_ids),
+        *tokenized.without_virtual(_find_ngram_bans(rules, token_ids)),
+    ]
+    sampling = metadata.sampling
     if rules.top_p_decay:
-        sampling = replace(
-            sampling, top_p=_decayed(sampling.top_p, rules.top_p_decay, draw.history.output())
-        )
-    return replace(
-        draw,
-        sampling=sampling,
-        banned_ids=[*draw.banned_ids, *banned_ids],
-        extras=SamplingExtras(
-            rules.bias,
-            rules.post_processors,
-            allowed,
-            tokenized.output,
-            num_candidates,
-            refusal,
-            leniency,
-        ),
+        top_p = _decay_top_p(sampling.top_p, rules.top_p_decay, metadata.history.output())
+        sampling = replace(sampling, top_p=top_p)
+    extras = SamplingExtras(
+        bias=rules.bias,
+        post_processors=rules.post_processors,
+        allowed=allowed,
+        output=tokenized.output,
+        num_candidates=num_candidates,
+        refusal=failure,
+        leniency=acceptance,
     )
+    return replace(metadata, sampling=sampling, banned_ids=banned_ids, extras=extras)
 
 
-def _decayed(top_p: float, decay: TopPDecay, output: list[int]) -> float:
-    steps = output[::-1].index(decay.reset_id) if decay.reset_id in output else len(output)
-    return max(top_p * decay.factor**steps, min(top_p, decay.minimum))
+def _decay_top_p(top_p: float, decay: TopPDecay, output: list[int]) -> float:
+    """Returns `top_p`, decayed once for each output token since the last reset token."""
+    num_steps = output[::-1].index(decay.reset_id) if decay.reset_id in output else len(output)
+    return max(top_p * decay.factor**num_steps, min(top_p, decay.minimum))
 
 
-def _bad_word_ends(rules: LogitsRules, token_ids: list[int]) -> list[int]:
+def _find_bad_word_bans(rules: LogitsRules, token_ids: list[int]) -> list[int]:
+    """Returns the tokens that would complete a bad word."""
     return [
         word[-1]
         for word in rules.bad_words
@@ -152,18 +156,19 @@ def _bad_word_ends(rules: LogitsRules, token_ids: list[int]) -> list[int]:
     ]
 
 
-def _ngram_ends(rules: LogitsRules, token_ids: list[int]) -> list[int]:
-    """The tokens that have followed the sequence's last n - 1 before."""
-    if (size := rules.no_repeat_ngram_size) <= 1:
-        return token_ids if size else []
+def _find_ngram_bans(rules: LogitsRules, token_ids: list[int]) -> list[int]:
+    """Returns the tokens that would repeat an n-gram: those that have followed the last n - 1."""
+    size = rules.no_repeat_ngram_size
+    if size == 0 or size > len(token_ids):
+        return []
+    if size == 1:
+        return token_ids
     tail = token_ids[1 - size :]
-    ends = []
-    last = size - 3
+    banned_ids = []
     # `index` is far quicker than a loop, and is sure to find the sequence's last token at its end.
-    while (
-        size <= len(token_ids)
-        and (last := token_ids.index(tail[-1], last + 1)) < len(token_ids) - 1
-    ):
-        if token_ids[last + 2 - size : last + 1] == tail:
-            ends.append(token_ids[last + 1])
-    return ends
+    match_end = token_ids.index(tail[-1], size - 2)
+    while match_end < len(token_ids) - 1:
+        if token_ids[match_end + 2 - size : match_end + 1] == tail:
+            banned_ids.append(token_ids[match_end + 1])
+        match_end = token_ids.index(tail[-1], match_end + 1)
+    return banned_ids

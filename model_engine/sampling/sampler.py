@@ -16,73 +16,61 @@ import numpy as np
 from model_engine.step_plan import SamplingMetadata
 
 
-def sample(logits: np.ndarray, draw: SamplingMetadata) -> int | None:
-    """None if the best score is not finite, whether the model or the penalties and bans made it so."""
-    is_plain_greedy = draw.sampling.temperature == 0 and not (
-        draw.banned_ids or draw.sampling.has_penalties
-    )
-    scores = logits if is_plain_greedy else adjusted_scores(logits, draw)
-    best = int(scores.argmax())  # the first NaN, if there is one
-    if not np.isfinite(scores[best]):
+def sample(logits: np.ndarray, metadata: SamplingMetadata) -> int | None:
+    """Returns the next token, or None if the best score is not finite.
+
+    The cause may be the model, or the penalties and bans.
+    """
+    is_greedy = metadata.sampling.temperature == 0
+    if is_greedy and not (metadata.banned_ids or metadata.sampling.has_penalties):
+        scores = logits
+    else:
+        scores = apply_penalties(logits, metadata)
+    best_id = int(scores.argmax())  # the first NaN, if there is one
+    if not np.isfinite(scores[best_id]):
         return None
-    if draw.sampling.temperature == 0:
-        return best
-    # a grammar often leaves few tokens, and exp is slow on the others
-    if draw.extras and draw.extras.allowed:
-        is_left = scores > -np.inf
-        if np.count_nonzero(is_left) < len(scores) // 2:
-            token_ids = np.flatnonzero(is_left)
-            return int(token_ids[index_by_weight(token_weights(scores[token_ids], draw), draw)])
-    return index_by_weight(token_weights(scores, draw), draw)
+    if is_greedy:
+        return best_id
+    # A grammar often allows few tokens, and exp is slow on the others.
+    if metadata.extras and metadata.extras.allowed:
+        is_allowed = scores > -np.inf
+        if np.count_nonzero(is_allowed) < len(scores) // 2:
+            token_ids = np.flatnonzero(is_allowed)
+            weights = compute_token_weights(scores[token_ids], metadata)
+            return int(token_ids[sample_from_weights(weights, metadata)])
+    return sample_from_weights(compute_token_weights(scores, metadata), metadata)
 
 
-def index_by_weight(weights: np.ndarray, draw: SamplingMetadata) -> int:
-    cumulative = np.cumsum(weights)
-    threshold = (
-        keyed_uniform(draw.sampling.seed, draw.sequence_index, draw.position) * cumulative[-1]
-    )
-    return int(np.searchsorted(cumulative, threshold))
+def apply_penalties(logits: np.ndarray, metadata: SamplingMetadata) -> np.ndarray:
+    """Returns the *scores*: a float64 copy of the logits, after the penalties and the bans.
 
-
-def best_tokens(scores: np.ndarray, count: int) -> list[int]:
-    """Best first, and of equals the lowest ID. Banned ones are left out."""
-    cutoff = np.partition(scores, -count)[-count] if count < len(scores) else -np.inf
-    kept = np.flatnonzero((scores >= cutoff) & (scores > -np.inf))
-    return kept[np.argsort(-scores[kept], kind="stable")[:count]].tolist()
-
-
-def keyed_uniform(seed: int, sequence_index: int, position: int) -> float:
-    """A number in (0, 1] that depends on its arguments alone."""
-    digest = hashlib.blake2b(
-        struct.pack("<qqq", seed, sequence_index, position), digest_size=8
-    ).digest()
-    return ((int.from_bytes(digest, "little") >> 11) + 1) / 2**53
-
-
-def adjusted_scores(logits: np.ndarray, draw: SamplingMetadata) -> np.ndarray:
-    """The logits after penalties and bans."""
-    sampling = draw.sampling
+    The repetition penalty sees the prompt and the output. The other two see only the output.
+    """
+    sampling = metadata.sampling
+    history = metadata.history
     scores = logits.astype(np.float64)
-    output = draw.history.output() if sampling.has_penalties else []
+    output = history.output() if sampling.has_penalties else []
     if sampling.repetition_penalty != 1:
-        seen = np.unique(
-            np.array([*draw.history.token_ids[: draw.history.prompt_length], *output], np.int64)
-        )
-        seen = seen[seen < len(scores)]  # a virtual token has no logit
-        scores[seen] *= np.where(
-            scores[seen] > 0, 1 / sampling.repetition_penalty, sampling.repetition_penalty
-        )
+        prompt = history.token_ids[: history.prompt_length]
+        seen_ids = np.unique(np.array([*prompt, *output], np.int64))
+        seen_ids = seen_ids[seen_ids < len(scores)]  # a virtual token has no logit
+        penalty = sampling.repetition_penalty
+        scores[seen_ids] *= np.where(scores[seen_ids] > 0, 1 / penalty, penalty)
     if output:
-        emitted, counts = np.unique(output, return_counts=True)
-        scores[emitted] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-    scores[list(draw.banned_ids)] = -np.inf
+        output_ids, counts = np.unique(output, return_counts=True)
+        scores[output_ids] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    scores[list(metadata.banned_ids)] = -np.inf
     return scores
 
 
-def token_weights(scores: np.ndarray, draw: SamplingMetadata) -> np.ndarray:
-    """Each token's probability relative to the likeliest, after temperature, top-k, top-p and min-p. Ties stay."""
-    sampling = draw.sampling
-    # a tiny temperature sends all but the best to -inf, which is right
+def compute_token_weights(scores: np.ndarray, metadata: SamplingMetadata) -> np.ndarray:
+    """Returns each token's probability relative to the likeliest token's.
+
+    It applies temperature, top_k, top_p and min_p, in that order. Tokens that tie at a cutoff are
+    all kept.
+    """
+    sampling = metadata.sampling
+    # A tiny temperature overflows all but the best score to -inf, which is right.
     with np.errstate(over="ignore"):
         weights = np.exp((scores - scores.max()) / sampling.temperature)
     cutoff = 0.0
@@ -94,3 +82,24 @@ def token_weights(scores: np.ndarray, draw: SamplingMetadata) -> np.ndarray:
         cutoff = descending[np.searchsorted(cumulative, sampling.top_p * cumulative[-1])]
     weights[weights < max(cutoff, sampling.min_p)] = 0
     return weights
+
+
+def sample_from_weights(weights: np.ndarray, metadata: SamplingMetadata) -> int:
+    """Returns a random index into `weights`, with a probability in proportion to its weight."""
+    cumulative = np.cumsum(weights)
+    uniform = keyed_uniform(metadata.sampling.seed, metadata.sequence_index, metadata.position)
+    return int(np.searchsorted(cumulative, uniform * cumulative[-1]))
+
+
+def keyed_uniform(seed: int, sequence_index: int, position: int) -> float:
+    """Returns a uniformly random number in (0, 1] that depends on its arguments alone."""
+    key = struct.pack("<qqq", seed, sequence_index, position)
+    digest = hashlib.blake2b(key, digest_size=8).digest()
+    return ((int.from_bytes(digest, "little") >> 11) + 1) / 2**53
+
+
+def find_top_tokens(scores: np.ndarray, count: int) -> list[int]:
+    """Returns up to `count` tokens, the best first and of equals the lowest ID. None is banned."""
+    cutoff = np.partition(scores, -count)[-count] if count < len(scores) else -np.inf
+    token_ids = np.flatnonzero((scores >= cutoff) & (scores > -np.inf))
+    return token_ids[np.argsort(-scores[token_ids], kind="stable")[:count]].tolist()

@@ -16,7 +16,7 @@ from model_engine.config.model_spec import spec_from_config
 from model_engine.engine import LoadedModel
 from model_engine.kernels.cuda import backend
 from model_engine.kernels.cuda.backend import CudaKernels
-from model_engine.runner.cuda_graphs import graph_shapes
+from model_engine.runner.cuda_graphs import choose_graph_shapes
 from model_engine.runner.cuda_model_runner import CudaModelRunner
 from tests.gpu.sizes import by_size
 from tests.support import kinds, overlap
@@ -80,7 +80,7 @@ def engine():
     return new_engine()
 
 
-@pytest.mark.parametrize("shapes", [[], graph_shapes(4, 32, 16)], ids=["plain", "graphs"])
+@pytest.mark.parametrize("shapes", [[], choose_graph_shapes(4, 32, 16)], ids=["plain", "graphs"])
 @pytest.mark.parametrize("deterministic", [True, False])
 def test_a_whole_decoder(deterministic, shapes):
     kernels = CudaKernels(torch.float32, torch.device("cuda"), deterministic)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from model_engine.kernels.activation import Gate
-from model_engine.kernels.interface import ExpertChoice, Span
+from model_engine.kernels.interface import RouterConfig, Span
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.quantization.scaled_weight import FP8, ScaledWeight, quantize
 from tests.support.kernel_checks import (
@@ -105,7 +105,7 @@ def check_experts(kernels, dtype, stored_as=None, rounds_inputs=False):
         inner = each.pack_experts(weights(2 * 75, 70), Gate.SILU)
         outer = each.pack_experts(weights(70, 75))
         added = place(each, residual[part]) if with_residual else None
-        return each.mix_experts(
+        return each.fused_moe(
             place(each, x[part]), place(each, logits[part]), choice, inner, outer, added
         )
 
@@ -115,7 +115,7 @@ def check_experts(kernels, dtype, stored_as=None, rounds_inputs=False):
     logits = draw(dtype, 80, 6, seed=9)
     logits[:, 1], logits[:, 4] = 2, -9  # one has more rows than any tile, and one has none
     logits[3] = 0  # a tie
-    for choice, with_residual in (ExpertChoice(2, True), False), (ExpertChoice(3, False), True):
+    for choice, with_residual in (RouterConfig(2, True), False), (RouterConfig(3, False), True):
         actual, expected = (
             mix(each, choice, with_residual, slice(80)) for each in (kernels, plain)
         )

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Gate
-from model_engine.kernels.interface import GIVEN, HeadNorms, LoraRoom, Span
+from model_engine.kernels.interface import INPUTS_EMBEDS_ID, HeadNorms, LoraCapacity, Span
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.step_plan import NO_LORA
 
@@ -212,10 +212,10 @@ def check_embed_matches_reference(kernels, dtype):
     token_ids = torch.tensor([130, 0, 64, 63, 7, 7, 128])
     actual = kernels.embed(token_ids.to(kernels.device), kernels.pack(table))
     assert_same_bits(actual, place(kernels, table[token_ids]), "embedding")
-    token_ids[2] = GIVEN
+    token_ids[2] = INPUTS_EMBEDS_ID
     given = draw(dtype, 7, 40, seed=1)
     on_device = token_ids.to(kernels.device)
-    actual = kernels.overlay(
+    actual = kernels.merge_inputs_embeds(
         kernels.embed(on_device, kernels.pack(table)), 4.0, on_device, place(kernels, given)
     )
     expected = torch.cat([4 * table[token_ids[:2]], given[2:3], 4 * table[token_ids[3:]]])
@@ -408,7 +408,7 @@ class AdaptedProduct:
         ]
         self.pairs.append([None] * len(outputs))
         self.matrix = kernels.pack(self.weight, gate=gate)
-        self.bank = kernels.new_lora_bank(LoraRoom(3, 20), inputs, outputs)
+        self.bank = kernels.new_lora_bank(LoraCapacity(3, 20), inputs, outputs)
         self._outputs = outputs
         for slot, pairs in enumerate(self.pairs):
             self.bank.fill(

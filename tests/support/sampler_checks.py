@@ -1,4 +1,7 @@
-"""The GPU sampler against the host's, which is tested against transformers. Each takes a device and sizes."""
+"""Checks of the GPU's sampler against the host's, which is tested against transformers.
+
+Each check takes a device, a vocabulary size and a number of rows.
+"""
 
 import random
 from dataclasses import replace
@@ -8,7 +11,12 @@ import torch
 
 from baton.messages import SamplingParams
 from model_engine.sampling.cuda_sampler import CudaSampler
-from model_engine.sampling.sampler import adjusted_scores, keyed_uniform, sample, token_weights
+from model_engine.sampling.sampler import (
+    apply_penalties,
+    compute_token_weights,
+    keyed_uniform,
+    sample,
+)
 from model_engine.step_plan import SamplingMetadata, TokenHistory
 
 SETTINGS = [
@@ -35,99 +43,94 @@ SETTINGS = [
 ]
 
 
-def on_device(device, logits, draws, carried_from=None, last_drawn=(0,)):
+def sample_on_device(device, logits, metadatas, carried_from=None, last_sampled=(0,)):
     scores = torch.tensor(logits, device=device)
     sampler = CudaSampler(device)
-    sampler.last_drawn = torch.tensor(last_drawn, device=device)
-    return sampler.sample(
-        scores, draws, carried_from or [None] * len(draws)
-    ).tolist(), scores.cpu().numpy()
+    sampler.last_sampled = torch.tensor(last_sampled, device=device)
+    token_ids = sampler.sample(scores, metadatas, carried_from or [None] * len(metadatas))
+    return token_ids.tolist(), scores.cpu().numpy()
 
 
 def random_logits(rows, vocabulary):
-    """Rounded as a 16-bit model's are, which makes ties."""
-    return (
-        (torch.randn(rows, vocabulary, generator=torch.Generator().manual_seed(0)) * 3)
-        .bfloat16()
-        .float()
-        .numpy()
-    )
+    """Returns logits that are rounded as a 16-bit model's are, which makes ties."""
+    logits = torch.randn(rows, vocabulary, generator=torch.Generator().manual_seed(0)) * 3
+    return logits.bfloat16().float().numpy()
 
 
-def check_draws_equal_the_hosts(device, vocabulary, rows):
+def check_samples_equal_the_hosts(device, vocabulary, rows):
     logits = random_logits(rows * len(SETTINGS), vocabulary)
-    draws = []
+    metadatas = []
     for seed, (row, sampling) in enumerate(zip(logits, SETTINGS * rows, strict=True)):
         first, second, third = np.argsort(-row)[:3].tolist()
         history = TokenHistory([second, third, third], prompt_length=1, num_final=3)
-        draws.append(
+        metadatas.append(
             SamplingMetadata(replace(sampling, seed=seed), 1, 9, [first] * (seed % 2), history)
         )
-    for token, row, draw in zip(on_device(device, logits, draws)[0], logits, draws, strict=True):
-        if token != sample(row, draw):
-            # The device weighs in float32, so a draw that falls on the line between two tokens may go either way.
-            weights = (
-                token_weights(adjusted_scores(row, draw), draw)
-                if draw.sampling.temperature
-                else None
-            )
-            assert weights is not None, draw
+    tokens, _ = sample_on_device(device, logits, metadatas)
+    for token, row, metadata in zip(tokens, logits, metadatas, strict=True):
+        if token != sample(row, metadata):
+            # The device's weights are float32, so a random number that falls on the line between
+            # two tokens may go either way.
+            assert metadata.sampling.temperature, metadata
+            weights = compute_token_weights(apply_penalties(row, metadata), metadata)
             shares = np.cumsum([0, *weights]) / weights.sum()
-            assert weights[token] > 0, draw
-            assert (
-                shares[token] - 1e-6
-                < keyed_uniform(draw.sampling.seed, 1, 9)
-                < shares[token + 1] + 1e-6
-            ), draw
+            uniform = keyed_uniform(metadata.sampling.seed, 1, 9)
+            assert weights[token] > 0, metadata
+            assert shares[token] - 1e-6 < uniform < shares[token + 1] + 1e-6, metadata
 
 
 def check_penalties_count_a_carried_token(device, vocabulary, rows):
     rng = random.Random(0)
     logits = random_logits(5 * rows, vocabulary)
     sampling = SamplingParams(repetition_penalty=1.5, presence_penalty=0.5, frequency_penalty=0.25)
-    last_drawn = [1, 2, 3, 4]  # banned, in the prompt, in the output, and new
+    last_sampled = [1, 2, 3, 4]  # banned, in the prompt, in the output, and new
     carried_from = [0, 1, 2, 3, None] * rows
-    draws = []
+    metadatas = []
     for _ in carried_from:
-        # with a virtual token
+        # The ID `vocabulary` is a virtual token.
         prompt = [1, 2, vocabulary, *rng.choices(range(7, vocabulary), k=3000)]
         output = [3, 3, vocabulary - 1, *rng.choices(range(7, vocabulary), k=1100)]
         # Token 5 was a draft token and is gone, though the sequence's list still has it.
         history = TokenHistory(
             [*prompt, *output, 5], len(prompt), len(prompt) + len(output), draft_ids=[3, 6]
         )
-        draws.append(SamplingMetadata(sampling, banned_ids=[1], history=history))
-    _, adjusted = on_device(device, logits, draws, carried_from, last_drawn)
-    for actual, row, draw, carried in zip(adjusted, logits, draws, carried_from, strict=True):
-        newest = [] if carried is None else [last_drawn[carried]]
-        whole = replace(draw, history=draw.history._replace(draft_ids=[3, 6, *newest]))
-        np.testing.assert_allclose(actual, adjusted_scores(row, whole), rtol=1e-6)
+        metadatas.append(SamplingMetadata(sampling, banned_ids=[1], history=history))
+    _, adjusted = sample_on_device(device, logits, metadatas, carried_from, last_sampled)
+    for actual, row, metadata, carried in zip(
+        adjusted, logits, metadatas, carried_from, strict=True
+    ):
+        newest = [] if carried is None else [last_sampled[carried]]
+        whole = replace(metadata, history=metadata.history._replace(draft_ids=[3, 6, *newest]))
+        np.testing.assert_allclose(actual, apply_penalties(row, whole), rtol=1e-6)
 
 
 def check_histories_stay_right_over_many_steps(device, vocabulary, rows):
-    """Most steps carry their token, as with overlap. Every third is given it by the host, as after a pause."""
+    """Most steps carry their token, as with overlap scheduling.
+
+    Every third step gets it from the host, as after a preemption.
+    """
     sampler = CudaSampler(device)
     logits = random_logits(rows, vocabulary)
     sampling = SamplingParams(repetition_penalty=1.1, frequency_penalty=0.5)
     sequences = [[row] for row in range(rows)]
-    drawn = []
+    sampled = []
     for step in range(14):
-        wholes = [[*token_ids, *drawn[row : row + 1]] for row, token_ids in enumerate(sequences)]
+        wholes = [[*token_ids, *sampled[row : row + 1]] for row, token_ids in enumerate(sequences)]
         is_carried = step % 3 > 0
         for token_ids, whole in zip(sequences, wholes, strict=True):
             token_ids[:] = token_ids if is_carried else whole
-        draws = [
+        metadatas = [
             SamplingMetadata(sampling, history=TokenHistory(token_ids, 1, len(token_ids)))
             for token_ids in sequences
         ]
         scores = torch.tensor(logits, device=device)
-        drawn = sampler.sample(
-            scores, draws, list(range(rows)) if is_carried else [None] * rows
+        sampled = sampler.sample(
+            scores, metadatas, list(range(rows)) if is_carried else [None] * rows
         ).tolist()
         for actual, row, token_ids, whole in zip(
             scores.cpu().numpy(), logits, sequences, wholes, strict=True
         ):
-            expected = adjusted_scores(
+            expected = apply_penalties(
                 row, SamplingMetadata(sampling, history=TokenHistory(whole, 1, len(whole)))
             )
             np.testing.assert_allclose(actual, expected, rtol=1e-6)
@@ -135,9 +138,9 @@ def check_histories_stay_right_over_many_steps(device, vocabulary, rows):
 
 
 def check_a_first_output_can_be_carried(device, vocabulary, rows):
-    draws = [SamplingMetadata(SamplingParams(presence_penalty=1))] * rows
-    tokens, _ = on_device(
-        device, np.zeros((rows, vocabulary), np.float32), draws, [0] * rows, last_drawn=[0]
+    metadatas = [SamplingMetadata(SamplingParams(presence_penalty=1))] * rows
+    tokens, _ = sample_on_device(
+        device, np.zeros((rows, vocabulary), np.float32), metadatas, [0] * rows, last_sampled=[0]
     )
     assert tokens == [1] * rows
 
@@ -148,12 +151,17 @@ def check_no_finite_best_score_gives_no_token(device, vocabulary, rows):
     logits[1, 7] = np.inf
     logits[2] = -np.inf
     for temperature in (0, 1):
-        draws = [SamplingMetadata(SamplingParams(temperature=temperature, top_k=1))] * 4
-        assert on_device(device, logits, draws)[0] == [-1, -1, -1, sample(logits[3], draws[3])]
+        metadatas = [SamplingMetadata(SamplingParams(temperature=temperature, top_k=1))] * 4
+        assert sample_on_device(device, logits, metadatas)[0] == [
+            -1,
+            -1,
+            -1,
+            sample(logits[3], metadatas[3]),
+        ]
 
 
 CHECKS = [
-    check_draws_equal_the_hosts,
+    check_samples_equal_the_hosts,
     check_penalties_count_a_carried_token,
     check_histories_stay_right_over_many_steps,
     check_a_first_output_can_be_carried,

@@ -47,7 +47,7 @@ def tile_spans(spans: Sequence[Span], tokens_per_block: int, rows_per_tile: int)
                     *whole_span,
                 )
             )
-        for place in span.row_places():
+        for place in span.row_slots():
             slots.append((blocks[place // tokens_per_block], place % tokens_per_block))
         block_tables.extend(blocks)
     return tiling

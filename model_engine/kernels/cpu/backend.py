@@ -36,7 +36,14 @@ from model_engine.kernels.cpu.rowwise import (
 )
 from model_engine.kernels.cpu.thread_pool import ThreadPool
 from model_engine.kernels.cpu.weights import PackedExperts, PackedMatrix
-from model_engine.kernels.interface import GIVEN, ExpertChoice, Forward, HeadNorms, LoraRoom, Span
+from model_engine.kernels.interface import (
+    INPUTS_EMBEDS_ID,
+    ForwardFn,
+    HeadNorms,
+    LoraCapacity,
+    RouterConfig,
+    Span,
+)
 from model_engine.quantization.scaled_weight import Weight
 
 _NO_WINDOW = SlidingWindow(1 << 40)
@@ -52,8 +59,8 @@ class CpuKernels:
         self._team = ThreadPool(threads)
         self._arena = WeightArena()
 
-    def replayer(self, forward: Forward, tokens_per_block: int, width: int) -> Replayer:
-        return Replayer(forward, tokens_per_block, width, self._team)
+    def replayer(self, forward: ForwardFn, tokens_per_block: int, hidden_size: int) -> Replayer:
+        return Replayer(forward, tokens_per_block, hidden_size, self._team)
 
     def pack(
         self,
@@ -76,9 +83,9 @@ class CpuKernels:
 
     def embed(self, token_ids: Tensor, table: PackedMatrix) -> Tensor:
         if recording := ACTIVE.get():
-            recording.watch_indices(token_ids, range(GIVEN, table.outputs))
+            recording.watch_indices(token_ids, range(INPUTS_EMBEDS_ID, table.outputs))
         else:
-            check_range(token_ids.numpy(), range(GIVEN, table.outputs))
+            check_range(token_ids.numpy(), range(INPUTS_EMBEDS_ID, table.outputs))
         width = table.inputs
         pieces = (table.strips.ctypes.data, table.segments.ctypes.data)
         out = _empty(len(token_ids), width)
@@ -98,10 +105,12 @@ class CpuKernels:
         )
         return out
 
-    def overlay(self, x: Tensor, scale: float, token_ids: Tensor, given: Tensor) -> Tensor:
+    def merge_inputs_embeds(
+        self, x: Tensor, scale: float, token_ids: Tensor, inputs_embeds: Tensor
+    ) -> Tensor:
         arguments = (
             _address(token_ids, torch.int64),
-            _address(given),
+            _address(inputs_embeds),
             _address(x),
             x.shape[1],
             scale,
@@ -112,8 +121,10 @@ class CpuKernels:
         )
         return x
 
-    def new_lora_bank(self, room: LoraRoom, inputs: int, outputs: Sequence[int]) -> PackedLoras:
-        return PackedLoras(room, inputs, outputs, self._dtype)
+    def new_lora_bank(
+        self, capacity: LoraCapacity, inputs: int, outputs: Sequence[int]
+    ) -> PackedLoras:
+        return PackedLoras(capacity, inputs, outputs, self._dtype)
 
     def linear(
         self,
@@ -145,19 +156,19 @@ class CpuKernels:
         self._submit(multiply, attn_metadata.extent)
         return out
 
-    def mix_experts(
+    def fused_moe(
         self,
         x: Tensor,
         logits: Tensor,
-        choice: ExpertChoice,
+        router_config: RouterConfig,
         inner: PackedExperts,
         outer: PackedExperts,
         residual: Tensor | None,
     ) -> Tensor:
         rows, width = x.shape
-        routing = CpuMoeRouting(len(x), logits.shape[1], choice)
+        routing = CpuMoeRouting(len(x), logits.shape[1], router_config)
         hidden, products = (
-            _empty(rows * choice.per_row, each.first.outputs) for each in (inner, outer)
+            _empty(rows * router_config.top_k, each.first.outputs) for each in (inner, outer)
         )
         out = _empty(rows, width)
         at_x, at_logits, at_hidden, at_products, at_out = map(
@@ -168,7 +179,7 @@ class CpuKernels:
             lambda extent: routing.choose_call(extent.rows, at_logits),
             lambda extent: routing.sort_call(extent.rows),
             lambda extent: experts_call(
-                extent.rows, at_x, choice.per_row, at_hidden, inner, routing
+                extent.rows, at_x, router_config.top_k, at_hidden, inner, routing
             ),
             lambda extent: experts_call(extent.rows, at_hidden, 1, at_products, outer, routing),
             lambda extent: routing.sum_call(extent.rows, at_products, at_residual, at_out, width),
@@ -279,7 +290,7 @@ class CpuKernels:
     ) -> Tensor:
         return self._attend(qkv, query_heads, cache, attn_metadata, True, _NO_WINDOW, bias)
 
-    def between(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+    def run_eager(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         recording = ACTIVE.get()
         return recording.add_interlude(function, x, width) if recording else function(x)
 

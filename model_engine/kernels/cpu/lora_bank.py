@@ -12,7 +12,7 @@ from torch.nn import functional
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.memory import aligned_floats
 from model_engine.kernels.cpu.operands import MatrixSlice, StoredMatrix, ceil_div
-from model_engine.kernels.interface import LoraPair, LoraRoom
+from model_engine.kernels.interface import LoraCapacity, LoraPair
 
 _AHEAD = 4  # pieces that are prefetched
 
@@ -29,14 +29,14 @@ Factors = Annotated[Any, Factor]
 
 class PackedLoras:
     def __init__(
-        self, room: LoraRoom, inputs: int, outputs: Sequence[int], dtype: torch.dtype
+        self, capacity: LoraCapacity, inputs: int, outputs: Sequence[int], dtype: torch.dtype
     ) -> None:
         self.inputs = inputs
         self.outputs = list(outputs)
         self.dtype = dtype
-        self.most_rank_strips = len(outputs) * ceil_div(room.max_rank, LANES)
+        self.most_rank_strips = len(outputs) * ceil_div(capacity.max_rank, LANES)
         self.factors = np.zeros(
-            (room.num_slots, 1 + len(outputs), len(StoredMatrix._fields) + 1), np.int64
+            (capacity.num_slots, 1 + len(outputs), len(StoredMatrix._fields) + 1), np.int64
         )
         self.factors[:, 1:, -1] = outputs
         self._numbers: dict[int, Tensor] = {}

@@ -12,7 +12,7 @@ from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.rowwise import claimed_rows, rowwise_call
 from model_engine.kernels.cpu.vectors import LOG2_E, exp2, fma, lane, load_up_to, splat, store_up_to
-from model_engine.kernels.interface import ExpertChoice
+from model_engine.kernels.interface import RouterConfig
 
 ROWS_PER_BATCH = 48
 
@@ -29,22 +29,24 @@ Batches = Annotated[Any, Batch]
 class CpuMoeRouting:
     """One layer's. A job that lost a race may still follow these indices, so their memory is never put to other use."""
 
-    def __init__(self, most_rows: int, num_experts: int, choice: ExpertChoice) -> None:
+    def __init__(self, most_rows: int, num_experts: int, router_config: RouterConfig) -> None:
         self.num_experts = num_experts
-        self.choice = choice
-        self.experts, self.sorted_pairs = np.zeros((2, most_rows * choice.per_row), np.int64)
-        self.shares = np.zeros(most_rows * choice.per_row, np.float32)
+        self.router_config = router_config
+        self.experts, self.sorted_pairs = np.zeros((2, most_rows * router_config.top_k), np.int64)
+        self.shares = np.zeros(most_rows * router_config.top_k, np.float32)
         self.batches = np.zeros((self.most_batches(most_rows), len(Batch._fields)), np.int64)
         self._ends = np.zeros(num_experts, np.int64)
 
     def most_batches(self, rows: int) -> int:
-        pairs = rows * self.choice.per_row
+        pairs = rows * self.router_config.top_k
         experts = min(pairs, self.num_experts)
         return experts + ((pairs - experts) // ROWS_PER_BATCH if rows > ROWS_PER_BATCH else 0)
 
     def choose_call(self, rows: int, logits: int) -> KernelCall:
         results = self.experts.ctypes.data, self.shares.ctypes.data
-        return rowwise_call(_choose, Choose(rows, logits, *results, self.num_experts, *self.choice))
+        return rowwise_call(
+            _choose, Choose(rows, logits, *results, self.num_experts, *self.router_config)
+        )
 
     def sort_call(self, rows: int) -> KernelCall:
         places = (
@@ -52,13 +54,15 @@ class CpuMoeRouting:
         )
         return KernelCall(
             _sort,
-            Sort(rows * self.choice.per_row, self.num_experts, self.most_batches(rows), *places),
+            Sort(
+                rows * self.router_config.top_k, self.num_experts, self.most_batches(rows), *places
+            ),
             1,
         )
 
     def sum_call(self, rows: int, products: int, residual: int, out: int, width: int) -> KernelCall:
         places = products, self.shares.ctypes.data, residual, residual != 0, out
-        return rowwise_call(_sum, Sum(rows, *places, width, self.choice.per_row))
+        return rowwise_call(_sum, Sum(rows, *places, width, self.router_config.top_k))
 
 
 class Choose(NamedTuple):

@@ -12,7 +12,7 @@ from model_engine.kernels.cpu.attention_metadata import CpuAttentionMetadata, Ex
 from model_engine.kernels.cpu.jobs import KernelCall, Program
 from model_engine.kernels.cpu.recording import Interlude, Recording
 from model_engine.kernels.cpu.thread_pool import ThreadPool
-from model_engine.kernels.interface import GIVEN, Forward, ModelInput
+from model_engine.kernels.interface import INPUTS_EMBEDS_ID, ForwardFn, ModelInput
 
 # unused rows cost nothing, and a step that outgrows its recording waits for a new one
 _FEWEST_ROWS = 256
@@ -22,25 +22,27 @@ _PROGRAMS_KEPT = 128
 
 class Replayer:
     def __init__(
-        self, forward: Forward, tokens_per_block: int, width: int, team: ThreadPool
+        self, forward: ForwardFn, tokens_per_block: int, hidden_size: int, team: ThreadPool
     ) -> None:
         self._forward = forward
         self._tokens_per_block = tokens_per_block
-        self._width = width
+        self._hidden_size = hidden_size
         self._team = team
         self._most_rows = self._most_logits = 0
 
-    def __call__(self, step: ModelInput) -> Tensor:
-        rows = len(step.token_ids)
-        num_logits = len(step.logits_indices)
+    def __call__(self, model_input: ModelInput) -> Tensor:
+        rows = len(model_input.token_ids)
+        num_logits = len(model_input.logits_indices)
         if rows > self._most_rows or num_logits > self._most_logits:
-            self._record(step)
-        self._inputs[:, :rows] = step.token_ids, step.compute_positions()
-        if step.inputs_embeds is not None:
-            has_embeds = torch.from_numpy(self._inputs[0, :rows] == GIVEN)
-            self._given[:rows][has_embeds] = torch.from_numpy(step.inputs_embeds)
+            self._record(model_input)
+        self._inputs[:, :rows] = model_input.token_ids, model_input.compute_positions()
+        if model_input.inputs_embeds is not None:
+            has_embeds = torch.from_numpy(self._inputs[0, :rows] == INPUTS_EMBEDS_ID)
+            self._inputs_embeds[:rows][has_embeds] = torch.from_numpy(model_input.inputs_embeds)
         self._recording.check_indices(rows)
-        for attn_metadata, spans in zip(self._attn_metadatas, step.spans_by_group, strict=True):
+        for attn_metadata, spans in zip(
+            self._attn_metadatas, model_input.spans_by_group, strict=True
+        ):
             attn_metadata.fill(spans)
         attn_metadata = self._attn_metadatas[0]
         for part in self._parts_for(
@@ -49,16 +51,21 @@ class Replayer:
             part()
         return torch.from_numpy(self._logits[:num_logits].copy())
 
-    def _record(self, step: ModelInput) -> None:
-        most_rows = max(self._most_rows, _FEWEST_ROWS, power_of_two(len(step.token_ids)))
-        most_logits = max(self._most_logits, _FEWEST_LOGITS, power_of_two(len(step.logits_indices)))
+    def _record(self, model_input: ModelInput) -> None:
+        most_rows = max(self._most_rows, _FEWEST_ROWS, power_of_two(len(model_input.token_ids)))
+        most_logits = max(
+            self._most_logits, _FEWEST_LOGITS, power_of_two(len(model_input.logits_indices))
+        )
         token_ids, positions = inputs = torch.zeros(2, most_rows, dtype=torch.int64)
         attn_metadatas = [
-            CpuAttentionMetadata(most_rows, self._tokens_per_block) for _ in step.spans_by_group
+            CpuAttentionMetadata(most_rows, self._tokens_per_block)
+            for _ in model_input.spans_by_group
         ]
-        self._given = torch.empty(most_rows, self._width)
+        self._inputs_embeds = torch.empty(most_rows, self._hidden_size)
         with Recording(most_rows) as recording:
-            logits = self._forward(token_ids, positions, self._given, attn_metadatas, most_logits)
+            logits = self._forward(
+                token_ids, positions, self._inputs_embeds, attn_metadatas, most_logits
+            )
         if not logits.shape[1]:  # a later stage needs every row
             recording.kv_stored_after = len(recording.operations)
         self._most_rows = most_rows

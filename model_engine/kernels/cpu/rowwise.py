@@ -18,7 +18,7 @@ from model_engine.kernels.cpu.vectors import (
     splat,
     store_up_to,
 )
-from model_engine.kernels.interface import GIVEN
+from model_engine.kernels.interface import INPUTS_EMBEDS_ID
 
 _MOST_JOBS = 16
 
@@ -159,17 +159,21 @@ def embed(arguments: Any, job: Job) -> None:
 class OverlayArgs(NamedTuple):
     rows: int
     token_ids: Integers
-    given: Floats
+    inputs_embeds: Floats
     x: Floats
     width: int
     scale: float
 
 
 def overlay(arguments: Any, job: Job) -> None:
-    rows, token_ids, given, x, width, scale = arguments[0]
+    rows, token_ids, inputs_embeds, x, width, scale = arguments[0]
     for row in claimed_rows(job, rows):
         for at in range(row * width, (row + 1) * width):
-            x[at] = given[at] if token_ids[row] == GIVEN else x[at] * np.float32(scale)
+            x[at] = (
+                inputs_embeds[at]
+                if token_ids[row] == INPUTS_EMBEDS_ID
+                else x[at] * np.float32(scale)
+            )
 
 
 class CopyRowsArgs(NamedTuple):

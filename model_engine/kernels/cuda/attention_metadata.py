@@ -138,7 +138,7 @@ def pack_rows(
                     (row + offset, start + offset, table_start, min(ROWS_PER_TILE, length - offset))
                 )
         positions += range(start, start + length)
-        places += span.row_places()
+        places += span.row_slots()
         row_table_starts += [table_start] * length
         lora_slots += [lora_slot] * length
     # the longest work first, so that the multiprocessors finish together

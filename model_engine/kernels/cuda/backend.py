@@ -31,8 +31,8 @@ from model_engine.kernels.cuda.tile_table import (
     table_path,
 )
 from model_engine.kernels.cuda.tiles import AttentionTile, MatmulTile, RowRange, range_for
-from model_engine.kernels.dense_loras import DenseLoras
-from model_engine.kernels.interface import ExpertChoice, HeadNorms, Span
+from model_engine.kernels.dense_loras import DenseLoraBank
+from model_engine.kernels.interface import HeadNorms, RouterConfig, Span
 from model_engine.kernels.reference import DenseKernels, DenseMatrix
 from model_engine.kernels.upload import upload
 from model_engine.quantization.scaled_weight import ScaledWeight, Weight
@@ -97,7 +97,7 @@ class CudaKernels(DenseKernels):
         x: Tensor,
         matrix: DenseMatrix,
         residual: Tensor | None = None,
-        loras: tuple[DenseLoras, CudaAttentionMetadata] | None = None,
+        loras: tuple[DenseLoraBank, CudaAttentionMetadata] | None = None,
     ) -> Tensor:
         matrix = _on(x.device, matrix)
         if matrix.scales is None and not self.batch_invariant:
@@ -113,16 +113,16 @@ class CudaKernels(DenseKernels):
         product = apply_gate(product, matrix.gate) if matrix.gate else product
         return product if residual is None else product.add_(residual)
 
-    def mix_experts(
+    def fused_moe(
         self,
         x: Tensor,
         logits: Tensor,
-        choice: ExpertChoice,
+        router_config: RouterConfig,
         inner: DenseMatrix,
         outer: DenseMatrix,
         residual: Tensor | None,
     ) -> Tensor:
-        routing = route(logits, choice)
+        routing = route(logits, router_config)
         for matrix in (inner, outer):
             x = grouped_linear(x, _on(x.device, matrix), routing)
         return sum_pairs(x, routing.shares, residual)
@@ -208,7 +208,7 @@ def _fused_linear(
     matrix: DenseMatrix,
     tile: MatmulTile,
     residual: Tensor | None,
-    loras: tuple[DenseLoras, CudaAttentionMetadata] | None,
+    loras: tuple[DenseLoraBank, CudaAttentionMetadata] | None,
 ) -> Tensor:
     if loras is None:
         return fixed_order_linear(x, matrix, tile, residual)

@@ -11,7 +11,7 @@ from torch import Tensor
 from model_engine.kernels.cuda.attention_metadata import ROWS_PER_TILE, CudaAttentionMetadata
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.tiles import LORA_TILE
-from model_engine.kernels.dense_loras import RANK_STEP, DenseLoras
+from model_engine.kernels.dense_loras import RANK_STEP, DenseLoraBank
 
 _ROWS = tl.constexpr(ROWS_PER_TILE)
 _RANKS = tl.constexpr(RANK_STEP)
@@ -22,7 +22,7 @@ _OUTPUTS = tl.constexpr(LORA_TILE.outputs)
 
 def apply_loras(
     x: Tensor,
-    bank: DenseLoras,
+    bank: DenseLoraBank,
     attn_metadata: CudaAttentionMetadata,
     result: Tensor,
     paired: bool,

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
-from model_engine.kernels.interface import ExpertChoice
+from model_engine.kernels.interface import RouterConfig
 
 _PAIRS_PER_PASS = tl.constexpr(1024)
 _COLUMNS = tl.constexpr(1024)
@@ -23,21 +23,28 @@ class CudaMoeRouting(NamedTuple):
     counts: Tensor  # [experts]
 
 
-def route(logits: Tensor, choice: ExpertChoice) -> CudaMoeRouting:
+def route(logits: Tensor, router_config: RouterConfig) -> CudaMoeRouting:
     rows, num_experts = logits.shape
     experts, shares = (
-        logits.new_empty(rows, choice.per_row, dtype=dtype)
+        logits.new_empty(rows, router_config.top_k, dtype=dtype)
         for dtype in (torch.int32, torch.float32)
     )
     padded = triton.next_power_of_2(num_experts)
     _choose_kernel[(rows,)](
-        logits, experts, shares, num_experts, padded, *choice, num_warps=1, **launch_options()
+        logits,
+        experts,
+        shares,
+        num_experts,
+        padded,
+        *router_config,
+        num_warps=1,
+        **launch_options(),
     )
     routing = CudaMoeRouting(
         shares, experts.new_empty(num_experts, rows), experts.new_empty(num_experts)
     )
     _sort_kernel[(num_experts,)](
-        experts, routing.pairs, routing.counts, rows, choice.per_row, **launch_options()
+        experts, routing.pairs, routing.counts, rows, router_config.top_k, **launch_options()
     )
     return routing
 

@@ -22,12 +22,12 @@ _PROMPT_LENGTH = tl.constexpr(5)  # the final tokens that only the repetition pe
 _DRAFT_START = tl.constexpr(6)  # in `step_ids`, where the banned tokens follow the draft tokens
 _NUM_DRAFT = tl.constexpr(7)
 _NUM_BANNED = tl.constexpr(8)
-_CARRIED_FROM = tl.constexpr(9)  # in `last_drawn`, or -1
+_CARRIED_FROM = tl.constexpr(9)  # in `last_sampled`, or -1
 _NUM_COLUMNS = tl.constexpr(10)
 
 
 def penalise(
-    logits: Tensor, rows: Tensor, final_ids: Tensor, step_ids: Tensor, last_drawn: Tensor
+    logits: Tensor, rows: Tensor, final_ids: Tensor, step_ids: Tensor, last_sampled: Tensor
 ) -> None:
     """A row's history is its final tokens, then its draft tokens, then any token carried from the step before.
 
@@ -38,7 +38,7 @@ def penalise(
     num_rows, vocabulary = logits.shape
     counts = torch.empty_like(logits, dtype=torch.int32)
     _penalty_kernel[(num_rows,)](
-        logits, counts, rows, final_ids, step_ids, last_drawn, VOCABULARY=vocabulary, num_warps=8
+        logits, counts, rows, final_ids, step_ids, last_sampled, VOCABULARY=vocabulary, num_warps=8
     )
 
 
@@ -49,7 +49,7 @@ def _penalty_kernel(
     rows: tl.tensor,
     final_ids: tl.tensor,
     step_ids: tl.tensor,
-    last_drawn: tl.tensor,
+    last_sampled: tl.tensor,
     VOCABULARY: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -63,7 +63,7 @@ def _penalty_kernel(
     num_draft = tl.load(settings + _NUM_DRAFT).to(tl.int32)
     num_banned = tl.load(settings + _NUM_BANNED).to(tl.int32)
     carried_from = tl.load(settings + _CARRIED_FROM).to(tl.int32)
-    carried = tl.load(last_drawn + carried_from, mask=carried_from >= 0, other=-1).to(tl.int32)
+    carried = tl.load(last_sampled + carried_from, mask=carried_from >= 0, other=-1).to(tl.int32)
     tl.store(final_ids + num_final, carried, mask=carried_from >= 0)
     history = final_ids, num_final, step_ids, num_draft, carried
     length = num_final + num_draft + 1

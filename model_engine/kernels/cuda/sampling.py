@@ -1,4 +1,4 @@
-"""Draws a token from each row of scores, with one program for each row.
+"""Samples a token from each row of scores, with one program for each row.
 
 Weights are whole numbers, 2^30 for the likeliest token, so their sums are exact in any order. Top-k and top-p search
 for the weight at which to cut off, which needs no sort.
@@ -21,7 +21,7 @@ _UNIFORM = tl.constexpr(4)  # the random number, in (0, 1], that picks the token
 _NUM_COLUMNS = tl.constexpr(5)
 
 
-def draw_tokens(scores: Tensor, settings: Tensor) -> Tensor:
+def sample_tokens(scores: Tensor, settings: Tensor) -> Tensor:
     """Returns a token for each row, or -1 for a row whose best score is not finite.
 
     `settings` is float64, and has the columns above for each row.
@@ -30,7 +30,7 @@ def draw_tokens(scores: Tensor, settings: Tensor) -> Tensor:
     tokens = scores.new_empty(rows, dtype=torch.int64)
     weights = torch.empty_like(scores, dtype=torch.int32)
     width = min(_MOST_AT_ONCE, triton.next_power_of_2(vocabulary))
-    _draw_kernel[(rows,)](
+    _sample_kernel[(rows,)](
         scores,
         settings,
         weights,
@@ -43,7 +43,7 @@ def draw_tokens(scores: Tensor, settings: Tensor) -> Tensor:
 
 
 @triton.jit
-def _draw_kernel(
+def _sample_kernel(
     scores: tl.tensor,
     settings: tl.tensor,
     weights: tl.tensor,

@@ -36,8 +36,8 @@ def test_the_reference(check, dtype):
 
 
 @pytest.mark.parametrize(("start", "length", "moved"), [(5, 3, 2), (5, 3, 9), (70, 1, 65)])
-def test_a_detour_that_does_not_fit_its_span_is_refused(dtype, start, length, moved):
-    with pytest.raises(ValueError, match="a detour covers"):
+def test_tree_slots_that_do_not_fit_their_span_are_refused(dtype, start, length, moved):
+    with pytest.raises(ValueError, match="tree_slots must cover"):
         CpuKernels(dtype, threads=1).build_attn_metadata(
             [Span(start, length, range(5), tree_slots=tuple(range(moved)))], 16
         )

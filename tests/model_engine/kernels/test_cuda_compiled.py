@@ -28,10 +28,10 @@ from model_engine.kernels.cuda.matmul import fixed_order_linear
 from model_engine.kernels.cuda.moe_routing import route, sum_pairs
 from model_engine.kernels.cuda.ordered_sum import ordered_sum
 from model_engine.kernels.cuda.penalties import penalise
-from model_engine.kernels.cuda.sampling import draw_tokens
+from model_engine.kernels.cuda.sampling import sample_tokens
 from model_engine.kernels.cuda.tile_table import TileTable, attention_key
 from model_engine.kernels.cuda.tiles import AttentionProgram, AttentionTile, MatmulTile
-from model_engine.kernels.interface import ExpertChoice, HeadNorms, LoraRoom, Span
+from model_engine.kernels.interface import HeadNorms, LoraCapacity, RouterConfig, Span
 from model_engine.kernels.reference import DenseMatrix
 from model_engine.kv_cache.tensors import KvLayout
 from model_engine.quantization.methods import BLOCK_FP8
@@ -104,7 +104,7 @@ def multiply_down(rows, group=None):
 
 def multiply_experts(rows, group=None):
     """As Mixtral, whose experts have the shape of Llama-3-8B's MLP."""
-    routing = route(torch.empty(rows, 8, dtype=BF16), ExpertChoice(2, True))
+    routing = route(torch.empty(rows, 8, dtype=BF16), RouterConfig(2, True))
     matrix = empty_matrix(2 * INTERMEDIATE, HIDDEN, group=group, gate=Gate.SILU, experts=[8])
     grouped_linear(torch.empty(rows, HIDDEN, dtype=BF16), matrix, routing)
 
@@ -206,7 +206,7 @@ def test_products_with_few_outputs_and_a_residual(group):
 def test_lora_kernels_compile_once_for_every_batch(capability):
     kernels = new_kernels()
     matrix = empty_matrix(6144, HIDDEN)._replace(bias=torch.empty(6144, dtype=BF16))
-    bank = kernels.new_lora_bank(LoraRoom(2, 64), HIDDEN, [4096, 1024, 1024])
+    bank = kernels.new_lora_bank(LoraCapacity(2, 64), HIDDEN, [4096, 1024, 1024])
 
     def multiply(spans):
         x = torch.empty(sum(span.length for span in spans), HIDDEN, dtype=BF16)
@@ -252,7 +252,7 @@ def launch_sampler_and_block_copies():
         token_ids,
         torch.empty(2, dtype=torch.int64),
     )
-    draw_tokens(logits, torch.empty(10, dtype=torch.float64))
+    sample_tokens(logits, torch.empty(10, dtype=torch.float64))
     pool = torch.empty(32, 4, 8192, dtype=torch.int64)
     for gathers in (True, False):
         copy_blocks(pool, [1], pool, gathers)
@@ -338,8 +338,8 @@ def test_without_determinism_linear_is_left_to_torch():
 @pytest.mark.parametrize(
     "check",
     [
-        cuda_self_check.require_right_encoders_and_trees,
-        cuda_self_check.require_right_experts_and_fp8,
+        cuda_self_check.require_correct_encoders_and_trees,
+        cuda_self_check.require_correct_moe_and_fp8,
     ],
 )
 def test_kernels_that_compute_nothing_are_refused_at_start(check, monkeypatch):

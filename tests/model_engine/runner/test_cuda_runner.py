@@ -1,18 +1,17 @@
-"""The real CUDA runner on the stand-in GPU, with interpreted kernels, against plain PyTorch on the host."""
+"""The CUDA runner on the stand-in GPU, with interpreted kernels, against PyTorch on the host."""
 
 import multiprocessing
 import threading
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
-
-from types import SimpleNamespace
 
 from transformers import AutoConfig
 
@@ -28,7 +27,7 @@ from model_engine.distributed.sharding import Shard
 from model_engine.engine import LoadedModel
 from model_engine.kernels.cuda import backend
 from model_engine.kernels.cuda.backend import CudaKernels
-from model_engine.kernels.interface import LoraRoom
+from model_engine.kernels.interface import LoraCapacity
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.sliding_window import window_policies_of
@@ -36,11 +35,11 @@ from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.loader.checkpoint import Checkpoint, random_weights
 from model_engine.models.decoder import Decoder
 from model_engine.models.registry import spec_of
-from model_engine.multimodal.encoder_loader import prepare_tower
+from model_engine.multimodal.encoder_loader import prepare_encoder
 from model_engine.quantization.methods import BLOCK_FP8
 from model_engine.quantization.scaled_weight import FP8
 from model_engine.runner import cuda_graphs, cuda_self_check
-from model_engine.runner.cuda_graphs import graph_shapes
+from model_engine.runner.cuda_graphs import choose_graph_shapes
 from model_engine.runner.cuda_model_runner import CudaModelRunner
 from model_engine.runner.model_runner import ModelRunner
 from model_engine.sampling import cuda_sampler
@@ -82,13 +81,13 @@ def reference_engine(spec, max_num_tokens, kv_dtype=torch.float32, max_loras=0, 
 
 
 def overlap_padded_steps():
-    tasks = varied_tasks(0, [3, 1, 22], max_tokens=5)
+    requests = varied_tasks(0, [3, 1, 22], max_tokens=5)
     actual = (
         Scheduler(KvCacheManager(32, 4), 6, 20, overlap_scheduling=True),
-        cuda_runner(ONE_LAYER, graph_shapes(6, 16, 4)),
+        cuda_runner(ONE_LAYER, choose_graph_shapes(6, 16, 4)),
     )
     reference = reference_engine(ONE_LAYER, 20)
-    assert generate(actual, tasks) == generate(reference, tasks)
+    assert generate(actual, requests) == generate(reference, requests)
     check_same_features(actual, reference)
 
 
@@ -107,7 +106,7 @@ def bytes_uploaded_by_decode_steps(prompt_length):
         return real(target, source, non_blocking)
 
     step_bytes = []
-    runner = cuda_runner(ONE_LAYER, graph_shapes(1, 1, 4))
+    runner = cuda_runner(ONE_LAYER, choose_graph_shapes(1, 1, 4))
     counting_runner = SimpleNamespace(
         launch=launch, collect=runner.collect, steps_ahead=runner.steps_ahead
     )
@@ -117,7 +116,7 @@ def bytes_uploaded_by_decode_steps(prompt_length):
     )
     with mock.patch.object(tensors, "_copy_across", copy_across):
         generate((scheduler, counting_runner), [tokenized])
-    # the prompt's step uploads its tokens, and the first decode its block table
+    # The prompt's step uploads its tokens, and the first decode uploads its block table.
     return step_bytes[2:]
 
 
@@ -135,7 +134,10 @@ def lock_states_at_replays():
 
     states = []
     lock = threading.Lock()
-    engine = Scheduler(KvCacheManager(32, 4), 1, 1), cuda_runner(ONE_LAYER, graph_shapes(1, 1, 4))
+    engine = (
+        Scheduler(KvCacheManager(32, 4), 1, 1),
+        cuda_runner(ONE_LAYER, choose_graph_shapes(1, 1, 4)),
+    )
     with (
         mock.patch.object(Communicator, "launch_lock", return_value=lock),
         mock.patch.object(torch.cuda.CUDAGraph, "replay", replay),
@@ -150,9 +152,9 @@ def test_a_graph_is_replayed_under_the_launch_lock(on_standin):
 
 def pad_eager_steps_for_cublas():
     runner = cuda_runner(ONE_LAYER, [], deterministic=False)
-    tasks = varied_tasks(0, [3, 16], max_tokens=2)
+    requests = varied_tasks(0, [3, 16], max_tokens=2)
     actual = Scheduler(KvCacheManager(32, 4), 6, 20, overlap_scheduling=True), runner
-    assert generate(actual, tasks) == generate(reference_engine(ONE_LAYER, 20), tasks)
+    assert generate(actual, requests) == generate(reference_engine(ONE_LAYER, 20), requests)
 
 
 def test_eager_steps_padded_for_cublas(on_standin):
@@ -160,16 +162,16 @@ def test_eager_steps_padded_for_cublas(on_standin):
 
 
 def slide_a_window_over_resident_tables():
-    """The device keeps the blocks that the window has hidden, and by then they hold another sequence's KV."""
+    """The device's tables keep blocks that the window hid, which now hold another sequence's KV."""
     spec = replace(ONE_LAYER, window_pattern=(SlidingWindow(5),))
-    tasks = varied_tasks(0, [2, 6], max_tokens=11)
+    requests = varied_tasks(0, [2, 6], max_tokens=11)
     engines = []
-    for runner in (cuda_runner(spec, graph_shapes(2, 2, 4)), reference_engine(spec, 8)[1]):
+    for runner in (cuda_runner(spec, choose_graph_shapes(2, 2, 4)), reference_engine(spec, 8)[1]):
         cache = KvCacheManager(32, 4, window_policies=window_policies_of(spec.windows, 4, 2, 8))
         engines.append(
             (Scheduler(cache, 2, 8, overlap_scheduling=bool(runner.steps_ahead)), runner)
         )
-    assert generate(engines[0], tasks) == generate(engines[1], tasks)
+    assert generate(engines[0], requests) == generate(engines[1], requests)
 
 
 def test_a_window_slides_over_resident_tables(on_standin):
@@ -179,49 +181,56 @@ def test_a_window_slides_over_resident_tables(on_standin):
 def overlap_steps_of_experts_in_fp8():
     experts = ExpertSpec(count=5, per_token=2, intermediate_size=32)
     spec = replace(ONE_LAYER, experts=experts, quantization=BLOCK_FP8)
-    tasks = varied_tasks(0, [3, 22], max_tokens=4)
+    requests = varied_tasks(0, [3, 22], max_tokens=4)
     actual = (
         Scheduler(KvCacheManager(32, 4), 6, 20, overlap_scheduling=True),
-        cuda_runner(spec, graph_shapes(2, 16, 4), FP8),
+        cuda_runner(spec, choose_graph_shapes(2, 16, 4), FP8),
     )
-    assert generate(actual, tasks) == generate(reference_engine(spec, 20, FP8), tasks)
+    assert generate(actual, requests) == generate(reference_engine(spec, 20, FP8), requests)
 
 
 def test_padded_steps_of_experts_in_fp8(on_standin):
     on_standin(overlap_steps_of_experts_in_fp8)
 
 
-def tune_and_guess():
+def run_lora_virtual_tokens_and_draft_tokens():
     cache = KvCacheManager(32, 4)
-    room = LoraRoom(2, 24)
-    drafter = PromptLookupProposer(
+    capacity = LoraCapacity(2, 24)
+    proposer = PromptLookupProposer(
         SpeculativeConfig(decoding_type="NGram", max_draft_len=2), ONE_LAYER.vocab_size
     )
     scheduler = Scheduler(
-        cache, 6, 30, overlap_scheduling=True, speculator=Speculator(cache, 6, drafter), max_loras=2
+        cache,
+        6,
+        30,
+        overlap_scheduling=True,
+        speculator=Speculator(cache, 6, proposer),
+        max_loras=2,
     )
-    actual = scheduler, cuda_runner(ONE_LAYER, graph_shapes(6, 8, 4), lora_room=room)
+    actual = scheduler, cuda_runner(ONE_LAYER, choose_graph_shapes(6, 8, 4), lora_capacity=capacity)
     check_same_tunings(
-        actual, reference_engine(ONE_LAYER, 30, max_loras=2, lora_room=room), ONE_LAYER
+        actual, reference_engine(ONE_LAYER, 30, max_loras=2, lora_capacity=capacity), ONE_LAYER
     )
 
 
-def test_adapters_virtual_tokens_and_guesses(on_standin):
-    on_standin(tune_and_guess)
+def test_lora_virtual_tokens_and_draft_tokens(on_standin):
+    on_standin(run_lora_virtual_tokens_and_draft_tokens)
 
 
 def run_kind(kind):
-    """Without the start-up checks and warm-ups, which are slow to interpret and have tests of their own."""
+    """Skips the start-up checks and warm-ups, which are slow to interpret and tested elsewhere."""
     with (
-        mock.patch.object(LoadedModel, "_checked_cuda_runner"),
-        mock.patch.object(cuda_self_check, "require_right_encoders_and_trees"),
+        mock.patch.object(LoadedModel, "_build_checked_cuda_runner"),
+        mock.patch.object(cuda_self_check, "require_correct_encoders_and_trees"),
         mock.patch("model_engine.engine.warm_up"),
         mock.patch("model_engine.runner.pooling_runner.PoolingRunner.warm_up"),
         mock.patch("model_engine.multimodal.encoder_loader._warm_up_encoder"),
         mock.patch("model_engine.spec_decode.head_loader.warm_up_heads"),
         mock.patch("model_engine.spec_decode.runners._time"),
         mock.patch.object(
-            cuda_graphs, "graph_shapes", return_value=graph_shapes(8, 8, 16, kind == "eagle")
+            cuda_graphs,
+            "choose_graph_shapes",
+            return_value=choose_graph_shapes(8, 8, 16, kind == "eagle"),
         ),
     ):
         return kinds.run_kind(kind, "cuda:0")
@@ -232,22 +241,25 @@ def test_each_kind_of_model_and_trees(on_standin, kind):
     kinds.check_same_as_the_cpus(on_standin(run_kind, kind), kinds.run_kind(kind))
 
 
-def see_a_picture(folder, device):
-    """Gives the tower's rows, after the warm-up that a GPU has."""
+def encode_an_image(folder, device):
+    """Returns the vision tower's output, after the warm-up that a GPU has."""
     spec = spec_of(AutoConfig.from_pretrained(folder))
     settings = SimpleNamespace(preloads_tower=True, threads=1)
     model = SimpleNamespace(spec=spec, kernels=ReferenceKernels(torch.float32, device))
     decoder = mock.Mock()
-    runner = prepare_tower(settings, model, Checkpoint(folder), None, lambda: None)(decoder, None)
-    picture = MultiModalItem("image", file_of(noise(16, 16)), b"digest", ())
-    return runner._tower.rows_of([picture])[b"digest"].tolist()
+    runner = prepare_encoder(settings, model, Checkpoint(folder), None, lambda: None)(decoder, None)
+    image = MultiModalItem("image", file_of(noise(16, 16)), b"digest", ())
+    return runner._encoder_cache.get_or_encode([image])[b"digest"].tolist()
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_vl"])
 def test_a_vision_tower(on_standin, tmp_path, family):
     save_tiny_vision_model(tmp_path, family)
     torch.testing.assert_close(
-        on_standin(see_a_picture, tmp_path, GPU), see_a_picture(tmp_path, CPU), atol=1e-4, rtol=0
+        on_standin(encode_an_image, tmp_path, GPU),
+        encode_an_image(tmp_path, CPU),
+        atol=1e-4,
+        rtol=0,
     )
 
 
@@ -262,28 +274,27 @@ def test_no_more_than_their_share_of_the_layers_weights_stay_on_the_device(share
     assert share - 0.02 < 1 - sum(pinned) / replace(spec, vocab_size=0).num_parameters <= share
 
 
-def add_loras_to_torchs_product():
+def add_loras_to_torchs_matmul():
     kernel_checks.check_loras_match_merged_weights(cuda_kernels(deterministic=False), torch.float32)
 
 
 def test_adapters_without_determinism(on_standin):
-    on_standin(add_loras_to_torchs_product)
+    on_standin(add_loras_to_torchs_matmul)
 
 
 def open_group():
-    """In the process of the group's first member, which in a pipeline is the follower."""
+    """Call it in the process of the group's first member, which in a pipeline is the follower."""
     return NcclTransport(GPU).open()
 
 
 def new_rank(spec, shard, address):
     is_pipeline = shard.num_stages > 1
     group = NcclTransport(GPU).join_group(address, shard.stage if is_pipeline else shard.rank, 2)
-    communicator = (
-        Communicator(shard, previous_stage=group, next_stage=group)
-        if is_pipeline
-        else Communicator(shard, group)
-    )
-    return cuda_runner(spec, graph_shapes(2, 2, 4), communicator=communicator)
+    if is_pipeline:
+        communicator = Communicator(shard, previous_stage=group, next_stage=group)
+    else:
+        communicator = Communicator(shard, group)
+    return cuda_runner(spec, choose_graph_shapes(2, 2, 4), communicator=communicator)
 
 
 _follower = {}  # in the follower's process
@@ -299,7 +310,10 @@ def step_follower(plan):
 
 
 class TwoRanks:
-    """A leader in this process and a follower in another, joined by the stand-in NCCL. Small steps replay graphs."""
+    """A leader in this process and a follower in another, joined by the stand-in NCCL.
+
+    Small steps replay graphs.
+    """
 
     steps_ahead = 1
 
@@ -319,26 +333,26 @@ class TwoRanks:
         return self._leader.collect()
 
 
-def divide_among_ranks():
+def shard_among_ranks():
     def engine(spec, shard):
         scheduler = Scheduler(
             KvCacheManager(32, 4), 6, 40, shard.num_stages == 1, num_stages=shard.num_stages
         )
         return scheduler, TwoRanks(process, spec, shard)
 
-    tasks = varied_tasks(0, [3, 5], max_tokens=3)
+    requests = varied_tasks(0, [3, 5], max_tokens=3)
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
         tensor_ranks = engine(ONE_LAYER, Shard(tensor_size=2))
         reference = reference_engine(ONE_LAYER, 40)
         check_same_features(tensor_ranks, reference)
-        assert generate(tensor_ranks, tasks) == generate(reference, tasks)
+        assert generate(tensor_ranks, requests) == generate(reference, requests)
         stages = engine(TINY_SPEC, Shard(num_stages=2))
-        assert generate(stages, tasks) == generate(reference_engine(TINY_SPEC, 40), tasks)
+        assert generate(stages, requests) == generate(reference_engine(TINY_SPEC, 40), requests)
 
 
 def test_tensor_ranks_and_stages(on_standin):
     pytest.importorskip("cupy")
-    on_standin(divide_among_ranks)
+    on_standin(shard_among_ranks)
 
 
 def self_checks_catch_faults():
@@ -349,7 +363,7 @@ def self_checks_catch_faults():
     )
     attend = backend.attend
     route = backend.route
-    draw_tokens = cuda_sampler.draw_tokens
+    sample_tokens = cuda_sampler.sample_tokens
     logits = runner.model.logits
     for check, fault in [
         (
@@ -359,19 +373,19 @@ def self_checks_catch_faults():
             ),
         ),
         (
-            partial(cuda_self_check.require_right_adapters, layout, kernels),
+            partial(cuda_self_check.require_correct_lora, layout, kernels),
             mock.patch.object(
                 backend, "apply_loras", lambda x, bank, attn_metadata, result, **_: result.zero_()
             ),
         ),
         (
-            partial(cuda_self_check.require_right_encoders_and_trees, layout, kernels),
+            partial(cuda_self_check.require_correct_encoders_and_trees, layout, kernels),
             mock.patch.object(backend, "attend", lambda qkv, *rest: attend(qkv, *rest[:-1], None)),
         ),
         (
-            partial(cuda_self_check.require_right_experts_and_fp8, layout, kernels),
+            partial(cuda_self_check.require_correct_moe_and_fp8, layout, kernels),
             mock.patch.object(
-                backend, "route", lambda logits, choice: route(logits.roll(1, 0), choice)
+                backend, "route", lambda logits, config: route(logits.roll(1, 0), config)
             ),
         ),
         (
@@ -381,7 +395,7 @@ def self_checks_catch_faults():
         (
             partial(cuda_self_check.require_agreement_with_host_sampler, 100, GPU),
             mock.patch.object(
-                cuda_sampler, "draw_tokens", lambda scores, rest: draw_tokens(scores * 2, rest)
+                cuda_sampler, "sample_tokens", lambda scores, rest: sample_tokens(scores * 2, rest)
             ),
         ),
         (
@@ -426,4 +440,4 @@ def test_the_sampler(on_standin, check):
 
 
 def test_the_sampler_on_a_vocabulary_of_several_passes(on_standin):
-    on_standin(sampler_checks.check_draws_equal_the_hosts, GPU, vocabulary=20000, rows=1)
+    on_standin(sampler_checks.check_samples_equal_the_hosts, GPU, vocabulary=20000, rows=1)

@@ -1,7 +1,8 @@
-"""A GPU engine as a worker starts it, with its kernels compiled for an H100 and launched into a stub driver.
+"""A GPU engine as a worker starts it, compiled for an H100 and launched into a stub driver.
 
-Nothing is computed. What is checked is that serving never waits for the device in a launch and never loads a kernel,
-either of which would stall behind a posted NCCL receive, and that each of those checks can fail.
+Nothing is computed. The tests check that serving never waits for the device in a launch and never
+loads a kernel, either of which would stall behind a posted NCCL receive. They also check that each
+of those checks can fail.
 """
 
 import gc
@@ -72,7 +73,7 @@ def decoder_workload():
         sampling=SamplingParams(temperature=1, min_tokens=2),
         end_ids=[1],
     )
-    tasks = [
+    requests = [
         *varied_tasks(0, LENGTHS, max_tokens=20),
         replace(plain, width=2, output=output),
         replace(
@@ -89,7 +90,7 @@ def decoder_workload():
         ),
         replace(plain, prompt=[SPEC.vocab_size, 5], virtual=virtual, lora=lora),
     ]
-    return {"spec": SPEC, "max_loras": 1, "max_lora_rank": 8}, tasks
+    return {"spec": SPEC, "max_loras": 1, "max_lora_rank": 8}, requests
 
 
 def bert_workload():
@@ -100,8 +101,8 @@ def bert_workload():
         PoolingParams("none"),
     ] * 2
     return settings, [
-        replace(tokenized, prompt=[4] * n, pooling=each)
-        for n, each in zip(LENGTHS, poolings, strict=True)
+        replace(tokenized, prompt=[4] * n, pooling=pooling)
+        for n, pooling in zip(LENGTHS, poolings, strict=True)
     ]
 
 
@@ -132,7 +133,7 @@ def serve(kind="decoder", deterministic=False):
     gc.collect()  # the engine of the test before
     torch.cuda.empty_cache()
     device.forget_kernel_loads()
-    own_settings, tasks = WORKLOADS[kind]()
+    own_settings, requests = WORKLOADS[kind]()
     settings = EngineSettings(
         checkpoint=None,
         device="cuda:0",
@@ -144,21 +145,23 @@ def serve(kind="decoder", deterministic=False):
         kv_cache=KvCacheConfig(),
         **own_settings,
     )
-    # So that the larger steps are launched kernel by kernel.
+    # With only a small graph, the larger steps are launched kernel by kernel.
     with mock.patch.object(cuda_graphs, "_PREFILL_ROWS", [16]):
         model = (LoadedEncoder if kind == "bert" else LoadedModel)(settings)
-        # as the pool is sized
+        # torch keeps this much for steps at the moment when the KV pool is sized.
         kept_free = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        own = model.build_runner(80)
-    engine = model.build_scheduler(80), without_waits(model.leading_runner(own, own.kv))
+        runner = model.build_runner(80)
+    engine = model.build_scheduler(80), without_waits(model.leading_runner(runner, runner.kv))
     reserved = torch.cuda.memory_reserved()
     with device.forbid_kernel_loads():
-        together = events_of(engine, tasks)
-        alone = [events_of(engine, [replace(tokenized, cache_salt="alone")]) for tokenized in tasks]
+        together = events_of(engine, requests)
+        alone = [
+            events_of(engine, [replace(tokenized, cache_salt="alone")]) for tokenized in requests
+        ]
     assert all(together)
     assert torch.cuda.memory_reserved() == reserved, "serving took memory that the warm-up did not"
     assert reserved - torch.cuda.memory_allocated() <= 1.1 * kept_free, (
-        "the pool left no room for a step"
+        "the pool left no memory for a step"
     )
     assert all(events for [events] in alone)
 
@@ -180,7 +183,7 @@ def before_each_call(owner, name, action):
 FAULTS = {
     "a read of the device in a step": (
         lambda: before_each_call(
-            cuda_sampler, "draw_tokens", lambda scores, _: scores.max().item()
+            cuda_sampler, "sample_tokens", lambda scores, _: scores.max().item()
         ),
         "decoder",
         "_local_scalar_dense.* waits for the device",

@@ -13,7 +13,7 @@ from baton.messages import SamplingParams, TokenizedRequest
 from baton.response import FinishReason
 from model_engine.request import Sequence
 from model_engine.sampling.rules import finish_of, next_draw
-from model_engine.sampling.sampler import adjusted_scores, sample, token_weights
+from model_engine.sampling.sampler import apply_penalties, compute_token_weights, sample
 from model_engine.step_plan import SamplingExtras, SamplingMetadata
 
 PROMPT = [3, 4, 4, 5]
@@ -27,7 +27,7 @@ def sequence_after(output, max_tokens=100, stop_words=(), index=0, **sampling):
     return Sequence(tokenized, index, PROMPT + output)
 
 
-def draw_after(output=(), **settings):
+def metadata_after(output=(), **settings):
     return next_draw(sequence_after(list(output), **settings))
 
 
@@ -47,11 +47,8 @@ def oracle_probabilities(logits, output, **settings):
             transformers.MinPLogitsWarper(sampling.min_p),
         ]
     )
-    return (
-        processors(torch.tensor([PROMPT + output]), torch.tensor(logits).double()[None])
-        .softmax(-1)[0]
-        .numpy()
-    )
+    scores = processors(torch.tensor([PROMPT + output]), torch.tensor(logits).double()[None])
+    return scores.softmax(-1)[0].numpy()
 
 
 @pytest.mark.parametrize(
@@ -85,10 +82,10 @@ def oracle_probabilities(logits, output, **settings):
 def test_probabilities_agree_with_transformers(settings):
     settings = {"temperature": 1.0} | settings
     output = [5, 20, 20]
-    draw = draw_after(output, **settings)
+    metadata = metadata_after(output, **settings)
     for seed in range(25):
         logits = random_logits(50, seed)
-        weights = token_weights(adjusted_scores(logits, draw), draw)
+        weights = compute_token_weights(apply_penalties(logits, metadata), metadata)
         np.testing.assert_allclose(
             weights / weights.sum(), oracle_probabilities(logits, output, **settings), rtol=1e-9
         )
@@ -96,44 +93,42 @@ def test_probabilities_agree_with_transformers(settings):
 
 @pytest.mark.parametrize(("presence", "frequency"), [(0.5, 0), (0, 0.25), (-1, 0.25)])
 def test_presence_and_frequency_penalties_count_only_the_output(presence, frequency):
-    draw = draw_after([1, 2, 2, 2], presence_penalty=presence, frequency_penalty=frequency)
-    scores = adjusted_scores(np.zeros(6, np.float32), draw)
+    metadata = metadata_after([1, 2, 2, 2], presence_penalty=presence, frequency_penalty=frequency)
+    scores = apply_penalties(np.zeros(6, np.float32), metadata)
     assert scores.tolist() == [0, -presence - frequency, -presence - 3 * frequency, 0, 0, 0]
 
 
 @pytest.mark.parametrize("key", ["seed", "sequence_index", "position"])
-def test_draws_follow_the_probabilities_along_each_key(key):
+def test_samples_follow_the_probabilities_along_each_key(key):
     settings = {"temperature": 1.5, "top_k": 6}
     logits = random_logits(12)
-    count = 6000
-    base = draw_after(**settings)
-    draws = [
-        draw_after(seed=value, **settings) if key == "seed" else replace(base, **{key: value})
-        for value in range(count)
+    num_samples = 6000
+    base = metadata_after(**settings)
+    metadatas = [
+        metadata_after(seed=value, **settings) if key == "seed" else replace(base, **{key: value})
+        for value in range(num_samples)
     ]
-    drawn = Counter(sample(logits, draw) for draw in draws)
+    counts = Counter(sample(logits, metadata) for metadata in metadatas)
     for token_id, probability in enumerate(oracle_probabilities(logits, [], **settings)):
-        assert abs(drawn[token_id] - count * probability) <= 4 * math.sqrt(
-            count * probability * (1 - probability)
-        )
+        deviation = math.sqrt(num_samples * probability * (1 - probability))
+        assert abs(counts[token_id] - num_samples * probability) <= 4 * deviation
 
 
-def test_each_token_of_each_sequence_gets_its_own_draw():
+def test_each_token_of_each_sequence_gets_its_own_random_number():
     flat = np.zeros(100_000, np.float32)
-    draws = [
-        draw_after([0] * length, index=index, temperature=1.0)
+    metadatas = [
+        metadata_after([0] * length, index=index, temperature=1.0)
         for length in range(4)
         for index in range(4)
     ]
-    assert len({sample(flat, draw) for draw in draws}) == len(draws)
+    assert len({sample(flat, metadata) for metadata in metadatas}) == len(metadatas)
 
 
 @pytest.mark.parametrize("temperature", [0, 5e-324, 1e-6])
-def test_cold_draws_take_the_best_token(temperature):
+def test_a_tiny_temperature_takes_the_best_token(temperature):
     logits = random_logits(50)
-    assert {
-        sample(logits, draw_after(temperature=temperature, seed=seed)) for seed in range(20)
-    } == {logits.argmax()}
+    metadatas = [metadata_after(temperature=temperature, seed=seed) for seed in range(20)]
+    assert {sample(logits, metadata) for metadata in metadatas} == {logits.argmax()}
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -141,7 +136,7 @@ def test_cold_draws_take_the_best_token(temperature):
 def test_logits_that_are_not_finite_give_no_token(bad, temperature):
     logits = random_logits(12)
     logits[7] = bad
-    assert sample(logits, draw_after(temperature=temperature)) is None
+    assert sample(logits, metadata_after(temperature=temperature)) is None
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -154,16 +149,14 @@ def test_logits_that_are_not_finite_give_no_token(bad, temperature):
     ids=["every token is banned", "a penalty overflows"],
 )
 def test_settings_that_leave_no_finite_score_give_no_token(settings, temperature):
-    assert (
-        sample(np.ones(12, np.float32), draw_after(temperature=temperature, top_p=0.9, **settings))
-        is None
-    )
+    metadata = metadata_after(temperature=temperature, top_p=0.9, **settings)
+    assert sample(np.ones(12, np.float32), metadata) is None
 
 
 def test_min_tokens_bans_what_would_end_the_sequence():
     settings = {"min_tokens": 2, "stop_words": [[7], [1, 2]]}
-    assert sorted(draw_after([1], **settings).banned_ids) == [7, END]
-    assert draw_after([1, 1], **settings).banned_ids == []
+    assert sorted(metadata_after([1], **settings).banned_ids) == [7, END]
+    assert metadata_after([1, 1], **settings).banned_ids == []
 
 
 @pytest.mark.parametrize(
@@ -191,11 +184,10 @@ def test_finish_rules(output, settings, reason, word):
 @pytest.mark.parametrize(
     "settings", [{}, {"top_k": 5}, {"top_k": 50}, {"top_p": 0.8, "min_p": 0.1}], ids=str
 )
-def test_a_draw_among_the_few_tokens_of_a_grammar_equals_one_among_all(settings):
+def test_sampling_among_the_few_tokens_of_a_grammar_equals_sampling_among_all(settings):
     rng = np.random.default_rng(0)
     for position in range(50):
         logits = np.where(rng.random(200) < 0.1, rng.normal(size=200), -np.inf).astype(np.float32)
-        draw = SamplingMetadata(SamplingParams(temperature=0.8, **settings), position=position)
-        assert sample(logits, replace(draw, extras=SamplingExtras(allowed=b"mask"))) == sample(
-            logits, draw
-        )
+        metadata = SamplingMetadata(SamplingParams(temperature=0.8, **settings), position=position)
+        masked = replace(metadata, extras=SamplingExtras(allowed=b"mask"))
+        assert sample(logits, masked) == sample(logits, metadata)
