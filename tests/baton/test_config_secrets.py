@@ -7,7 +7,7 @@ import pytest
 
 from baton import ConfigError, load_config
 from baton.config_file import parse_override
-from orchestrator.cli import commands, main
+from orchestrator.cli import main, serve
 from orchestrator.frontends.access import Access
 
 SECRET = "hunter7f3a9c"
@@ -202,9 +202,9 @@ def test_allow_anonymous_comes_from_the_flag_or_the_file(
     def stop_with(config, _):
         raise InterruptedError(config)
 
-    monkeypatch.setattr(commands, "_cluster", stop_with)
+    monkeypatch.setattr(serve, "start_cluster", stop_with)
     path = tmp_path / "cluster.yaml"
     path.write_text(f"allow_anonymous: {in_file}")
     with pytest.raises(InterruptedError) as stop:
-        commands.serve(main.new_parser("").parse_args(["serve", "--config", str(path), *flags]))
+        serve.run(main.new_parser("").parse_args(["serve", "--config", str(path), *flags]))
     assert stop.value.args[0].allow_anonymous is expected

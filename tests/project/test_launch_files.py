@@ -16,7 +16,7 @@ from ray.autoscaler.v2.utils import ResourceRequestUtil
 from ray.core.generated.autoscaler_pb2 import GangResourceRequest
 
 from baton import ConfigError, load_config
-from orchestrator.cli.arguments import new_parser
+from orchestrator.cli.main import new_parser
 from orchestrator.cluster import DELIVERY_WAIT_S
 from orchestrator.frontends.access import Access
 from orchestrator.model.worker_settings import DeviceInfo

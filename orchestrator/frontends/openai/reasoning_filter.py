@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from baton.response import LogProb, Result
-from orchestrator.outputs.parsers.tool_formats import THINK_CLOSING
+from orchestrator.outputs.parsers.reasoning import THINK_CLOSING
 
 _CLOSING_TAG = THINK_CLOSING.encode()
 

@@ -8,7 +8,6 @@ from functools import partial
 
 import pytest
 
-from baton import Request
 from baton.config import SchedulerConfig
 from baton.messages import (
     BeamSettings,
@@ -26,7 +25,7 @@ from model_engine.request import EngineRequest, RequestStatus
 from model_engine.scheduler.capacity_policy import CAPACITY_POLICIES
 from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import BeamCandidate, SampledToken
-from orchestrator.dispatch.request_state import NewRequest
+from orchestrator.dispatch.decoding_history import BeamHistory
 
 END = 0
 QUEUED = (RequestStatus.WAITING, RequestStatus.WAITING_TO_RESERVE, RequestStatus.PREEMPTED)
@@ -249,10 +248,10 @@ class Simulation:
 
     def begin_beams(self, request, has_begun):
         steps = self.steps_to_come[request.key] = deque(expected_beam_steps(request.tokenized))
-        answer = NewRequest.of(Request(), request.tokenized).answer
+        history = BeamHistory(request.tokenized, num_returned=request.tokenized.width)
         for _ in range(self.rng.randrange(len(steps)) if has_begun else 0):
-            answer.add(steps.popleft())
-        command = answer.continuation(request.key, None)
+            history.add(steps.popleft())
+        command = history.build_generate(request.key, None)
         request.continue_from(command.outputs, beam_scores=command.beam_scores)
 
     def stop(self):
