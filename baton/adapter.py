@@ -26,7 +26,7 @@ class Adapter:
     @classmethod
     def read(cls, folder: str | os.PathLike[str], *, task_id: int) -> "Adapter":
         """Reads an adapter from a PEFT folder on this machine."""
-        config, weights = read_files(folder)
+        config, weights = read_adapter_files(folder)
         return cls(task_id=task_id, config=config, weights=weights)
 
 
@@ -42,7 +42,7 @@ class PromptTable:
     data: bytes = field(repr=False)  # a row of little-endian float32 for each token
 
 
-def read_files(folder: str | os.PathLike[str]) -> tuple[bytes, bytes]:
+def read_adapter_files(folder: str | os.PathLike[str]) -> tuple[bytes, bytes]:
     """Returns the config and the weights in a PEFT folder on this machine. Internal."""
     folder = Path(folder).expanduser()
     if not (folder / WEIGHTS_FILE).exists() and (folder / "adapter_model.bin").exists():

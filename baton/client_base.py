@@ -15,7 +15,7 @@ from typing import Any
 
 import grpc
 
-from baton.adapter import read_files
+from baton.adapter import read_adapter_files
 from baton.credentials import build_auth_metadata, load_tls_credentials
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.protobuf import (
@@ -26,7 +26,7 @@ from baton.protobuf import (
 )
 from baton.proxies import proxy_options, resolve_proxy
 from baton.request import Request, RequestType
-from baton.response import OUT_OF_TRIES, Response, error_type
+from baton.response import OUT_OF_TRIES_PREFIX, Response, get_error_factory
 from baton.v1 import baton_pb2 as pb
 from baton.v1.baton_pb2_grpc import BatonStub
 
@@ -100,7 +100,7 @@ class ClientBase:
             return TimeoutError(f"the deadline passed while waiting for {self.address}")
         if code != grpc.StatusCode.UNAVAILABLE:
             return _ERRORS_BY_STATUS.get(code, BatonError)(details)
-        if details.startswith(OUT_OF_TRIES):
+        if details.startswith(OUT_OF_TRIES_PREFIX):
             return UnavailableError(details, should_retry=False)
         if not self._has_tls and _CLOSED_WHILE_CONNECTING.search(details):
             details += " (if the server has TLS, so must the client)"
@@ -181,7 +181,7 @@ def build_adapter_upload(
     This is not a generator. It reads the files before it returns, so that gRPC cannot swallow an
     error.
     """
-    config, weights = read_files(folder)
+    config, weights = read_adapter_files(folder)
     try:
         if isinstance(key, str):
             adapter = pb.Adapter(name=key, config=config)
@@ -242,7 +242,9 @@ class PendingRun:
         self.unfinished -= {response.global_id for response in responses if response.is_final}
         for response in responses:
             if response.error is not None:
-                raise error_type(response)(f"request {response.global_id} failed: {response.error}")
+                raise get_error_factory(response)(
+                    f"request {response.global_id} failed: {response.error}"
+                )
             self.responses[response.global_id].append(response)
 
 

@@ -40,7 +40,7 @@ _SMALLEST_RESOURCE = 0.0001  # the smallest amount that Ray can count
 _OTLP_ENDPOINT_PATTERN = r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?/?"
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
-CapacityPolicy = Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT", "STATIC_BATCH"]
+CapacitySchedulerPolicy = Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT", "STATIC_BATCH"]
 ChunkingPolicy = Literal["FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS"]
 
 
@@ -65,19 +65,19 @@ class Role(StrEnum):
         return f"{self}_servers"
 
     @property
-    def reads_prompts(self) -> bool:
+    def runs_prefill(self) -> bool:
         return self is not Role.GENERATION
 
     @property
-    def generates(self) -> bool:
+    def runs_decode(self) -> bool:
         return self is not Role.CONTEXT
 
-    def sends_to(self, other: "Role") -> bool:
+    def sends_kv_to(self, other: "Role") -> bool:
         """Returns whether a worker of this role hands its prompts' KV to one of the other role.
 
         Mixed workers keep their requests, and do not pass them among themselves.
         """
-        return self.reads_prompts and other.generates and self is not other
+        return self.runs_prefill and other.runs_decode and self is not other
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +131,7 @@ class DynamicBatchConfig:
 class SchedulerConfig:
     """`scheduler_config`: when requests are admitted, and how chunked prefill shares a step."""
 
-    capacity_scheduler_policy: CapacityPolicy = "MAX_UTILIZATION"
+    capacity_scheduler_policy: CapacitySchedulerPolicy = "MAX_UTILIZATION"
     context_chunking_policy: ChunkingPolicy = "FIRST_COME_FIRST_SERVED"
     dynamic_batch_config: DynamicBatchConfig = DynamicBatchConfig()
 
@@ -163,12 +163,12 @@ class SpeculativeConfig:
             raise ConfigError(f"decoding_type: {self.decoding_type} needs a speculative_model")
 
     @property
-    def max_length(self) -> int:
+    def resolved_max_draft_len(self) -> int:
         """`max_draft_len`, or the method's default if that is not set."""
         return self.max_draft_len or _DEFAULT_MAX_DRAFT_LEN[self.decoding_type]
 
     @property
-    def guesses_trees(self) -> bool:
+    def uses_draft_tree(self) -> bool:
         """Whether the method proposes a tree of draft tokens, and not a single chain."""
         return self.decoding_type not in ("NGram", "DraftTarget")
 
@@ -427,15 +427,15 @@ class ClusterConfig:
 
     def _check_workers(self) -> None:
         for name, role, worker in self.workers():
-            if role.generates and worker.draft_model and worker.pipeline_parallel_size > 1:
+            if role.runs_decode and worker.draft_model and worker.pipeline_parallel_size > 1:
                 raise ConfigError(
                     f"{name}: a speculative_model cannot be combined with "
                     "pipeline_parallel_size; NGram can"
                 )
         roles = [role for role in Role if self.section(role).instances]
-        if not any(role.reads_prompts for role in roles):
+        if not any(role.runs_prefill for role in roles):
             raise ConfigError("no worker would read prompts: add a context worker or a mixed one")
-        if not any(role.generates for role in roles):
+        if not any(role.runs_decode for role in roles):
             raise ConfigError("no worker would generate: add a generation worker or a mixed one")
         if self.autoscale:
             self._check_autoscale(self.autoscale, roles)

@@ -51,7 +51,7 @@ def build_auth_metadata(api_key: str | None) -> list[tuple[str, str]]:
     return [("authorization", f"Bearer {key}")]
 
 
-def without_key(text: str, key: str | None) -> str:
+def redact_key(text: str, key: str | None) -> str:
     """Returns the text with the key hidden, for a message that quotes what someone else wrote."""
     if not key:
         return text

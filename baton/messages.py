@@ -39,7 +39,7 @@ from baton.response import Embeddings, FinishReason, LogProb
 
 BlockHash = bytes
 # This ID stands in a prompt for a row of an encoder's output. It is above every vocabulary.
-ENCODED_ID = sys.maxunicode
+ENCODER_PLACEHOLDER_ID = sys.maxunicode
 _MAX_HASHES_PER_CHANGE = 4096
 
 
@@ -119,7 +119,7 @@ class LogitsRules:
     post_processors: tuple[str, ...] = ()  # names from the cluster's config
     grammar: str | None = None  # in llguidance's format
     # Mask i has a bit for each ID that output token i may be. The last mask also covers the rest.
-    allowed: tuple[bytes, ...] = ()
+    allowed_token_masks: tuple[bytes, ...] = ()
 
 
 class BeamSettings(NamedTuple):
@@ -178,14 +178,14 @@ class MultiModalItem(NamedTuple):
     kind: Literal["image", "rows", "tokens", "features"]
     data: bytes
     digest: bytes  # a hash of everything that its rows depend on
-    places: tuple[tuple[int, int], ...]  # starts and ends, which its rows fill in order
+    prompt_ranges: tuple[tuple[int, int], ...]  # starts and ends, which its rows fill in order
     # The mask has a byte for each row that the encoder gives. Rows with 0 are left out.
-    kept: bytes | None = None
+    row_mask: bytes | None = None
     grid: tuple[int, int] | None = None  # an image's height and width in tokens, for M-RoPE
 
     def overlaps(self, start: int, end: int) -> bool:
         """Returns whether prompt positions `start` to `end` meet the span of the item's ranges."""
-        return self.places[0][0] < end and start < self.places[-1][1]
+        return self.prompt_ranges[0][0] < end and start < self.prompt_ranges[-1][1]
 
 
 class PoolingParams(NamedTuple):
@@ -193,8 +193,8 @@ class PoolingParams(NamedTuple):
 
     method: PoolingMethod
     normalize: bool = False
-    token_types: list[int] | None = None
-    language: int = 0  # which of the model's language adapters to use
+    token_type_ids: list[int] | None = None
+    language_index: int = 0  # which of the model's language adapters to use
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,41 +205,43 @@ class TokenizedRequest:
     to schedule and cache the request. It has no text: stop strings stay in the orchestrator.
     """
 
-    prompt: list[int]
+    prompt_token_ids: list[int]
     max_tokens: int
     sampling: SamplingParams = SamplingParams()
     end_ids: list[int] = field(default_factory=list)
     stop_words: list[list[int]] = field(default_factory=list)
     cache_salt: str = ""
     priority: float = 0.5
-    width: int = 1  # the number of sequences, or of beams
-    beams: BeamSettings | None = None
-    rules: LogitsRules | None = None
-    output: OutputConfig | None = None
+    num_sequences: int = 1  # the number of sequences, or of beams
+    beam_settings: BeamSettings | None = None
+    logits_rules: LogitsRules | None = None
+    output_config: OutputConfig | None = None
     position_ids: list[int] | None = None
     retention: Retention | None = None
-    counts_blocks: bool = False  # whether the worker sends BlocksAdded
+    reports_added_blocks: bool = False  # whether the worker sends BlocksAdded
     draft: Draft | None = None
     lora: LoraWeights | None = None
-    virtual: VirtualTokens | None = None
-    media: tuple[MultiModalItem, ...] = ()
+    virtual_tokens: VirtualTokens | None = None
+    mm_items: tuple[MultiModalItem, ...] = ()
     # This many of the prompt's first tokens are ENCODER_PLACEHOLDER_ID. Their slots hold the KV of
     # cross-attention.
-    num_encoded: int = 0
+    num_encoder_tokens: int = 0
     pooling: PoolingParams | None = None
 
-    def without_virtual(self, token_ids: list[int]) -> list[int]:
+    def drop_virtual_tokens(self, token_ids: list[int]) -> list[int]:
         """Returns `token_ids` without the virtual tokens and the encoder's placeholders."""
-        if not (self.virtual or self.num_encoded):
+        if not (self.virtual_tokens or self.num_encoder_tokens):
             return token_ids
-        first_virtual_id = self.virtual.first_id if self.virtual else ENCODED_ID
+        first_virtual_id = (
+            self.virtual_tokens.first_id if self.virtual_tokens else ENCODER_PLACEHOLDER_ID
+        )
         # This keeps the IDs below that one, with no Python call for each token.
         return list(filter(first_virtual_id.__gt__, token_ids))
 
     @property
     def scores_prompt(self) -> bool:
         """Whether the request needs an output for every prompt token, so no cached block helps."""
-        output = self.output
+        output = self.output_config
         return output is not None and (
             output.prompt_log_probs is not None or output.context_logits or output.encoder_output
         )
@@ -279,9 +281,9 @@ class Generate:
 
     key: RequestKey
     tokenized: TokenizedRequest
-    outputs: list[list[int]]  # each sequence's or live beam's tokens so far
+    output_token_ids: list[list[int]]  # each sequence's or live beam's tokens so far
     source: str | None = None
-    finished: tuple[int, ...] = ()  # the indexes of the sequences that have ended
+    finished_sequences: tuple[int, ...] = ()  # the indexes of the sequences that have ended
     beam_scores: BeamScores | None = None
 
 
@@ -301,7 +303,7 @@ class Cancel:
 
 
 @dataclass(frozen=True, slots=True)
-class ListBlocks:
+class ListCachedBlocks:
     """Asks a worker to list its prefix cache again, because a KvChange was lost.
 
     The worker reports CREATED, and then every block that it has.
@@ -316,7 +318,7 @@ class DropLora:
 
 
 @dataclass(frozen=True, slots=True)
-class SendTensors:
+class SendDebugTensors:
     """Asks a worker for its debug tensors, which come in `WorkerReport.debug_tensors`."""
 
 
@@ -386,7 +388,7 @@ class PromptScores:
 
 
 @dataclass(frozen=True, slots=True)
-class Received:
+class RequestReceived:
     """Acknowledges a Prefill, Reserve or Generate, before the worker does anything with it.
 
     So a worker that dies without sending this did not die of that request.
@@ -396,7 +398,7 @@ class Received:
 
 
 @dataclass(frozen=True, slots=True)
-class Allocated:
+class BlocksAllocated:
     """Says that the context worker has all the blocks of a prompt that takes it several steps.
 
     The orchestrator may now send the generation worker a Reserve.
@@ -414,7 +416,7 @@ class KvReceived:
 
 
 @dataclass(frozen=True, slots=True)
-class CatchingUp:
+class Recomputing:
     """Says that the KV of a request that already has output is being recomputed, in several steps.
 
     The request gives no token meanwhile, but must not time out as idle.
@@ -437,11 +439,11 @@ class Admitted(ProgressEvent):
     waited_s: float  # in the scheduler's queue
     num_tokens: int
     cached_tokens: int
-    new_blocks: int
+    num_new_blocks: int
 
 
 @dataclass(frozen=True, slots=True)
-class Prefilled(ProgressEvent):
+class PrefillProgress(ProgressEvent):
     """Says how far a chunked prefill has come. It follows each chunk but the last."""
 
     position: int  # how many of the prompt's tokens have KV
@@ -451,7 +453,7 @@ class Prefilled(ProgressEvent):
 class BlocksAdded(ProgressEvent):
     """Says that a request has allocated more blocks. It is sent only for `return_timings`."""
 
-    new_blocks: int
+    num_new_blocks: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -496,7 +498,7 @@ class Offer(PeerMessage):
 
     epoch: int  # the link's
     sequence_number: int  # counts the offers on the link
-    piece: KvChunk
+    kv_chunk: KvChunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -524,7 +526,7 @@ class KvPart(NamedTuple):
     first_head: int
     end_head: int
 
-    def within(self, outer: "KvPart") -> "KvPart":
+    def relative_to(self, outer: "KvPart") -> "KvPart":
         """Returns this part with its layers and heads counted from the start of `outer`."""
         layer = outer.first_layer
         head = outer.first_head
@@ -535,7 +537,7 @@ class KvPart(NamedTuple):
             self.end_head - head,
         )
 
-    def overlap(self, other: "KvPart") -> "KvPart | None":
+    def intersect(self, other: "KvPart") -> "KvPart | None":
         """Returns the layers and heads that both parts have, or None if they share none."""
         common = KvPart(
             first_layer=max(self.first_layer, other.first_layer),
@@ -556,11 +558,11 @@ class SlidingWindow(NamedTuple):
     """
 
     size: int
-    sinks: int = 0
+    num_sinks: int = 0
 
     def hidden_from(self, position: int) -> range:
         """Returns the positions that neither the token at `position` nor a later one attends to."""
-        return range(self.sinks, max(self.sinks, position + 1 - self.size))
+        return range(self.num_sinks, max(self.num_sinks, position + 1 - self.size))
 
 
 class KvFormat(NamedTuple):
@@ -572,7 +574,7 @@ class KvFormat(NamedTuple):
     head_bytes: int = 1  # of one token's key and value, in one layer
     staging_bytes: int = sys.maxsize  # the most that a rank may stage of one KV chunk
     dtype: str = ""
-    weights: str = ""  # KV moves only between workers with the same weights
+    weights_fingerprint: str = ""  # KV moves only between workers with the same weights
     windows: tuple[SlidingWindow | None, ...] = (None,)  # one for each cache group
 
     def token_bytes(self, part: KvPart, group: int) -> int:
@@ -582,10 +584,10 @@ class KvFormat(NamedTuple):
         )
         return num_layers * (part.end_head - part.first_head) * self.head_bytes
 
-    def difference_from(self, other: "KvFormat") -> str:
+    def describe_mismatch(self, other: "KvFormat") -> str:
         """Returns why KV cannot move between the two formats, or an empty string if it can."""
-        if self.weights != other.weights:
-            return f"their weights differ (fingerprints {self.weights} and {other.weights})"
+        if self.weights_fingerprint != other.weights_fingerprint:
+            return f"their weights differ (fingerprints {self.weights_fingerprint} and {other.weights_fingerprint})"
         if self.dtype != other.dtype:
             return f"their dtypes are {self.dtype} and {other.dtype}"
         return ""
@@ -610,14 +612,14 @@ class LinkMessage:
 class OpenLink(LinkMessage):
     """Tells the sender to open a link. It replies with a JoinLink, and waits for the receiver."""
 
-    peer: KvFormat  # the receiver's
+    peer_kv_format: KvFormat  # the receiver's
 
 
 @dataclass(frozen=True, slots=True)
 class JoinLink(LinkMessage):
     """Tells the receiver where to connect. The orchestrator relays it from the sender."""
 
-    peer: KvFormat  # the sender's
+    peer_kv_format: KvFormat  # the sender's
     addresses: list[bytes]  # one for each route
 
 
@@ -686,7 +688,7 @@ class WorkerStats:
     prefill_tokens: int = 0
     steps: int = 0
     host_blocks: BlockCounts = BlockCounts()
-    kv_changes: int = 0  # KvChanges reported since the last CREATED, so that a loss shows
+    num_kv_changes: int = 0  # KvChanges reported since the last CREATED, so that a loss shows
     requests: RequestCounts = RequestCounts()
     memory: MemoryUsage = MemoryUsage()
     draft_tokens: int = 0  # those that the model has verified
@@ -707,7 +709,7 @@ class KvChange(NamedTuple):
     priority: int = DEFAULT_RETENTION_PRIORITY
 
 
-def kv_changes_of(
+def build_kv_changes(
     kind: KvEventKind,
     hashes: list[BlockHash],
     on_host: bool = False,
@@ -729,11 +731,11 @@ class RankProcess(NamedTuple):
     has_rdma: bool = False  # whether its links can leave the node without sockets
 
 
-class NarrowerPool(NamedTuple):
+class SlidingWindowPool(NamedTuple):
     """The block pool of a cache group that has a narrower window than the worker's widest group."""
 
     num_blocks: int
-    prompt_blocks: int  # the most blocks that one prompt holds
+    max_prompt_blocks: int  # the most blocks that one prompt holds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -747,7 +749,7 @@ class WorkerInfo:
     stats: WorkerStats = WorkerStats()
     num_blocks: int = sys.maxsize
     reuses_blocks: bool = True  # whether prefix caching is on
-    narrower_pools: tuple[NarrowerPool, ...] = ()
+    sliding_window_pools: tuple[SlidingWindowPool, ...] = ()
     max_batch_size: int = 64
     is_gpu: bool = False
 
@@ -755,19 +757,21 @@ class WorkerInfo:
     def tokens_per_block(self) -> int:
         return self.kv_format.tokens_per_block
 
-    def room_after(self, prompt_length: int, width: int) -> int:
+    def max_output_tokens(self, prompt_length: int, num_sequences: int) -> int:
         """Returns how many output tokens each of a request's sequences can have on this worker.
 
         The sequences share the prompt's full blocks.
         """
         num_shared = prompt_length // self.tokens_per_block
         num_spare = self.num_blocks - num_shared
-        if width > 1:
+        if num_sequences > 1:
             # When the sequences are recomputed, each needs blocks for all of its own tokens,
             # whatever the window.
-            for pool in self.narrower_pools:
-                num_spare = min(num_spare, pool.num_blocks - min(num_shared, pool.prompt_blocks))
-        blocks_per_sequence = num_shared + num_spare // width
+            for pool in self.sliding_window_pools:
+                num_spare = min(
+                    num_spare, pool.num_blocks - min(num_shared, pool.max_prompt_blocks)
+                )
+        blocks_per_sequence = num_shared + num_spare // num_sequences
         return min(self.max_seq_len, blocks_per_sequence * self.tokens_per_block) - prompt_length
 
 
@@ -775,39 +779,42 @@ class WorkerInfo:
 
 
 RequestCommand = Prefill | Reserve | Generate
-Command = (
+WorkerCommand = (
     RequestCommand
     | StopSequence
     | Cancel
-    | ListBlocks
+    | ListCachedBlocks
     | DropLora
-    | SendTensors
+    | SendDebugTensors
     | PeerMessage
     | LinkMessage
 )
-Output = Token | BeamStep | Failed  # what sampling for a request gives
-Event = (
-    Output
+EngineOutput = Token | BeamStep | Failed  # what sampling for a request gives
+WorkerEvent = (
+    EngineOutput
     | PromptScores
-    | Received
-    | Allocated
+    | RequestReceived
+    | BlocksAllocated
     | KvReceived
-    | CatchingUp
+    | Recomputing
     | ProgressEvent
     | PeerMessage
     | LinkMessage
 )
 
 
-class Report(NamedTuple):
+class WorkerReport(NamedTuple):
     """A worker's stats, and its events since its last report. With no change it is a heartbeat."""
 
-    events: list[Event]
+    events: list[WorkerEvent]
     stats: WorkerStats
     kv_changes: list[KvChange] | None = None
     iteration: IterationStats | None = None  # the step that has just ended, if steps are timed
-    tensors: bytes | None = None  # a safetensors file, in reply to SendDebugTensors
+    debug_tensors: bytes | None = None  # a safetensors file, in reply to SendDebugTensors
 
-    def has_news_after(self, earlier: WorkerStats | None) -> bool:
+    def has_changed_since(self, previous_stats: WorkerStats | None) -> bool:
         """Returns whether this report says anything new after one that had these stats."""
-        return bool(self.events or self.kv_changes or self.tensors) or self.stats != earlier
+        return (
+            bool(self.events or self.kv_changes or self.debug_tensors)
+            or self.stats != previous_stats
+        )

@@ -13,7 +13,7 @@ from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.request import ContextPhaseParams
 
 # The error message of a request that has used up max_request_tries begins with this.
-OUT_OF_TRIES = "given up after"
+OUT_OF_TRIES_PREFIX = "given up after"
 
 
 class FinishReason(StrEnum):
@@ -200,9 +200,11 @@ class Response:
         return self.result is None or self.result.is_final
 
 
-def error_type(response: Response) -> Callable[[str], BatonError]:
+def get_error_factory(response: Response) -> Callable[[str], BatonError]:
     """Returns what makes the exception for an error response, given a message. Internal."""
     assert response.error is not None
     if response.is_invalid:
         return InvalidRequestError
-    return partial(UnavailableError, should_retry=not response.error.startswith(OUT_OF_TRIES))
+    return partial(
+        UnavailableError, should_retry=not response.error.startswith(OUT_OF_TRIES_PREFIX)
+    )

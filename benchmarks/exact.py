@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from benchmarks.errors import BenchmarkError
 from orchestrator.cli.bench.endpoint import connect
-from orchestrator.cli.bench.sender import Sender
-from orchestrator.cli.bench.timeline import RequestTiming
-from orchestrator.cli.bench.workload import Prompts, RequestShape
+from orchestrator.cli.bench.load_generator import LoadGenerator
+from orchestrator.cli.bench.timing import RequestTiming
+from orchestrator.cli.bench.workload import RandomPrompts, RequestShape
 
 WARM_UP = [
     RequestShape(input_tokens=300, output_tokens=4),
@@ -23,9 +23,9 @@ def send_together(
 
     async def send() -> list[RequestTiming]:
         async with connect(url) as endpoint:
-            sender = Sender(endpoint, Prompts(seed))
-            await sender.concurrently(shapes, len(shapes))
-            return sender.timelines
+            sender = LoadGenerator(endpoint, RandomPrompts(seed))
+            await sender.send_concurrently(shapes, len(shapes))
+            return sender.timings
 
     timelines = asyncio.run(send())
     require_exact_work(url, timelines, added_tokens)

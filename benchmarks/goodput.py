@@ -22,10 +22,10 @@ from benchmarks.exact import HANG_UP_SECONDS, require_exact_work
 from benchmarks.rate_search import MAX_RATES, RateSearch
 from benchmarks.tables import print_header, print_row
 from orchestrator.cli.bench.endpoint import connect
-from orchestrator.cli.bench.sender import Sender
-from orchestrator.cli.bench.timeline import UNFINISHED, LatencyLimits, RequestTiming
+from orchestrator.cli.bench.load_generator import LoadGenerator
+from orchestrator.cli.bench.timing import UNFINISHED, LatencyLimits, RequestTiming
 from orchestrator.cli.bench.traces import read_trace
-from orchestrator.cli.bench.workload import Prompts, RequestShape, with_poisson_arrivals
+from orchestrator.cli.bench.workload import RandomPrompts, RequestShape, with_poisson_arrivals
 
 LIMITS = LatencyLimits(ttft_ms=3000, gap_ms=100)
 PERCENT_WITHIN_LIMITS = 90
@@ -61,15 +61,15 @@ async def run_trial(url: str, shapes: Sequence[RequestShape], seed: int) -> list
             sending.cancel()
 
     async with connect(url) as endpoint:
-        sender = Sender(endpoint, Prompts(seed), count)
-        sending = asyncio.create_task(sender.on_schedule(shapes, skip_idle=True))
+        sender = LoadGenerator(endpoint, RandomPrompts(seed), count)
+        sending = asyncio.create_task(sender.send_on_schedule(shapes, skip_idle=True))
         await asyncio.wait([sending])
     if sending.cancelled():
         await asyncio.sleep(HANG_UP_SECONDS)
     else:
         sending.result()
-    require_exact_work(url, [each for each in sender.timelines if each.failure is None])
-    return [each for each in sender.timelines if each.failure is not UNFINISHED]
+    require_exact_work(url, [each for each in sender.timings if each.failure is None])
+    return [each for each in sender.timings if each.failure is not UNFINISHED]
 
 
 def describe(ended: Sequence[RequestTiming]) -> str:
@@ -177,7 +177,7 @@ def main() -> None:
     with clean_exit():
         rates = _starting_rates(arguments, "baton") | _starting_rates(arguments, "peer")
         trace = [
-            shape.shrunk(arguments.shrink) for shape in read_trace(arguments.trace, timed=False)
+            shape.shrink(arguments.shrink) for shape in read_trace(arguments.trace, timed=False)
         ]
         with started(arguments, next(seeds_from(arguments.seed))) as contenders:
             plan = (arguments.step, arguments.repeats, arguments.max_rates)

@@ -9,7 +9,7 @@ from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import send_together
 from benchmarks.server import BATON_COMMAND, running, workers
 from benchmarks.tables import median_and_range, print_header, print_row
-from orchestrator.cli.bench.timeline import RequestTiming
+from orchestrator.cli.bench.timing import RequestTiming
 from orchestrator.cli.bench.workload import RequestShape
 
 SHAPE = RequestShape(input_tokens=2048, output_tokens=32)

@@ -22,7 +22,7 @@ from model_engine.engine import LoadedModel
 from model_engine.request import EngineRequest
 from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import StepRunner
-from orchestrator.utils.gc_tuning import lighter_collections
+from orchestrator.utils.gc_tuning import reduce_gc_pauses
 
 # The cases take short turns, so that a drift in the machine's speed touches all alike.
 _TURNS = 64
@@ -64,9 +64,9 @@ def main() -> None:
         kv_cache=KvCacheConfig(max_tokens=256 * 5120),
     )
     model = LoadedModel(settings)
-    num_blocks = model.count_blocks(model.free_memory()[1])
+    num_blocks = model.count_blocks(model.measure_free_memory()[1])
     runner = model.build_runner(num_blocks)
-    with lighter_collections():  # as a worker serves
+    with reduce_gc_pauses():  # as a worker serves
         schedulers = {
             case: _start_decoding(case, model.build_scheduler(num_blocks), runner)
             for case in _CASES

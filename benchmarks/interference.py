@@ -21,9 +21,9 @@ from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import HANG_UP_SECONDS, require_exact_work
 from benchmarks.tables import median_and_range, print_header, print_row
 from orchestrator.cli.bench.endpoint import connect
-from orchestrator.cli.bench.sender import Sender
-from orchestrator.cli.bench.timeline import UNFINISHED, RequestTiming
-from orchestrator.cli.bench.workload import Prompts, RequestShape
+from orchestrator.cli.bench.load_generator import LoadGenerator
+from orchestrator.cli.bench.timing import UNFINISHED, RequestTiming
+from orchestrator.cli.bench.workload import RandomPrompts, RequestShape
 
 STEADY_STREAMS = 4
 # meant to outlast a run; one that ends is replaced
@@ -67,20 +67,24 @@ def trial_of(steady: Sequence[RequestTiming], long: Sequence[RequestTiming]) -> 
 async def run_trial(url: str, seeds: tuple[int, int]) -> Trial:
     async with connect(url) as endpoint:
         steady, long = (
-            Sender(endpoint, Prompts(seed), lambda ended: require_exact_work(url, [ended]))
+            LoadGenerator(
+                endpoint, RandomPrompts(seed), lambda ended: require_exact_work(url, [ended])
+            )
             for seed in seeds
         )
         async with asyncio.TaskGroup() as tasks:
-            streams = tasks.create_task(steady.concurrently(repeat(STEADY_SHAPE), STEADY_STREAMS))
-            while sum(len(each.token_times) > 1 for each in steady.timelines) < STEADY_STREAMS:
+            streams = tasks.create_task(
+                steady.send_concurrently(repeat(STEADY_SHAPE), STEADY_STREAMS)
+            )
+            while sum(len(each.token_times) > 1 for each in steady.timings) < STEADY_STREAMS:
                 await asyncio.sleep(POLL_SECONDS)
-            await long.on_schedule(_long_prompts(long.timelines))
+            await long.send_on_schedule(_long_prompts(long.timings))
             await _next_token_of_each(
-                [each for each in steady.timelines if each.failure is UNFINISHED]
+                [each for each in steady.timings if each.failure is UNFINISHED]
             )
             streams.cancel()
     await asyncio.sleep(HANG_UP_SECONDS)
-    return trial_of(steady.timelines, long.timelines)
+    return trial_of(steady.timings, long.timings)
 
 
 def _long_prompts(sent: Sequence[RequestTiming]) -> Iterator[RequestShape]:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from baton import ClusterConfig, Request
 from baton.config import KvCacheConfig, SectionConfig, WorkerConfig
-from baton.messages import Report, TokenizedRequest
+from baton.messages import TokenizedRequest, WorkerReport
 from benchmarks.contenders import positive
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.tables import print_header, print_row
@@ -28,7 +28,7 @@ from kv_transfer.transport import Channel
 from model_engine.config.model_spec import ModelSpec
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
-from orchestrator.model.worker_settings import DeviceInfo, worker_settings
+from orchestrator.model.worker_settings import DeviceInfo, build_worker_settings
 from orchestrator.monitoring.recorder import Recorder
 from orchestrator.outputs.factory import build_new_request
 from orchestrator.supervision.startup import start_workers
@@ -113,7 +113,7 @@ class Rig:
             generation_servers=one,
             mixed_servers=SectionConfig(),
         )
-        settings = worker_settings(config, self._spec, Path(), DeviceInfo("cpu", cpus=1))
+        settings = build_worker_settings(config, self._spec, Path(), DeviceInfo("cpu", cpus=1))
         self._workers = {
             each.name: Worker(each, HOST, partial(SlowTransport, link_bytes_per_s))
             for each in settings
@@ -124,7 +124,7 @@ class Rig:
             for each, info in zip(settings, started, strict=True)
         ]
         self._dispatcher = Dispatcher(config, records, count(1), time.monotonic, Recorder(config))
-        self._reports: queue.SimpleQueue[tuple[str, Report | Exception]] = queue.SimpleQueue()
+        self._reports: queue.SimpleQueue[tuple[str, WorkerReport | Exception]] = queue.SimpleQueue()
         for name in self._workers:
             threading.Thread(target=self._hear, args=(name,), daemon=True).start()
 
@@ -163,7 +163,7 @@ class Rig:
         tokenized = TokenizedRequest(
             self._rng.choices(range(self._spec.vocab_size), k=length), OUTPUT_TOKENS
         )
-        request = Request(input_token_ids=tokenized.prompt, max_tokens=OUTPUT_TOKENS)
+        request = Request(input_token_ids=tokenized.prompt_token_ids, max_tokens=OUTPUT_TOKENS)
         [ticket] = self._dispatcher.submit([build_new_request(request, tokenized)])
         return ticket.global_id
 

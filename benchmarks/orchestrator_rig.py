@@ -19,13 +19,13 @@ from benchmarks.errors import BenchmarkError
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import Outcome, StepPlan
-from orchestrator.frontends.http.server import start_http
+from orchestrator.frontends.http.server import start_http_server
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.ipc.worker_connection import WorkerConnection
 from orchestrator.ipc.worker_server import WorkerServer
 from orchestrator.model.files import ModelFiles
 from orchestrator.service.builder import build_service
-from orchestrator.utils.gc_tuning import lighter_collections
+from orchestrator.utils.gc_tuning import reduce_gc_pauses
 from worker_process.authenticated_listener import ListenerAddress
 from worker_process.core import WorkerCore
 from worker_process.link_maker import LinkMaker
@@ -60,7 +60,7 @@ class _NoOpRunner:
         self._due_at = 0.0
 
     def launch(self, plan: StepPlan) -> None:
-        self._num_draws = sum(chunk.draw is not None for chunk in plan.chunks)
+        self._num_draws = sum(chunk.sampling_metadata is not None for chunk in plan.chunks)
 
     def collect(self) -> list[Outcome]:
         now = time.monotonic()
@@ -97,13 +97,15 @@ def running_rig(model: str) -> Iterator[Rig]:
 
 def _run_worker(step_seconds: Any, invitation_out: Connection) -> None:
     cache = KvCacheManager(
-        _MAX_STREAMS * _MAX_SEQ_LEN // _TOKENS_PER_BLOCK, _TOKENS_PER_BLOCK, reuse=False
+        _MAX_STREAMS * _MAX_SEQ_LEN // _TOKENS_PER_BLOCK,
+        _TOKENS_PER_BLOCK,
+        enable_block_reuse=False,
     )
     scheduler = Scheduler(cache, _MAX_STREAMS, _MAX_STREAMS * _MAX_SEQ_LEN)
     core = WorkerCore(_WORKER, scheduler, time.monotonic, 60, 60)
     end = WorkerServer(HOST)
     invitation_out.send(end.invitation)
-    with suppress(ConnectionError, KeyboardInterrupt), lighter_collections():
+    with suppress(ConnectionError, KeyboardInterrupt), reduce_gc_pauses():
         end.serve(
             WorkerLoop(core, _NoOpRunner(step_seconds), cast(LinkMaker, None), step_timeout_s=60)
         )
@@ -125,6 +127,6 @@ async def _serve(model: str, invitation: ListenerAddress, port_out: Connection) 
     )
     end = WorkerConnection(partial(service.on_report, _WORKER))
     await end.connect(invitation)
-    port_out.send((await start_http(service, HOST, 0)).port)
-    with lighter_collections():
-        await asyncio.gather(end.wait_closed(), service.keep_time())
+    port_out.send((await start_http_server(service, HOST, 0)).port)
+    with reduce_gc_pauses():
+        await asyncio.gather(end.wait_closed(), service.run_deadline_checks())

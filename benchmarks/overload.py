@@ -13,9 +13,9 @@ from benchmarks.exact import WARM_UP, require_exact_work, send_together
 from benchmarks.server import BATON_COMMAND, running
 from benchmarks.tables import median_and_range, print_header, print_row
 from orchestrator.cli.bench.endpoint import connect
-from orchestrator.cli.bench.sender import Sender
-from orchestrator.cli.bench.timeline import RequestTiming
-from orchestrator.cli.bench.workload import Prompts, RequestShape, with_poisson_arrivals
+from orchestrator.cli.bench.load_generator import LoadGenerator
+from orchestrator.cli.bench.timing import RequestTiming
+from orchestrator.cli.bench.workload import RandomPrompts, RequestShape, with_poisson_arrivals
 
 SHAPE = RequestShape(input_tokens=32, output_tokens=24)
 QUEUE_SIZE = 48  # small, so that a trial soon reaches it
@@ -26,13 +26,13 @@ async def send(
     url: str, seed: int, count: int, *, streams: int = 0, rate: float = 0.0
 ) -> list[RequestTiming]:
     async with connect(url) as endpoint:
-        sender = Sender(endpoint, Prompts(seed))
+        sender = LoadGenerator(endpoint, RandomPrompts(seed))
         if streams:
-            await sender.concurrently([SHAPE] * count, streams)
+            await sender.send_concurrently([SHAPE] * count, streams)
         else:
-            await sender.on_schedule(with_poisson_arrivals([SHAPE] * count, rate, seed))
-    require_exact_work(url, [each for each in sender.timelines if not is_refused(each)])
-    return sender.timelines
+            await sender.send_on_schedule(with_poisson_arrivals([SHAPE] * count, rate, seed))
+    require_exact_work(url, [each for each in sender.timings if not is_refused(each)])
+    return sender.timings
 
 
 def is_refused(timeline: RequestTiming) -> bool:

@@ -19,7 +19,7 @@ from benchmarks.exact import send_together
 from benchmarks.server import get_json
 from benchmarks.tables import median_and_range, print_header, print_row
 from model_engine.config.model_spec import ModelSpec
-from orchestrator.cli.bench.timeline import RequestTiming
+from orchestrator.cli.bench.timing import RequestTiming
 from orchestrator.cli.bench.workload import RequestShape
 
 WARM_UP_DIVISOR = 4  # a full-length warm-up would take a quarter of the run
@@ -124,7 +124,7 @@ def measure(
                 if repeat == 0:
                     send_together(
                         url,
-                        [workload.shape.shrunk(WARM_UP_DIVISOR)] * workload.streams,
+                        [workload.shape.shrink(WARM_UP_DIVISOR)] * workload.streams,
                         warm_up_seed,
                     )
                 timelines = send_together(url, [workload.shape] * workload.streams, seed)

@@ -1,7 +1,7 @@
 """Cuts one prompt's KV into the KV chunks that the context role offers to one receiver."""
 
 from baton.messages import KvChunk
-from kv_transfer.plan import TransferPlanner, next_needed
+from kv_transfer.plan import TransferPlanner, next_needed_token
 from kv_transfer.transfer_table import Transfer
 from model_engine.request import EngineRequest
 
@@ -22,8 +22,8 @@ class KvSender:
         # These are offered, and neither sent nor declined yet. The key is the sequence number.
         self.outstanding: dict[int, Transfer] = {}
         self._planner = planner
-        self._end = planner.round_up(len(request.tokenized.prompt))
-        self._skipped = planner.skipped(len(request.tokenized.prompt))
+        self._end = planner.round_up(len(request.tokenized.prompt_token_ids))
+        self._skipped = planner.skipped_ranges(len(request.tokenized.prompt_token_ids))
         self._next_tokens: list[int] = []  # for each cache group, the first token not yet offered
         self.drop_remainder()
 
@@ -34,7 +34,7 @@ class KvSender:
 
     def send_from(self, start: int) -> None:
         """Makes the next offers begin at token `start`, in every cache group."""
-        self._next_tokens = [next_needed(start, skipped) for skipped in self._skipped]
+        self._next_tokens = [next_needed_token(start, skipped) for skipped in self._skipped]
 
     def drop_remainder(self) -> None:
         self.send_from(self._end)
@@ -49,8 +49,8 @@ class KvSender:
         skipped = self._skipped[group]
         if skipped and start < skipped.start:
             end = min(end, skipped.start)
-        kv_chunk = self._planner.first_piece(group, start, end)
-        self._next_tokens[group] = next_needed(kv_chunk.end, skipped)
+        kv_chunk = self._planner.first_chunk(group, start, end)
+        self._next_tokens[group] = next_needed_token(kv_chunk.end, skipped)
         return kv_chunk
 
     def _count_ready_tokens(self) -> int:
@@ -59,6 +59,6 @@ class KvSender:
         During the prefill that is only whole grains, since a step in flight may write to the next.
         """
         num_computed = self.request.sequences[0].num_computed
-        if num_computed >= len(self.request.tokenized.prompt):
+        if num_computed >= len(self.request.tokenized.prompt_token_ids):
             return self._end
         return self._planner.round_down(num_computed)

@@ -18,15 +18,15 @@ from collections.abc import Callable
 from functools import partial
 
 from baton.messages import (
-    Allocated,
-    Event,
+    BlocksAllocated,
+    EngineOutput,
     Grant,
     KvUnavailable,
     Offer,
-    Output,
     Prefill,
     Pull,
     RequestKey,
+    WorkerEvent,
 )
 from context_worker.kv_sender import KvSender
 from kv_transfer.leases import Leases
@@ -42,7 +42,7 @@ class ContextRole:
         self,
         name: str,
         scheduler: Scheduler,
-        emit: Callable[[Event], None],
+        emit: Callable[[WorkerEvent], None],
         clock: Callable[[], float],
         lease_s: float,
     ) -> None:
@@ -90,22 +90,22 @@ class ContextRole:
             if request in self._unannounced and self._scheduler.copies_done(request):
                 self._unannounced.remove(request)
                 if request.num_unscheduled:
-                    self._emit(Allocated(request.key))
+                    self._emit(BlocksAllocated(request.key))
 
     def offer_computed(self) -> None:
         """Offers the KV that the step just applied has computed for prompts pulled early."""
         if self._pulled_early:
             for peer, transfer_table in self.transfer_tables.items():
-                for key in list(transfer_table.jobs):
+                for key in list(transfer_table.requests):
                     self._advance_transfer(peer, key)
 
-    def on_output(self, output: Output) -> None:
+    def on_output(self, output: EngineOutput) -> None:
         """Ends a prefill at its first output, and holds the KV if a pull is still to come."""
         key = output.key
         request = self._requests.get(key)
         if request is None or request.status is RequestStatus.HELD:
             return
-        if request.ended:
+        if request.is_finished:
             self.cancel(key)
         elif key in self._pulled_early:
             self._release(key)
@@ -120,7 +120,7 @@ class ContextRole:
         """Ends a request, and offers no more of its KV. What is offered already is still sent."""
         self._release(key)
         for peer in self._find_receivers(key):
-            sender = self.transfer_tables[peer].jobs[key]
+            sender = self.transfer_tables[peer].requests[key]
             if sender.has_remainder:
                 sender.drop_remainder()
                 self._emit(KvUnavailable(self._name, peer, key))
@@ -137,10 +137,10 @@ class ContextRole:
         request = self._requests.get(key)
         transfer_table = self.transfer_tables.get(peer)
         if request and transfer_table:
-            if key not in transfer_table.jobs:
-                transfer_table.jobs[key] = KvSender(request, transfer_table.link.planner)
+            if key not in transfer_table.requests:
+                transfer_table.requests[key] = KvSender(request, transfer_table.link.planner)
                 self._scheduler.pin(request)
-            transfer_table.jobs[key].send_from(pull.start)
+            transfer_table.requests[key].send_from(pull.start)
             self._advance_transfer(peer, key)
         else:
             self._emit(KvUnavailable(self._name, peer, key))
@@ -154,17 +154,17 @@ class ContextRole:
         transfer_table = self.transfer_tables.get(grant.sender)
         if transfer_table is None or transfer_table.link.epoch != grant.epoch:
             return
-        sender = transfer_table.jobs[grant.key]
+        sender = transfer_table.requests[grant.key]
         transfer = sender.outstanding[grant.sequence_number]
         if grant.accepted:
-            transfer_table.link.post(transfer)
+            transfer_table.link.post_transfer(transfer)
         else:
             sender.drop_remainder()  # a receiver that declines has given up the whole transfer
             self._retire_kv_chunk(grant.sender, transfer)
 
     def on_transferred(self, peer: str, transfer: Transfer) -> None:
         """Records that the link has sent a KV chunk, and offers the next."""
-        self.kv_bytes_sent += transfer.piece.num_bytes
+        self.kv_bytes_sent += transfer.kv_chunk.num_bytes
         if peer in self.transfer_tables:
             self._retire_kv_chunk(peer, transfer)
 
@@ -172,7 +172,7 @@ class ContextRole:
         """Closes the link to a receiver, and abandons the transfers on it."""
         if transfer_table := self.transfer_tables.pop(peer, None):
             transfer_table.link.close()
-            for key, sender in transfer_table.jobs.items():
+            for key, sender in transfer_table.requests.items():
                 self._scheduler.unpin(sender.request)
                 self._emit(KvUnavailable(self._name, peer, key))
 
@@ -185,24 +185,24 @@ class ContextRole:
             self._scheduler.end(request)
 
     def _find_receivers(self, key: RequestKey) -> list[str]:
-        return [peer for peer, table in self.transfer_tables.items() if key in table.jobs]
+        return [peer for peer, table in self.transfer_tables.items() if key in table.requests]
 
     def _retire_kv_chunk(self, peer: str, transfer: Transfer) -> None:
         """Forgets a KV chunk that was sent or declined, which lets another be offered."""
-        sender = self.transfer_tables[peer].jobs[transfer.key]
+        sender = self.transfer_tables[peer].requests[transfer.key]
         del sender.outstanding[transfer.sequence_number]
         self._advance_transfer(peer, transfer.key)
 
     def _advance_transfer(self, peer: str, key: RequestKey) -> None:
         """Offers the KV chunks that may go now, and unpins the blocks once nothing is left."""
         transfer_table = self.transfer_tables[peer]
-        sender = transfer_table.jobs[key]
+        sender = transfer_table.requests[key]
         block_tables = sender.request.sequences[0].block_tables
         block_size = self._scheduler.cache.tokens_per_block
         while kv_chunk := sender.take_kv_chunk():
             number = transfer_table.next_sequence_number
             transfer_table.next_sequence_number += 1
-            transfer = Transfer.of(key, number, kv_chunk, block_tables, block_size)
+            transfer = Transfer.from_chunk(key, number, kv_chunk, block_tables, block_size)
             sender.outstanding[number] = transfer
             offer = Offer(
                 sender=self._name,
@@ -210,9 +210,9 @@ class ContextRole:
                 key=key,
                 epoch=transfer_table.link.epoch,
                 sequence_number=number,
-                piece=kv_chunk,
+                kv_chunk=kv_chunk,
             )
             self._emit(offer)
         if not sender.outstanding and not sender.has_remainder:
-            del transfer_table.jobs[key]
+            del transfer_table.requests[key]
             self._scheduler.unpin(sender.request)

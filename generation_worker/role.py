@@ -23,19 +23,19 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from baton.messages import (
-    CatchingUp,
-    Event,
+    EngineOutput,
     Generate,
     Grant,
     KvReceived,
     Offer,
-    Output,
     Pull,
+    Recomputing,
     RequestKey,
     Reserve,
     StopSequence,
+    WorkerEvent,
 )
-from kv_transfer.plan import next_needed
+from kv_transfer.plan import next_needed_token
 from kv_transfer.transfer_table import LinkEnd, Transfer, TransferTable
 from model_engine.request import FINISHED, EngineRequest
 from model_engine.scheduler.scheduler import Scheduler
@@ -79,7 +79,7 @@ class GenerationRole:
         self,
         name: str,
         scheduler: Scheduler,
-        emit: Callable[[Event], None],
+        emit: Callable[[WorkerEvent], None],
         clock: Callable[[], float],
     ) -> None:
         self.kv_bytes_received = 0
@@ -102,7 +102,7 @@ class GenerationRole:
         return len(self._requests)
 
     @property
-    def num_following(self) -> int:
+    def num_deferred(self) -> int:
         """The number of requests that wait for another's transfer, unknown to the scheduler."""
         return len(self._deferred)
 
@@ -126,7 +126,9 @@ class GenerationRole:
             return
         request = EngineRequest(command.key, command.tokenized, outputs=[[]])
         self._requests[command.key] = request
-        request.continue_from(command.outputs, command.finished, command.beam_scores)
+        request.continue_from(
+            command.output_token_ids, command.finished_sequences, command.beam_scores
+        )
         if command.source is not None and command.source in self.transfer_tables:
             self._queue_for_blocks(request, command.source)
         else:
@@ -137,7 +139,7 @@ class GenerationRole:
         """Reserves blocks for the queued requests that fit now, and pulls their KV."""
         for request, (peer, shared_key) in list(self._deferred.items()):
             transfer_table = self.transfer_tables.get(peer)
-            if transfer_table is None or shared_key not in transfer_table.jobs:
+            if transfer_table is None or shared_key not in transfer_table.requests:
                 del self._deferred[request]
                 self._queue_for_blocks(request, self._sources[request.key])
         if self._sources:
@@ -152,9 +154,9 @@ class GenerationRole:
         for request in self._scheduler.running:
             is_behind = request.num_unscheduled > len(request.sequences)
             if is_behind and request.sequences[0].num_outputs:
-                self._emit(CatchingUp(request.key))
+                self._emit(Recomputing(request.key))
 
-    def on_output(self, output: Output) -> None:
+    def on_output(self, output: EngineOutput) -> None:
         """Forgets a request that has finished."""
         request = self._requests.get(output.key)
         if request and request.status is FINISHED:
@@ -163,7 +165,7 @@ class GenerationRole:
     def stop_sequence(self, command: StopSequence) -> None:
         if request := self._requests.get(command.key):
             self._scheduler.stop_sequence(request, command.sequence_index)
-            if request.ended:
+            if request.is_finished:
                 self.cancel(command.key)
 
     def cancel(self, key: RequestKey) -> None:
@@ -179,19 +181,21 @@ class GenerationRole:
         """Answers an offer with a Grant: accepts it and posts the receive, or declines it."""
         key = offer.key
         peer = offer.sender
-        kv_chunk = offer.piece
+        kv_chunk = offer.kv_chunk
         transfer_table = self.transfer_tables.get(peer)
         accepted = transfer_table is not None and _is_expected(transfer_table, offer)
         if transfer_table and accepted:
-            receiver = transfer_table.jobs[key]
+            receiver = transfer_table.requests[key]
             block_tables = receiver.request.sequences[0].block_tables
             block_size = self._scheduler.cache.tokens_per_block
-            transfer = Transfer.of(key, offer.sequence_number, kv_chunk, block_tables, block_size)
+            transfer = Transfer.from_chunk(
+                key, offer.sequence_number, kv_chunk, block_tables, block_size
+            )
             receiver.transfers.append(transfer)
             group = kv_chunk.group
-            receiver.granted_to[group] = next_needed(kv_chunk.end, receiver.skipped[group])
+            receiver.granted_to[group] = next_needed_token(kv_chunk.end, receiver.skipped[group])
             transfer_table.next_sequence_number = offer.sequence_number + 1
-            transfer_table.link.post(transfer)
+            transfer_table.link.post_transfer(transfer)
         else:
             self.compute_locally(peer, key)
         grant = Grant(
@@ -206,22 +210,22 @@ class GenerationRole:
 
     def on_transferred(self, peer: str, transfer: Transfer) -> None:
         """Records that a KV chunk has been received, and ends the transfer after the last."""
-        kv_chunk = transfer.piece
+        kv_chunk = transfer.kv_chunk
         self.kv_bytes_received += kv_chunk.num_bytes
         transfer_table = self.transfer_tables.get(peer)
         if transfer_table is None:
             return
         self._last_progress_at[peer] = self._clock()
-        receiver = transfer_table.jobs.get(transfer.key)
+        receiver = transfer_table.requests.get(transfer.key)
         if receiver is None:
             return
         # KV chunks arrive in order, so the group has everything before this one.
         group = kv_chunk.group
-        receiver.received_to[group] = next_needed(kv_chunk.end, receiver.skipped[group])
+        receiver.received_to[group] = next_needed_token(kv_chunk.end, receiver.skipped[group])
         if min(receiver.received_to) == receiver.end:
-            del transfer_table.jobs[transfer.key]
+            del transfer_table.requests[transfer.key]
             self._end_transfer(receiver.request, receiver.end, receiver.skipped)
-            num_bytes = sum(granted.piece.num_bytes for granted in receiver.transfers)
+            num_bytes = sum(granted.kv_chunk.num_bytes for granted in receiver.transfers)
             self._emit(KvReceived(transfer.key, num_bytes))
 
     def compute_locally(self, peer: str, key: RequestKey) -> None:
@@ -253,7 +257,7 @@ class GenerationRole:
             self._last_progress_at.pop(peer, None)
 
     def _give_up_transfers_from(self, peer: str) -> list[RequestKey]:
-        keys = list(self.transfer_tables[peer].jobs)
+        keys = list(self.transfer_tables[peer].requests)
         for key in keys:
             self.compute_locally(peer, key)
         return keys
@@ -264,7 +268,7 @@ class GenerationRole:
         Before its first token a prompt waits for compute, which may be slow but cannot be blocked.
         """
         return peer in self.transfer_tables and any(
-            key not in self._awaiting_first_token for key in self.transfer_tables[peer].jobs
+            key not in self._awaiting_first_token for key in self.transfer_tables[peer].requests
         )
 
     def _start_stall_clock(self, source: str) -> None:
@@ -291,12 +295,14 @@ class GenerationRole:
         cache = self._scheduler.cache
         if source not in self.transfer_tables or not cache.reuses_blocks:
             return None
-        for key, receiver in self.transfer_tables[source].jobs.items():
+        for key, receiver in self.transfer_tables[source].requests.items():
             if key in self._awaiting_first_token:
                 continue
             other = receiver.request
             middle = (min(receiver.received_to) + receiver.end - 1) // 2 // cache.tokens_per_block
-            min_length = min(len(request.tokenized.prompt), len(other.tokenized.prompt))
+            min_length = min(
+                len(request.tokenized.prompt_token_ids), len(other.tokenized.prompt_token_ids)
+            )
             if middle >= min_length // cache.tokens_per_block:
                 continue
             own_hashes = cache.hash_blocks(request.sequences[0], middle + 1)
@@ -315,11 +321,13 @@ class GenerationRole:
         if key in self._sources:
             self._sources[key] = command.source
         for peer, transfer_table in self.transfer_tables.items():
-            if key in transfer_table.jobs and peer == command.source:
+            if key in transfer_table.requests and peer == command.source:
                 self._start_stall_clock(peer)
             else:
                 self.compute_locally(peer, key)
-        request.continue_from(command.outputs, command.finished, command.beam_scores)
+        request.continue_from(
+            command.output_token_ids, command.finished_sequences, command.beam_scores
+        )
         received = self._awaiting_first_token.pop(key)
         if received is not None:
             self._scheduler.start_reserved(request, received.num_tokens, received.skipped)
@@ -328,7 +336,7 @@ class GenerationRole:
         """Asks the source for the KV that a request lacks, now that it has blocks to receive it."""
         source = self._sources.pop(request.key)
         start = request.sequences[0].num_computed
-        prompt_length = len(request.tokenized.prompt)
+        prompt_length = len(request.tokenized.prompt_token_ids)
         if start >= prompt_length or source is None or source not in self.transfer_tables:
             self._end_transfer(request, start)
             self._pull_nothing(request, source)
@@ -336,9 +344,9 @@ class GenerationRole:
         self._start_stall_clock(source)
         transfer_table = self.transfer_tables[source]
         planner = transfer_table.link.planner
-        skipped = planner.skipped(prompt_length)
-        first_tokens = [next_needed(start, gap) for gap in skipped]
-        transfer_table.jobs[request.key] = _KvReceiver(
+        skipped = planner.skipped_ranges(prompt_length)
+        first_tokens = [next_needed_token(start, gap) for gap in skipped]
+        transfer_table.requests[request.key] = _KvReceiver(
             request,
             start=start,
             end=planner.round_up(prompt_length),
@@ -357,7 +365,7 @@ class GenerationRole:
         self, request: EngineRequest, num_with_kv: int, skipped: tuple[range, ...] = ()
     ) -> None:
         """Starts a request with the KV that it has, at once or when its first token comes."""
-        num_received = min(num_with_kv, len(request.tokenized.prompt))
+        num_received = min(num_with_kv, len(request.tokenized.prompt_token_ids))
         if request.key in self._awaiting_first_token:
             self._awaiting_first_token[request.key] = _ReceivedKv(num_received, skipped)
         else:
@@ -366,14 +374,14 @@ class GenerationRole:
 
 def _is_expected(transfer_table: TransferTable[_KvReceiver], offer: Offer) -> bool:
     """Whether an offer is the next part of what was pulled. No transport survives a wrong size."""
-    receiver = transfer_table.jobs.get(offer.key)
+    receiver = transfer_table.requests.get(offer.key)
     link = transfer_table.link
-    kv_chunk = offer.piece
+    kv_chunk = offer.kv_chunk
     if (
         receiver is None
         or offer.epoch != link.epoch
         or offer.sequence_number < transfer_table.next_sequence_number
-        or not link.planner.is_sound(kv_chunk)
+        or not link.planner.is_valid_chunk(kv_chunk)
     ):
         return False
     gap = receiver.skipped[kv_chunk.group]
@@ -386,7 +394,7 @@ def _stop_receiving(
     transfer_table: TransferTable[_KvReceiver], key: RequestKey
 ) -> _KvReceiver | None:
     """Removes and returns a request's receiver. KV chunks still on their way are discarded."""
-    receiver = transfer_table.jobs.pop(key, None)
+    receiver = transfer_table.requests.pop(key, None)
     if receiver:
         for transfer in receiver.transfers:
             transfer_table.link.drop(transfer)

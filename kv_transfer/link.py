@@ -13,10 +13,10 @@ from kv_transfer.route_endpoint import BlockStore, RouteEndpoint
 from kv_transfer.transfer_table import Transfer
 from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK, Transport
 
-Addresses = dict[int, bytes]  # by the route's index in `TransferPlanner.routes`
+RouteAddresses = dict[int, bytes]  # by the route's index in `TransferPlanner.routes`
 
 
-def open_routes(transport: Transport, planner: TransferPlanner, rank: int) -> Addresses:
+def open_routes(transport: Transport, planner: TransferPlanner, rank: int) -> RouteAddresses:
     """Opens a rendezvous address for each route that starts at this rank of the sending worker."""
     return {
         index: transport.open()
@@ -67,11 +67,11 @@ class Link:
                 )
             on_failure.pop_all()
 
-    def post(self, transfer: Transfer) -> list[Future[None]]:
+    def post_to_routes(self, transfer: Transfer) -> list[Future[None]]:
         """Queues a KV chunk on each route that carries some of it. Returns a future for each."""
         futures = []
         for route, endpoint in self._endpoints.items():
-            if num_bytes := self._planner.bytes_on(route, transfer.piece):
+            if num_bytes := self._planner.bytes_on_route(route, transfer.kv_chunk):
                 futures.append(endpoint.enqueue(transfer, num_bytes))
         return futures
 

@@ -27,11 +27,11 @@ class TransferPlanner:
     """The routes of one link, and the bounds and sizes of the KV chunks that travel on them."""
 
     def __init__(self, sender: KvFormat, receiver: KvFormat) -> None:
-        if mismatch := sender.difference_from(receiver):
+        if mismatch := sender.describe_mismatch(receiver):
             raise ConfigError(f"KV cannot move between them: {mismatch}")
         # Chunks begin and end at multiples of this many tokens. It divides both block sizes.
         self.grain = math.gcd(sender.tokens_per_block, receiver.tokens_per_block)
-        self.routes = routes_between(sender, receiver)
+        self.routes = plan_routes(sender, receiver)
         self.num_groups = len(sender.layer_groups)
         self._sender_format = sender
         # These two have an entry for each cache group.
@@ -61,7 +61,7 @@ class TransferPlanner:
         """Rounds up to a multiple of `grain`."""
         return num_tokens + -num_tokens % self.grain
 
-    def skipped(self, prompt_length: int) -> tuple[range, ...]:
+    def skipped_ranges(self, prompt_length: int) -> tuple[range, ...]:
         """Returns, for each cache group, the tokens whose KV is not sent.
 
         They are the whole grains that a sliding window hides even from the prompt's last token.
@@ -72,32 +72,32 @@ class TransferPlanner:
             ranges.append(range(self.round_up(hidden.start), self.round_down(hidden.stop)))
         return tuple(ranges)
 
-    def first_piece(self, group: int, start: int, end: int) -> KvChunk:
+    def first_chunk(self, group: int, start: int, end: int) -> KvChunk:
         """Returns the largest KV chunk that begins at token `start` and does not pass `end`."""
         num_tokens = min(self._max_chunk_tokens[group], end - start)
         return KvChunk(group, start, start + num_tokens, num_tokens * self._bytes_per_token[group])
 
-    def pieces(self, start: int, end: int) -> list[KvChunk]:
+    def split_into_chunks(self, start: int, end: int) -> list[KvChunk]:
         """Returns the KV chunks of the tokens from `start` up to `end`, one group after another.
 
         The tokens must all be computed already, and none is skipped for a sliding window.
         """
         return [
-            self.first_piece(group, chunk_start, end)
+            self.first_chunk(group, chunk_start, end)
             for group, max_tokens in enumerate(self._max_chunk_tokens)
             for chunk_start in range(start, end, max_tokens)
         ]
 
-    def is_sound(self, kv_chunk: KvChunk) -> bool:
+    def is_valid_chunk(self, kv_chunk: KvChunk) -> bool:
         """Says whether an offered chunk is aligned, can be staged here, and has the right size."""
         return (
             0 <= kv_chunk.group < self.num_groups
             and kv_chunk.start < kv_chunk.end
             and kv_chunk.start % self.grain == kv_chunk.end % self.grain == 0
-            and kv_chunk == self.first_piece(kv_chunk.group, kv_chunk.start, kv_chunk.end)
+            and kv_chunk == self.first_chunk(kv_chunk.group, kv_chunk.start, kv_chunk.end)
         )
 
-    def bytes_on(self, route: Route, kv_chunk: KvChunk) -> int:
+    def bytes_on_route(self, route: Route, kv_chunk: KvChunk) -> int:
         """Returns a chunk's size on one route, which is 0 if that has no layer of its group."""
         num_tokens = kv_chunk.end - kv_chunk.start
         return num_tokens * self._sender_format.token_bytes(route.part, kv_chunk.group)
@@ -110,12 +110,12 @@ class TransferPlanner:
         )
 
 
-def next_needed(token: int, skipped: range) -> int:
+def next_needed_token(token: int, skipped: range) -> int:
     """Returns the first position, from `token` on, that is not in `skipped`."""
     return skipped.stop if token in skipped else token
 
 
-def routes_between(sender: KvFormat, receiver: KvFormat) -> list[Route]:
+def plan_routes(sender: KvFormat, receiver: KvFormat) -> list[Route]:
     """Returns routes that bring each receiving rank each of its layers and KV heads exactly once.
 
     Where several sending ranks hold the same heads, the receiving ranks are spread among them.
@@ -126,7 +126,7 @@ def routes_between(sender: KvFormat, receiver: KvFormat) -> list[Route]:
     routes = []
     for receiver_rank, wanted_part in enumerate(receiver.parts):
         for part, sender_ranks in senders_by_part.items():
-            if shared_part := part.overlap(wanted_part):
+            if shared_part := part.intersect(wanted_part):
                 sender_rank = sender_ranks[receiver_rank % len(sender_ranks)]
                 routes.append(Route(sender_rank, receiver_rank, shared_part))
     return routes

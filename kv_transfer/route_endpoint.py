@@ -160,7 +160,7 @@ class RouteEndpoint:
                 raise TransportError("the link is closed")
             if transfer.sequence_number in self._pending_copies:
                 self._pending_copies.remove(transfer.sequence_number)
-                group = transfer.piece.group
+                group = transfer.kv_chunk.group
                 self._channel.copy(
                     lambda: gather_or_scatter(group, transfer.blocks, transfer.tokens, staged),
                     self._timeout_s,

@@ -18,12 +18,12 @@ class Transfer:
 
     key: RequestKey
     sequence_number: int  # the chunk's number on its link, which is the same at both ends
-    piece: KvChunk
+    kv_chunk: KvChunk
     blocks: list[int]
     tokens: range  # counted from the start of the first block
 
     @classmethod
-    def of(
+    def from_chunk(
         cls,
         key: RequestKey,
         sequence_number: int,
@@ -49,7 +49,7 @@ class LinkEnd(Protocol):
     epoch: int  # tells this link from earlier ones between the same two workers
     planner: TransferPlanner
 
-    def post(self, transfer: Transfer) -> None:
+    def post_transfer(self, transfer: Transfer) -> None:
         """Starts to send or receive a KV chunk. The role's `on_transferred` is told when it ends.
 
         Both ends must post the same chunks in the same order. A chunk that takes too long breaks
@@ -68,6 +68,6 @@ class TransferTable(Generic[Progress]):
     """A role's end of the link to one peer, with the requests whose KV is crossing it."""
 
     link: LinkEnd
-    jobs: dict[RequestKey, Progress] = field(default_factory=dict)
+    requests: dict[RequestKey, Progress] = field(default_factory=dict)
     # The sender gives this number to its next offer, and the receiver accepts no lower one.
     next_sequence_number: int = 0

@@ -5,12 +5,12 @@ from dataclasses import replace
 from baton.messages import MultiModalItem
 from model_engine.positions import compute_positions
 from model_engine.request import EngineRequest, Sequence
-from model_engine.sampling.rules import finish_of, next_draw
+from model_engine.sampling.rules import build_sampling_metadata, check_stop
 from model_engine.step_plan import (
     Chunk,
     ChunkExtras,
+    DraftPath,
     DraftTree,
-    Path,
     PromptScoring,
     SamplingMetadata,
 )
@@ -27,34 +27,34 @@ def schedule_chunk(
     start = sequence.num_scheduled
     sequence.num_scheduled += len(token_ids)
     end = sequence.num_scheduled
-    prompt_length = len(tokenized.prompt)
+    prompt_length = len(tokenized.prompt_token_ids)
     metadata = None
     if not sequence.num_unscheduled:
-        metadata = next_draw(sequence, request.grammar_matcher)
+        metadata = build_sampling_metadata(sequence, request.grammar_matcher)
     inputs_embeds = None
-    if tokenized.virtual is not None and max(token_ids) >= tokenized.virtual.first_id:
-        inputs_embeds = list(map(tokenized.virtual.row, token_ids))
+    if tokenized.virtual_tokens is not None and max(token_ids) >= tokenized.virtual_tokens.first_id:
+        inputs_embeds = list(map(tokenized.virtual_tokens.row, token_ids))
     mm_items: tuple[MultiModalItem, ...] = ()
     if start < prompt_length:
-        mm_items = tuple(item for item in tokenized.media if item.overlaps(start, end))
+        mm_items = tuple(item for item in tokenized.mm_items if item.overlaps(start, end))
     positions = compute_positions(tokenized, start, end)
 
     extras = None
     if (
         request.unforked
         or sequence.borrowed_blocks
-        or tokenized.output
+        or tokenized.output_config
         or positions
         or inputs_embeds
         or mm_items
     ):
         samples_first_tokens = metadata is not None and end == prompt_length
         extras = ChunkExtras(
-            copied_from=sequence.borrowed_blocks if start == sequence.num_computed else None,
-            more_draws=_build_fork_metadata(request) if samples_first_tokens else (),
+            copy_from_blocks=sequence.borrowed_blocks if start == sequence.num_computed else None,
+            fork_sampling_metadata=_build_fork_metadata(request) if samples_first_tokens else (),
             scoring=_build_scoring(request, start, end) if start < prompt_length else None,
             positions=positions,
-            embeddings=inputs_embeds,
+            inputs_embeds=inputs_embeds,
             media=mm_items,
             pooling=tokenized.pooling,
         )
@@ -68,7 +68,7 @@ def schedule_chunk(
         extras,
         False,  # is_draft
         request.lora_slot,
-        tokenized.num_encoded,
+        tokenized.num_encoder_tokens,
     )
 
 
@@ -90,18 +90,18 @@ def schedule_draft_chunks(
         masks = request.grammar_matcher.allowed_after_drafts(sequence.index, first_branch)
     num_final = len(token_ids)
     chunks: list[Chunk] = []
-    slots_by_path: dict[Path, tuple[int, ...]] = {(): ()}
+    slots_by_path: dict[DraftPath, tuple[int, ...]] = {(): ()}
     for path, mask in zip(paths, masks, strict=False):
         # The sequence ends in this path for a moment, so that the logits rules see the path.
         token_ids[num_final:] = path
         sequence.num_draft_tokens = len(path)
-        if path[:-1] not in slots_by_path or finish_of(tokenized, token_ids)[0]:
+        if path[:-1] not in slots_by_path or check_stop(tokenized, token_ids)[0]:
             continue
         position = num_final + len(path) - 1
         slot = num_final + len(chunks)
         tree_slots = () if slot == position else (*slots_by_path[path[:-1]], slot)
         slots_by_path[path] = tree_slots
-        metadata = next_draw(sequence)
+        metadata = build_sampling_metadata(sequence)
         if mask and metadata.extras:
             metadata = replace(metadata, extras=replace(metadata.extras, allowed=mask))
         positions = compute_positions(tokenized, position, position + 1)
@@ -116,7 +116,7 @@ def schedule_draft_chunks(
             extras,
             True,  # is_draft
             request.lora_slot,
-            tokenized.num_encoded,
+            tokenized.num_encoder_tokens,
             tree_slots,
             probe_index,
         )
@@ -130,18 +130,20 @@ def schedule_draft_chunks(
 def _build_fork_metadata(request: EngineRequest) -> tuple[SamplingMetadata, ...]:
     """Says how each sequence that has not forked yet samples its first token."""
     matcher = request.grammar_matcher
-    return tuple(next_draw(sequence, matcher) for sequence in request.unforked)
+    return tuple(build_sampling_metadata(sequence, matcher) for sequence in request.unforked)
 
 
 def _build_scoring(request: EngineRequest, start: int, end: int) -> PromptScoring | None:
     tokenized = request.tokenized
-    if request.scores_prompt and tokenized.output:
-        return PromptScoring(tokenized.prompt[start + 1 : end + 1], tokenized.output)
+    if request.scores_prompt and tokenized.output_config:
+        return PromptScoring(
+            tokenized.prompt_token_ids[start + 1 : end + 1], tokenized.output_config
+        )
     return None
 
 
-def _sort_depth_first(tree: DraftTree) -> list[Path]:
-    ranks: dict[Path, tuple[int, ...]] = {(): ()}
+def _sort_depth_first(tree: DraftTree) -> list[DraftPath]:
+    ranks: dict[DraftPath, tuple[int, ...]] = {(): ()}
     for rank, path in enumerate(tree.paths):
         ranks[path] = (*ranks[path[:-1]], rank)
     return sorted(tree.paths, key=ranks.__getitem__)

@@ -27,8 +27,8 @@ from model_engine.free_memory import return_free_memory
 from model_engine.kernels.interface import Kernels, LoraCapacity
 from model_engine.kernels.select import select_kernels
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.kv_cache.slices import kv_format_of
-from model_engine.kv_cache.sliding_window import window_policies_of
+from model_engine.kv_cache.slices import build_kv_format
+from model_engine.kv_cache.sliding_window import build_window_policies
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.layers.debug_tensors import DebugTensorRecorder
 from model_engine.loader.checkpoint import Checkpoint, Weights, random_weights
@@ -44,15 +44,15 @@ from model_engine.quantization.scaled_weight import FP8
 from model_engine.runner.model_runner import ModelRunner
 from model_engine.runner.warm_up import warm_up
 from model_engine.sampling.logits_processors import PostProcessors
+from model_engine.scheduler.chunked_prefill import ChunkingPolicyClass
 from model_engine.scheduler.scheduler import Scheduler
-from model_engine.scheduler.token_budget import Chunking
 from model_engine.spec_decode.draft_model import DraftModelProposer
 from model_engine.spec_decode.head_loader import LoadedHeads
 from model_engine.spec_decode.lookahead import LookaheadProposer
 from model_engine.spec_decode.prompt_lookup import PromptLookupProposer
 from model_engine.spec_decode.proposer import Proposer
 from model_engine.spec_decode.runners import TargetAndDraftRunner, time_steps
-from model_engine.spec_decode.speculator import Speculator, most_drawing_rows
+from model_engine.spec_decode.speculator import Speculator, max_sampled_rows
 from model_engine.step_plan import StepRunner
 from model_engine.structured_outputs.grammar import GrammarCompiler
 from model_engine.structured_outputs.grammar_manager import GrammarManager
@@ -83,7 +83,9 @@ class LoadedModel:
     the same time, because each runs steps as it warms up.
     """
 
-    _chunking: Chunking | None = None  # a model's own policy, which overrides the configured one
+    _chunking: ChunkingPolicyClass | None = (
+        None  # a model's own policy, which overrides the configured one
+    )
 
     def __init__(
         self,
@@ -96,19 +98,21 @@ class LoadedModel:
         self._post_processors = PostProcessors(
             settings.post_processors, settings.batched_post_processors
         )
-        self.guides: GrammarManager | None = None
+        self.grammar_manager: GrammarManager | None = None
         if settings.vocabulary:
-            self.guides = GrammarManager(GrammarCompiler(settings.vocabulary))
+            self.grammar_manager = GrammarManager(GrammarCompiler(settings.vocabulary))
         self.device = torch.device(settings.device)
         dtype = getattr(torch, settings.dtype)
         kv_dtype = FP8 if settings.kv_cache.dtype == "fp8" else dtype
         tokens_per_block = settings.kv_cache.tokens_per_block
         local_spec = communicator.shard.local_spec(settings.spec)
         self.layout = KvLayout(local_spec, kv_dtype, tokens_per_block)
-        self.kv_format = kv_format_of(replace(self.layout, spec=settings.spec), communicator.shard)
-        self._has_draft_trees = bool(settings.speculation and settings.speculation.guesses_trees)
-        self._max_sampled_rows = most_drawing_rows(settings.max_batch_size)
-        self._window_policies = window_policies_of(
+        self.kv_format = build_kv_format(
+            replace(self.layout, spec=settings.spec), communicator.shard
+        )
+        self._has_draft_trees = bool(settings.speculation and settings.speculation.uses_draft_tree)
+        self._max_sampled_rows = max_sampled_rows(settings.max_batch_size)
+        self._window_policies = build_window_policies(
             settings.spec.windows,
             tokens_per_block,
             settings.max_batch_size,
@@ -135,7 +139,7 @@ class LoadedModel:
             raise ConfigError(f"the model does not fit the GPU: {error}") from error
         return_free_memory()  # the copies that packing made are a third of a small model's size
 
-    def free_memory(self) -> tuple[str, int]:
+    def measure_free_memory(self) -> tuple[str, int]:
         """Returns a name for the memory that the KV pool will come from, and its free bytes.
 
         The name is unique on this machine: "host", or a GPU's UUID.
@@ -189,10 +193,10 @@ class LoadedModel:
             self._draft_runner = self._draft_model.build_runner(num_blocks)
         if self._draft_heads:
             self._draft_runner = self._draft_heads.build_runner(runner.kv)
-        self.taps.clear()
+        self.debug_tensors.clear()
         return runner
 
-    def leading_runner(self, runner: StepRunner, kv: KvTensors) -> StepRunner:
+    def build_leader_runner(self, runner: StepRunner, kv: KvTensors) -> StepRunner:
         """Wraps `runner` in what only the leader runs: an encoder, and a draft model or heads."""
         runner = self._add_encoder(runner, kv)
         return TargetAndDraftRunner(runner, self._draft_runner) if self._draft_runner else runner
@@ -207,7 +211,7 @@ class LoadedModel:
             config.enable_block_reuse,
             self._window_policies,
             num_host_blocks=num_host_blocks,
-            offload_min_priority=config.secondary_offload_min_priority,
+            secondary_offload_min_priority=config.secondary_offload_min_priority,
             clock=time.monotonic,
         )
         # With pipeline parallelism, a token is sampled on another device than the one that needs
@@ -219,7 +223,7 @@ class LoadedModel:
             settings.max_num_tokens,
             overlap_scheduling,
             settings.scheduler,
-            self.guides,
+            self.grammar_manager,
             num_stages=self._num_stages,
             speculator=self._build_speculator(cache),
             max_loras=settings.max_loras,
@@ -291,7 +295,7 @@ class LoadedModel:
         """Turns on the configured debug tensors, and exposes them and the weights' checksums."""
         if debug := self._settings.debug:
             model.taps = DebugTensorRecorder.checked(debug, model.tap_names)
-        self.taps = model.taps
+        self.debug_tensors = model.taps
         self.checksums = model.checksums
         return model
 
@@ -313,11 +317,11 @@ class LoadedModel:
 
     def _build_proposer(self, config: SpeculativeConfig, cache: KvCacheManager) -> Proposer:
         if self._draft_heads:
-            return self._draft_heads.build_drafter(cache)
+            return self._draft_heads.build_proposer(cache)
         vocab_size = self._settings.spec.vocab_size
         draft = self._draft_model
         if draft is None:
-            proposer_class = LookaheadProposer if config.guesses_trees else PromptLookupProposer
+            proposer_class = LookaheadProposer if config.uses_draft_tree else PromptLookupProposer
             return proposer_class(config, vocab_size)
         draft_cache = KvCacheManager(
             cache.num_blocks, cache.tokens_per_block, cache.reuses_blocks, draft._window_policies
@@ -366,7 +370,7 @@ class LoadedModel:
         max_rows = self._max_sampled_rows
         max_num_tokens = self._settings.max_num_tokens
         graph_shapes = []
-        if not self.taps.names:  # a graph cannot copy debug tensors to the host
+        if not self.debug_tensors.names:  # a graph cannot copy debug tensors to the host
             graph_shapes = choose_graph_shapes(
                 max_rows, max_num_tokens, self.layout.tokens_per_block, self._has_draft_trees
             )

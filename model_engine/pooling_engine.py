@@ -7,10 +7,10 @@ from model_engine.kv_cache.tensors import KvTensors
 from model_engine.loader.checkpoint import Weights
 from model_engine.models.bert import Bert
 from model_engine.runner.pooling_runner import PoolingRunner
-from model_engine.scheduler.token_budget import WholePrompts
+from model_engine.scheduler.chunked_prefill import WholePrompts
 
 
-class LoadedEncoder(LoadedModel):
+class LoadedPoolingModel(LoadedModel):
     """A `LoadedModel` for embedding or reranking. It keeps no KV from one step to the next.
 
     Its attention is bidirectional, so a prompt is never chunked.
@@ -22,7 +22,7 @@ class LoadedEncoder(LoadedModel):
         runner = PoolingRunner(self._encoder, KvTensors(self.layout, num_blocks, self.device))
         # One set of CPU kernels serves every size.
         runner.warm_up(self._settings.max_num_tokens if self.device.type == "cuda" else 1)
-        self.taps.clear()
+        self.debug_tensors.clear()
         return runner
 
     def _load_model(self, weights: Weights, kernels: Kernels, communicator: Communicator) -> None:

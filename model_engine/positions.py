@@ -22,7 +22,7 @@ def compute_positions(tokenized: TokenizedRequest, start: int, end: int) -> list
         shift = position_ids[-1] + 1 - len(position_ids)
         generated = range(max(start, len(position_ids)), end)
         return position_ids[start:end] + [index + shift for index in generated]
-    if tokenized.media and tokenized.media[0].grid:
+    if tokenized.mm_items and tokenized.mm_items[0].grid:
         return _compute_mrope_positions(tokenized, start, end)
     return None
 
@@ -32,9 +32,9 @@ def _compute_mrope_positions(tokenized: TokenizedRequest, start: int, end: int) 
     positions: list[int] = []
     lag = 0  # how far the images so far have left the positions behind the indices
     text_start = 0
-    for mm_item in tokenized.media:
+    for mm_item in tokenized.mm_items:
         assert mm_item.grid
-        [(image_start, image_end)] = mm_item.places
+        [(image_start, image_end)] = mm_item.prompt_ranges
         num_columns = mm_item.grid[1]
         positions += range(max(start, text_start) - lag, min(end, image_start) - lag)
         for index in range(max(start, image_start), min(end, image_end)):

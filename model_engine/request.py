@@ -42,7 +42,7 @@ class RequestStatus(Enum):
 FINISHED = RequestStatus.FINISHED
 
 
-class Guide(Protocol):
+class GrammarMatcher(Protocol):
     """Tracks one request's position in its grammar, for structured outputs."""
 
     grammar: str  # the one copy that a worker keeps for all the requests that have it
@@ -93,7 +93,7 @@ class Sequence:
 
     @property
     def num_outputs(self) -> int:
-        return len(self.token_ids) - len(self.tokenized.prompt)
+        return len(self.token_ids) - len(self.tokenized.prompt_token_ids)
 
     @property
     def is_caught_up(self) -> bool:
@@ -132,9 +132,9 @@ class EngineRequest:
         self.awaited_by = awaited_by
         self.sequences = [Sequence(tokenized, 0, [])]
         self.continue_from(outputs)
-        self.grammar_matcher: Guide | None = None
+        self.grammar_matcher: GrammarMatcher | None = None
         # Each allocation lowers this, to the prompt tokens that never had to be computed.
-        self.cached_tokens = len(tokenized.prompt)
+        self.cached_tokens = len(tokenized.prompt_token_ids)
         self.num_prefilled = 0  # prompt tokens that were computed for it here
         self.lora_slot = NO_LORA  # set while it is in the batch
         self.queued_at = 0.0
@@ -154,12 +154,13 @@ class EngineRequest:
         tokenized = self.tokenized
         [first] = self.sequences
         if not any(outputs):
-            outputs = [[]] * (1 if tokenized.beams else tokenized.width)
+            outputs = [[]] * (1 if tokenized.beam_settings else tokenized.num_sequences)
         indices = [index for index in range(len(outputs)) if index not in finished]
         first.index = indices[0]
-        first.token_ids = tokenized.prompt + outputs[first.index]
+        first.token_ids = tokenized.prompt_token_ids + outputs[first.index]
         self.unforked = [
-            Sequence(tokenized, index, tokenized.prompt + outputs[index]) for index in indices[1:]
+            Sequence(tokenized, index, tokenized.prompt_token_ids + outputs[index])
+            for index in indices[1:]
         ]
         self.finished_scores: list[float] = []  # of the best beams that have ended
         if beam_scores:
@@ -167,12 +168,12 @@ class EngineRequest:
             for sequence, score in zip(self.all_sequences, beam_scores.live, strict=True):
                 sequence.score = score
 
-    def attach_matcher(self, matcher: Guide) -> None:
+    def attach_matcher(self, matcher: GrammarMatcher) -> None:
         """Sets the grammar matcher, and swaps the request's grammar text for the shared copy."""
-        assert self.tokenized.rules
+        assert self.tokenized.logits_rules
         self.grammar_matcher = matcher
-        rules = replace(self.tokenized.rules, grammar=matcher.grammar)
-        self.tokenized = replace(self.tokenized, rules=rules)
+        rules = replace(self.tokenized.logits_rules, grammar=matcher.grammar)
+        self.tokenized = replace(self.tokenized, logits_rules=rules)
         for sequence in self.all_sequences:
             sequence.tokenized = self.tokenized
 
@@ -185,7 +186,7 @@ class EngineRequest:
             sequence.candidates = None
 
     @property
-    def ended(self) -> bool:
+    def is_finished(self) -> bool:
         return self.status is FINISHED
 
     @property
@@ -195,8 +196,8 @@ class EngineRequest:
     @property
     def num_batch_slots(self) -> int:
         """Its share of the batch size: a slot for each beam, or for each live sequence."""
-        if self.tokenized.beams:
-            return self.tokenized.width
+        if self.tokenized.beam_settings:
+            return self.tokenized.num_sequences
         return max(1, sum(not sequence.finished for sequence in self.all_sequences))
 
     @property
@@ -212,7 +213,7 @@ class EngineRequest:
     def num_tokens(self) -> int:
         """The tokens of all its sequences, with the prompt counted once."""
         num_outputs = sum(sequence.num_outputs for sequence in self.all_sequences)
-        return len(self.tokenized.prompt) + num_outputs
+        return len(self.tokenized.prompt_token_ids) + num_outputs
 
     @property
     def num_unscheduled(self) -> int:

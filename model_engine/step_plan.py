@@ -35,8 +35,8 @@ class SamplingExtras:
     allowed: bytes | None = None  # a mask with a bit for each token ID
     output: OutputConfig | None = None
     num_candidates: int = 0  # in beam search, how many of the best tokens to return
-    refusal: str | None = None  # why no token can be sampled
-    leniency: DraftAcceptance | None = None
+    failure_reason: str | None = None  # why no token can be sampled
+    draft_acceptance: DraftAcceptance | None = None
 
 
 class TokenHistory(NamedTuple):
@@ -91,7 +91,7 @@ class DraftTreeRequest(NamedTuple):
     """A request to Medusa's or EAGLE's heads for a tree of draft tokens that follow a chunk."""
 
     # For each of the chunk's tokens, this KV slot has the hidden state of the token before it.
-    feature_places: list[int]
+    hidden_state_slots: list[int]
     size: int  # the most draft tokens in the tree; 0 if the chunk ends before its sequence does
     depth: int
     branches: int  # the most children of a node, and the most nodes of a level that get any
@@ -102,15 +102,15 @@ class ChunkExtras:
     """The part of a Chunk that few chunks need."""
 
     # After a fork, the chunk's first block in each cache group starts as a copy of this block.
-    copied_from: list[int] | None = None
+    copy_from_blocks: list[int] | None = None
     # The request's other sequences sample their first tokens from the same row of logits.
-    more_draws: tuple[SamplingMetadata, ...] = ()
+    fork_sampling_metadata: tuple[SamplingMetadata, ...] = ()
     scoring: PromptScoring | None = None
     positions: list[int] | None = None  # for the rotary embedding, if not the tokens' indices
-    embeddings: list[bytes | None] | None = None  # a float32 row for each virtual token, or None
+    inputs_embeds: list[bytes | None] | None = None  # a float32 row for each virtual token, or None
     media: tuple[MultiModalItem, ...] = ()  # the items that overlap the chunk
     pooling: PoolingParams | None = None
-    tree: DraftTreeRequest | None = None
+    tree_request: DraftTreeRequest | None = None
 
 
 @dataclass(slots=True)
@@ -122,11 +122,13 @@ class Chunk:
     # These are the sequence's own lists, not copies. They may grow once the step is launched, and
     # an entry that a sliding window hides may become NO_BLOCK. No other entry changes.
     block_tables: list[list[int]]
-    draw: SamplingMetadata | None  # None unless the chunk reaches the sequence's last token
+    sampling_metadata: (
+        SamplingMetadata | None
+    )  # None unless the chunk reaches the sequence's last token
     # With overlap scheduling, the previous step may still be sampling the chunk's one token. This
     # is then its index among that step's samples, `token_ids` has a placeholder, and the sampling
     # history lacks the token.
-    carried_from: int | None = None
+    prev_sample_index: int | None = None
     extras: ChunkExtras | None = None
     # A draft chunk's one token is a draft token. If it is rejected, its outcome means nothing.
     is_draft: bool = False
@@ -135,31 +137,31 @@ class Chunk:
     # A draft token on a side branch has the KV slots of its ancestors on that branch, then its own.
     tree_slots: tuple[int, ...] = ()
     # If the draft token is one of DraftTree.probes, this is its index there.
-    probe: int | None = None
+    probe_index: int | None = None
 
     @property
-    def place(self) -> int:
+    def kv_slot(self) -> int:
         """The KV slot of the chunk's last token."""
         return self.tree_slots[-1] if self.tree_slots else self.start + len(self.token_ids) - 1
 
     @property
-    def parent_place(self) -> int:
+    def parent_kv_slot(self) -> int:
         """The KV slot of the token that the chunk follows."""
         return self.tree_slots[-2] if len(self.tree_slots) > 1 else self.start - 1
 
     @property
-    def draws(self) -> tuple[SamplingMetadata, ...]:
+    def all_sampling_metadata(self) -> tuple[SamplingMetadata, ...]:
         """An entry for each token that is sampled from the chunk's last row of logits."""
-        if self.draw is None:
+        if self.sampling_metadata is None:
             return ()
         if self.extras:
-            return (self.draw, *self.extras.more_draws)
-        return (self.draw,)
+            return (self.sampling_metadata, *self.extras.fork_sampling_metadata)
+        return (self.sampling_metadata,)
 
     @property
-    def num_undrawn(self) -> int:
+    def num_unsampled_rows(self) -> int:
         """The number of rows that no token is sampled from."""
-        return len(self.token_ids) - (self.draw is not None)
+        return len(self.token_ids) - (self.sampling_metadata is not None)
 
     @property
     def scoring(self) -> PromptScoring | None:
@@ -176,7 +178,10 @@ class StepPlan:
 
     @property
     def has_extras(self) -> bool:
-        return any(chunk.extras or (chunk.draw and chunk.draw.extras) for chunk in self.chunks)
+        return any(
+            chunk.extras or (chunk.sampling_metadata and chunk.sampling_metadata.extras)
+            for chunk in self.chunks
+        )
 
 
 class SampledToken(NamedTuple):
@@ -190,7 +195,7 @@ class SampledToken(NamedTuple):
 class BeamCandidate(NamedTuple):
     """A token that a beam could be extended with."""
 
-    drawn: SampledToken
+    sampled: SampledToken
     gain: float  # what the token adds to its beam's score
 
 
@@ -200,7 +205,7 @@ class SamplingFailure(NamedTuple):
     reason: str
 
 
-class Scores(NamedTuple):
+class ChunkScores(NamedTuple):
     """The outcome of a PromptScoring."""
 
     log_probs: list[LogProb]
@@ -209,15 +214,15 @@ class Scores(NamedTuple):
 
 
 # A node of a draft tree: the draft tokens from the root down to it.
-Path = tuple[int, ...]
+DraftPath = tuple[int, ...]
 
 
 class DraftTree(NamedTuple):
     """The draft tokens that are proposed for one sequence."""
 
-    paths: Sequence[Path] = ()  # each after its parent, and the likelier of two siblings first
+    paths: Sequence[DraftPath] = ()  # each after its parent, and the likelier of two siblings first
     # The proposer wants the token that is sampled after these nodes, even if they are rejected.
-    probes: Sequence[Path] = ()
+    probes: Sequence[DraftPath] = ()
 
     @classmethod
     def chain(cls, token_ids: Sequence[int]) -> "DraftTree":
@@ -228,7 +233,9 @@ class DraftTree(NamedTuple):
 # A step returns its outcomes in the order of its chunks. A chunk with `scoring` first gives its
 # scores. Then each SamplingMetadata gives a token, a beam's candidates (best first), a failure, or
 # None if the logits are not finite. A DraftTreeRequest gives a DraftTree.
-Outcome = int | SampledToken | list[BeamCandidate] | SamplingFailure | None | Scores | DraftTree
+Outcome = (
+    int | SampledToken | list[BeamCandidate] | SamplingFailure | None | ChunkScores | DraftTree
+)
 
 
 class StepRunner(Protocol):

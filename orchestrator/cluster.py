@@ -8,9 +8,9 @@ from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 from baton import Client, ClusterConfig, ConfigError, load_config
-from orchestrator.frontends.access import Access
+from orchestrator.frontends.access import AccessPolicy
 from orchestrator.frontends.grpc.server import GrpcServer
-from orchestrator.frontends.http.server import start_http
+from orchestrator.frontends.http.server import start_http_server
 from orchestrator.launch import launch
 from orchestrator.supervision.ray_session import ray_session
 from orchestrator.utils.addresses import advertised_address, local_address, require_free_ports
@@ -48,8 +48,8 @@ class Cluster:
     def __enter__(self) -> Self:
         try:
             require_free_ports(self.config)
-            self._access = Access.from_config(self.config)
-            self._access.warn_of_exposure()
+            self._access = AccessPolicy.from_config(self.config)
+            self._access.warn_if_exposed()
             if self.config.allow_anonymous and self._access.api_key:
                 log.warning(
                     "Callers must show the API key: allow_anonymous applies only to a server that has none"
@@ -100,7 +100,8 @@ class Cluster:
         with suppress(TimeoutError):
             async with asyncio.timeout(DELIVERY_WAIT_S):
                 while worker is None and (
-                    self._grpc_server.owes_responses or self._http_server.owes_responses
+                    self._grpc_server.has_pending_responses
+                    or self._http_server.has_pending_responses
                 ):
                     await asyncio.sleep(_DELIVERY_POLL_S)
 
@@ -112,7 +113,7 @@ class Cluster:
             self._grpc_server = GrpcServer(self._service, host, config.grpc_port, access)
             await self._grpc_server.start()
             self._cleanup.callback(lambda: self._loop.run(self._grpc_server.stop()))
-            self._http_server = await start_http(
+            self._http_server = await start_http_server(
                 self._service, host, config.port, access, config.keep_alive_seconds
             )
             self._cleanup.callback(lambda: self._loop.run(self._http_server.stop()))

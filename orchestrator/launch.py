@@ -16,7 +16,7 @@ from orchestrator.monitoring.recorder import Trace
 from orchestrator.service.service import Service
 from orchestrator.supervision.ray_address import require_listening, would_start_ray
 from orchestrator.supervision.ray_session import ray_session
-from orchestrator.utils.gc_tuning import lighter_collections
+from orchestrator.utils.gc_tuning import reduce_gc_pauses
 
 if TYPE_CHECKING:
     from orchestrator.model.files import ModelFiles
@@ -65,14 +65,14 @@ def read_model(config: ClusterConfig, cleanup: ExitStack) -> "ModelFiles":
     """Reads the model's files, and refuses a model that cannot be served. It needs no Ray."""
     log.info("Reading %s", config.model)
     source = ModelSource(config)
-    cleanup.enter_context(lighter_collections())
+    cleanup.enter_context(reduce_gc_pauses())
     reading: Future[ModelFiles] = Future()
     threading.Thread(
         target=_import_and_read, args=(source, reading), name="imports", daemon=True
     ).start()
     model = reading.result()
-    if model.grammar_trials:
-        cleanup.callback(model.grammar_trials.close)
+    if model.grammar_checker:
+        cleanup.callback(model.grammar_checker.close)
     return model
 
 
@@ -133,7 +133,7 @@ def launch(
     scaler = Scaler(config, settings_builder.settings_for, supervisor, service)
     service.scale = scaler.scale
     cleanup.callback(lambda: loop.run(scaler.stop()))
-    cleanup.enter_context(lighter_collections())  # again, for all that has been made since
+    cleanup.enter_context(reduce_gc_pauses())  # again, for all that has been made since
     loop.run(supervisor.supervise(service, settings, started))
     if config.autoscale:
         cleanup.callback(loop.start(autoscale(config, service, scaler)).cancel)

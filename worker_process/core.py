@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from baton import messages
 from baton.messages import (
-    Command,
-    Event,
     IterationStats,
     LoraWeights,
     MemoryUsage,
-    Report,
     RequestCommand,
     RequestCounts,
+    WorkerCommand,
+    WorkerEvent,
+    WorkerReport,
     WorkerStats,
 )
 from context_worker.role import ContextRole
@@ -57,7 +57,7 @@ class WorkerCore:
         times_steps: bool = True,
     ) -> None:
         self.memory = MemoryUsage()
-        self._events: list[Event] = []
+        self._events: list[WorkerEvent] = []
         self.context = ContextRole(name, scheduler, self._events.append, clock, lease_s)
         self.generation = GenerationRole(name, scheduler, self._events.append, clock)
         self.links = LinkTable(name, self.context, self.generation, self._events.append)
@@ -70,13 +70,13 @@ class WorkerCore:
         self._iteration: IterationStats | None = None
         self._tensors: bytes | None = None
 
-    def acknowledge(self, commands: list[Command]) -> None:
+    def acknowledge(self, commands: list[WorkerCommand]) -> None:
         """The report that follows must be on its way before the commands are handled."""
         for command in commands:
             if isinstance(command, messages.RequestCommand):
-                self._events.append(messages.Received(command.key))
+                self._events.append(messages.RequestReceived(command.key))
 
-    def handle(self, command: Command) -> None:
+    def handle(self, command: WorkerCommand) -> None:
         if isinstance(command, messages.RequestCommand):
             self._commands_handled += 1
             command = self._loras.completed(command)
@@ -92,7 +92,7 @@ class WorkerCore:
             case messages.Cancel(key):
                 self.context.cancel(key)
                 self.generation.cancel(key)
-            case messages.ListBlocks():
+            case messages.ListCachedBlocks():
                 self._scheduler.cache.list_blocks()
             case messages.DropLora(digest):
                 self._loras.drop(digest)
@@ -113,13 +113,13 @@ class WorkerCore:
     def schedule(self) -> StepPlan | None:
         self.generation.reserve_queued()
         plan = self._scheduler.schedule()
-        self._events += self._scheduler.activity.take_notes()
+        self._events += self._scheduler.stats.take_events()
         self.context.announce_allocated()
         if plan and plan.is_for_draft_model:
             return plan
         if plan and self._timer:
             self._timer.on_launch(plan)
-        if plan and not all(chunk.draw for chunk in plan.chunks):
+        if plan and not all(chunk.sampling_metadata for chunk in plan.chunks):
             self.generation.announce_catching_up()
         return plan
 
@@ -170,8 +170,8 @@ class WorkerCore:
             prefill_tokens=self._scheduler.prefill_tokens,
             steps=self._steps,
             host_blocks=cache.host_counts(),
-            kv_changes=cache.journal.num_changes,
-            requests=self._scheduler.count_requests(self.generation.num_following)
+            num_kv_changes=cache.event_log.num_changes,
+            requests=self._scheduler.count_requests(self.generation.num_deferred)
             if self._timer
             else RequestCounts(),
             memory=self.memory,
@@ -181,12 +181,12 @@ class WorkerCore:
             open_requests=self.context.num_requests + self.generation.num_requests,
         )
 
-    def take_report(self) -> Report:
-        events = [*self._scheduler.activity.take_notes(), *self._events]
+    def take_report(self) -> WorkerReport:
+        events = [*self._scheduler.stats.take_events(), *self._events]
         iteration = self._iteration
         self._events.clear()
         tensors = self._tensors
         self._tensors = None
         self._iteration = None
-        kv_changes = self._scheduler.cache.journal.take()  # before the stats, which count them
-        return Report(events, self.stats(), kv_changes, iteration, tensors)
+        kv_changes = self._scheduler.cache.event_log.take()  # before the stats, which count them
+        return WorkerReport(events, self.stats(), kv_changes, iteration, tensors)

@@ -66,7 +66,7 @@ class RankGroupLink:
             target=self._watch, args=(on_done, on_broken), name="link-watch", daemon=True
         ).start()
 
-    def post(self, transfer: Transfer) -> None:
+    def post_transfer(self, transfer: Transfer) -> None:
         self._posted.put((transfer, self._rank_group.post("post", self._name, transfer)))
 
     def drop(self, transfer: Transfer) -> None:

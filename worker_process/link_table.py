@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from baton.messages import Event, JoinLink, LinkDown, LinkName, LinkUp
+from baton.messages import JoinLink, LinkDown, LinkName, LinkUp, WorkerEvent
 from context_worker.role import ContextRole
 from generation_worker.role import GenerationRole
 from kv_transfer.transfer_table import LinkEnd, Transfer
@@ -14,7 +14,7 @@ class LinkTable:
         name: str,
         context: ContextRole,
         generation: GenerationRole,
-        emit: Callable[[Event], None],
+        emit: Callable[[WorkerEvent], None],
     ) -> None:
         self._name = name
         self._context = context

@@ -84,7 +84,7 @@ class LinkTester:
             posted = []
             for number, piece in enumerate(pieces):
                 tables = [trial.table] * (piece.group + 1)
-                transfer = Transfer.of(_NO_REQUEST, number, piece, tables, self._block_size)
+                transfer = Transfer.from_chunk(_NO_REQUEST, number, piece, tables, self._block_size)
                 posted.append(self._rank_group.post("post", trial.link, transfer))
             for parts in posted:
                 results_of(parts)

@@ -8,12 +8,12 @@ from typing import Any
 
 from baton.errors import BatonError
 from baton.messages import (
-    Command,
     JoinLink,
     MemoryUsage,
     OpenLink,
-    Report,
-    SendTensors,
+    SendDebugTensors,
+    WorkerCommand,
+    WorkerReport,
     WorkerStats,
 )
 from kv_transfer.transport import TransportError
@@ -25,7 +25,7 @@ from worker_process.settings import HEARTBEAT_S
 
 log = logging.getLogger("baton")
 
-Publish = Callable[[Report], None]  # called under the worker's lock, so it must not wait
+Publish = Callable[[WorkerReport], None]  # called under the worker's lock, so it must not wait
 
 
 class WorkerLoop:
@@ -65,7 +65,7 @@ class WorkerLoop:
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
-    def submit(self, commands: list[Command]) -> None:
+    def submit(self, commands: list[WorkerCommand]) -> None:
         self._change(self._handle, commands)
 
     def report_to(self, publish: Publish) -> None:
@@ -104,7 +104,7 @@ class WorkerLoop:
             self._copier.stop()
         self._change(self._core.links.close_all)
 
-    def _handle(self, commands: list[Command]) -> None:
+    def _handle(self, commands: list[WorkerCommand]) -> None:
         self._core.acknowledge(commands)
         self._publish_news()
         for command in commands:
@@ -113,7 +113,7 @@ class WorkerLoop:
                 threading.Thread(
                     target=self._make_link, args=(command,), name="link-maker", daemon=True
                 ).start()
-            elif isinstance(command, SendTensors):
+            elif isinstance(command, SendDebugTensors):
                 threading.Thread(target=self._send_tensors, name="debug", daemon=True).start()
 
     def _send_tensors(self) -> None:
@@ -126,9 +126,9 @@ class WorkerLoop:
             if isinstance(command, JoinLink):
                 addresses = command.addresses
             else:
-                addresses = self._link_maker.open(command.peer)
+                addresses = self._link_maker.open(command.peer_kv_format)
                 self._change(links.on_opened, JoinLink(name, self._link_maker.kv_format, addresses))
-            link = self._link_maker.connect(name, command.peer, addresses)
+            link = self._link_maker.connect(name, command.peer_kv_format, addresses)
         except Exception as error:
             is_expected = isinstance(error, TransportError | BatonError)
             log.warning(
@@ -161,7 +161,7 @@ class WorkerLoop:
     def _publish_news(self, is_heartbeat: bool = False) -> None:
         if self._publish:
             report = self._core.take_report()
-            if is_heartbeat or report.has_news_after(self._published):
+            if is_heartbeat or report.has_changed_since(self._published):
                 self._published = report.stats
                 self._publish(report)
 

@@ -11,7 +11,7 @@ from typing import Any
 import safetensors.torch
 
 from baton.errors import UnavailableError
-from baton.messages import Command, WorkerInfo
+from baton.messages import WorkerCommand, WorkerInfo
 from kv_transfer.transport import Transport
 from model_engine.kv_cache.host_tensors import count_host_blocks
 from model_engine.loader.fingerprint import fingerprint
@@ -61,7 +61,7 @@ class Worker:
         weights = fingerprint(checksums)
         staging_bytes = self._settings.staging_bytes
         self._kv_format = self._leader.model.kv_format._replace(
-            weights=weights, staging_bytes=staging_bytes
+            weights_fingerprint=weights, staging_bytes=staging_bytes
         )
         return weights
 
@@ -87,7 +87,7 @@ class Worker:
         )
         self._loop = WorkerLoop(
             core,
-            model.leading_runner(runner, self._leader.runner.kv),
+            model.build_leader_runner(runner, self._leader.runner.kv),
             link_maker,
             settings.step_timeout_s,
             HostCopier(partial(team.call, "copy")) if num_host_blocks else None,
@@ -96,8 +96,8 @@ class Worker:
         )
         team.watch(settings.silence_timeout_s, self._loop.fail)
         model.on_progress = self._loop.renew_step
-        if model.guides:
-            model.guides.on_ready = self._loop.wake
+        if model.grammar_manager:
+            model.grammar_manager.on_ready = self._loop.wake
         return WorkerInfo(
             ranks=self._processes,
             max_seq_len=min(settings.max_seq_len, num_blocks * scheduler.cache.tokens_per_block),
@@ -105,7 +105,7 @@ class Worker:
             memory_shares=memory_shares,
             stats=stats,
             num_blocks=num_blocks,
-            narrower_pools=scheduler.cache.narrower_pools(),
+            sliding_window_pools=scheduler.cache.narrower_pools(),
             reuses_blocks=scheduler.cache.reuses_blocks,
             max_batch_size=settings.engine.max_batch_size,
             is_gpu=settings.engine.device != "cpu",
@@ -115,7 +115,7 @@ class Worker:
         """Only for `baton verify`."""
         return getattr(self._link_tester, step)(*arguments)
 
-    def submit(self, commands: list[Command]) -> None:
+    def submit(self, commands: list[WorkerCommand]) -> None:
         self._loop.submit(commands)
 
     def report_to(self, publish: Publish) -> None:

@@ -19,13 +19,13 @@ from baton.errors import (
     OverloadedError,
     UnavailableError,
 )
-from baton.protobuf.fields import MAX_LIST_ENTRIES, values_of
+from baton.protobuf.fields import MAX_LIST_ENTRIES, message_to_dict
 from baton.protobuf.monitoring import kv_event_from_proto, kv_event_to_proto, proto_to_json
 from baton.protobuf.requests import (
-    adapter_key,
+    adapter_key_from_proto,
     request_from_proto,
     request_to_proto,
-    type_from_proto,
+    request_type_from_proto,
 )
 from baton.protobuf.responses import response_from_proto, response_to_proto
 
@@ -34,16 +34,16 @@ __all__ = [
     "MAX_LIST_ENTRIES",
     "MAX_REQUEST_BYTES",
     "STATUS_CODES",
-    "adapter_key",
+    "adapter_key_from_proto",
     "kv_event_from_proto",
     "kv_event_to_proto",
+    "message_to_dict",
     "proto_to_json",
     "request_from_proto",
     "request_to_proto",
+    "request_type_from_proto",
     "response_from_proto",
     "response_to_proto",
-    "type_from_proto",
-    "values_of",
 ]
 
 # The server turns each error into its status, and the clients turn the status back.

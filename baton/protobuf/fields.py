@@ -13,7 +13,7 @@ MAX_LIST_ENTRIES = 10_000  # in each of a request's lists of nested messages
 _SLICE_LENGTH = 1 << 15
 
 
-def values_of(message: Message) -> dict[str, Any]:
+def message_to_dict(message: Message) -> dict[str, Any]:
     """Returns a message's fields by name, found by reflection.
 
     A repeated field becomes a list, a map a dict, and an unset optional field None. A nested
@@ -73,4 +73,4 @@ def token_lists_to_proto(token_lists: list[list[int]]) -> list[pb.TokenIds]:
 def context_params_from_proto(message: pb.Request | pb.Result) -> ContextPhaseParams | None:
     if not message.HasField("context_phase_params"):
         return None
-    return ContextPhaseParams(**values_of(message.context_phase_params))
+    return ContextPhaseParams(**message_to_dict(message.context_phase_params))

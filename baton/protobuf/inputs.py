@@ -10,8 +10,8 @@ from baton.protobuf.fields import (
     choice_from_proto,
     choice_to_proto,
     dataclass_to_dict,
+    message_to_dict,
     require_not_empty,
-    values_of,
 )
 from baton.v1 import baton_pb2 as pb
 
@@ -41,7 +41,7 @@ def encoder_input_to_proto(encoder_input: EncoderInput) -> dict[str, Any]:
 
 
 def encoder_input_from_proto(message: pb.EncoderInput) -> EncoderInput:
-    values = values_of(message)
+    values = message_to_dict(message)
     values |= {name: values[name] or None for name in _ENCODER_LISTS}
     return EncoderInput(**values)
 
@@ -52,6 +52,6 @@ def pooling_to_proto(pooling: Pooling) -> dict[str, Any]:
 
 
 def pooling_from_proto(message: pb.Pooling) -> Pooling:
-    values = values_of(message)
+    values = message_to_dict(message)
     values["method"] = choice_from_proto("pooling.method", message.method, _POOLING_METHODS)
     return Pooling(**values)

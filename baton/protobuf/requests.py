@@ -22,9 +22,9 @@ from baton.protobuf.fields import (
     choice_to_proto,
     context_params_from_proto,
     dataclass_to_dict,
+    message_to_dict,
     require_not_empty,
     token_lists_to_proto,
-    values_of,
 )
 from baton.request import (
     Draft,
@@ -63,7 +63,7 @@ def request_to_proto(request: Request) -> pb.Request:
 def request_from_proto(message: pb.Request) -> Request:
     """Converts a received message to a Request. The InputProcessor checks its values later."""
     _check_list_lengths(message)
-    values = values_of(message)
+    values = message_to_dict(message)
     for name in ("input_token_ids", "position_ids", "token_type_ids", "embedding_bias"):
         values[name] = values[name] or None
     for name in ("stop_words", "bad_words"):
@@ -76,7 +76,7 @@ def request_from_proto(message: pb.Request) -> Request:
     if message.HasField("pooling"):
         values["pooling"] = inputs.pooling_from_proto(message.pooling)
     values["sampling"] = _sampling_from_proto(message.sampling)
-    values["output"] = OutputConfig(**values_of(message.output))
+    values["output"] = OutputConfig(**message_to_dict(message.output))
     if message.HasField("guided_decoding"):
         values["guided_decoding"] = _guided_decoding_from_proto(message.guided_decoding)
     if message.HasField("tools"):
@@ -84,24 +84,24 @@ def request_from_proto(message: pb.Request) -> Request:
     if message.HasField("retention"):
         values["retention"] = _retention_from_proto(message.retention)
     if message.HasField("draft"):
-        values["draft"] = Draft(**values_of(message.draft))
+        values["draft"] = Draft(**message_to_dict(message.draft))
     if message.HasField("adapter"):
         values["adapter"] = _adapter_from_proto(message.adapter)
     if message.HasField("prompt_table"):
-        values["prompt_table"] = PromptTable(**values_of(message.prompt_table))
+        values["prompt_table"] = PromptTable(**message_to_dict(message.prompt_table))
     values["priority"] = message.priority if message.HasField("priority") else Request.priority
-    values["type"] = type_from_proto(message.type)
+    values["type"] = request_type_from_proto(message.type)
     values["context_phase_params"] = context_params_from_proto(message)
     return Request(**values)
 
 
-def type_from_proto(number: int) -> RequestType:
+def request_type_from_proto(number: int) -> RequestType:
     if number not in pb.RequestType.values():
         raise InvalidRequestError(f"type {number} is not a RequestType")
     return RequestType[pb.RequestType.Name(number)]
 
 
-def adapter_key(message: pb.Adapter) -> str | int:
+def adapter_key_from_proto(message: pb.Adapter) -> str | int:
     """Returns the adapter's name or its task ID, whichever is set."""
     field = message.WhichOneof("key")
     if field is None:
@@ -133,7 +133,7 @@ def _adapter_to_proto(adapter: str | Adapter) -> dict[str, Any]:
 
 
 def _adapter_from_proto(message: pb.Adapter) -> str | Adapter:
-    key = adapter_key(message)
+    key = adapter_key_from_proto(message)
     if isinstance(key, int):
         return Adapter(task_id=key, config=message.config, weights=message.weights)
     if message.config or message.weights:
@@ -149,7 +149,7 @@ def _as_string_list(strings: str | list[str]) -> list[str]:
 
 def _set_fields(message: Message) -> dict[str, Any]:
     """Returns the fields that are set, so that the dataclass's defaults apply to the others."""
-    return {name: value for name, value in values_of(message).items() if value is not None}
+    return {name: value for name, value in message_to_dict(message).items() if value is not None}
 
 
 def _parse_json_object(name: str, text: str) -> dict[str, Any]:
@@ -202,7 +202,8 @@ def _chat_message_from_proto(message: pb.ChatMessage) -> dict[str, Any]:
             raise InvalidRequestError("a message may have content or parts, not both")
         turn["content"] = list(map(_set_fields, parts))
     calls = [
-        values_of(call) | {"function": values_of(call.function)} for call in turn.pop("tool_calls")
+        message_to_dict(call) | {"function": message_to_dict(call.function)}
+        for call in turn.pop("tool_calls")
     ]
     if calls:
         turn["tool_calls"] = calls
@@ -223,7 +224,7 @@ def _guided_decoding_from_proto(message: pb.GuidedDecoding) -> GuidedDecoding:
     if message.HasField("json_schema"):
         schema = _parse_json_object("json_schema", message.json_schema)
     return replace(
-        GuidedDecoding(**values_of(message)),
+        GuidedDecoding(**message_to_dict(message)),
         json_schema=schema,
         choice=list(message.choice) or None,
     )
@@ -260,7 +261,7 @@ def _retention_to_proto(retention: Retention) -> dict[str, Any]:
 
 def _retention_from_proto(message: pb.Retention) -> Retention:
     ranges = [RetentionRange(**_set_fields(token_range)) for token_range in message.ranges]
-    return replace(Retention(**values_of(message)), ranges=ranges)
+    return replace(Retention(**message_to_dict(message)), ranges=ranges)
 
 
 def _struct_from_proto(struct: Message) -> dict[str, Any]:

@@ -6,7 +6,7 @@ be added here. The fields of the other classes are copied by reflection.
 
 from typing import Any
 
-from baton.protobuf.fields import context_params_from_proto, token_lists_to_proto, values_of
+from baton.protobuf.fields import context_params_from_proto, message_to_dict, token_lists_to_proto
 from baton.response import (
     Beam,
     Embeddings,
@@ -29,7 +29,7 @@ def response_to_proto(response: Response) -> pb.Response:
 
 
 def response_from_proto(message: pb.Response) -> Response:
-    values = values_of(message)
+    values = message_to_dict(message)
     values["result"] = _result_from_proto(message.result) if message.HasField("result") else None
     return Response(**values)
 
@@ -71,10 +71,10 @@ def _result_to_proto(result: Result) -> pb.Result:
 def _result_from_proto(message: pb.Result) -> Result:
     context_logits = None
     if message.HasField("context_logits"):
-        context_logits = Logits(**values_of(message.context_logits))
+        context_logits = Logits(**message_to_dict(message.context_logits))
     embeddings = None
     if message.HasField("embeddings"):
-        embeddings = Embeddings(**values_of(message.embeddings))
+        embeddings = Embeddings(**message_to_dict(message.embeddings))
     return Result(
         output_token_ids=[list(beam.ids) for beam in message.output_token_ids],
         text=message.text,
@@ -82,17 +82,21 @@ def _result_from_proto(message: pb.Result) -> Result:
         finish_reason=_reason_from_proto(message.finish_reason),
         stop_reason=message.stop_string or list(message.stop_word.ids) or None,
         context_phase_params=context_params_from_proto(message),
-        usage=Usage(**values_of(message.usage)) if message.HasField("usage") else None,
-        timings=Timings(**values_of(message.timings)) if message.HasField("timings") else None,
+        usage=Usage(**message_to_dict(message.usage)) if message.HasField("usage") else None,
+        timings=Timings(**message_to_dict(message.timings))
+        if message.HasField("timings")
+        else None,
         sequence_index=message.sequence_index,
         is_sequence_final=message.is_sequence_final,
         decoding_iterations=message.decoding_iterations,
         beams=list(map(_beam_from_proto, message.beams)),
         reasoning=message.reasoning,
-        tool_calls=[ToolCall(**values_of(call)) for call in message.tool_calls],
+        tool_calls=[ToolCall(**message_to_dict(call)) for call in message.tool_calls],
         log_probs=[list(map(_log_prob_from_proto, beam.tokens)) for beam in message.log_probs],
         cum_log_probs=list(message.cum_log_probs),
-        generation_logits=[Logits(**values_of(logits)) for logits in message.generation_logits],
+        generation_logits=[
+            Logits(**message_to_dict(logits)) for logits in message.generation_logits
+        ],
         prompt_log_probs=list(map(_log_prob_from_proto, message.prompt_log_probs)),
         context_logits=context_logits,
         embeddings=embeddings,

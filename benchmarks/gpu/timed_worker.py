@@ -12,12 +12,12 @@ from baton.config import KvCacheConfig, Role
 from baton.messages import (
     Generate,
     ProgressEvent,
-    Received,
-    Report,
     RequestKey,
+    RequestReceived,
     SamplingParams,
     Token,
     TokenizedRequest,
+    WorkerReport,
 )
 from benchmarks.gpu.workloads import Timing, Workload
 from model_engine.config.engine_settings import EngineSettings
@@ -51,7 +51,7 @@ class TimedWorker:
         self._worker.load()
         started = self._worker.start(tuple(room.free_bytes for room in self._worker.rooms()))
         self.pool_tokens = started.num_blocks * started.kv_format.tokens_per_block
-        self._reports: SimpleQueue[tuple[Report, float]] = SimpleQueue()
+        self._reports: SimpleQueue[tuple[WorkerReport, float]] = SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def run(self, workload: Workload, seed: int, sampling: SamplingParams = GREEDY) -> Timing:
@@ -71,7 +71,7 @@ class TimedWorker:
                 if isinstance(event, Token):
                     token_times[event.key].append(now)
                     tokens_left -= 1
-                elif not isinstance(event, Received | ProgressEvent):
+                elif not isinstance(event, RequestReceived | ProgressEvent):
                     raise RuntimeError(f"the worker reported {event}")
         return Timing(started, list(token_times.values()))
 

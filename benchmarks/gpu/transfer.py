@@ -22,7 +22,7 @@ from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK
 from model_engine.config.model_spec import ModelSpec
 from model_engine.distributed.sharding import Shard
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.slices import KvSlice, kv_format_of
+from model_engine.kv_cache.slices import KvSlice, build_kv_format
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 
 _STAGING_BYTES = 64 << 20  # each of a link's two buffers, as in a cluster
@@ -92,22 +92,22 @@ def _time_end(spec: ModelSpec, rank: int, peer: Connection) -> tuple[float, floa
         meet(transport.open() if rank == SENDER_RANK else b"") for _ in range(2)
     )
     channel = transport.connect(plain_address, rank)
-    kv_format = kv_format_of(kv.layout, Shard())._replace(staging_bytes=_STAGING_BYTES)
+    kv_format = build_kv_format(kv.layout, Shard())._replace(staging_bytes=_STAGING_BYTES)
     planner = TransferPlanner(kv_format, kv_format)
     order = ReferenceKernels(kv.layout.dtype, device).slab_order
     store = KvSlice(kv, kv_format.parts[0], _TOKENS_PER_BLOCK, order)
     link = Link(
         transport, planner, [link_address], 0, rank == SENDER_RANK, lambda *_: store, _TIMEOUT_S
     )
-    pieces = planner.pieces(0, _PROMPT_BLOCKS * _TOKENS_PER_BLOCK)
+    pieces = planner.split_into_chunks(0, _PROMPT_BLOCKS * _TOKENS_PER_BLOCK)
     whole = torch.empty(sum(piece.num_bytes for piece in pieces), dtype=torch.uint8, device=device)
 
     def over_link() -> None:
         transfers = [
-            Transfer.of(RequestKey(0, 0), *each, [table], _TOKENS_PER_BLOCK)
+            Transfer.from_chunk(RequestKey(0, 0), *each, [table], _TOKENS_PER_BLOCK)
             for each in enumerate(pieces)
         ]
-        for moved in [moved for transfer in transfers for moved in link.post(transfer)]:
+        for moved in [moved for transfer in transfers for moved in link.post_to_routes(transfer)]:
             moved.result(_TIMEOUT_S)
 
     def plainly() -> None:

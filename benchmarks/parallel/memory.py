@@ -14,7 +14,11 @@ from benchmarks.tables import print_header, print_row
 from orchestrator import Cluster
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.model.files import ModelFiles
-from orchestrator.model.worker_settings import DeviceInfo, rank_bytes, worker_settings
+from orchestrator.model.worker_settings import (
+    DeviceInfo,
+    build_worker_settings,
+    weight_bytes_per_rank,
+)
 
 _EMPTY = {
     "hidden_size": 16,
@@ -41,8 +45,10 @@ def peak_bytes(settings: dict[str, object]) -> list[int]:
 
 
 def shard_bytes(model: ModelFiles, layout: dict[str, object]) -> list[int]:
-    return rank_bytes(
-        worker_settings(load_config(layout), model.spec, model.folder, DeviceInfo("cpu", 1))[0]
+    return weight_bytes_per_rank(
+        build_worker_settings(load_config(layout), model.spec, model.folder, DeviceInfo("cpu", 1))[
+            0
+        ]
     )
 
 

@@ -21,7 +21,7 @@ from kv_transfer.plan import TransferPlanner
 from kv_transfer.transfer_table import Transfer
 from model_engine.distributed.sharding import Shard
 from model_engine.kernels.cpu.backend import CpuKernels
-from model_engine.kv_cache.slices import KvSlice, kv_format_of
+from model_engine.kv_cache.slices import KvSlice, build_kv_format
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 
 TOKENS = 1024
@@ -54,7 +54,7 @@ class End:
 
     def __init__(self, layouts: tuple[Layout, Layout], sends: bool, rank: int) -> None:
         formats = [
-            kv_format_of(KvLayout(LLAMA_3_8B, torch.bfloat16, size), Shard(*sizes))._replace(
+            build_kv_format(KvLayout(LLAMA_3_8B, torch.bfloat16, size), Shard(*sizes))._replace(
                 staging_bytes=STAGING_BYTES
             )
             for *sizes, size in layouts
@@ -79,7 +79,10 @@ class End:
     def connect(self, addresses: list[bytes]) -> None:
         def store_of(part: KvPart, grain: int) -> KvSlice:
             return KvSlice(
-                self._kv, part.within(self._own), grain, CpuKernels(torch.bfloat16, 1).slab_order
+                self._kv,
+                part.relative_to(self._own),
+                grain,
+                CpuKernels(torch.bfloat16, 1).slab_order,
             )
 
         self._link = Link(
@@ -87,11 +90,14 @@ class End:
         )
 
     def move(self) -> None:
-        pieces = enumerate(self._planner.pieces(0, TOKENS))
+        pieces = enumerate(self._planner.split_into_chunks(0, TOKENS))
         transfers = [
-            Transfer.of(RequestKey(0, 0), *each, [self._table], self._block_size) for each in pieces
+            Transfer.from_chunk(RequestKey(0, 0), *each, [self._table], self._block_size)
+            for each in pieces
         ]
-        for moved in [moved for transfer in transfers for moved in self._link.post(transfer)]:
+        for moved in [
+            moved for transfer in transfers for moved in self._link.post_to_routes(transfer)
+        ]:
             moved.result()
 
 

@@ -21,18 +21,18 @@ from benchmarks.exact import WARM_UP, require_exact_work, send_together
 from benchmarks.server import BATON_COMMAND, running
 from benchmarks.tables import print_header, print_row
 from orchestrator.cli.bench.endpoint import connect
-from orchestrator.cli.bench.sender import Sender
-from orchestrator.cli.bench.summary import summarise
-from orchestrator.cli.bench.timeline import LatencyLimits, RequestTiming
+from orchestrator.cli.bench.load_generator import LoadGenerator
+from orchestrator.cli.bench.summary import summarize
+from orchestrator.cli.bench.timing import LatencyLimits, RequestTiming
 from orchestrator.cli.bench.traces import read_trace
-from orchestrator.cli.bench.workload import Prompts, RequestShape
-from orchestrator.cli.plan.estimate import WITHIN_LIMITS
+from orchestrator.cli.bench.workload import RandomPrompts, RequestShape
+from orchestrator.cli.plan.estimate import TARGET_SHARE
 from orchestrator.cli.plan.goodput import GoodputSearch
-from orchestrator.cli.plan.layout import Layout
+from orchestrator.cli.plan.layout import ClusterLayout
 from orchestrator.cli.plan.planner import make_plan
 from orchestrator.cli.plan.profiler import measure_profile
 from orchestrator.cli.plan.replay import Replay
-from orchestrator.cli.plan.traffic import Traffic
+from orchestrator.cli.plan.traffic import TrafficModel
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.model.files import read_spec
 
@@ -50,13 +50,13 @@ class Figures(NamedTuple):
 
     @classmethod
     def of(cls, timelines: list[RequestTiming], limits: LatencyLimits) -> "Figures":
-        summary = summarise(timelines, limits)
+        summary = summarize(timelines, limits)
         assert summary.ttft_ms
         assert summary.gap_ms
         return cls(summary.ttft_ms.p50, summary.gap_ms.p50, summary.goodput_share)
 
 
-def predicted(search: GoodputSearch, layout: Layout, shapes: list[RequestShape]) -> Figures:
+def predicted(search: GoodputSearch, layout: ClusterLayout, shapes: list[RequestShape]) -> Figures:
     replay = Replay(search.profile, layout, shapes)
     replay.clock.run_until_quiet()
     return Figures.of(replay.timelines, search.limits)
@@ -65,9 +65,9 @@ def predicted(search: GoodputSearch, layout: Layout, shapes: list[RequestShape])
 def measured(contender: Contender, shapes: list[RequestShape], limits: LatencyLimits) -> Figures:
     async def send(url: str) -> list[RequestTiming]:
         async with connect(url) as endpoint:
-            sender = Sender(endpoint, Prompts(next(SEEDS)))
-            await sender.on_schedule(shapes, skip_idle=True)
-            return sender.timelines
+            sender = LoadGenerator(endpoint, RandomPrompts(next(SEEDS)))
+            await sender.send_on_schedule(shapes, skip_idle=True)
+            return sender.timings
 
     with contender.turn() as url:
         require_exact_work(url, timelines := asyncio.run(send(url)))
@@ -82,7 +82,7 @@ def measured_goodput(
     has_failed = False
     for _ in range(MOST_TRIALS):
         shapes = search.traffic.sample(max(fewest, round(TRIAL_SECONDS * rate)), rate)
-        if measured(contender, shapes, search.limits).within_limits >= WITHIN_LIMITS:
+        if measured(contender, shapes, search.limits).within_limits >= TARGET_SHARE:
             best = rate
             rate = rate * STRIDE
         else:
@@ -93,7 +93,7 @@ def measured_goodput(
     return best
 
 
-def start(layout: Layout, device: str, model: str, cleanup: ExitStack) -> Contender:
+def start(layout: ClusterLayout, device: str, model: str, cleanup: ExitStack) -> Contender:
     path = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "cluster.yaml"
     path.write_text(yaml.safe_dump(layout.settings(device) | {"model": model}))
     server = cleanup.enter_context(running(f"{BATON_COMMAND} --config {shlex.quote(str(path))}"))
@@ -144,7 +144,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with clean_exit():
         traced = [
-            replace(each.shrunk(8), prefix_ids=())
+            replace(each.shrink(8), prefix_ids=())
             for each in read_trace(arguments.trace, timed=False)
         ]
         workloads = {
@@ -158,7 +158,7 @@ def main() -> None:
         for name, (shapes, limits) in workloads.items():
             # anew, since a machine's speed drifts
             profile = measure_profile(arguments.model, spec, arguments.devices)
-            compare(name, GoodputSearch(profile, Traffic(shapes), limits), arguments)
+            compare(name, GoodputSearch(profile, TrafficModel(shapes), limits), arguments)
 
 
 if __name__ == "__main__":

@@ -9,13 +9,13 @@ from matplotlib.figure import Figure
 from benchmarks.errors import clean_exit
 from benchmarks.planning.models import MODELS
 from benchmarks.tables import print_header, print_row
-from orchestrator.cli.bench.timeline import LatencyLimits
+from orchestrator.cli.bench.timing import LatencyLimits
 from orchestrator.cli.bench.traces import read_trace
-from orchestrator.cli.plan.data_sheets import DATA_SHEETS, estimated_profile
+from orchestrator.cli.plan.data_sheets import DATA_SHEETS, estimate_profile
 from orchestrator.cli.plan.goodput import GoodputSearch
 from orchestrator.cli.plan.planner import Plan, make_plan
 from orchestrator.cli.plan.plot import COLOURS
-from orchestrator.cli.plan.traffic import Traffic
+from orchestrator.cli.plan.traffic import TrafficModel
 
 SIZES = [8 << power for power in range(7)]
 
@@ -65,8 +65,8 @@ def main() -> None:
     arguments = parser.parse_args()
     figure = Figure(figsize=(5 * len(arguments.gap_ms), 3.6), layout="constrained")
     with clean_exit():
-        profile = estimated_profile(arguments.gpu, arguments.model, MODELS[arguments.model])
-        traffic = Traffic(read_trace(arguments.trace, timed=False))
+        profile = estimate_profile(arguments.gpu, arguments.model, MODELS[arguments.model])
+        traffic = TrafficModel(read_trace(arguments.trace, timed=False))
         print_header(
             "Gap",
             "GPUs",

@@ -16,18 +16,18 @@ from benchmarks.contenders import positive
 from benchmarks.errors import clean_exit
 from benchmarks.planning.models import MODELS
 from benchmarks.tables import print_header, print_row
-from orchestrator.cli.bench.timeline import LatencyLimits
+from orchestrator.cli.bench.timing import LatencyLimits
 from orchestrator.cli.bench.workload import RequestShape, with_poisson_arrivals
 from orchestrator.cli.plan.candidates import CandidateLayouts
-from orchestrator.cli.plan.data_sheets import estimated_profile
-from orchestrator.cli.plan.layout import Layout, PoolLayout
+from orchestrator.cli.plan.data_sheets import estimate_profile
+from orchestrator.cli.plan.layout import ClusterLayout, PoolLayout
 from orchestrator.cli.plan.profile import Profile
 from orchestrator.cli.plan.replay import Replay
-from orchestrator.cli.plan.traffic import Traffic
+from orchestrator.cli.plan.traffic import TrafficModel
 from orchestrator.simulator.cluster import SimulatedCluster
 from orchestrator.supervision.autoscale_policy import INTERVAL_S, AutoscalePolicy, ScalingDecision
 from orchestrator.supervision.resize import first_members, plan_resize
-from orchestrator.utils.gc_tuning import lighter_collections
+from orchestrator.utils.gc_tuning import reduce_gc_pauses
 
 WORKERS = 8
 GPUS_EACH = 4
@@ -107,11 +107,11 @@ def play(
     profile: Profile,
     shapes: list[RequestShape],
     limits: LatencyLimits,
-    layout: Layout,
+    layout: ClusterLayout,
     settings: dict[str, Any],
 ) -> Outcome:
     """A request that has not ended a while after the last arrival is a miss."""
-    with lighter_collections():
+    with reduce_gc_pauses():
         replay = Replay(profile, layout, shapes, **settings)
         decisions = SimulatedAutoscaler(replay.cluster).decisions if "autoscale" in settings else []
         longest_s = (
@@ -141,13 +141,13 @@ def main() -> None:
         help="divides the lengths, at a higher rate",
     )
     arguments = parser.parse_args()
-    kinds = [each.shrunk(arguments.shrink) for each in KINDS]
+    kinds = [each.shrink(arguments.shrink) for each in KINDS]
     limits = LatencyLimits(arguments.ttft_ms, arguments.gap_ms)
-    profile = estimated_profile("H100", "70B", MODELS["70B"])
+    profile = estimate_profile("H100", "70B", MODELS["70B"])
     [costs] = [each for each in profile.workers if each.devices == GPUS_EACH]
     profile = msgspec.structs.replace(profile, workers=(costs,))
     ranked = (
-        CandidateLayouts(profile, WORKERS * GPUS_EACH, Traffic([kind]), limits).ranked
+        CandidateLayouts(profile, WORKERS * GPUS_EACH, TrafficModel([kind]), limits).ranked
         for kind in kinds
     )
     best = [next(each for each in candidates if each.layout.is_split) for candidates in ranked]
@@ -157,7 +157,7 @@ def main() -> None:
     splits = [
         replace(
             base,
-            sides=(
+            pools=(
                 PoolLayout(Role.CONTEXT, count, costs),
                 PoolLayout(Role.GENERATION, WORKERS - count, costs),
             ),
@@ -165,10 +165,12 @@ def main() -> None:
         for count in range(1, WORKERS)
     ]
     mixed = [
-        Layout((PoolLayout(Role.MIXED, WORKERS, costs),), each, min(each, base.max_batch_size))
+        ClusterLayout(
+            (PoolLayout(Role.MIXED, WORKERS, costs),), each, min(each, base.max_batch_size)
+        )
         for each in MIXED_CHUNKS
     ]
-    runs: list[tuple[Layout, dict[str, Any]]] = [
+    runs: list[tuple[ClusterLayout, dict[str, Any]]] = [
         (splits[len(splits) // 2], {"slo": vars(limits), "autoscale": {}})
     ]
     runs += [(each, {"enable_metrics": False}) for each in splits + mixed]

@@ -10,7 +10,7 @@ from benchmarks.contenders import add_repeats
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.tables import median_and_range, print_header, print_row
 from orchestrator import Cluster
-from orchestrator.cli.bench.workload import Prompts, RequestShape
+from orchestrator.cli.bench.workload import RandomPrompts, RequestShape
 
 SHAPE = RequestShape(input_tokens=2048, output_tokens=8)
 POOL_TOKENS = 2048 + 16  # so that each prompt evicts the one before it
@@ -57,14 +57,14 @@ def main() -> None:
         "grpc_port": 0,
         "context_servers": {"kv_cache_config": cache},
     }
-    prompts = Prompts(seed=0)
+    prompts = RandomPrompts(seed=0)
     greedy = SamplingConfig(temperature=0)
     request = Request(
         max_tokens=SHAPE.output_tokens, sampling=greedy, ignore_eos=True, streaming=True
     )
     with clean_exit(), Cluster(settings) as cluster, cluster.client() as client:
         requests = [
-            replace(request, input_token_ids=prompts.draw(SHAPE))
+            replace(request, input_token_ids=prompts.generate(SHAPE))
             for _ in range(1 + arguments.repeats)
         ]
         _warm_up, *rows = (measure(client, each) for each in requests)

@@ -15,10 +15,10 @@ from baton.messages import (
     BlockHash,
     KvChange,
     KvFormat,
-    Report,
     RequestKey,
     TokenizedRequest,
     WorkerInfo,
+    WorkerReport,
     WorkerStats,
 )
 from benchmarks.tables import print_header, print_row
@@ -28,7 +28,7 @@ from orchestrator.dispatch.request_state import RequestState
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.dispatch.timeline import Arrival, RequestTimeline
 from orchestrator.outputs.factory import build_new_request
-from orchestrator.utils.gc_tuning import lighter_collections
+from orchestrator.utils.gc_tuning import reduce_gc_pauses
 
 PROMPT_TOKENS = 8000
 TOKENS_PER_BLOCK = 16
@@ -78,8 +78,8 @@ class Rig:
             KvChange(KvEventKind.REMOVED, list(prefix_index.blocks)),
             KvChange(KvEventKind.STORED, hashes),
         ]
-        worker.stats = WorkerStats(kv_changes=worker.stats.kv_changes + len(changes))
-        prefix_index.follow(Report([], worker.stats, changes), now=0)
+        worker.stats = WorkerStats(num_kv_changes=worker.stats.num_kv_changes + len(changes))
+        prefix_index.apply_report(WorkerReport([], worker.stats, changes), now=0)
 
     def time_decisions(self, blocks_at: Callable[[random.Random, int], int]) -> list[float]:
         """In microseconds, each for a new prompt. Each round begins with other blocks in every pool."""
@@ -121,7 +121,7 @@ def main() -> None:
     ).parse_args()
     print_header("Workers", "The prompt is cached", "Median, µs", "p90, µs", "p99, µs")
     for (name, layout), (cached, blocks_at) in product(LAYOUTS.items(), CACHES.items()):
-        with lighter_collections():
+        with reduce_gc_pauses():
             percentiles = statistics.quantiles(Rig(layout).time_decisions(blocks_at), n=100)
         print_row(name, cached, *(f"{percentiles[each - 1]:.0f}" for each in (50, 90, 99)))
     print_header("Times that a pool has turned over", "Index, bytes a block")

@@ -17,7 +17,12 @@ from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.tables import print_header, print_row
 from orchestrator import Cluster
 from orchestrator.cli.bench.traces import MOONCAKE_TOKENS_PER_ID, read_trace
-from orchestrator.cli.bench.workload import TOKEN_IDS, Prompts, RequestShape, reusable_tokens
+from orchestrator.cli.bench.workload import (
+    TOKEN_IDS,
+    RandomPrompts,
+    RequestShape,
+    count_reusable_tokens,
+)
 
 TOKENS_PER_BLOCK = 16
 CONTEXT_WORKERS = 4
@@ -95,11 +100,11 @@ def replay(
 
 
 def requests_of(shapes: Sequence[RequestShape]) -> list[Request]:
-    prompts = Prompts(seed=0)
+    prompts = RandomPrompts(seed=0)
     sampling = SamplingConfig(temperature=1, seed=0)
     return [
         Request(
-            input_token_ids=prompts.draw(shape),
+            input_token_ids=prompts.generate(shape),
             max_tokens=shape.output_tokens,
             sampling=sampling,
             return_timings=True,
@@ -120,9 +125,9 @@ def main() -> None:
     with clean_exit(), tempfile.TemporaryDirectory() as model:
         Path(model, "config.json").write_text(json.dumps(MODEL))
         trace = read_trace(arguments.trace, timed=True, limit=arguments.limit)
-        shapes = [shape.shrunk(MOONCAKE_TOKENS_PER_ID / TOKENS_PER_BLOCK) for shape in trace]
+        shapes = [shape.shrink(MOONCAKE_TOKENS_PER_ID / TOKENS_PER_BLOCK) for shape in trace]
         total = sum(shape.input_tokens for shape in shapes)
-        reusable = reusable_tokens(shapes)
+        reusable = count_reusable_tokens(shapes)
         if not reusable:
             raise BenchmarkError(f"no two prompts of {arguments.trace} have hash_ids in common")
         requests = requests_of(shapes)

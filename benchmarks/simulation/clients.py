@@ -39,7 +39,9 @@ class Clients:
         self._prefixes = [[rng.randrange(VOCABULARY) for _ in range(32)] for _ in range(2)]
         records = cluster.dispatcher.workers.values()
         self._prompt_limit = min(each.process.max_seq_len for each in records)
-        self._max_seq_len = min(each.process.max_seq_len for each in records if each.role.generates)
+        self._max_seq_len = min(
+            each.process.max_seq_len for each in records if each.role.runs_decode
+        )
         cluster.hooks.responded.add(self._on_response)
 
     def send_in_bursts(self, num_requests: int, within_s: float) -> None:
@@ -62,13 +64,13 @@ class Clients:
         ]
         try:
             self._cluster.dispatcher.require_capacity_for(
-                len(tasks), sum(len(tokenized.prompt) for tokenized in tasks)
+                len(tasks), sum(len(tokenized.prompt_token_ids) for tokenized in tasks)
             )
         except BatonError:
             return
         request = Request(streaming=self._rng.random() < 0.6)
         entries = [
-            _new_request(replace(request, input_token_ids=tokenized.prompt), tokenized)
+            _new_request(replace(request, input_token_ids=tokenized.prompt_token_ids), tokenized)
             for tokenized in tasks
         ]
         self._cluster.submit_paced(entries)
@@ -90,7 +92,7 @@ class Clients:
         is_split = rng.random() < self._habits.two_phases
         is_timed = rng.random() < self._habits.allotted_time
         request = Request(
-            input_token_ids=tokenized.prompt,
+            input_token_ids=tokenized.prompt_token_ids,
             stop=stop,
             streaming=rng.random() < 0.6,
             allotted_time_ms=2000 * rng.random() ** 2 if is_timed else None,
@@ -104,12 +106,12 @@ class Clients:
         prompt = prefix + [rng.randrange(VOCABULARY) for _ in range(rng.randint(not prefix, 9))]
         del prompt[self._prompt_limit - 1 :]
         return TokenizedRequest(
-            prompt=prompt,
+            prompt_token_ids=prompt,
             max_tokens=min(rng.choice([1, 2, 3, 5, 8, 14]), self._max_seq_len - len(prompt)),
             sampling=SamplingParams(seed=next(self._seeds)),
             priority=rng.choice([0.5, 0.5, 0.0, 1.0, rng.random()]),
             retention=self._random_retention() if rng.random() < 0.3 else None,
-            counts_blocks=rng.random() < 0.2,
+            reports_added_blocks=rng.random() < 0.2,
         )
 
     def _random_retention(self) -> Retention:

@@ -7,7 +7,7 @@ from random import Random
 
 from baton.config import Role
 from baton.errors import InvalidRequestError
-from baton.messages import Command, RequestCommand
+from baton.messages import RequestCommand, WorkerCommand
 from benchmarks.simulation.stages import Stage, Stages
 from benchmarks.simulation.toy_model import NOT_FINITE, ToyDevice
 from orchestrator.simulator.cluster import SimulatedCluster
@@ -68,7 +68,7 @@ class Faults:
             )
             self._clock.after(0.1 * self._rng.random() ** 3, self._strike, target)
 
-    def _drain_behind_a_task(self, name: str, commands: list[Command]) -> None:
+    def _drain_behind_a_task(self, name: str, commands: list[WorkerCommand]) -> None:
         """Drains a worker while a task is on its way there, so that its last report knows nothing of that task."""
         has_task = any(isinstance(each, RequestCommand) for each in commands)
         if has_task and self._num_left and self._rng.random() < 0.2:
@@ -195,9 +195,9 @@ class Faults:
         records = self._cluster.dispatcher.workers.values()
         role = self._rng.choice(list(Role))
         roles = [role if each.name == worker.name else each.role for each in records]
-        shortest = min(each.process.max_seq_len for each in records if each.role.generates)
-        is_covered = any(each.reads_prompts for each in roles) and any(
-            each.generates for each in roles
+        shortest = min(each.process.max_seq_len for each in records if each.role.runs_decode)
+        is_covered = any(each.runs_prefill for each in roles) and any(
+            each.runs_decode for each in roles
         )
         if is_covered and worker.engine.max_seq_len >= shortest and not self._cluster.coming_roles:
             stages = self._stages.on(worker.name)

@@ -27,7 +27,7 @@ from orchestrator.dispatch.dispatcher import BETWEEN_PHASES_LIMIT_S
 from orchestrator.simulator.clock import Clock, OutOfEventsError
 from orchestrator.simulator.cluster import CHECK_INTERVAL_S, SimulatedCluster
 from orchestrator.simulator.hooks import Hooks
-from orchestrator.utils.backoff import LONGEST_DELAY_S
+from orchestrator.utils.backoff import MAX_DELAY_S
 
 _MAX_EVENTS = 100_000  # a run has a few thousand
 
@@ -148,7 +148,10 @@ class _Run:
         tokenized = new.tokenized
         tokens, _ = reference(new.tokenized, new.request.stop)
         self._hardware.lethal_draws.add(
-            (tokenized.sampling.seed, len(tokenized.prompt) + self._rng.randrange(len(tokens)))
+            (
+                tokenized.sampling.seed,
+                len(tokenized.prompt_token_ids) + self._rng.randrange(len(tokens)),
+            )
         )
         self._clock.after(self._rng.uniform(0, within_s), self._clients.send, new)
         return tokenized.sampling.seed
@@ -159,7 +162,7 @@ class _Run:
         waited_s = 0.0
         while down := self._links.down(self._cluster.dispatcher):
             require(
-                waited_s <= LONGEST_DELAY_S * len(down) + 1,
+                waited_s <= MAX_DELAY_S * len(down) + 1,
                 "these links never came up again: {}",
                 down,
             )

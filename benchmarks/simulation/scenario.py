@@ -6,7 +6,7 @@ from random import Random
 from typing import get_args
 
 from baton.config import (
-    CapacityPolicy,
+    CapacitySchedulerPolicy,
     ChunkingPolicy,
     ClusterConfig,
     ConditionalDisaggConfig,
@@ -23,7 +23,7 @@ from benchmarks.simulation.toy_model import ToyDevice
 from kv_transfer.transfer_table import Transfer
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.kv_cache.sliding_window import window_policies_of
+from model_engine.kv_cache.sliding_window import build_window_policies
 from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import StepPlan
 from orchestrator.simulator.hardware import SimulatedEngine
@@ -107,7 +107,9 @@ def _random_worker(rng: Random, role: Role, tokens_per_block: int) -> WorkerConf
             host_cache_size=host_blocks * _BLOCK_BYTES,
         ),
         scheduler_config=SchedulerConfig(
-            capacity_scheduler_policy=rng.choice(["MAX_UTILIZATION", *get_args(CapacityPolicy)]),
+            capacity_scheduler_policy=rng.choice(
+                ["MAX_UTILIZATION", *get_args(CapacitySchedulerPolicy)]
+            ),
             context_chunking_policy=rng.choice(get_args(ChunkingPolicy)),
             dynamic_batch_config=DynamicBatchConfig(
                 enable_batch_size_tuning=rng.random() < 0.2,
@@ -153,7 +155,7 @@ class ToyHardware:
         host_blocks = kv.host_cache_size // _BLOCK_BYTES
         limits = (worker.max_batch_size, worker.max_num_tokens)
         num_stages = worker.pipeline_parallel_size
-        window_policies = window_policies_of(self._windows, kv.tokens_per_block, *limits)
+        window_policies = build_window_policies(self._windows, kv.tokens_per_block, *limits)
         window_policies[1].max_in_use = (
             window_policies[1].prompt_blocks + window_policies[1].decode_blocks
         )  # so that it runs out

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from baton import messages
-from baton.messages import Command, Report, RequestKey
+from baton.messages import RequestKey, WorkerCommand, WorkerReport
 from baton.response import Response
 from model_engine.step_plan import StepPlan
 from orchestrator.simulator.hooks import Hooks
@@ -43,7 +43,7 @@ class Stages:
             if all(name in each.workers for name in worker_names)
         ]
 
-    def _on_commands(self, name: str, commands: list[Command]) -> None:
+    def _on_commands(self, name: str, commands: list[WorkerCommand]) -> None:
         for command in commands:
             if isinstance(command, messages.Prefill | messages.Reserve | messages.Generate):
                 global_id = self._global_ids[command.tokenized.sampling.seed] = (
@@ -56,18 +56,20 @@ class Stages:
     def _on_launch(self, worker: SimulatedWorker, plan: StepPlan) -> None:
         for chunk in plan.chunks:
             place = (
-                self.places.get(self._global_ids[chunk.draw.sampling.seed]) if chunk.draw else None
+                self.places.get(self._global_ids[chunk.sampling_metadata.sampling.seed])
+                if chunk.sampling_metadata
+                else None
             )
             if place and place.stage is Stage.QUEUED:
                 place.stage = Stage.PREFILL
 
-    def _on_news(self, worker: SimulatedWorker, report: Report) -> None:
+    def _on_news(self, worker: SimulatedWorker, report: WorkerReport) -> None:
         for event in report.events:
             if isinstance(event, messages.LinkMessage):
                 continue
             if (place := self.places.get(event.key.global_id)) is None or place.key != event.key:
                 continue
-            if isinstance(event, messages.Allocated):
+            if isinstance(event, messages.BlocksAllocated):
                 place.stage = Stage.PREFILL
             elif isinstance(event, messages.Offer):
                 place.stage = Stage.TRANSFER

@@ -54,7 +54,7 @@ class ToyDevice:
         drawn: list[int | None] = []
         for chunk in self._plans.popleft().chunks:
             read = self._compute(chunk)
-            if draw := chunk.draw:
+            if draw := chunk.sampling_metadata:
                 if (draw.sampling.seed, draw.position) in self._lethal:
                     raise LethalDrawError(draw.sampling.seed)
                 drawn.append(
@@ -78,7 +78,7 @@ class ToyDevice:
                 self.blocks[group][block] = self._slots[group, slot].copy()
 
     def _slots_of(self, transfer: Transfer) -> list[tuple[list[Kv], int]]:
-        blocks = self.blocks[transfer.piece.group]
+        blocks = self.blocks[transfer.kv_chunk.group]
         size = self._tokens_per_block
         return [(blocks[transfer.blocks[token // size]], token % size) for token in transfer.tokens]
 
@@ -86,8 +86,8 @@ class ToyDevice:
         """Gives each group's last KV. As in a real layer, all of the chunk's is stored before any is read."""
         token_ids = (
             chunk.token_ids
-            if chunk.carried_from is None
-            else [self._drawn[chunk.carried_from] or 0]
+            if chunk.prev_sample_index is None
+            else [self._drawn[chunk.prev_sample_index] or 0]
         )
         size = self._tokens_per_block
         lasts = []
@@ -134,8 +134,10 @@ def reference(tokenized: TokenizedRequest, stop: list[str]) -> tuple[list[int], 
     """The answer, with no blocks and no scheduler."""
     output: list[int] = []
     while True:
-        lasts = [(group, *tokenized.prompt, *output) for group in range(NUM_GROUPS)]
-        output.append(_draw(lasts, tokenized.sampling.seed, len(tokenized.prompt) + len(output)))
+        lasts = [(group, *tokenized.prompt_token_ids, *output) for group in range(NUM_GROUPS)]
+        output.append(
+            _draw(lasts, tokenized.sampling.seed, len(tokenized.prompt_token_ids) + len(output))
+        )
         if output[-1] in tokenized.end_ids:
             return output, FinishReason.END_ID
         if stop and "".join(map(text_of, output)).endswith(tuple(stop)):

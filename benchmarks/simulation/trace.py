@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from baton import messages
-from baton.messages import Command, Event, Report
+from baton.messages import WorkerCommand, WorkerEvent, WorkerReport
 from baton.request import Request
 from baton.response import Response
 from model_engine.step_plan import StepPlan
@@ -40,11 +40,11 @@ def trace(hooks: Hooks, log: Callable[[str], None]) -> None:
         )
         log(f"{worker.name} launches {', '.join(chunks)}")
 
-    def on_report(name: str, report: Report) -> None:
+    def on_report(name: str, report: WorkerReport) -> None:
         if report.events:
             log(f"from {name}: {_listed(report.events)}")
 
-    def on_news(worker: SimulatedWorker, report: Report) -> None:
+    def on_news(worker: SimulatedWorker, report: WorkerReport) -> None:
         log(
             f"{worker.name} writes {_listed(report.events)}, with {report.stats.kv_blocks.in_use} blocks in use"
         )
@@ -67,14 +67,14 @@ def trace(hooks: Hooks, log: Callable[[str], None]) -> None:
     hooks.timed_out.add(lambda end: log(f"{end.worker.name} times out on {end.channel.name}"))
 
 
-def _listed(items: list[Command] | list[Event]) -> str:
+def _listed(items: list[WorkerCommand] | list[WorkerEvent]) -> str:
     return f"[{', '.join(map(_brief, items))}]"
 
 
-def _brief(item: Command | Event) -> str:
+def _brief(item: WorkerCommand | WorkerEvent) -> str:
     if isinstance(item, messages.LinkMessage):
         return f"{type(item).__name__}({' '.join(map(str, item.link))})"
-    if isinstance(item, messages.ListBlocks | messages.DropLora | messages.SendTensors):
+    if isinstance(item, messages.ListCachedBlocks | messages.DropLora | messages.SendDebugTensors):
         return type(item).__name__
     shown = (
         "recipient",

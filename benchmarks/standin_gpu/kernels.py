@@ -13,7 +13,7 @@ from triton.runtime import interpreter
 from benchmarks.standin_gpu import device
 from benchmarks.standin_gpu.device import StandinError
 from benchmarks.standin_gpu.interpreter import patch_interpreter
-from benchmarks.standin_gpu.memory import Memory, as_host_memory, memory_of
+from benchmarks.standin_gpu.memory import MemoryKind, as_host_memory, memory_of
 
 _interpreter_lock = threading.Lock()  # The interpreter keeps a program's index in a global.
 
@@ -57,5 +57,5 @@ def _require_device_memory(kernel: Any, arguments: list[Any]) -> None:
     for argument in arguments:
         # A tensor descriptor has its tensor in `base`.
         tensor = argument if isinstance(argument, Tensor) else getattr(argument, "base", None)
-        if isinstance(tensor, Tensor) and memory_of(tensor) is not Memory.DEVICE:
+        if isinstance(tensor, Tensor) and memory_of(tensor) is not MemoryKind.DEVICE:
             raise StandinError(f"{kernel.__name__} is given a tensor that is on the host")

@@ -22,7 +22,7 @@ _MIN_MAPPED_BYTES = 1 << 30  # an allocation this large is mapped without reserv
 registered_addresses: set[int] = set()  # of host memory that was pinned in place
 
 
-class Memory(Enum):
+class MemoryKind(Enum):
     """The kind of memory that a tensor would be in on a machine with a GPU."""
 
     PAGEABLE = "pageable"
@@ -54,17 +54,17 @@ def as_host_memory() -> Iterator[None]:
         yield
 
 
-def memory_of(tensor: Tensor) -> Memory:
+def memory_of(tensor: Tensor) -> MemoryKind:
     storage = tensor.untyped_storage()
     if registered_addresses and storage.data_ptr() in registered_addresses:
-        return Memory.PINNED
-    return getattr(storage, "standin_memory", Memory.PAGEABLE)
+        return MemoryKind.PINNED
+    return getattr(storage, "standin_memory", MemoryKind.PAGEABLE)
 
 
-def mark_memory(tensor: Tensor, memory: Memory) -> Tensor:
+def mark_memory(tensor: Tensor, memory: MemoryKind) -> Tensor:
     """Records the kind of memory that a tensor's storage is in, and returns the tensor."""
     storage: Any = tensor.untyped_storage()
-    if memory is Memory.DEVICE and not hasattr(storage, "standin_allocation"):
+    if memory is MemoryKind.DEVICE and not hasattr(storage, "standin_allocation"):
         storage.standin_allocation = DeviceAllocation(storage.nbytes())
     storage.standin_memory = memory
     return tensor
@@ -75,10 +75,10 @@ def allocate_on_device(shape: Sequence[int], strides: Sequence[int], dtype: torc
     last_offset = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     num_bytes = dtype.itemsize * (1 + last_offset)
     if num_bytes < _MIN_MAPPED_BYTES:
-        return mark_memory(torch.empty_strided(shape, strides, dtype=dtype), Memory.DEVICE)
+        return mark_memory(torch.empty_strided(shape, strides, dtype=dtype), MemoryKind.DEVICE)
     pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
     return mark_memory(
-        torch.frombuffer(pages, dtype=dtype).as_strided(shape, strides), Memory.DEVICE
+        torch.frombuffer(pages, dtype=dtype).as_strided(shape, strides), MemoryKind.DEVICE
     )
 
 

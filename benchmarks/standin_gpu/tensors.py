@@ -21,7 +21,7 @@ from benchmarks.standin_gpu import device
 from benchmarks.standin_gpu.device import StandinError
 from benchmarks.standin_gpu.memory import (
     HAS_DATA,
-    Memory,
+    MemoryKind,
     allocate_on_device,
     fill_with_garbage,
     mark_memory,
@@ -105,7 +105,7 @@ class DeviceOperators(TorchDispatchMode):
             if operator.is_view or torch.Tag.inplace_view in operator.tags:
                 return operator(*args, **kwargs)
             inputs = _tensors_in([*args, *kwargs.values()])
-            on_device = [tensor for tensor in inputs if memory_of(tensor) is Memory.DEVICE]
+            on_device = [tensor for tensor in inputs if memory_of(tensor) is MemoryKind.DEVICE]
             uses_device = _current_call.wants_device
             if uses_device is None:
                 uses_device = bool(on_device)
@@ -134,7 +134,7 @@ def _launch(operator: OpOverload, args: Any, kwargs: dict[str, Any], inputs: lis
         if not HAS_DATA:
             args = tree_map_only(Tensor, torch.zeros_like, args)
         outputs = operator(*args, **kwargs)
-        return tree_map_only(Tensor, partial(mark_memory, memory=Memory.DEVICE), outputs)
+        return tree_map_only(Tensor, partial(mark_memory, memory=MemoryKind.DEVICE), outputs)
     if operator._schema.is_mutable:
         if HAS_DATA:
             stream.run(partial(operator, *args, **kwargs))
@@ -186,12 +186,12 @@ def _cache_key(value: Any) -> tuple[Any, ...]:
 
 def _copy_across(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     """Copies between the host and the device. Only pinned, dense memory needs no wait."""
-    to_host = memory_of(source) is Memory.DEVICE
+    to_host = memory_of(source) is MemoryKind.DEVICE
     on_host = target if to_host else source
     stream = device.current_stream()
     if not on_host.numel():
         return target
-    is_async = non_blocking and memory_of(on_host) is Memory.PINNED and on_host.is_contiguous()
+    is_async = non_blocking and memory_of(on_host) is MemoryKind.PINNED and on_host.is_contiguous()
     if not is_async:
         direction = "to" if to_host else "from"
         device.wait_for_device(f"a copy {direction} {memory_of(on_host).value} memory")
@@ -210,7 +210,7 @@ def _check_inputs(operator: OpOverload, args: Any, inputs: list[Tensor]) -> None
     if _current_call.wants_device:  # as in `zeros_like(on_host, device="cuda")`
         return
     for tensor in inputs:
-        if memory_of(tensor) is Memory.DEVICE:
+        if memory_of(tensor) is MemoryKind.DEVICE:
             continue
         if operator.overloadpacket in _INDEXERS and tensor is not args[0]:
             device.wait_for_device(f"{operator} with an index or value on the host")
@@ -243,7 +243,7 @@ def _tensors_in(values: list[Any]) -> list[Tensor]:
 
 
 def _device_of(tensor: Tensor) -> torch.device:
-    return _CUDA if memory_of(tensor) is Memory.DEVICE else tensor.device
+    return _CUDA if memory_of(tensor) is MemoryKind.DEVICE else tensor.device
 
 
 def _to(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:
@@ -262,22 +262,22 @@ def _to(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor
         result = _new_output(like) if target.type == "cuda" else torch.empty_like(like, device=_CPU)
     if non_blocking and target.type == "cpu":
         device.refuse_in_capture("pinned memory is allocated")
-        mark_memory(result, Memory.PINNED)
+        mark_memory(result, MemoryKind.PINNED)
     return result.copy_(tensor, non_blocking)
 
 
 def _pin_memory(tensor: Tensor) -> Tensor:
-    if memory_of(tensor) is Memory.DEVICE:
+    if memory_of(tensor) is MemoryKind.DEVICE:
         raise StandinError("only a tensor on the host can be pinned")
     device.refuse_in_capture("pinned memory is allocated")
     with torch._C._DisableTorchDispatch():
-        if memory_of(tensor) is Memory.PINNED:
+        if memory_of(tensor) is MemoryKind.PINNED:
             return tensor
-        return mark_memory(tensor.clone(), Memory.PINNED)
+        return mark_memory(tensor.clone(), MemoryKind.PINNED)
 
 
 def _on_host_only(method: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if memory_of(tensor) is Memory.DEVICE:
+    if memory_of(tensor) is MemoryKind.DEVICE:
         raise TypeError("can't convert cuda:0 device type tensor to numpy")
     return method(tensor, *args, **kwargs)
 
@@ -296,8 +296,8 @@ _OVERRIDES: dict[Any, Callable[..., Any]] = {
     Tensor.numpy: partial(_on_host_only, Tensor.numpy),
     Tensor.__array__: partial(_on_host_only, Tensor.__array__),
     Tensor.pin_memory: _pin_memory,
-    Tensor.is_pinned: lambda tensor: memory_of(tensor) is Memory.PINNED,
+    Tensor.is_pinned: lambda tensor: memory_of(tensor) is MemoryKind.PINNED,
     _TENSOR_MEMBERS["device"].__get__: _device_of,
-    _TENSOR_MEMBERS["is_cuda"].__get__: lambda tensor: memory_of(tensor) is Memory.DEVICE,
+    _TENSOR_MEMBERS["is_cuda"].__get__: lambda tensor: memory_of(tensor) is MemoryKind.DEVICE,
     _TENSOR_MEMBERS["is_cpu"].__get__: lambda tensor: _device_of(tensor) == _CPU,
 }

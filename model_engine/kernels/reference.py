@@ -211,7 +211,7 @@ class ReferenceKernels(DenseKernels):
             visible[:, : span.num_encoded] = False
             if window:
                 in_window = visible.triu(span.start + 1 - window.size)
-                visible[:, window.sinks :] &= in_window[:, window.sinks :]
+                visible[:, window.num_sinks :] &= in_window[:, window.num_sinks :]
             outputs.append(_attend_span(query, cache, span, visible, bias))
         return torch.cat(outputs)
 

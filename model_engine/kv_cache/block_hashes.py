@@ -14,7 +14,7 @@ def extend_hashes(
     hashes: list[BlockHash],
     tokenized: TokenizedRequest,
     token_ids: list[int],
-    size: int,
+    tokens_per_block: int,
     num_blocks: int,
 ) -> None:
     """Appends to a sequence's `hashes` until it has `num_blocks`.
@@ -23,15 +23,15 @@ def extend_hashes(
     """
     for index in range(len(hashes), num_blocks):
         parent = hashes[-1] if hashes else _root_hash(tokenized)
-        start = index * size
-        end = start + size
+        start = index * tokens_per_block
+        end = start + tokens_per_block
         block = token_ids[start:end]
         content = array("I", block).tobytes()
-        if tokenized.virtual:
-            content += b"".join(filter(None, map(tokenized.virtual.row, block)))
-        for mm_item in tokenized.media:
+        if tokenized.virtual_tokens:
+            content += b"".join(filter(None, map(tokenized.virtual_tokens.row, block)))
+        for mm_item in tokenized.mm_items:
             if mm_item.overlaps(start, end):
-                content += mm_item.digest + mm_item.places[0][0].to_bytes(4)
+                content += mm_item.digest + mm_item.prompt_ranges[0][0].to_bytes(4)
         hashes.append(hashlib.blake2b(parent + content, digest_size=16).digest())
 
 

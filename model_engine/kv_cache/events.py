@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from baton.kv_events import KvEventKind
-from baton.messages import BlockHash, KvChange, kv_changes_of
+from baton.messages import BlockHash, KvChange, build_kv_changes
 from model_engine.kv_cache.eviction import CachedBlock
 
 
@@ -45,10 +45,10 @@ class KvEventLog:
                 present[is_new, cached.on_host, cached.priority].append(block_hash)
             elif not is_new:
                 removed.append(block_hash)
-        changes = kv_changes_of(KvEventKind.REMOVED, removed)
+        changes = build_kv_changes(KvEventKind.REMOVED, removed)
         for (is_new, on_host, priority), hashes in present.items():
             kind = KvEventKind.STORED if is_new else KvEventKind.UPDATED
-            changes += kv_changes_of(kind, hashes, on_host, priority)
+            changes += build_kv_changes(kind, hashes, on_host, priority)
         self.num_changes += len(changes)
         created = [KvChange(KvEventKind.CREATED, [])] if self._has_restarted else []
         self._touched = {}

@@ -9,14 +9,14 @@ from collections.abc import Sequence as SequenceOf
 from functools import partial
 
 from baton.config import KvCacheConfig
-from baton.messages import BlockCounts, BlockHash, NarrowerPool, TokenizedRequest
+from baton.messages import BlockCounts, BlockHash, SlidingWindowPool, TokenizedRequest
 from baton.request import Retention, RetentionRange
 from model_engine.kv_cache.block_hashes import extend_hashes
 from model_engine.kv_cache.block_pool import BlockPool
 from model_engine.kv_cache.copies import BlockCopy, CopyQueue
 from model_engine.kv_cache.events import KvEventLog
 from model_engine.kv_cache.prefix_index import PrefixIndex, find_longest_hit
-from model_engine.kv_cache.sliding_window import NO_BLOCK, SlidingWindowPolicy, blocks_of
+from model_engine.kv_cache.sliding_window import NO_BLOCK, SlidingWindowPolicy, distinct_blocks
 from model_engine.request import Sequence
 
 
@@ -27,10 +27,10 @@ class KvCacheManager:
         self,
         num_blocks: int,
         tokens_per_block: int,
-        reuse: bool = True,
+        enable_block_reuse: bool = True,
         window_policies: SequenceOf[SlidingWindowPolicy] = (),
         num_host_blocks: int = 0,
-        offload_min_priority: int = KvCacheConfig.secondary_offload_min_priority,
+        secondary_offload_min_priority: int = KvCacheConfig.secondary_offload_min_priority,
         clock: Callable[[], float] = lambda: 0.0,
     ) -> None:
         """`window_policies` has one for each cache group, the widest window first.
@@ -41,17 +41,17 @@ class KvCacheManager:
         self.window_policies = window_policies or [SlidingWindowPolicy(None, tokens_per_block)]
         self.has_windows = any(policy.window for policy in self.window_policies)
         self.tokens_per_block = tokens_per_block
-        self.reuses_blocks = reuse
+        self.reuses_blocks = enable_block_reuse
         self.clock = clock
         # Only the first group's changes are logged, because no prefix is a hit without that group.
-        self.journal = KvEventLog()
+        self.event_log = KvEventLog()
         self.copies = CopyQueue()
         self.pools = [
             BlockPool(
                 num_blocks=policy.pool_size(num_blocks),
-                index=PrefixIndex(self.journal if group == 0 else None),
+                index=PrefixIndex(self.event_log if group == 0 else None),
                 num_host_blocks=num_host_blocks,
-                secondary_offload_min_priority=offload_min_priority,
+                secondary_offload_min_priority=secondary_offload_min_priority,
                 queue_move=partial(self.copies.add, group),
             )
             for group, policy in enumerate(self.window_policies)
@@ -65,16 +65,16 @@ class KvCacheManager:
     def host_counts(self) -> BlockCounts:
         return _sum_counts([pool.host.counts() for pool in self.pools])
 
-    def narrower_pools(self) -> tuple[NarrowerPool, ...]:
+    def narrower_pools(self) -> tuple[SlidingWindowPool, ...]:
         """Describes the pools of all cache groups but the first, for the orchestrator."""
         return tuple(
-            NarrowerPool(policy.pool_size(self.num_blocks), policy.prompt_blocks)
+            SlidingWindowPool(policy.pool_size(self.num_blocks), policy.prompt_blocks)
             for policy in self.window_policies[1:]
         )
 
     def list_blocks(self) -> None:
         """Restarts the event log with every block in the prefix cache, after an event was lost."""
-        self.journal.restart(self.pools[0].index.by_hash.values())
+        self.event_log.restart(self.pools[0].index.by_hash.values())
 
     def expire_retention(self) -> None:
         """Returns the blocks whose retention has run out to the default priority."""
@@ -98,8 +98,8 @@ class KvCacheManager:
 
     def blocks_for_request(self, tokenized: TokenizedRequest, num_tokens: int) -> int:
         """Returns how many blocks a request needs once each of its sequences has `num_tokens`."""
-        num_shared = len(tokenized.prompt) // self.tokens_per_block
-        return num_shared + tokenized.width * (self.blocks_for(num_tokens) - num_shared)
+        num_shared = len(tokenized.prompt_token_ids) // self.tokens_per_block
+        return num_shared + tokenized.num_sequences * (self.blocks_for(num_tokens) - num_shared)
 
     def fits_in_empty_pools(self, claims: Iterable[tuple[TokenizedRequest, int]]) -> bool:
         """Whether these requests would fit together if no others had blocks.
@@ -109,7 +109,7 @@ class KvCacheManager:
         claims = list(claims)
         for policy in self.window_policies:
             num_needed = sum(
-                min(num_blocks, policy.prompt_blocks * tokenized.width)
+                min(num_blocks, policy.prompt_blocks * tokenized.num_sequences)
                 for tokenized, num_blocks in claims
             )
             if num_needed > policy.pool_size(self.num_blocks):
@@ -118,7 +118,7 @@ class KvCacheManager:
 
     # One sequence's blocks.
 
-    def is_settled(self, sequence: Sequence) -> bool:
+    def copies_done(self, sequence: Sequence) -> bool:
         """Whether the host tier copies of a sequence's blocks are all done.
 
         Until they are, no step and no link may touch the blocks.
@@ -146,9 +146,9 @@ class KvCacheManager:
         """
         length = len(sequence.token_ids)
         num_blocks = self.blocks_for(length)
-        if self.has_windows and sequence.tokenized.width > 1:
+        if self.has_windows and sequence.tokenized.num_sequences > 1:
             # The other sequences fork at the prompt's end, so the ring must not overwrite it.
-            length = min(length, len(sequence.tokenized.prompt))
+            length = min(length, len(sequence.tokenized.prompt_token_ids))
         ring_end = self.blocks_for(length)
         max_hits = 0
         if may_reuse and self.reuses_blocks:
@@ -178,7 +178,7 @@ class KvCacheManager:
             sequence.block_tables.append(table)
             sequence.num_new_blocks += policy.count_new_blocks(num_hits, ring_end)
         sequence.last_copy_ticket = max(
-            pool.last_copy_ticket(blocks_of(table))
+            pool.last_copy_ticket(distinct_blocks(table))
             for pool, table in zip(self.pools, sequence.block_tables, strict=True)
         )
         sequence.num_computed = sequence.num_scheduled = num_hits * self.tokens_per_block
@@ -212,7 +212,7 @@ class KvCacheManager:
         tables = [table[: self.blocks_for(num_tokens)] for table in parent.block_tables]
         for pool, policy, table in zip(self.pools, self.window_policies, tables, strict=True):
             policy.slide(table, num_tokens - 1)
-            pool.share(blocks_of(table) if policy.window else table)
+            pool.share(distinct_blocks(table) if policy.window else table)
         child.block_tables = [table[:num_full] for table in tables]
         child.skipped_tokens = parent.skipped_tokens
         child.borrowed_blocks = [table[num_full] for table in tables] if num_left else None
@@ -244,13 +244,13 @@ class KvCacheManager:
         if end > first:
             self._cache_full_blocks(sequence, range(first, end))
 
-    def distrust(self, sequence: Sequence) -> None:
+    def invalidate(self, sequence: Sequence) -> None:
         """Takes a sequence's blocks out of the prefix cache, because their KV may be corrupt.
 
         Blocks that are computed from them later stay out as well.
         """
         for pool, table in zip(self.pools, sequence.block_tables, strict=True):
-            pool.invalidate(blocks_of(table))
+            pool.invalidate(distinct_blocks(table))
 
     def free(self, sequence: Sequence) -> None:
         """Releases a sequence's blocks. The full ones stay in the prefix cache until evicted."""
@@ -261,7 +261,7 @@ class KvCacheManager:
         if sequence.tokenized.retention and self.reuses_blocks:
             self._apply_retention(sequence, sequence.tokenized.retention)
         for pool, table in zip(self.pools, sequence.block_tables, strict=False):
-            pool.release(blocks_of(table))
+            pool.release(distinct_blocks(table))
         sequence.block_tables = []
         sequence.skipped_tokens = ()
         sequence.side_branch_slots = ()
@@ -307,7 +307,7 @@ class KvCacheManager:
         num_blocks = sequence.num_computed // size
         hashes = self.hash_blocks(sequence, num_blocks)
         by_block = _map_ranges_to_blocks(
-            retention, len(sequence.tokenized.prompt), size, num_blocks
+            retention, len(sequence.tokenized.prompt_token_ids), size, num_blocks
         )
         for index, token_range in sorted(by_block.items()):
             duration_ms = token_range.duration_ms

@@ -21,7 +21,7 @@ SlabOrder = Callable[[int, int], np.ndarray]
 _WORD_DTYPES = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
 
 
-def kv_format_of(whole: KvLayout, shard: Shard) -> KvFormat:
+def build_kv_format(whole: KvLayout, shard: Shard) -> KvFormat:
     """Describes the KV of the worker that `shard` is a rank of. `whole` is the unsharded layout."""
     spec = whole.spec
     parts = []

@@ -87,7 +87,7 @@ class SlidingWindowPolicy:
         return -(-num_tokens // self._tokens_per_block)
 
 
-def window_policies_of(
+def build_window_policies(
     windows: Sequence[SlidingWindow | None],
     tokens_per_block: int,
     max_batch_size: int,
@@ -103,6 +103,6 @@ def window_policies_of(
     return policies
 
 
-def blocks_of(table: Sequence[int]) -> list[int]:
+def distinct_blocks(table: Sequence[int]) -> list[int]:
     """Returns a table's blocks in order, without NO_BLOCK and without a ring's repeats."""
     return [block for block in dict.fromkeys(table) if block != NO_BLOCK]

@@ -77,9 +77,9 @@ class KvTensors:
         """Copies the partly filled block of each sequence that has just forked, before its step."""
         size = self.layout.tokens_per_block
         forked = [
-            (chunk, chunk.extras.copied_from)
+            (chunk, chunk.extras.copy_from_blocks)
             for chunk in chunks
-            if chunk.extras and chunk.extras.copied_from
+            if chunk.extras and chunk.extras.copy_from_blocks
         ]
         if not forked:
             return

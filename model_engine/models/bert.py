@@ -133,7 +133,7 @@ class Bert:
         )
         runs = [
             LanguageRun(language, sum(len(text.token_ids) for text in run))
-            for language, run in groupby(texts, lambda text: text.pooling.language)
+            for language, run in groupby(texts, lambda text: text.pooling.language_index)
         ]
         for index, layer in enumerate(self._layers):
             x = self.taps(f"layers.{index}", layer(x, cache, runs))
@@ -151,5 +151,5 @@ class Bert:
         else:
             positions = np.cumsum(token_ids != padding_id) * (token_ids != padding_id) + padding_id
         return np.stack(
-            [token_ids, text.pooling.token_types or np.zeros_like(token_ids), positions]
+            [token_ids, text.pooling.token_type_ids or np.zeros_like(token_ids), positions]
         )

@@ -93,7 +93,9 @@ class T5:
         return embed
 
     def blank_input(self) -> MultiModalItem:
-        return MultiModalItem("tokens", np.zeros(1, np.int32).tobytes(), digest=b"", places=())
+        return MultiModalItem(
+            "tokens", np.zeros(1, np.int32).tobytes(), digest=b"", prompt_ranges=()
+        )
 
     def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
         return self._kernels.embed(token_ids, self._table)

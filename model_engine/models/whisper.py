@@ -109,7 +109,7 @@ class Whisper:
 
     def blank_input(self) -> MultiModalItem:
         features = np.zeros((self._shape.num_mel_bins, self._shape.num_frames), np.float32)
-        return MultiModalItem("features", features.tobytes(), digest=b"", places=())
+        return MultiModalItem("features", features.tobytes(), digest=b"", prompt_ranges=())
 
     def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
         return self._kernels.add(

@@ -42,8 +42,8 @@ class EncoderCache(Generic[EncoderT]):
         if missing:
             for mm_item, rows in zip(missing, self.encoder(missing), strict=True):
                 # Both branches copy the rows, so that the cache does not hold their whole batch.
-                if mm_item.kept:
-                    kept_rows = np.flatnonzero(np.frombuffer(mm_item.kept, np.uint8))
+                if mm_item.row_mask:
+                    kept_rows = np.flatnonzero(np.frombuffer(mm_item.row_mask, np.uint8))
                     rows = rows[upload(kept_rows, rows.device)]
                 else:
                     rows = rows.clone()

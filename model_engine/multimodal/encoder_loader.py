@@ -19,7 +19,7 @@ from model_engine.models.seq2seq import CrossDecoder, Encoder
 from model_engine.multimodal.encoder_cache import EncodeFn, EncoderCache
 from model_engine.multimodal.encoder_runner import EncoderRunner
 from model_engine.multimodal.image_runner import ImageRunner
-from model_engine.runner.warm_up import doubling_to
+from model_engine.runner.warm_up import doubling_sizes
 from model_engine.step_plan import StepRunner
 
 # This wraps a runner, given its KV pool, in one that runs the encoder first.
@@ -83,7 +83,7 @@ def _warm_up_encoder(encoder: Encoder, layout: KvLayout, kernels: Kernels) -> No
     """Encodes batches of doubling sizes, and stores their KV in a pool of one block."""
     [blank_output] = encoder([encoder.blank_input])
     kv = KvTensors(layout, 1, kernels.device)
-    for num_rows in doubling_to(encoder.max_rows):
+    for num_rows in doubling_sizes(encoder.max_rows):
         inputs = blank_output.new_zeros(num_rows, blank_output.shape[1]).split(encoder.max_length)
         spans = [
             Span(0, len(rows), [0] * math.ceil(len(rows) / layout.tokens_per_block))
@@ -95,4 +95,4 @@ def _warm_up_encoder(encoder: Encoder, layout: KvLayout, kernels: Kernels) -> No
 def _make_blank_image() -> MultiModalItem:
     file = BytesIO()
     Image.new("RGB", _WARM_UP_IMAGE_SIZE).save(file, "PNG")
-    return MultiModalItem("image", file.getvalue(), digest=b"", places=())
+    return MultiModalItem("image", file.getvalue(), digest=b"", prompt_ranges=())

@@ -17,7 +17,7 @@ from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.seq2seq import Encoder
 from model_engine.multimodal.encoder_cache import EncoderCache
 from model_engine.runner.pooling_runner import to_embeddings
-from model_engine.step_plan import Chunk, Outcome, Scores, StepPlan, StepRunner
+from model_engine.step_plan import Chunk, ChunkScores, Outcome, StepPlan, StepRunner
 
 
 class _EncoderStep(NamedTuple):
@@ -72,8 +72,8 @@ class EncoderRunner:
             if chunk.scoring:
                 rows = encoder_outputs.get(index)
                 embeddings = None if rows is None else to_embeddings(rows)
-                outcomes.append(Scores(log_probs=[], logits=b"", embeddings=embeddings))
-            outcomes += islice(decoder_outcomes, len(chunk.draws))
+                outcomes.append(ChunkScores(log_probs=[], logits=b"", embeddings=embeddings))
+            outcomes += islice(decoder_outcomes, len(chunk.all_sampling_metadata))
         return outcomes
 
     def _encode_and_store(self, chunks: list[Chunk]) -> list[Tensor]:

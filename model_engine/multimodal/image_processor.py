@@ -13,7 +13,7 @@ from baton.errors import ConfigError
 from model_engine.config.vision_spec import VisionSpec
 
 
-def image_processor(vision: VisionSpec) -> Any:
+def build_image_processor(vision: VisionSpec) -> Any:
     if vision.processor is None:
         raise ConfigError("a model with a vision tower needs its preprocessor_config.json")
     # SmolVLM's image processor is a copy of Idefics3's.

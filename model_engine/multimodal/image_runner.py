@@ -47,10 +47,12 @@ def _add_embeddings(chunk: Chunk, embeddings_by_digest: dict[bytes, np.ndarray])
     """Returns a chunk with an embedding for each of its image tokens, in place of its images."""
     if not (chunk.extras and chunk.extras.media):
         return chunk
-    embeddings = list(chunk.extras.embeddings or [None] * len(chunk.token_ids))
+    embeddings = list(chunk.extras.inputs_embeds or [None] * len(chunk.token_ids))
     for mm_item in chunk.extras.media:
-        positions = (position for start, end in mm_item.places for position in range(start, end))
+        positions = (
+            position for start, end in mm_item.prompt_ranges for position in range(start, end)
+        )
         for position, row in zip(positions, embeddings_by_digest[mm_item.digest], strict=True):
             if 0 <= position - chunk.start < len(embeddings):
                 embeddings[position - chunk.start] = row.tobytes()
-    return replace(chunk, extras=replace(chunk.extras, embeddings=embeddings, media=()))
+    return replace(chunk, extras=replace(chunk.extras, inputs_embeds=embeddings, media=()))

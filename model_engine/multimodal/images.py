@@ -17,7 +17,7 @@ MAX_PIXELS = 64_000_000
 MAX_ASPECT_RATIO = 200
 
 
-def open_picture(data: bytes, name: str = "the image") -> Image.Image:
+def open_image(data: bytes, name: str = "the image") -> Image.Image:
     """Opens an image file and checks it against the limits. It reads only the header.
 
     `name` is what an error message calls the image.
@@ -51,12 +51,12 @@ def open_picture(data: bytes, name: str = "the image") -> Image.Image:
     return image
 
 
-def decode_picture(data: bytes, name: str = "the image") -> Image.Image:
+def decode_image(data: bytes, name: str = "the image") -> Image.Image:
     """Decodes an image as a viewer shows it: upright, in RGB, on white where it is transparent.
 
     Of an animation, it returns the first frame.
     """
-    image = open_picture(data, name)
+    image = open_image(data, name)
     try:
         image.load()
         with suppress(Exception):  # viewers show an image whose EXIF data is broken, too

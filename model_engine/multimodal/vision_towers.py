@@ -16,8 +16,8 @@ from transformers.initialization import no_init_weights
 from baton.messages import MultiModalItem
 from model_engine.config.vision_spec import VisionSpec
 from model_engine.loader.checkpoint import Weights
-from model_engine.multimodal.image_processor import image_processor
-from model_engine.multimodal.images import decode_picture
+from model_engine.multimodal.image_processor import build_image_processor
+from model_engine.multimodal.images import decode_image
 
 
 class VisionTower:
@@ -31,10 +31,10 @@ class VisionTower:
         device: torch.device,
         threads: int,
     ) -> None:
-        self._processor = image_processor(vision)
+        self._processor = build_image_processor(vision)
         self._is_tiled = vision.is_tiled
         self._device = device
-        self._model = _without_language_model(vision)
+        self._model = _build_vision_model(vision)
         for name, parameter in self._model.named_parameters():
             weight = weights(f"model.{name}", tuple(parameter.shape))
             parameter.data = weight.to(device, dtype, copy=True)
@@ -70,7 +70,7 @@ class VisionTower:
 
     def _preprocess(self, mm_item: MultiModalItem) -> list[dict[str, Tensor]]:
         """Returns the model's inputs for each of an image's tiles. An untiled image has one."""
-        inputs = self._processor([decode_picture(mm_item.data)], return_tensors="pt")
+        inputs = self._processor([decode_image(mm_item.data)], return_tensors="pt")
         if self._is_tiled:
             return [{"pixel_values": tile} for tile in inputs["pixel_values"].split(1, dim=1)]
         return [dict(inputs)]
@@ -80,7 +80,7 @@ class VisionTower:
         return self._model.get_image_features(**inputs, return_dict=True).pooler_output[0]
 
 
-def _without_language_model(vision: VisionSpec) -> Any:
+def _build_vision_model(vision: VisionSpec) -> Any:
     """Builds transformers' model without its language model, and with its weights not yet set.
 
     The weights that are dropped were never touched, so they took no memory.

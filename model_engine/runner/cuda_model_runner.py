@@ -66,7 +66,7 @@ class CudaModelRunner:
             self.kv.copy_forked_blocks(plan.chunks)
             if self._is_leader:
                 pipeline = LogitsPipeline(plan, self._post_processors)
-        logits = self.logits(plan, pipeline)
+        logits = self.compute_logits(plan, pipeline)
         if self._is_leader and len(logits):
             token_ids = self._sample(logits, plan.chunks, pipeline)
         else:
@@ -82,7 +82,7 @@ class CudaModelRunner:
         token_ids = [None if token_id < 0 else token_id for token_id in step.token_ids.tolist()]
         return step.pipeline.build_outcomes(token_ids) if step.pipeline else [*token_ids]
 
-    def logits(self, plan: StepPlan, pipeline: LogitsPipeline | None = None) -> Tensor:
+    def compute_logits(self, plan: StepPlan, pipeline: LogitsPipeline | None = None) -> Tensor:
         """Runs the forward pass, which stores the chunks' KV, and returns the logits.
 
         There is a row for each chunk that samples. The logits of scored prompts go to `pipeline`.
@@ -105,9 +105,9 @@ class CudaModelRunner:
         metadatas: list[SamplingMetadata] = []
         carried_from: list[int | None] = []
         for chunk in chunks:
-            for metadata in chunk.draws:
+            for metadata in chunk.all_sampling_metadata:
                 metadatas.append(metadata)
-                carried_from.append(chunk.carried_from)
+                carried_from.append(chunk.prev_sample_index)
         if pipeline:
             logits = pipeline.process_logits(logits)
         token_ids = self._sampler.sample(logits, metadatas, carried_from)
@@ -127,9 +127,9 @@ class CudaModelRunner:
         last_row = -1
         for chunk in chunks:
             last_row += len(chunk.token_ids)
-            if chunk.carried_from is not None:
+            if chunk.prev_sample_index is not None:
                 rows.append(last_row)
-                sources.append(chunk.carried_from)
+                sources.append(chunk.prev_sample_index)
         parts = [model_input.token_ids, model_input.logits_indices, rows, sources]
         uploaded = upload(np.fromiter(chain(*parts), np.int64), self.model.kernels.device)
         sizes = [len(part) for part in parts]
@@ -148,7 +148,7 @@ class CudaModelRunner:
         first_row = 0
         for chunk in chunks:
             if chunk.extras and chunk.extras.scoring:  # quicker than the `scoring` property
-                scored = hidden[first_row : first_row + chunk.num_undrawn]
+                scored = hidden[first_row : first_row + chunk.num_unsampled_rows]
                 slices = scored.split(SCORED_ROWS) if len(scored) else ()
                 logits_slices = map(self.model.logits, slices)
                 if pipeline:

@@ -33,7 +33,7 @@ from model_engine.models.decoder import Decoder
 from model_engine.quantization.scaled_weight import FP8, Weight, quantize
 from model_engine.runner.cuda_graphs import choose_graph_shapes
 from model_engine.runner.cuda_model_runner import CudaModelRunner
-from model_engine.runner.warm_up import doubling_to
+from model_engine.runner.warm_up import doubling_sizes
 from model_engine.sampling.cuda_sampler import CudaSampler
 from model_engine.sampling.sampler import sample
 from model_engine.step_plan import NO_LORA, Chunk, SamplingMetadata, StepPlan, TokenHistory
@@ -74,7 +74,9 @@ def require_agreement_with_pytorch(layout: KvLayout, kernels: Kernels) -> None:
     short_table = [block + len(long_table) for block in long_table]
 
     def check(step: str, chunks: list[Chunk], sequences: list[list[int]]) -> None:
-        for actual, sequence in zip(runner.logits(StepPlan(chunks)), sequences, strict=True):
+        for actual, sequence in zip(
+            runner.compute_logits(StepPlan(chunks)), sequences, strict=True
+        ):
             expected = _compute_reference_logits(reference, layout, sequence)
             if not (actual - expected).norm() < _MAX_RELATIVE_ERROR * expected.norm():
                 raise ConfigError(f"the CUDA kernels disagree with PyTorch on this GPU, for {step}")
@@ -88,8 +90,8 @@ def require_agreement_with_pytorch(layout: KvLayout, kernels: Kernels) -> None:
     runner.launch(StepPlan(mixed))
     after_long, after_short = (token if isinstance(token, int) else 0 for token in runner.collect())
     carried = [
-        Chunk([0], len(short), [short_table], _GREEDY, carried_from=1),
-        Chunk([0], len(long), [long_table], _GREEDY, carried_from=0),
+        Chunk([0], len(short), [short_table], _GREEDY, prev_sample_index=1),
+        Chunk([0], len(long), [long_table], _GREEDY, prev_sample_index=0),
     ]
     check("decodes of carried tokens", carried, [[*short, after_short], [*long, after_long]])
 
@@ -239,7 +241,7 @@ def require_batch_invariance(
     prompt, table = _build_probe(runner.kv.layout)
     for start in range(0, len(prompt), max_num_tokens):
         expected = _compute_last_logits(runner, prompt[: start + max_num_tokens], start, table)
-    for size in doubling_to(min(len(prompt), max_num_tokens)):
+    for size in doubling_sizes(min(len(prompt), max_num_tokens)):
         actual = _compute_last_logits(runner, prompt, len(prompt) - size, table)
         if not _have_same_bits(actual, expected):
             _raise_not_invariant(f"a chunk of {size} tokens")
@@ -248,7 +250,7 @@ def require_batch_invariance(
     hidden = random_weights("hidden", (1, model.spec.hidden_size), runner.kv.device)
     hidden = hidden.to(model.kernels.activation_dtype)
     expected = model.logits(hidden)[0]
-    for size in doubling_to(max_logit_rows):
+    for size in doubling_sizes(max_logit_rows):
         if not _have_same_bits(model.logits(hidden.repeat(size, 1))[-1], expected):
             _raise_not_invariant(f"a batch of {size} rows in the LM head")
 
@@ -300,7 +302,7 @@ def _compute_last_logits(
     for _, blocks in runner.kv.layers:
         blocks.view(torch.uint8)[block_ids, :, :, offsets] = 0xFF  # NaN in every dtype
     chunk = Chunk(prompt[start:], start, [table] * len(layout.spec.layer_groups), _GREEDY)
-    return runner.logits(StepPlan([chunk]))[0]
+    return runner.compute_logits(StepPlan([chunk]))[0]
 
 
 def _compute_reference_logits(model: Decoder, layout: KvLayout, sequence: list[int]) -> Tensor:

@@ -62,14 +62,14 @@ class ModelRunner:
         is_follower = self.model.communicator.shard.rank > 0
         if is_follower:
             self.kv.copy_forked_blocks(plan.chunks)
-            self.logits(plan)
+            self.compute_logits(plan)
             return []
         if not plan.has_extras:
-            return _sample_plain_tokens(self.logits(plan), plan.chunks)
+            return _sample_plain_tokens(self.compute_logits(plan), plan.chunks)
         self.kv.copy_forked_blocks(plan.chunks)
-        return self._sample_with_extras(self.logits(plan), plan)
+        return self._sample_with_extras(self.compute_logits(plan), plan)
 
-    def logits(self, plan: StepPlan) -> Tensor:
+    def compute_logits(self, plan: StepPlan) -> Tensor:
         """Runs the forward pass, which stores the chunks' KV, and returns the logits.
 
         There is a row for each chunk that samples, and then the other rows of the chunks that
@@ -80,9 +80,9 @@ class ModelRunner:
     def _sample_with_extras(self, logits: Tensor, plan: StepPlan) -> list[Outcome]:
         """Samples through a `LogitsPipeline`, for a step that needs more than plain tokens."""
         pipeline = LogitsPipeline(plan, self._post_processors)
-        num_sampling_chunks = sum(bool(chunk.draw) for chunk in plan.chunks)
+        num_sampling_chunks = sum(bool(chunk.sampling_metadata) for chunk in plan.chunks)
         scored_chunks = [chunk for chunk in plan.chunks if chunk.scoring]
-        sizes = [num_sampling_chunks, *(chunk.num_undrawn for chunk in scored_chunks)]
+        sizes = [num_sampling_chunks, *(chunk.num_unsampled_rows for chunk in scored_chunks)]
         last_logits, *prompt_logits = logits.split(sizes)
         for chunk, rows in zip(scored_chunks, prompt_logits, strict=True):
             pipeline.score_prompt(chunk, [rows] if len(rows) else [])
@@ -107,14 +107,14 @@ def _sample_plain_tokens(logits: Tensor, chunks: list[Chunk]) -> list[Outcome]:
     # This is the slot of the last accepted token, and the token that was sampled after it.
     last_accepted: tuple[int, Outcome] = -1, None
     for chunk in chunks:
-        if not chunk.draw:
+        if not chunk.sampling_metadata:
             continue
         row = next(rows)
-        if not chunk.is_draft or last_accepted == (chunk.parent_place, chunk.token_ids[0]):
-            token_ids.append(sample(row, chunk.draw))
-            last_accepted = chunk.place, token_ids[-1]
-        elif chunk.probe is not None:
-            token_ids.append(sample(row, chunk.draw))
+        if not chunk.is_draft or last_accepted == (chunk.parent_kv_slot, chunk.token_ids[0]):
+            token_ids.append(sample(row, chunk.sampling_metadata))
+            last_accepted = chunk.kv_slot, token_ids[-1]
+        elif chunk.probe_index is not None:
+            token_ids.append(sample(row, chunk.sampling_metadata))
         else:
             token_ids.append(None)
     return token_ids

@@ -18,8 +18,8 @@ from model_engine.config.encoder_spec import BertSpec
 from model_engine.kernels.interface import LayerCache, Span
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.bert import Bert, BertInput
-from model_engine.runner.warm_up import doubling_to
-from model_engine.step_plan import Chunk, ChunkExtras, Outcome, Scores, StepPlan
+from model_engine.runner.warm_up import doubling_sizes
+from model_engine.step_plan import Chunk, ChunkExtras, ChunkScores, Outcome, StepPlan
 
 _DUMMY_TOKEN_ID = 0  # stands for a first token, which ends the request
 
@@ -58,14 +58,14 @@ class PoolingRunner:
         ]
         outcomes: list[Outcome] = []
         for rows in pooled:
-            outcomes.append(Scores(log_probs=[], logits=b"", embeddings=to_embeddings(rows)))
+            outcomes.append(ChunkScores(log_probs=[], logits=b"", embeddings=to_embeddings(rows)))
             outcomes.append(_DUMMY_TOKEN_ID if rows.isfinite().all() else None)
         return outcomes
 
     def warm_up(self, max_num_tokens: int) -> None:
         """Compiles and loads the kernels of every step up to this size, and of every pooling."""
         spec = cast(BertSpec, self.model.spec.encoder)
-        steps = [(size, PoolingParams("mean")) for size in doubling_to(max_num_tokens)]
+        steps = [(size, PoolingParams("mean")) for size in doubling_sizes(max_num_tokens)]
         # The other methods work on one row of each prompt, so one size serves.
         steps += [(1, PoolingParams("cls")), (1, PoolingParams("cls", normalize=True))]
         if spec.num_labels:
@@ -76,7 +76,9 @@ class PoolingRunner:
             for start in range(0, num_tokens, spec.max_length):
                 length = min(spec.max_length, num_tokens - start)
                 block_table = [0] * math.ceil(length / self.kv.layout.tokens_per_block)
-                chunks.append(Chunk([0] * length, 0, [block_table], draw=None, extras=extras))
+                chunks.append(
+                    Chunk([0] * length, 0, [block_table], sampling_metadata=None, extras=extras)
+                )
             self.launch(StepPlan(chunks))
             self.collect()
 

@@ -55,7 +55,7 @@ def _order_by_chunk(chunks: list[Chunk]) -> tuple[list[_ChunkSlice], list[int]]:
         length = len(chunk.token_ids)
         slices.append((chunk, 0, length))
         last_row += length
-        if chunk.draw:
+        if chunk.sampling_metadata:
             logits_indices.append(last_row)
     return slices, logits_indices
 
@@ -67,8 +67,8 @@ def _order_logits_first(chunks: list[Chunk]) -> tuple[list[_ChunkSlice], list[in
     others: list[_ChunkSlice] = []
     num_scored_rows = 0
     for chunk in chunks:
-        num_unsampled = chunk.num_undrawn
-        if chunk.draw:
+        num_unsampled = chunk.num_unsampled_rows
+        if chunk.sampling_metadata:
             sampled.append((chunk, num_unsampled, num_unsampled + 1))
         if num_unsampled and chunk.scoring:
             scored.append((chunk, 0, num_unsampled))
@@ -123,8 +123,8 @@ def _collect_inputs_embeds(slices: list[_ChunkSlice], token_ids: list[int]) -> n
     inputs_embeds: list[np.ndarray] = []
     first_row = 0
     for chunk, first, end in slices:
-        if chunk.extras and chunk.extras.embeddings:
-            for row, embedding in enumerate(chunk.extras.embeddings[first:end], first_row):
+        if chunk.extras and chunk.extras.inputs_embeds:
+            for row, embedding in enumerate(chunk.extras.inputs_embeds[first:end], first_row):
                 if embedding:
                     token_ids[row] = INPUTS_EMBEDS_ID
                     inputs_embeds.append(np.frombuffer(embedding, np.float32))

@@ -33,7 +33,7 @@ def warm_up(runner: StepRunner, kv: KvTensors, max_batch_size: int, max_num_toke
         _run_step_with_every_extra(runner, kv.layout, length)
     # With overlap scheduling, a step may also carry its token from the step before.
     carried_options = (None, 0) if runner.steps_ahead else (None,)
-    for num_tokens in doubling_to(max_num_tokens):
+    for num_tokens in doubling_sizes(max_num_tokens):
         num_chunks = min(max_batch_size, num_tokens)
         length = min(math.ceil(num_tokens / num_chunks), max_positions)
         block_tables = _build_dummy_block_tables(kv.layout, length)
@@ -42,13 +42,13 @@ def warm_up(runner: StepRunner, kv: KvTensors, max_batch_size: int, max_num_toke
             history=TokenHistory([0], num_final=1),
         )
         for carried_from in carried_options:
-            chunk = Chunk([0] * length, 0, block_tables, metadata, carried_from=carried_from)
+            chunk = Chunk([0] * length, 0, block_tables, metadata, prev_sample_index=carried_from)
             runner.launch(StepPlan([chunk] * num_chunks))
             runner.collect()
     _warm_up_block_copies(kv)
 
 
-def doubling_to(limit: int) -> list[int]:
+def doubling_sizes(limit: int) -> list[int]:
     """Returns 1, 2, 4 and so on below `limit`, and then `limit` itself."""
     return sorted({min(1 << power, limit) for power in range(limit.bit_length() + 1)})
 
@@ -68,10 +68,10 @@ def _run_step_with_every_extra(runner: StepRunner, layout: KvLayout, length: int
         )
     )
     extras = ChunkExtras(
-        more_draws=(beam, fully_masked),
+        fork_sampling_metadata=(beam, fully_masked),
         scoring=PromptScoring([0] * (length - 1), output),
         positions=[1] * length,
-        embeddings=[bytes(4 * spec.hidden_size)] * length,
+        inputs_embeds=[bytes(4 * spec.hidden_size)] * length,
     )
     block_tables = _build_dummy_block_tables(layout, length)
     chunk = Chunk([0] * length, 0, block_tables, biased, extras=extras, lora_slot=0)

@@ -5,7 +5,7 @@ The search keeps no state but its scores, so any worker can take the next step.
 
 from baton.messages import BeamExtension, BeamSettings, BeamStep, Token
 from model_engine.request import EngineRequest
-from model_engine.sampling.rules import finish_of
+from model_engine.sampling.rules import check_stop
 
 
 def extend_beams(request: EngineRequest) -> BeamStep:
@@ -14,10 +14,10 @@ def extend_beams(request: EngineRequest) -> BeamStep:
     The scores of the beams that finish go into `request.finished_scores`.
     """
     tokenized = request.tokenized
-    settings = tokenized.beams
+    settings = tokenized.beam_settings
     assert settings
     beams = request.all_sequences
-    beam_width = tokenized.width
+    beam_width = tokenized.num_sequences
     length = beams[0].num_outputs + 1
     is_at_max_length = length == tokenized.max_tokens
     # The best candidate sorts first. `rank` is a candidate's rank among those of its parent beam.
@@ -33,7 +33,7 @@ def extend_beams(request: EngineRequest) -> BeamStep:
             break
         (token_id, log_prob, logits), gain = candidate
         score = beams[parent].score + gain
-        finish_reason, stop_word = finish_of(tokenized, [*beams[parent].token_ids, token_id])
+        finish_reason, stop_word = check_stop(tokenized, [*beams[parent].token_ids, token_id])
         if finish_reason is None:
             live_scores.append(score)
         elif overall_rank < beam_width:

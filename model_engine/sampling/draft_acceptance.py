@@ -12,7 +12,7 @@ from model_engine.sampling.sampler import compute_token_weights, keyed_uniform, 
 from model_engine.step_plan import DraftAcceptance, SamplingMetadata
 
 
-def lenient_token(
+def accept_or_reject_draft(
     scores: np.ndarray, metadata: SamplingMetadata, acceptance: DraftAcceptance, sampled_id: int
 ) -> int:
     """Returns the draft token if it is accepted, and otherwise the token to emit in its place.

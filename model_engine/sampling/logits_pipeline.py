@@ -13,18 +13,18 @@ from torch import Tensor
 
 from baton.response import LogProb
 from model_engine.kernels.upload import upload
-from model_engine.sampling.draft_acceptance import lenient_token
+from model_engine.sampling.draft_acceptance import accept_or_reject_draft
 from model_engine.sampling.log_probs import PendingLogProbs, copy_to_host
 from model_engine.sampling.logits_processors import PostProcessors, apply_logits_processors
 from model_engine.sampling.sampler import apply_penalties, compute_token_weights, find_top_tokens
 from model_engine.step_plan import (
     BeamCandidate,
     Chunk,
+    ChunkScores,
     Outcome,
     SampledToken,
     SamplingFailure,
     SamplingMetadata,
-    Scores,
     StepPlan,
 )
 
@@ -39,7 +39,9 @@ class LogitsPipeline:
     """
 
     def __init__(self, plan: StepPlan, post_processors: PostProcessors) -> None:
-        self.metadatas = [metadata for chunk in plan.chunks for metadata in chunk.draws]
+        self.metadatas = [
+            metadata for chunk in plan.chunks for metadata in chunk.all_sampling_metadata
+        ]
         self._chunks = plan.chunks
         self._post_processors = post_processors
         self._prompt_scorers: list[_PromptScorer] = []
@@ -66,13 +68,13 @@ class LogitsPipeline:
         `logits` has a row for each chunk that samples, and may be overwritten. The result has a
         row for each token to sample, since all of a request's sequences start from one row.
         """
-        sampling_chunks = [chunk for chunk in self._chunks if chunk.draw]
+        sampling_chunks = [chunk for chunk in self._chunks if chunk.sampling_metadata]
         for scorer in self._prompt_scorers:
-            if scorer.chunk.draw:
+            if scorer.chunk.sampling_metadata:
                 index = next(i for i, chunk in enumerate(sampling_chunks) if chunk is scorer.chunk)
                 scorer.keep_logits(logits[index])
         if len(self.metadatas) > len(sampling_chunks):
-            repeats = [len(chunk.draws) for chunk in sampling_chunks]
+            repeats = [len(chunk.all_sampling_metadata) for chunk in sampling_chunks]
             logits = logits[upload(np.repeat(np.arange(len(repeats)), repeats), logits.device)]
         self._keep_raw_logits(logits)
         self._failures = apply_logits_processors(logits, self.metadatas, self._post_processors)
@@ -104,7 +106,7 @@ class LogitsPipeline:
         for chunk in self._chunks:
             if chunk.scoring:
                 outcomes.append(next(scorers).build_scores())
-            outcomes += [next(token_outcomes) for _ in chunk.draws]
+            outcomes += [next(token_outcomes) for _ in chunk.all_sampling_metadata]
         return outcomes
 
     def _keep_raw_logits(self, logits: Tensor) -> None:
@@ -140,9 +142,9 @@ class LogitsPipeline:
             if extras.num_candidates:
                 return []
             return SamplingFailure("the request's rules allow no token")
-        if extras.leniency:
+        if extras.draft_acceptance:
             scores = apply_penalties(self._processed_logits[row].numpy(), metadata)
-            token_id = lenient_token(scores, metadata, extras.leniency, token_id)
+            token_id = accept_or_reject_draft(scores, metadata, extras.draft_acceptance, token_id)
         if not extras.num_candidates:
             return self._build_sampled_tokens(row, [token_id])[0]
         scores = apply_penalties(self._processed_logits[row].numpy(), metadata)
@@ -192,10 +194,10 @@ class _PromptScorer:
         if self._output.context_logits:
             self._logits.append(copy_to_host(logits))
 
-    def build_scores(self) -> Scores:
+    def build_scores(self) -> ChunkScores:
         rows = [row for pending in self._pending_log_probs for row in pending.read()]
         log_probs = [log_prob for [log_prob] in rows]
-        return Scores(log_probs, b"".join(logits.numpy().data for logits in self._logits))
+        return ChunkScores(log_probs, b"".join(logits.numpy().data for logits in self._logits))
 
 
 def _needs_host_scores(metadata: SamplingMetadata) -> bool:
@@ -204,7 +206,7 @@ def _needs_host_scores(metadata: SamplingMetadata) -> bool:
     if extras is None:
         return False
     normalizes_log_probs = extras.output and extras.output.normalize_log_probs
-    return bool(extras.num_candidates or extras.leniency or normalizes_log_probs)
+    return bool(extras.num_candidates or extras.draft_acceptance or normalizes_log_probs)
 
 
 def _compute_sampling_logits(processed_logits: Tensor, metadata: SamplingMetadata) -> Tensor:

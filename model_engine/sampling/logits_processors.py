@@ -105,8 +105,8 @@ def apply_logits_processors(
         # The mask comes last, so that nothing can undo it.
         if extras.allowed:
             _apply_token_bitmask(logits[row], extras.allowed)
-        if extras.refusal:
-            failures[row] = extras.refusal
+        if extras.failure_reason:
+            failures[row] = extras.failure_reason
     return failures
 
 

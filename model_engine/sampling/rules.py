@@ -9,39 +9,46 @@ from dataclasses import replace
 from baton.messages import LogitsRules, TokenizedRequest, TopPDecay
 from baton.request import Draft
 from baton.response import FinishReason
-from model_engine.request import Guide, Sequence
+from model_engine.request import GrammarMatcher, Sequence
 from model_engine.step_plan import DraftAcceptance, SamplingExtras, SamplingMetadata, TokenHistory
 from model_engine.structured_outputs.grammar import GrammarError
 
 _NO_RULES = LogitsRules()
 
 
-def next_draw(sequence: Sequence, grammar: Guide | None = None) -> SamplingMetadata:
+def build_sampling_metadata(
+    sequence: Sequence, grammar: GrammarMatcher | None = None
+) -> SamplingMetadata:
     """Returns how to sample the token that follows a sequence's scheduled tokens."""
     tokenized = sequence.tokenized
     token_ids = sequence.token_ids
     position = max(sequence.num_scheduled, len(token_ids))
     banned_ids = []
-    if position - len(tokenized.prompt) < tokenized.sampling.min_tokens:
+    if position - len(tokenized.prompt_token_ids) < tokenized.sampling.min_tokens:
         stop_ids = [word[0] for word in tokenized.stop_words if len(word) == 1]
         banned_ids = tokenized.end_ids + stop_ids
     num_final = len(token_ids) - sequence.num_draft_tokens
     # This runs for every token, and positional arguments are quicker than keywords.
-    history = TokenHistory(token_ids, len(tokenized.prompt), num_final, token_ids[num_final:])
+    history = TokenHistory(
+        token_ids, len(tokenized.prompt_token_ids), num_final, token_ids[num_final:]
+    )
     metadata = SamplingMetadata(tokenized.sampling, sequence.index, position, banned_ids, history)
     acceptance = _build_draft_acceptance(sequence, tokenized.draft) if tokenized.draft else None
-    if tokenized.rules or tokenized.output or tokenized.beams or acceptance:
+    if tokenized.logits_rules or tokenized.output_config or tokenized.beam_settings or acceptance:
         return _add_extras(metadata, sequence, grammar, acceptance)
     return metadata
 
 
-def rest_of_draft(sequence: Sequence) -> list[int]:
+def remaining_draft_tokens(sequence: Sequence) -> list[int]:
     """Returns the rest of the draft that a request supplied, or nothing once the output differs."""
     draft = sequence.tokenized.draft
     num_outputs = sequence.num_outputs
     if draft is None or num_outputs >= len(draft.token_ids):
         return []
-    if sequence.token_ids[len(sequence.tokenized.prompt) :] != draft.token_ids[:num_outputs]:
+    if (
+        sequence.token_ids[len(sequence.tokenized.prompt_token_ids) :]
+        != draft.token_ids[:num_outputs]
+    ):
         return []
     return draft.token_ids[num_outputs:]
 
@@ -52,18 +59,20 @@ def can_overlap(tokenized: TokenizedRequest) -> bool:
     It does if a token's sampling can be planned before the host knows the token in front of it.
     Of the logits rules, only a bias allows that.
     """
-    if tokenized.beams or tokenized.draft:
+    if tokenized.beam_settings or tokenized.draft:
         return False
-    if tokenized.output and tokenized.output.normalize_log_probs:
+    if tokenized.output_config and tokenized.output_config.normalize_log_probs:
         return False
-    return tokenized.rules is None or tokenized.rules == LogitsRules(bias=tokenized.rules.bias)
+    return tokenized.logits_rules is None or tokenized.logits_rules == LogitsRules(
+        bias=tokenized.logits_rules.bias
+    )
 
 
-def finish_of(
+def check_stop(
     tokenized: TokenizedRequest, token_ids: list[int]
 ) -> tuple[FinishReason | None, list[int] | None]:
     """Returns why the newest token ends a sequence, if it does, and any stop word that matched."""
-    num_outputs = len(token_ids) - len(tokenized.prompt)
+    num_outputs = len(token_ids) - len(tokenized.prompt_token_ids)
     if num_outputs > tokenized.sampling.min_tokens:
         if token_ids[-1] in tokenized.end_ids:
             return FinishReason.END_ID, None
@@ -83,7 +92,7 @@ def _build_draft_acceptance(sequence: Sequence, draft: Draft) -> DraftAcceptance
     """Returns how to judge the request's next draft token, if a relaxed rule applies to it."""
     if not (draft.logits or draft.acceptance_threshold):
         return None
-    draft_ids = rest_of_draft(sequence)
+    draft_ids = remaining_draft_tokens(sequence)
     if not draft_ids:
         return None
     logits = draft.logits
@@ -97,18 +106,20 @@ def _build_draft_acceptance(sequence: Sequence, draft: Draft) -> DraftAcceptance
 def _add_extras(
     metadata: SamplingMetadata,
     sequence: Sequence,
-    grammar: Guide | None,
+    grammar: GrammarMatcher | None,
     acceptance: DraftAcceptance | None,
 ) -> SamplingMetadata:
     """Returns `metadata` with the request's logits rules, beam search and optional outputs."""
     tokenized = sequence.tokenized
     token_ids = sequence.token_ids
-    rules = tokenized.rules or _NO_RULES
+    rules = tokenized.logits_rules or _NO_RULES
 
     allowed = None
     failure = None
-    if rules.allowed:
-        allowed = rules.allowed[min(sequence.num_outputs, len(rules.allowed) - 1)]
+    if rules.allowed_token_masks:
+        allowed = rules.allowed_token_masks[
+            min(sequence.num_outputs, len(rules.allowed_token_masks) - 1)
+        ]
     if grammar:
         try:
             allowed = grammar.allowed(sequence.index)
@@ -116,14 +127,16 @@ def _add_extras(
             failure = f"the grammar cannot be followed any further: {error}"
 
     num_candidates = 0
-    if tokenized.beams:
+    if tokenized.beam_settings:
         # With this many, one beam could supply all the live beams even if its best tokens end it.
-        num_candidates = tokenized.width + len(tokenized.end_ids) + len(tokenized.stop_words)
+        num_candidates = (
+            tokenized.num_sequences + len(tokenized.end_ids) + len(tokenized.stop_words)
+        )
 
     banned_ids = [
         *metadata.banned_ids,
         *_find_bad_word_bans(rules, token_ids),
-        *tokenized.without_virtual(_find_ngram_bans(rules, token_ids)),
+        *tokenized.drop_virtual_tokens(_find_ngram_bans(rules, token_ids)),
     ]
     sampling = metadata.sampling
     if rules.top_p_decay:
@@ -133,10 +146,10 @@ def _add_extras(
         bias=rules.bias,
         post_processors=rules.post_processors,
         allowed=allowed,
-        output=tokenized.output,
+        output=tokenized.output_config,
         num_candidates=num_candidates,
-        refusal=failure,
-        leniency=acceptance,
+        failure_reason=failure,
+        draft_acceptance=acceptance,
     )
     return replace(metadata, sampling=sampling, banned_ids=banned_ids, extras=extras)
 

@@ -11,9 +11,9 @@ from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest, RequestStatus
 from model_engine.scheduler.batch_limits import BatchLimits
 from model_engine.scheduler.capacity_policy import Capacity
+from model_engine.scheduler.chunked_prefill import MUCH_SHORTER
 from model_engine.scheduler.lora_slots import LoraSlots
 from model_engine.scheduler.stats import SchedulerStats
-from model_engine.scheduler.token_budget import MUCH_SHORTER
 from model_engine.scheduler.waiting_queue import (
     Destination,
     SortedRequests,
@@ -257,7 +257,9 @@ class Admission:
                 (request.tokenized, self._capacity.blocks_claimed(request))
                 for request in (head, candidate, *self._backfilled)
             )
-            leaves_batch_slot = self._num_batch_slots + candidate.tokenized.width < max_decodes
+            leaves_batch_slot = (
+                self._num_batch_slots + candidate.tokenized.num_sequences < max_decodes
+            )
             leaves_lora_slot = candidate.tokenized.lora is None or self._loras.has_slot_for(head)
             is_harmless = leaves_blocks and leaves_batch_slot and leaves_lora_slot
             if is_harmless and self._allocate(candidate):
@@ -277,7 +279,7 @@ class Admission:
             sequence,
             spare_blocks,
             may_reuse=not request.scores_prompt,
-            num_growing=self._num_batch_slots + request.tokenized.width,
+            num_growing=self._num_batch_slots + request.tokenized.num_sequences,
         ):
             if not (self.drop_oldest_lease() or self._drop_hold_to_avoid_deadlock()):
                 return False

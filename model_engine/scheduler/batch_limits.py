@@ -42,11 +42,13 @@ class BatchLimits:
         config = self._config
         if not (config.enable_batch_size_tuning or config.enable_max_num_tokens_tuning):
             return
-        num_sequences = request.tokenized.width
+        num_sequences = request.tokenized.num_sequences
         num_outputs = request.sequences[0].num_outputs * num_sequences
         if not num_outputs:
             return
-        num_own_tokens = len(request.tokenized.prompt) - request.cached_tokens + num_outputs
+        num_own_tokens = (
+            len(request.tokenized.prompt_token_ids) - request.cached_tokens + num_outputs
+        )
         self._add(_Usage(num_sequences, num_own_tokens, request.num_prefilled, num_outputs))
         total = self._total
         if config.enable_batch_size_tuning:

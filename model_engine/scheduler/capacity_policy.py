@@ -6,7 +6,7 @@ They are the values of `capacity_scheduler_policy`, and have TensorRT-LLM's name
 from collections.abc import Collection
 from typing import Protocol
 
-from baton.config import CapacityPolicy
+from baton.config import CapacitySchedulerPolicy
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest
 
@@ -38,14 +38,16 @@ class MaxUtilization:
 
     def spare_blocks(self, newcomer: EngineRequest, batch: Collection[EngineRequest]) -> int:
         # Each sequence is left a block, or its next token could preempt the newcomer at once.
-        return sum(request.tokenized.width for request in batch) + self._blocks_to_fork(newcomer)
+        return sum(request.tokenized.num_sequences for request in batch) + self._blocks_to_fork(
+            newcomer
+        )
 
     def _blocks_to_fork(self, request: EngineRequest) -> int:
         """Returns how many more blocks a request needs once its other sequences have forked."""
-        if request.tokenized.width == 1 or not request.decodes:
+        if request.tokenized.num_sequences == 1 or not request.decodes:
             return 0
         longest = max(len(sequence.token_ids) for sequence in request.all_sequences)
-        longest = max(longest, len(request.tokenized.prompt) + 1)
+        longest = max(longest, len(request.tokenized.prompt_token_ids) + 1)
         total = self._cache.blocks_for_request(request.tokenized, longest)
         return total - _first_sequence_blocks(self._cache, request)
 
@@ -62,7 +64,7 @@ class GuaranteedNoEvict:
         if not request.decodes:
             return _first_sequence_blocks(self._cache, request)
         tokenized = request.tokenized
-        max_length = len(tokenized.prompt) + tokenized.max_tokens
+        max_length = len(tokenized.prompt_token_ids) + tokenized.max_tokens
         return self._cache.blocks_for_request(tokenized, max_length)
 
     def spare_blocks(self, newcomer: EngineRequest, batch: Collection[EngineRequest]) -> int:
@@ -87,7 +89,7 @@ def _count_owned_blocks(request: EngineRequest) -> int:
     return len(tables[0] if len(tables) == 1 else set().union(*tables))
 
 
-CAPACITY_POLICIES: dict[CapacityPolicy, type[MaxUtilization | GuaranteedNoEvict]] = {
+CAPACITY_POLICIES: dict[CapacitySchedulerPolicy, type[MaxUtilization | GuaranteedNoEvict]] = {
     "MAX_UTILIZATION": MaxUtilization,
     "GUARANTEED_NO_EVICT": GuaranteedNoEvict,
     "STATIC_BATCH": StaticBatch,

@@ -6,11 +6,11 @@ Scheduler.apply calls this for each chunk of a step.
 from collections.abc import Sequence as SequenceOf
 from typing import cast
 
-from baton.messages import BeamStep, Failed, Output, Token
+from baton.messages import BeamStep, EngineOutput, Failed, Token
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest, Sequence
 from model_engine.sampling.beam_search import extend_beams
-from model_engine.sampling.rules import finish_of
+from model_engine.sampling.rules import check_stop
 from model_engine.step_plan import Outcome, SampledToken, SamplingFailure
 
 
@@ -30,7 +30,7 @@ class OutputUpdater:
         """Appends a token to a sequence, and finishes the sequence if the token is its last."""
         token_id, log_prob, logits = (sampled, None, None) if isinstance(sampled, int) else sampled
         sequence.token_ids.append(token_id)
-        finish_reason, stop_word = finish_of(request.tokenized, sequence.token_ids)
+        finish_reason, stop_word = check_stop(request.tokenized, sequence.token_ids)
         sequence.finished = finish_reason is not None
         position = sequence.num_outputs - 1
         # Every token comes here, and keywords would slow the call down.
@@ -53,14 +53,14 @@ class OutputUpdater:
         sequence: Sequence,
         outcomes: SequenceOf[Outcome],
         follows_draft: bool = False,
-    ) -> list[Output]:
+    ) -> list[EngineOutput]:
         """Applies all that was sampled from one chunk, which may be nothing.
 
         The caller ends the request if the output is Failed, or if all its sequences have finished.
         """
         sequences = [sequence, *request.unforked]  # in the order of the outcomes
         self.fork_sequences(request)
-        outputs: list[Output] = []
+        outputs: list[EngineOutput] = []
         if outcomes and not sequence.finished:
             if failed := _find_failure(request, outcomes):
                 return [failed]
@@ -76,7 +76,7 @@ class OutputUpdater:
     def fork_sequences(self, request: EngineRequest) -> None:
         """Lets the unforked sequences share the prompt's blocks, once those are complete."""
         first = request.sequences[0]
-        prompt_length = len(request.tokenized.prompt)
+        prompt_length = len(request.tokenized.prompt_token_ids)
         if request.unforked and request.decodes and first.num_computed >= prompt_length:
             for sequence in request.unforked:
                 self._cache.fork(sequence, first, prompt_length)
@@ -88,7 +88,7 @@ class OutputUpdater:
         if self._cache.has_windows and sequence.block_tables:
             num_tokens = sequence.num_computed
             if request.unforked:
-                num_tokens = min(num_tokens, len(request.tokenized.prompt))
+                num_tokens = min(num_tokens, len(request.tokenized.prompt_token_ids))
             self._cache.slide_windows(sequence, num_tokens)
 
     def _free_finished_sequences(self, request: EngineRequest) -> None:
@@ -99,7 +99,7 @@ class OutputUpdater:
                 request.sequences.remove(sequence)
                 self._cache.free(sequence)
 
-    def _advance_beams(self, request: EngineRequest) -> list[Output]:
+    def _advance_beams(self, request: EngineRequest) -> list[EngineOutput]:
         """Takes one step of a beam search, once every beam has its candidates."""
         parents = request.all_sequences
         if any(parent.candidates is None for parent in parents):

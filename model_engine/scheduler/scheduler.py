@@ -13,13 +13,13 @@ from collections.abc import Callable, Collection
 from typing import cast
 
 from baton.config import SchedulerConfig
-from baton.messages import Failed, Output, PromptScores, RequestCounts
+from baton.messages import EngineOutput, Failed, PromptScores, RequestCounts
 from model_engine.chunk_builder import schedule_chunk
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import (
     FINISHED,
     EngineRequest,
-    Guide,
+    GrammarMatcher,
     RequestStatus,
     ScheduledChunk,
     Sequence,
@@ -28,13 +28,13 @@ from model_engine.sampling.rules import can_overlap
 from model_engine.scheduler.admission import ALL_QUEUED, LOCAL, REMOTE, Admission, Statuses
 from model_engine.scheduler.batch_limits import BatchLimits
 from model_engine.scheduler.capacity_policy import CAPACITY_POLICIES
+from model_engine.scheduler.chunked_prefill import CHUNKING_POLICIES, ChunkingPolicyClass
 from model_engine.scheduler.lora_slots import LoraSlots
 from model_engine.scheduler.output_update import OutputUpdater
 from model_engine.scheduler.stats import SchedulerStats
-from model_engine.scheduler.token_budget import CHUNKING_POLICIES, Chunking
 from model_engine.scheduler.waiting_queue import by_age, by_priority
 from model_engine.spec_decode.speculator import Speculator
-from model_engine.step_plan import Outcome, Scores, StepPlan
+from model_engine.step_plan import ChunkScores, Outcome, StepPlan
 
 _DEFAULT_CONFIG = SchedulerConfig()
 
@@ -57,11 +57,11 @@ class Scheduler:
         max_num_tokens: int,
         overlap_scheduling: bool = False,
         config: SchedulerConfig = _DEFAULT_CONFIG,
-        new_guide: Callable[[EngineRequest, str], Guide] | None = None,
+        make_matcher: Callable[[EngineRequest, str], GrammarMatcher] | None = None,
         num_stages: int = 1,
         speculator: Speculator | None = None,
         max_loras: int = 0,
-        chunking: Chunking | None = None,
+        chunking: ChunkingPolicyClass | None = None,
     ) -> None:
         """`chunking` overrides the configured policy, for a model that cannot split a prompt."""
         self.cache = cache
@@ -71,7 +71,7 @@ class Scheduler:
         self.limits = BatchLimits(
             max_batch_size, max_num_tokens, pool_tokens, config.dynamic_batch_config
         )
-        self.activity = SchedulerStats(cache)
+        self.stats = SchedulerStats(cache)
         self.speculator = speculator or Speculator(cache, max_batch_size)
         self._reserved: list[EngineRequest] = []  # those with the status RESERVED
         self._overlap_scheduling = overlap_scheduling
@@ -79,9 +79,9 @@ class Scheduler:
         self._capacity = CAPACITY_POLICIES[config.capacity_scheduler_policy](cache)
         self._chunking = chunking or CHUNKING_POLICIES[config.context_chunking_policy]
         self._loras = LoraSlots(max_loras)
-        self._admission = Admission(cache, self._capacity, self.limits, self.activity, self._loras)
+        self._admission = Admission(cache, self._capacity, self.limits, self.stats, self._loras)
         self._updater = OutputUpdater(cache)
-        self._make_matcher = new_guide
+        self._make_matcher = make_matcher
         self._in_flight: deque[list[ScheduledChunk]] = deque()  # steps, the oldest first
 
     # The roles move a request through its life with these.
@@ -148,7 +148,7 @@ class Scheduler:
 
     def unpin(self, request: EngineRequest) -> None:
         request.num_pins -= 1
-        if request.ended:
+        if request.is_finished:
             self.end(request)
 
     def stop_sequence(self, request: EngineRequest, index: int) -> None:
@@ -164,7 +164,7 @@ class Scheduler:
 
         Its blocks stay while a step or a transfer uses them: `apply` and `unpin` call this again.
         """
-        if not request.ended:
+        if not request.is_finished:
             self.limits.learn_from(request)
         if request.status is RequestStatus.RUNNING:
             self.running.remove(request)
@@ -179,13 +179,13 @@ class Scheduler:
         """Whether no host tier copy still involves a request's blocks. Until then it is skipped."""
         if not self.cache.copies.is_busy:
             return True
-        return all(map(self.cache.is_settled, request.sequences))
+        return all(map(self.cache.copies_done, request.sequences))
 
-    def count_requests(self, num_unseen: int) -> RequestCounts:
+    def count_requests(self, num_not_added: int) -> RequestCounts:
         """Counts requests by phase. The `num_not_added` that a role holds back count as queued."""
         num_prefilling = sum([not request.sequences[0].is_caught_up for request in self.running])
         return RequestCounts(
-            self._admission.num_queued + num_unseen,
+            self._admission.num_queued + num_not_added,
             num_prefilling,
             self._admission.num_with_blocks - len(self.running),  # in transfer
             len(self.running) - num_prefilling,
@@ -237,46 +237,46 @@ class Scheduler:
         for request, share in shares.items():
             budget -= self._add_chunks(step, [request], share, pending_samples={})
         step = self.speculator.add_draft_chunks(step, budget)
-        self.activity.record_new_blocks(self.running)
+        self.stats.record_new_blocks(self.running)
         if not step:
             return None
         self._admission.on_step_scheduled()
         self._in_flight.append(step)
         return StepPlan([chunk for _, _, chunk in step], lora_loads=self._loras.take_loads())
 
-    def apply(self, outcomes: list[Outcome]) -> list[Output | PromptScores]:
+    def apply(self, outcomes: list[Outcome]) -> list[EngineOutput | PromptScores]:
         """Applies the outcomes of the oldest step in flight, and returns the new outputs."""
         if self.speculator.is_drafting:
             self.speculator.apply_draft_step(outcomes)
             return []
         unread = iter(outcomes)
-        events: list[Output | PromptScores] = []
+        events: list[EngineOutput | PromptScores] = []
         prefilled_before = self.prefill_tokens
         for request, sequence, chunk in self._in_flight.popleft():
             if chunk.scoring:
-                scores = cast(Scores, next(unread))
+                scores = cast(ChunkScores, next(unread))
                 events.append(PromptScores(request.key, chunk.start, *scores))
-            sampled = [next(unread) for _ in chunk.draws]
+            sampled = [next(unread) for _ in chunk.all_sampling_metadata]
             # With overlap scheduling, a cancel can keep the chunk's token out of the sequence.
             end = min(chunk.start + len(chunk.token_ids), len(sequence.token_ids))
             if chunk.is_draft:
-                sampled, end = self.speculator.judge(sequence, chunk, sampled)
+                sampled, end = self.speculator.verify_draft(sequence, chunk, sampled)
             else:
                 sequence.side_branch_slots = ()
-            if chunk.start < len(request.tokenized.prompt):
-                position = min(end, len(request.tokenized.prompt))
+            if chunk.start < len(request.tokenized.prompt_token_ids):
+                position = min(end, len(request.tokenized.prompt_token_ids))
                 self.prefill_tokens += position - chunk.start
                 request.num_prefilled += position - chunk.start
-                self.activity.on_prefilled(request, position)
+                self.stats.on_prefilled(request, position)
             self.cache.mark_computed(sequence, end)
             request.num_chunks_in_flight -= 1
             if None in sampled:  # the logits were not finite
                 for sibling in request.sequences:
-                    self.cache.distrust(sibling)
+                    self.cache.invalidate(sibling)
             self._updater.slide_windows(request, sequence)
             if request.status is FINISHED:
                 self.end(request)
-            elif request.tokenized.width == 1 and sampled and isinstance(sampled[0], int):
+            elif request.tokenized.num_sequences == 1 and sampled and isinstance(sampled[0], int):
                 # This is a fast path for the usual case: one sequence, and a bare token ID.
                 token = self._updater.add_token(request, sequence, sampled[0], chunk.is_draft)
                 events.append(token)
@@ -292,7 +292,7 @@ class Scheduler:
     # Admission.
 
     def _enqueue(self, request: EngineRequest, status: RequestStatus) -> None:
-        rules = request.tokenized.rules
+        rules = request.tokenized.logits_rules
         if rules and rules.grammar and request.grammar_matcher is None:
             assert self._make_matcher, "a worker without a vocabulary was sent a grammar"
             request.attach_matcher(self._make_matcher(request, rules.grammar))
@@ -359,7 +359,7 @@ class Scheduler:
         sample_index = 0
         for request, sequence, chunk in self._in_flight[-1]:
             if (
-                chunk.draw
+                chunk.sampling_metadata
                 and request.decodes
                 and not sequence.finished
                 and sequence.num_scheduled == len(sequence.token_ids)
@@ -367,7 +367,7 @@ class Scheduler:
                 and can_overlap(request.tokenized)
             ):
                 pending_samples[sequence] = sample_index
-            sample_index += len(chunk.draws)
+            sample_index += len(chunk.all_sampling_metadata)
         return pending_samples
 
     def _add_chunks(
@@ -386,7 +386,7 @@ class Scheduler:
                 if (
                     sequence in pending_samples
                     and self.cache.grow(sequence, 1)
-                    and self.cache.is_settled(sequence)
+                    and self.cache.copies_done(sequence)
                 ):
                     # The runner replaces the placeholder 0 with the token, once that is sampled.
                     chunk = schedule_chunk(request, sequence, [0], pending_samples[sequence])
@@ -410,13 +410,13 @@ class Scheduler:
         sequence: Sequence,
         outcomes: list[Outcome],
         follows_draft: bool = False,
-    ) -> list[Output]:
+    ) -> list[EngineOutput]:
         """Adds one chunk's outcomes to its request, and ends a request that failed or is done."""
         outputs = self._updater.add_outcomes(request, sequence, outcomes, follows_draft)
         has_failed = bool(outputs) and isinstance(outputs[0], Failed)
         if has_failed or all(sibling.finished for sibling in request.all_sequences):
             self.end(request)
-        elif request.tokenized.width > 1:
+        elif request.tokenized.num_sequences > 1:
             self._admission.recount_batch_slots(request)
         return outputs
 
@@ -462,5 +462,5 @@ class Scheduler:
         self._admission.withdraw(request)
         self._admission.free(request)
         request.unfork()
-        self.activity.on_preempted(request)
+        self.stats.on_preempted(request)
         self._enqueue(request, RequestStatus.PREEMPTED)

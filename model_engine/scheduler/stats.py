@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from baton.messages import Admitted, BlocksAdded, Preempted, Prefilled, ProgressEvent
+from baton.messages import Admitted, BlocksAdded, Preempted, PrefillProgress, ProgressEvent
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest
 
@@ -24,7 +24,7 @@ class SchedulerStats:
             waited_s=self._cache.clock() - request.queued_at,
             num_tokens=len(sequence.token_ids),
             cached_tokens=sequence.num_computed,
-            new_blocks=_take_num_new_blocks(request),
+            num_new_blocks=_take_num_new_blocks(request),
         )
         self._events.append(event)
 
@@ -33,18 +33,18 @@ class SchedulerStats:
 
     def on_prefilled(self, request: EngineRequest, position: int) -> None:
         """Records that a prompt is computed up to `position`, unless that is its end."""
-        if position < len(request.tokenized.prompt):
-            self._events.append(Prefilled(request.key, position))
+        if position < len(request.tokenized.prompt_token_ids):
+            self._events.append(PrefillProgress(request.key, position))
 
     def record_new_blocks(self, running: Iterable[EngineRequest]) -> None:
         """Records the blocks that each request has grown by, if it asked to have them counted."""
         for request in running:
-            if request.tokenized.counts_blocks:
+            if request.tokenized.reports_added_blocks:
                 num_blocks = _take_num_new_blocks(request)
                 if num_blocks:
                     self._events.append(BlocksAdded(request.key, num_blocks))
 
-    def take_notes(self) -> list[ProgressEvent]:
+    def take_events(self) -> list[ProgressEvent]:
         events = self._events
         self._events = []
         return events

@@ -23,12 +23,12 @@ class StepCosts:
         return low_s + (high_s - low_s) * (num_rows - low) / (high - low)
 
 
-def choose_lengths(
-    chances: Sequence[Sequence[float]],
-    rows: int,
-    room: int,
+def choose_draft_lengths(
+    acceptance_probs: Sequence[Sequence[float]],
+    num_rows: int,
+    max_drafts: int,
     costs: StepCosts,
-    drafting: Sequence[StepCosts],
+    draft_costs: Sequence[StepCosts],
 ) -> tuple[list[int], float]:
     """Returns how many draft tokens each sequence should get, and the speed-up as a factor.
 
@@ -38,27 +38,27 @@ def choose_lengths(
     """
     candidates = [
         (prob, depth, sequence_index)
-        for sequence_index, probs in enumerate(chances)
+        for sequence_index, probs in enumerate(acceptance_probs)
         for depth, prob in enumerate(probs)
     ]
     candidates.sort(key=lambda candidate: -candidate[0])
-    plain_rate = rows / costs(rows)
+    plain_rate = num_rows / costs(num_rows)
     best_speedup = _MIN_SPEEDUP
     best_num_drafts = 0
-    expected_tokens = float(rows)
+    expected_tokens = float(num_rows)
     drafting_s = 0.0
     rows_at_depth = Counter[int]()
-    for num_drafts, (prob, depth, _) in enumerate(candidates[:room], 1):
+    for num_drafts, (prob, depth, _) in enumerate(candidates[:max_drafts], 1):
         expected_tokens += prob
-        if depth < len(drafting):
+        if depth < len(draft_costs):
             num_before = rows_at_depth[depth]
-            before_s = drafting[depth](num_before) if num_before else 0
-            drafting_s += drafting[depth](num_before + 1) - before_s
+            before_s = draft_costs[depth](num_before) if num_before else 0
+            drafting_s += draft_costs[depth](num_before + 1) - before_s
             rows_at_depth[depth] += 1
-        speedup = expected_tokens / (costs(rows + num_drafts) + drafting_s) / plain_rate
+        speedup = expected_tokens / (costs(num_rows + num_drafts) + drafting_s) / plain_rate
         if speedup > best_speedup:
             best_speedup = speedup
             best_num_drafts = num_drafts
     chosen = Counter(sequence_index for _, _, sequence_index in candidates[:best_num_drafts])
-    lengths = [chosen[sequence_index] for sequence_index in range(len(chances))]
+    lengths = [chosen[sequence_index] for sequence_index in range(len(acceptance_probs))]
     return lengths, best_speedup if best_num_drafts else 1.0

@@ -14,7 +14,7 @@ from model_engine.chunk_builder import schedule_chunk
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest, Sequence
 from model_engine.spec_decode.acceptance_rate import AcceptanceRate, WorkerAcceptanceRate
-from model_engine.spec_decode.draft_length import StepCosts, choose_lengths
+from model_engine.spec_decode.draft_length import StepCosts, choose_draft_lengths
 from model_engine.step_plan import DraftTree, Outcome, StepPlan
 
 _PRIOR_RATE = 0.7
@@ -59,7 +59,7 @@ class DraftModelProposer:
     ) -> None:
         """`cache` and `costs` are the draft model's. `vocab_size` counts the IDs that both have."""
         self.costs = costs
-        self.max_depth = config.max_length
+        self.max_depth = config.resolved_max_draft_len
         self._target_costs = target_costs
         self._config = config
         self._cache = cache
@@ -88,8 +88,8 @@ class DraftModelProposer:
             return []
         return probs
 
-    def guesses(self, sequence: Sequence, count: int) -> DraftTree:
-        return DraftTree.chain(self._states[sequence].draft_ids[:count])
+    def propose(self, sequence: Sequence, max_drafts: int) -> DraftTree:
+        return DraftTree.chain(self._states[sequence].draft_ids[:max_drafts])
 
     def plan_step(self, draft_lengths: dict[Sequence, int]) -> StepPlan | None:
         chunks = []
@@ -164,7 +164,7 @@ class DraftModelProposer:
 
     def _new_state(self, target: Sequence) -> _DraftState:
         """Builds a copy with the target's prompt and sampling parameters, but no logits rules."""
-        prompt = target.tokenized.prompt
+        prompt = target.tokenized.prompt_token_ids
         sampling = target.tokenized.sampling
         tokenized = TokenizedRequest(
             prompt, target.tokenized.max_tokens, sampling, cache_salt=target.tokenized.cache_salt
@@ -182,12 +182,12 @@ class DraftModelProposer:
         lag = state.num_final - sequence.num_scheduled
         if lag <= _USUAL_LAG:
             return True
-        _, speedup = choose_lengths(
+        _, speedup = choose_draft_lengths(
             [probs],
-            rows=1,
-            room=len(probs),
+            num_rows=1,
+            max_drafts=len(probs),
             costs=self._target_costs,
-            drafting=[self.costs] * self.max_depth,
+            draft_costs=[self.costs] * self.max_depth,
         )
         num_to_come = min(
             sequence.tokenized.max_tokens - sequence.num_outputs,

@@ -12,7 +12,7 @@ from model_engine.models.medusa import Medusa
 from model_engine.spec_decode.head_proposer import HeadProposer
 from model_engine.spec_decode.head_runner import DraftHeads, HeadRunner
 from model_engine.spec_decode.runners import time_tree_level, warm_up_heads
-from model_engine.spec_decode.speculator import most_drawing_rows
+from model_engine.spec_decode.speculator import max_sampled_rows
 
 
 class LoadedHeads:
@@ -36,7 +36,7 @@ class LoadedHeads:
         runner = HeadRunner(self._heads, FeatureReader(kv, self._kernels), kv)
         settings = self._settings
         if kv.device.type == "cuda":
-            max_rows = most_drawing_rows(settings.max_batch_size)
+            max_rows = max_sampled_rows(settings.max_batch_size)
             max_num_tokens = settings.max_num_tokens
         else:  # on a CPU, one set of kernels serves every size
             max_rows = 1
@@ -45,7 +45,7 @@ class LoadedHeads:
         self._costs = time_tree_level(runner, kv, settings.max_batch_size)
         return runner
 
-    def build_drafter(self, cache: KvCacheManager) -> HeadProposer:
+    def build_proposer(self, cache: KvCacheManager) -> HeadProposer:
         """Builds the proposer. Call `build_runner` first, which measures the costs."""
         assert self._settings.speculation
         return HeadProposer(

@@ -62,7 +62,7 @@ class HeadProposer:
         # EAGLE attends to the whole sequence. Medusa reads only the last hidden state.
         self._is_eagle = isinstance(heads, EagleSpec)
         max_nodes = self._max_branches + (self.max_depth - 1) * self._max_branches**2
-        ranks = range(min(config.max_length, max_nodes))
+        ranks = range(min(config.resolved_max_draft_len, max_nodes))
         self._rates = {
             is_random: [WorkerAcceptanceRate(_PRIOR_RATE / (rank + 1)) for rank in ranks]
             for is_random in (False, True)
@@ -76,14 +76,14 @@ class HeadProposer:
         }
 
     def acceptance_probs(self, sequence: Sequence) -> list[float]:
-        if self._is_eagle and sequence.tokenized.virtual:
+        if self._is_eagle and sequence.tokenized.virtual_tokens:
             return []  # EAGLE has no embeddings for virtual tokens
         state = self._sync(sequence)
         return sorted((acceptance.rate for acceptance in state.rates), reverse=True)
 
-    def guesses(self, sequence: Sequence, count: int) -> DraftTree:
+    def propose(self, sequence: Sequence, max_drafts: int) -> DraftTree:
         tree = self._states[sequence].tree
-        return DraftTree(tree.paths[:count]) if tree else DraftTree()
+        return DraftTree(tree.paths[:max_drafts]) if tree else DraftTree()
 
     def plan_step(self, draft_lengths: dict[Sequence, int]) -> StepPlan | None:
         chunks = []
@@ -104,10 +104,10 @@ class HeadProposer:
             moved = dict(enumerate(sequence.side_branch_slots, sequence.num_computed))
             slots = [moved.get(position, position) for position in range(start - 1, end - 1)]
             size = num_drafts if end == length else 0
-            extras = ChunkExtras(tree=DraftTreeRequest(slots, size, depth, branches))
+            extras = ChunkExtras(tree_request=DraftTreeRequest(slots, size, depth, branches))
             token_ids = sequence.token_ids[start:end]
             tables = sequence.block_tables[:1]
-            chunks.append(Chunk(token_ids, start, tables, draw=None, extras=extras))
+            chunks.append(Chunk(token_ids, start, tables, sampling_metadata=None, extras=extras))
             self._in_flight.append(state if end == length else None)
         return StepPlan(chunks, is_for_draft_model=True) if chunks else None
 
@@ -128,7 +128,7 @@ class HeadProposer:
         if sequence.borrowed_blocks or not sequence.is_caught_up:
             return False
         extra_tokens = num_tree_slots if self._is_eagle else 0
-        return self._cache.grow(sequence, extra_tokens) and self._cache.is_settled(sequence)
+        return self._cache.grow(sequence, extra_tokens) and self._cache.copies_done(sequence)
 
     def _sync(self, sequence: Sequence) -> _HeadState:
         """Scores the last tree against the sequence's new tokens, if it has any, and drops it."""

@@ -16,7 +16,7 @@ from torch import Tensor
 from model_engine.kernels.interface import Span
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.hidden_states import FeatureReader
-from model_engine.step_plan import Chunk, DraftTree, Outcome, Path, StepPlan
+from model_engine.step_plan import Chunk, DraftPath, DraftTree, Outcome, StepPlan
 
 
 class DraftHeads(Protocol):
@@ -38,7 +38,7 @@ class _TreeNode(NamedTuple):
     """A draft token in a growing tree."""
 
     log_prob: float  # of its whole path
-    path: Path
+    path: DraftPath
     row: int  # in the batch of states: its parent's until it has advanced, and then its own
     tree_slots: tuple[int, ...] = ()
 
@@ -48,9 +48,9 @@ class _GrowingTree:
 
     def __init__(self, chunk: Chunk, last_row: int) -> None:
         assert chunk.extras
-        assert chunk.extras.tree
+        assert chunk.extras.tree_request
         self.chunk = chunk
-        self.request = chunk.extras.tree
+        self.request = chunk.extras.tree_request
         # These nodes get children next.
         self.frontier = [_TreeNode(0.0, (), last_row)] if self.request.size else []
         self._nodes: list[_TreeNode] = []
@@ -73,7 +73,7 @@ class _GrowingTree:
         self._nodes += children
         is_last_level = depth + 1 >= self.request.depth
         best = [] if is_last_level else _pick_likeliest(children, branches)
-        first_slot = self.chunk.place + 1 + depth * branches
+        first_slot = self.chunk.kv_slot + 1 + depth * branches
         self.frontier = [
             node._replace(row=first_row + index, tree_slots=(*node.tree_slots, first_slot + index))
             for index, node in enumerate(best)
@@ -103,7 +103,7 @@ class HeadRunner:
         ends = accumulate(len(chunk.token_ids) for chunk in chunks)
         trees = [_GrowingTree(chunk, end - 1) for chunk, end in zip(chunks, ends, strict=True)]
         hidden_states = self._read_hidden_states(
-            [(tree.chunk.block_tables[0], tree.request.feature_places) for tree in trees]
+            [(tree.chunk.block_tables[0], tree.request.hidden_state_slots) for tree in trees]
         )
         token_ids = [token_id for chunk in chunks for token_id in chunk.token_ids]
         spans = [Span(chunk.start, len(chunk.token_ids), chunk.block_tables[0]) for chunk in chunks]
@@ -132,7 +132,7 @@ class HeadRunner:
         spans = []
         for tree in trees:
             children += tree.add_level(top_tokens, depth, first_row=len(children))
-            position = tree.chunk.place + 1 + depth
+            position = tree.chunk.kv_slot + 1 + depth
             table = tree.chunk.block_tables[0]
             for node in tree.frontier:
                 spans.append(Span(position, 1, table, tree_slots=node.tree_slots))

@@ -16,7 +16,7 @@ from model_engine.spec_decode.acceptance_rate import (
     WorkerAcceptanceRate,
     match_tree,
 )
-from model_engine.step_plan import DraftTree, Outcome, Path, SampledToken
+from model_engine.step_plan import DraftPath, DraftTree, Outcome, SampledToken
 
 _DEFAULT_SIZE = 4  # of the window, an n-gram and the verification set
 _PRIOR_ACCEPTED_PER_STEP = 0.6  # tokens
@@ -37,7 +37,7 @@ class _LookaheadState:
         # Column j predicts the tokens that start j positions after the sequence's last.
         self.columns = columns
         # For each first token, the pool has the rests of its n-grams, the newest last.
-        self.ngrams: defaultdict[int, dict[Path, None]] = defaultdict(dict)
+        self.ngrams: defaultdict[int, dict[DraftPath, None]] = defaultdict(dict)
         self.tree_acceptance = AcceptanceRate(tree_rate)  # of any node of a tree
         self.ngram_acceptance = AcceptanceRate(ngram_rate)  # of the newest n-gram's next token
         self.tree = DraftTree()
@@ -54,7 +54,7 @@ class _LookaheadState:
         if len(known) > self._max_verification_set_size:
             del known[next(iter(known))]
 
-    def column_path(self, index: int) -> Path:
+    def column_path(self, index: int) -> DraftPath:
         """Returns the path in the draft tree that ends with a column's last token.
 
         The columns' first tokens form one branch, whose root is the sequence's last token.
@@ -71,7 +71,9 @@ class LookaheadProposer:
         self._max_ngram_size = config.max_ngram_size or _DEFAULT_SIZE
         self._max_verification_set_size = config.max_verification_set_size or _DEFAULT_SIZE
         max_paths = self._max_window_size + self._max_verification_set_size
-        self._max_draft_len = min(config.max_length, max_paths * (self._max_ngram_size - 1))
+        self._max_draft_len = min(
+            config.resolved_max_draft_len, max_paths * (self._max_ngram_size - 1)
+        )
         self._vocab_size = vocab_size
         self._tree_rate = WorkerAcceptanceRate(_PRIOR_ACCEPTED_PER_STEP / self._max_draft_len)
         self._ngram_rate = WorkerAcceptanceRate(_PRIOR_NGRAM_RATE)
@@ -89,15 +91,15 @@ class LookaheadProposer:
                 probs[depth] = max(state.ngram_acceptance.rate ** (depth + 1), probs[depth])
         return probs
 
-    def guesses(self, sequence: Sequence, count: int) -> DraftTree:
+    def propose(self, sequence: Sequence, max_drafts: int) -> DraftTree:
         """Builds a tree of the n-grams and the columns, which take turns in case not all fit."""
         state = self._states[sequence]
-        paths: dict[Path, None] = {}
+        paths: dict[DraftPath, None] = {}
 
-        def add_branch(leaf: Path) -> bool:
+        def add_branch(leaf: DraftPath) -> bool:
             """Adds the nodes down to `leaf`, and returns whether they all fit."""
             new_paths = [path for path in DraftTree.chain(leaf).paths if path not in paths]
-            num_free = count - len(paths)
+            num_free = max_drafts - len(paths)
             paths.update(dict.fromkeys(new_paths[:num_free]))
             return len(new_paths) <= num_free
 
@@ -112,7 +114,7 @@ class LookaheadProposer:
         state.tree = DraftTree(list(paths), list(map(state.column_path, state.probed_columns)))
         return state.tree
 
-    def hear(self, sequence: Sequence, probe_index: int, outcome: Outcome) -> None:
+    def on_probe_result(self, sequence: Sequence, probe_index: int, outcome: Outcome) -> None:
         """Completes a column's n-gram with the sampled token, and shifts the column on by one."""
         token_id = outcome.token_id if isinstance(outcome, SampledToken) else outcome
         if not isinstance(token_id, int):

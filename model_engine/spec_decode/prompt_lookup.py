@@ -72,7 +72,7 @@ class PromptLookupProposer:
     """The Proposer for `decoding_type: NGram`."""
 
     def __init__(self, config: SpeculativeConfig, vocab_size: int) -> None:
-        self._max_draft_len = config.max_length
+        self._max_draft_len = config.resolved_max_draft_len
         self._vocab_size = vocab_size
         self._max_matching_ngram_size = config.max_matching_ngram_size or _DEFAULT_NGRAM_SIZE
         self._rates = list(map(WorkerAcceptanceRate, _PRIOR_RATES.values()))
@@ -90,11 +90,11 @@ class PromptLookupProposer:
         rates = (match.acceptance_after(length).rate for length in lengths)
         return list(accumulate(rates, operator.mul))
 
-    def guesses(self, sequence: Sequence, count: int) -> DraftTree:
+    def propose(self, sequence: Sequence, max_drafts: int) -> DraftTree:
         """Returns the tokens after the match, and repeats them if they reach the sequence's end.
 
         It stops at a virtual token, which cannot be sampled.
         """
         start = self._matches[sequence].end
-        looped = islice(cycle(sequence.token_ids[start : start + count]), count)
+        looped = islice(cycle(sequence.token_ids[start : start + max_drafts]), max_drafts)
         return DraftTree.chain(list(takewhile(self._vocab_size.__gt__, looped)))

@@ -18,7 +18,7 @@ class Proposer(Protocol):
         The likeliest comes first. This is also where a proposer reads the sequence's new tokens.
         """
 
-    def guesses(self, sequence: Sequence, count: int) -> DraftTree:
+    def propose(self, sequence: Sequence, max_drafts: int) -> DraftTree:
         """Returns at most `max_drafts` draft tokens. Call `acceptance_probs` first."""
 
 
@@ -45,7 +45,7 @@ class SteppingProposer(Proposer, Protocol):
 class ProbingProposer(Proposer, Protocol):
     """A proposer that learns from what the model samples after draft tokens, accepted or not."""
 
-    def hear(self, sequence: Sequence, probe_index: int, outcome: Outcome) -> None:
+    def on_probe_result(self, sequence: Sequence, probe_index: int, outcome: Outcome) -> None:
         """Takes what was sampled after one of the `probes` of the sequence's latest tree."""
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from baton.messages import SamplingParams
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
-from model_engine.runner.warm_up import doubling_to
+from model_engine.runner.warm_up import doubling_sizes
 from model_engine.spec_decode.draft_length import StepCosts
 from model_engine.step_plan import (
     Chunk,
@@ -44,14 +44,14 @@ class TargetAndDraftRunner:
         return self._launched.popleft().collect()
 
 
-def time_steps(runner: StepRunner, layout: KvLayout, most_rows: int) -> StepCosts:
+def time_steps(runner: StepRunner, layout: KvLayout, max_rows: int) -> StepCosts:
     """Times steps of one decode and its draft tokens. It overwrites block 0 of each pool."""
     metadata = SamplingMetadata(SamplingParams())
 
     def build_chunk(context: int, row: int, tables: list[list[int]]) -> Chunk:
         return Chunk([0], context + row, tables, metadata, is_draft=row > 0)
 
-    return _measure_costs(runner, layout, most_rows, build_chunk)
+    return _measure_costs(runner, layout, max_rows, build_chunk)
 
 
 def warm_up_heads(
@@ -60,24 +60,24 @@ def warm_up_heads(
     """Compiles and loads Medusa's or EAGLE's kernels, for decodes and prompts up to these sizes."""
     for _, blocks in kv.layers:
         blocks[0] = 0
-    decodes = [(num_chunks, 1) for num_chunks in doubling_to(max_rows)]
+    decodes = [(num_chunks, 1) for num_chunks in doubling_sizes(max_rows)]
     longest = min(max_num_tokens, kv.layout.spec.max_positions - 2)
-    prompts = [(-(-size // longest), min(size, longest)) for size in doubling_to(max_num_tokens)]
+    prompts = [(-(-size // longest), min(size, longest)) for size in doubling_sizes(max_num_tokens)]
     for num_chunks, length in decodes + prompts:
         tree_request = DraftTreeRequest([0] * length, size=1, depth=min(2, max_depth), branches=1)
-        extras = ChunkExtras(tree=tree_request)
+        extras = ChunkExtras(tree_request=tree_request)
         num_blocks = -(-(length + 2) // kv.layout.tokens_per_block)
-        chunk = Chunk([0] * length, 1, [[0] * num_blocks], draw=None, extras=extras)
+        chunk = Chunk([0] * length, 1, [[0] * num_blocks], sampling_metadata=None, extras=extras)
         runner.launch(StepPlan([chunk] * num_chunks))
         runner.collect()
 
 
 def time_tree_level(runner: StepRunner, kv: KvTensors, max_rows: int) -> StepCosts:
     """Times the heads as they draft one level of a tree, for up to `max_rows` sequences."""
-    extras = ChunkExtras(tree=DraftTreeRequest([0], size=1, depth=1, branches=1))
+    extras = ChunkExtras(tree_request=DraftTreeRequest([0], size=1, depth=1, branches=1))
 
     def build_chunk(context: int, row: int, tables: list[list[int]]) -> Chunk:
-        return Chunk([0], context, tables, draw=None, extras=extras)
+        return Chunk([0], context, tables, sampling_metadata=None, extras=extras)
 
     return _measure_costs(runner, kv.layout, max_rows, build_chunk)
 

@@ -8,8 +8,8 @@ from baton.config import MAX_DRAFT_LENGTH
 from model_engine.chunk_builder import schedule_draft_chunks
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest, ScheduledChunk, Sequence
-from model_engine.sampling.rules import rest_of_draft
-from model_engine.spec_decode.draft_length import StepCosts, choose_lengths
+from model_engine.sampling.rules import remaining_draft_tokens
+from model_engine.spec_decode.draft_length import StepCosts, choose_draft_lengths
 from model_engine.spec_decode.proposer import (
     ProbingProposer,
     Proposer,
@@ -21,7 +21,7 @@ from model_engine.step_plan import Chunk, DraftTree, Outcome, StepPlan
 _Decode = tuple[EngineRequest, Sequence]
 
 
-def most_drawing_rows(max_batch_size: int) -> int:
+def max_sampled_rows(max_batch_size: int) -> int:
     """Returns the rows of logits up to which draft tokens may fill a step.
 
     A GPU keeps memory and CUDA graphs for that many.
@@ -40,17 +40,17 @@ class Speculator:
         self,
         cache: KvCacheManager,
         max_batch_size: int,
-        drafter: Proposer | None = None,
+        proposer: Proposer | None = None,
         costs: StepCosts | None = None,
     ) -> None:
         self.num_checked = 0  # draft tokens so far
         self.num_accepted = 0
         self._cache = cache
-        self._proposer = drafter
+        self._proposer = proposer
         self._costs = costs
-        self._stepping = drafter if isinstance(drafter, SteppingProposer) else None
-        self._probing = drafter if isinstance(drafter, ProbingProposer) else None
-        self._max_rows = most_drawing_rows(max_batch_size)
+        self._stepping = proposer if isinstance(proposer, SteppingProposer) else None
+        self._probing = proposer if isinstance(proposer, ProbingProposer) else None
+        self._max_rows = max_sampled_rows(max_batch_size)
 
     @property
     def is_drafting(self) -> bool:
@@ -86,7 +86,7 @@ class Speculator:
         decodes = [
             (request, sequence) for request, sequence, chunk in step if _is_decode(sequence, chunk)
         ]
-        num_sampled = sum(len(chunk.draws) for _, _, chunk in step)
+        num_sampled = sum(len(chunk.all_sampling_metadata) for _, _, chunk in step)
         num_free_rows = min(budget, self._max_rows - num_sampled)
         lengths = self._choose_lengths(decodes, num_free_rows + len(decodes))
         extended = []
@@ -100,15 +100,15 @@ class Speculator:
                 num_free_rows -= len(draft_chunks)
         return extended
 
-    def judge(
+    def verify_draft(
         self, sequence: Sequence, draft: Chunk, sampled: list[Outcome]
     ) -> tuple[list[Outcome], int]:
         """Accepts or rejects a draft chunk, once the step's earlier chunks have been applied.
 
         Returns `sampled` if it is accepted or else nothing, and the sequence's new `num_computed`.
         """
-        if self._probing and draft.probe is not None:
-            self._probing.hear(sequence, draft.probe, sampled[0])
+        if self._probing and draft.probe_index is not None:
+            self._probing.on_probe_result(sequence, draft.probe_index, sampled[0])
         is_parent_accepted = (
             draft.tree_slots[:-1] == sequence.side_branch_slots
             and sequence.num_computed + len(sequence.side_branch_slots) == draft.start
@@ -134,16 +134,16 @@ class Speculator:
     ) -> list[Chunk]:
         """Builds chunks for the caller's draft, or else for `length` tokens from the proposer."""
         max_drafts = min(num_free_rows, max_draft_tokens(sequence))
-        if callers_draft := rest_of_draft(sequence):
+        if callers_draft := remaining_draft_tokens(sequence):
             tree = DraftTree.chain(callers_draft[:max_drafts])
         elif self._proposer and length:
-            tree = self._proposer.guesses(sequence, min(length, max_drafts))
+            tree = self._proposer.propose(sequence, min(length, max_drafts))
         else:
             return []
         if (
             tree.paths
             and self._cache.grow(sequence, len(tree.paths))
-            and self._cache.is_settled(sequence)
+            and self._cache.copies_done(sequence)
         ):
             return schedule_draft_chunks(request, sequence, tree)
         return []
@@ -157,7 +157,7 @@ class Speculator:
         sequences = [
             sequence
             for request, sequence in decodes
-            if _may_draft(request, sequence) and not rest_of_draft(sequence)
+            if _may_draft(request, sequence) and not remaining_draft_tokens(sequence)
         ]
         if self._proposer is None or max_drafts <= 0 or not sequences:
             return {}
@@ -168,7 +168,7 @@ class Speculator:
         if self._costs:
             stepping = self._stepping
             draft_costs = [stepping.costs] * stepping.max_depth if stepping else []
-            lengths, _ = choose_lengths(
+            lengths, _ = choose_draft_lengths(
                 all_probs, len(decodes), max_drafts, self._costs, draft_costs
             )
         else:
@@ -190,13 +190,15 @@ def _live_sequences(requests: list[EngineRequest]) -> list[_Decode]:
 
 def _is_decode(sequence: Sequence, chunk: Chunk) -> bool:
     """Whether a chunk is the sequence's last token, after any that came from a side branch."""
-    is_at_end = chunk.place == len(sequence.token_ids) - 1
+    is_at_end = chunk.kv_slot == len(sequence.token_ids) - 1
     return is_at_end and len(chunk.token_ids) <= 1 + len(sequence.side_branch_slots)
 
 
 def _may_draft(request: EngineRequest, sequence: Sequence) -> bool:
     tokenized = request.tokenized
     # A post-processor is an operator's code, which must not see a token that is then rejected.
-    if tokenized.beams or (tokenized.rules and tokenized.rules.post_processors):
+    if tokenized.beam_settings or (
+        tokenized.logits_rules and tokenized.logits_rules.post_processors
+    ):
         return False
     return request.decodes and sequence.num_outputs > 0 and not request.unforked

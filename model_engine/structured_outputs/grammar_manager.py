@@ -45,7 +45,7 @@ class GrammarCursor:
         self._duplicates = duplicates
         self.num_consumed = 0
         if duplicates:
-            duplicates.note_captures(matcher)
+            duplicates.check_captures(matcher)
         self._compute_mask()
 
     def copy(self) -> "GrammarCursor":
@@ -72,7 +72,7 @@ class GrammarCursor:
         if self._matcher.is_error():
             raise GrammarError(self._matcher.get_error())
         if self._duplicates:
-            self.allowed = self._duplicates.narrow(self.allowed, self._matcher)
+            self.allowed = self._duplicates.narrow_mask(self.allowed, self._matcher)
 
 
 class _SharedGrammar:
@@ -85,7 +85,7 @@ class _SharedGrammar:
     def __init__(self, text: str, threads: ThreadPoolExecutor) -> None:
         self.text = text
         self.start: GrammarCursor | None = None  # None until it is compiled
-        self.users: WeakSet[GrammarGuide] = WeakSet()  # the matchers whose requests have begun
+        self.users: WeakSet[LLGuidanceMatcher] = WeakSet()  # the matchers whose requests have begun
         self._threads = threads
         self._jobs: deque[_Job] = deque()  # the first is running, or waits for a thread
         self._lock = threading.Lock()
@@ -110,7 +110,7 @@ class _SharedGrammar:
                     self._threads.submit(self._run_next)
 
 
-class GrammarGuide:
+class LLGuidanceMatcher:
     """One request's GrammarMatcher, with a cursor for each of its sequences.
 
     A mask depends on the output alone. The cursors only save reading all of the output again.
@@ -191,13 +191,13 @@ class GrammarGuide:
         if self._shared.is_busy:  # a job on another thread may hold the lexer's lock
             return True
         num_requests = len(self._shared.users) if self._last_mask_s > _USUAL_MASK_S else 1
-        return self._last_mask_s * request.tokenized.width * num_requests > MAX_INLINE_S
+        return self._last_mask_s * request.tokenized.num_sequences * num_requests > MAX_INLINE_S
 
     def _compile(self) -> None:
         if self._has_own_start:
-            self._start = self._manager.start_of(self.grammar)
+            self._start = self._manager.compile_grammar(self.grammar)
             return
-        self._start = self._shared.start or self._manager.start_of(self.grammar)
+        self._start = self._shared.start or self._manager.compile_grammar(self.grammar)
         self._shared.start = self._start
 
     def _follow(self, sequence_index: int, new_ids: list[int]) -> None:
@@ -239,9 +239,9 @@ class GrammarGuide:
         self._shared.submit(partial(self._run_next_job, request, jobs))
 
     def _run_next_job(self, request: EngineRequest, jobs: list[_Job]) -> None:
-        if not request.ended:
+        if not request.is_finished:
             self._run(jobs.pop())
-        if jobs and not request.ended:
+        if jobs and not request.is_finished:
             self._run_in_background(request, jobs)
         else:
             self._is_busy = False
@@ -260,21 +260,21 @@ class GrammarManager:
         # This sizes the stacks of these threads and the engine's. The default varies by system.
         threading.stack_size(STACK_BYTES)
 
-    def __call__(self, request: EngineRequest, grammar: str) -> GrammarGuide:
+    def __call__(self, request: EngineRequest, grammar: str) -> LLGuidanceMatcher:
         """Makes the matcher for a request that is being queued."""
         shared = self._grammars.get(grammar)
         if shared is not None:
-            return GrammarGuide(shared, self)
+            return LLGuidanceMatcher(shared, self)
         shared = _SharedGrammar(grammar, self._threads)
         self._grammars[grammar] = shared
         if len(grammar) > _LARGE_GRAMMAR_CHARS:
             finalize(shared, return_free_memory_soon).atexit = False
-        matcher = GrammarGuide(shared, self)
+        matcher = LLGuidanceMatcher(shared, self)
         if len(self._grammars) <= MAX_COMPILED_AHEAD:
             matcher.is_ready_for(request)  # so that it compiles while the request is queued
         return matcher
 
-    def start_of(self, grammar: str) -> GrammarCursor:
+    def compile_grammar(self, grammar: str) -> GrammarCursor:
         """Compiles a grammar, and returns a cursor at its start. Other threads run meanwhile."""
         matcher = self._compiler.compile(grammar)
         schemas = MarkedSchemas(grammar)

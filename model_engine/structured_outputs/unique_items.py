@@ -392,7 +392,7 @@ class DuplicateFilter:
         self._position = _Position()
         self._num_captures = 0
 
-    def note_captures(self, matcher: "LLMatcher") -> None:
+    def check_captures(self, matcher: "LLMatcher") -> None:
         """Restarts the reader if the matcher has reached the start of a marked schema."""
         captures = matcher.get_captures()
         names = {name for name, _ in captures[self._num_captures :]}
@@ -403,13 +403,13 @@ class DuplicateFilter:
 
     def consume(self, token_id: int, matcher: "LLMatcher") -> None:
         """Reads a token. Call this after the matcher has consumed it."""
-        self.note_captures(matcher)
+        self.check_captures(matcher)
         position = self._schemas.read(self._position, self._tokens.token_bytes[token_id])
         if position is None:
             raise GrammarError("the output repeats an item that must be unique")
         self._position = position
 
-    def narrow(self, mask: bytes, matcher: "LLMatcher") -> bytes:
+    def narrow_mask(self, mask: bytes, matcher: "LLMatcher") -> bytes:
         """Returns the matcher's mask without the tokens that lead to a duplicate.
 
         Raises GrammarError if that leaves no token.

@@ -11,7 +11,7 @@ from baton.client_base import DEFAULT_ADDRESS
 from baton.config import Role
 from orchestrator.cli.clusters import connect_client
 from orchestrator.cli.flags import ADAPTER_SOURCE_HELP, Subparsers, add_access_flags
-from orchestrator.monitoring.status_table import status_table
+from orchestrator.monitoring.status_table import format_status_table
 
 
 def add_commands(subparsers: Subparsers) -> None:
@@ -31,7 +31,7 @@ def _add_status(subparsers: Subparsers) -> None:
 def _run_status(arguments: Namespace) -> None:
     with connect_client(arguments) as client:
         status = client.status()
-    print(json.dumps(status, indent=2) if arguments.json else status_table(status))
+    print(json.dumps(status, indent=2) if arguments.json else format_status_table(status))
 
 
 def _add_drain(subparsers: Subparsers) -> None:
@@ -80,7 +80,7 @@ def _run_scale(arguments: Namespace) -> None:
     if all(count is None for count in counts.values()):
         raise ConfigError("give at least one of --context, --generation and --mixed")
     with connect_client(arguments) as client:
-        print(status_table(client.scale(**counts)))
+        print(format_status_table(client.scale(**counts)))
 
 
 def _add_adapter(subparsers: Subparsers) -> None:
@@ -104,10 +104,10 @@ def _add_adapter(subparsers: Subparsers) -> None:
 
 def _run_load_adapter(arguments: Namespace) -> None:
     # The other commands should not wait for the Hub's library.
-    from orchestrator.hub.model_source import folder_of
+    from orchestrator.hub.model_source import find_adapter_folder
 
     with connect_client(arguments) as client:
-        client.load_adapter(arguments.name, folder_of(arguments.source))
+        client.load_adapter(arguments.name, find_adapter_folder(arguments.source))
     print(f"{arguments.name} is loaded")
 
 

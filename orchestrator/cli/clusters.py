@@ -6,7 +6,7 @@ from typing import Any
 
 import orchestrator
 from baton import Client, ClusterConfig, ConfigError, load_config
-from orchestrator.frontends.access import Access
+from orchestrator.frontends.access import AccessPolicy
 from orchestrator.utils.addresses import require_free_ports
 
 log = logging.getLogger("baton")
@@ -28,7 +28,7 @@ _PRIVATE_SETTINGS = {
 def start_cluster(config: ClusterConfig, ray_address: str | None = None) -> "orchestrator.Cluster":
     # `Cluster` makes these two checks too, but importing it takes seconds.
     require_free_ports(config)
-    Access.from_config(config)
+    AccessPolicy.from_config(config)
     log.info("Starting Baton")
     return orchestrator.Cluster(config, ray_address=ray_address)
 

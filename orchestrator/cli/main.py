@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NoReturn
 
-from baton.credentials import without_key
+from baton.credentials import redact_key
 from baton.errors import AccessError, BatonError, ConfigError, InvalidRequestError
 from baton.version import VERSION
 from orchestrator.cli import admin, check, generate, serve
@@ -89,7 +89,7 @@ class _SecretHidingParser(argparse.ArgumentParser):
             flag, _, attached_value = word.partition("=")
             value = attached_value or next_word
             if _SECRET_FLAG.fullmatch(flag) and not value.startswith("--"):
-                message = without_key(message, value)
+                message = redact_key(message, value)
         self.exit(2, f"{self.prog}: {message} (see `{self.prog} --help`)\n")
 
 

@@ -35,7 +35,7 @@ class _PacedCall:
         self.priority = in_order[0].tokenized.priority
         self.held_back = dict.fromkeys(in_order)  # in the order that they will start
         self.started: dict[RequestState, None] = {}  # oldest first
-        self.num_sequences = sum(req_state.tokenized.width for req_state in req_states)
+        self.num_sequences = sum(req_state.tokenized.num_sequences for req_state in req_states)
         self.num_started_sequences = 0
         self.recent_peak = 0  # the most sequences that other callers have had lately
         self.peak_expires_at = 0.0
@@ -73,10 +73,10 @@ class CallPacer:
 
     def set_workers(self, workers: Sequence[WorkerRecord]) -> None:
         num_prefill_slots = sum(
-            worker.process.max_batch_size for worker in workers if worker.role.reads_prompts
+            worker.process.max_batch_size for worker in workers if worker.role.runs_prefill
         )
         num_decode_slots = sum(
-            worker.process.max_batch_size for worker in workers if worker.role.generates
+            worker.process.max_batch_size for worker in workers if worker.role.runs_decode
         )
         is_gpu = all(worker.process.is_gpu for worker in workers)
         min_share = _MIN_SHARE_ON_GPU if is_gpu else _MIN_SHARE_ON_CPU
@@ -86,7 +86,7 @@ class CallPacer:
 
     def add(self, req_state: RequestState) -> None:
         """Counts a running request, of any caller."""
-        self._count(req_state, req_state.tokenized.width)
+        self._count(req_state, req_state.tokenized.num_sequences)
 
     def add_call(self, req_states: Sequence[RequestState]) -> None:
         """Takes a call's requests, which have been added but not started. `pace` starts them."""
@@ -101,13 +101,13 @@ class CallPacer:
 
     def discard(self, req_state: RequestState) -> None:
         """Forgets a request that has stopped running."""
-        self._count(req_state, -req_state.tokenized.width)
+        self._count(req_state, -req_state.tokenized.num_sequences)
         call = self._call_by_request.pop(req_state, None)
         if call is None:
             return
-        call.num_sequences -= req_state.tokenized.width
+        call.num_sequences -= req_state.tokenized.num_sequences
         if req_state in call.started:
-            call.num_started_sequences -= req_state.tokenized.width
+            call.num_started_sequences -= req_state.tokenized.num_sequences
         call.held_back.pop(req_state, None)
         call.started.pop(req_state, None)
         if call.num_sequences:
@@ -145,11 +145,14 @@ class CallPacer:
             self._hold_back_newest(call, window)
         while call.held_back:
             req_state = next(iter(call.held_back))
-            if call.started and call.num_started_sequences + req_state.tokenized.width > window:
+            if (
+                call.started
+                and call.num_started_sequences + req_state.tokenized.num_sequences > window
+            ):
                 break
             del call.held_back[req_state]
             call.started[req_state] = None
-            call.num_started_sequences += req_state.tokenized.width
+            call.num_started_sequences += req_state.tokenized.num_sequences
             self._start(req_state)
 
     def _compute_window(self, call: _PacedCall) -> int:
@@ -173,7 +176,7 @@ class CallPacer:
         newest_first = []
         while len(call.started) > 1 and call.num_started_sequences > window:
             req_state, _ = call.started.popitem()
-            call.num_started_sequences -= req_state.tokenized.width
+            call.num_started_sequences -= req_state.tokenized.num_sequences
             newest_first.append(req_state)
             self._hold_back(req_state)
         if newest_first:

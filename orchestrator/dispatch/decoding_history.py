@@ -48,7 +48,7 @@ class DecodingHistory(ABC, Generic[TokenEvent]):
 
     def _finish_sequence(self, sequence_index: int) -> None:
         self.finished.add(sequence_index)
-        self.is_finished = len(self.finished) == self._tokenized.width
+        self.is_finished = len(self.finished) == self._tokenized.num_sequences
 
 
 class SamplingHistory(DecodingHistory[Token]):
@@ -56,7 +56,7 @@ class SamplingHistory(DecodingHistory[Token]):
 
     def __init__(self, tokenized: TokenizedRequest) -> None:
         super().__init__(tokenized)
-        self._token_ids: list[list[int]] = [[] for _ in range(tokenized.width)]
+        self._token_ids: list[list[int]] = [[] for _ in range(tokenized.num_sequences)]
         self._num_begun = 0
 
     def add(self, event: Token) -> bool:
@@ -75,7 +75,7 @@ class SamplingHistory(DecodingHistory[Token]):
     def build_generate(self, key: RequestKey, source: str | None) -> Generate:
         outputs = [token_ids.copy() for token_ids in self._token_ids]
         finished = tuple(sorted(self.finished))
-        return Generate(key, self._tokenized, outputs, source, finished=finished)
+        return Generate(key, self._tokenized, outputs, source, finished_sequences=finished)
 
     def count_tokens(self) -> int:
         return sum(map(len, self._token_ids))
@@ -119,7 +119,9 @@ class BeamHistory(DecodingHistory[BeamStep]):
         live = [path for path in paths if not path.token.finish_reason]
         finished = [path for path in paths if path.token.finish_reason]
         self._live_beams = [] if event.is_last else live
-        self._finished_beams = _best_first(self._finished_beams + finished)[: self._tokenized.width]
+        self._finished_beams = _best_first(self._finished_beams + finished)[
+            : self._tokenized.num_sequences
+        ]
         self.num_steps += 1
         self.has_begun = True
         self.is_finished = event.is_last
@@ -140,8 +142,8 @@ class BeamHistory(DecodingHistory[BeamStep]):
 
     def best_beams(self) -> list[BeamPath]:
         """Returns the beams for the client, best first. A live one is scored as if it ended now."""
-        assert self._tokenized.beams
-        penalty = self._tokenized.beams.length_penalty
+        assert self._tokenized.beam_settings
+        penalty = self._tokenized.beam_settings.length_penalty
         live = [
             replace(path, score=path.score / self.num_steps**penalty) for path in self._live_beams
         ]

@@ -21,9 +21,17 @@ from typing import Generic, NamedTuple, TypeVar
 from baton import messages
 from baton.config import ClusterConfig, Role
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
-from baton.messages import BeamStep, Command, Report, RequestKey, Token, WorkerInfo, WorkerStats
+from baton.messages import (
+    BeamStep,
+    RequestKey,
+    Token,
+    WorkerCommand,
+    WorkerInfo,
+    WorkerReport,
+    WorkerStats,
+)
 from baton.request import Request, RequestType
-from baton.response import OUT_OF_TRIES, FinishReason, Response
+from baton.response import OUT_OF_TRIES_PREFIX, FinishReason, Response
 from orchestrator.dispatch.call_pacer import CallPacer
 from orchestrator.dispatch.link_manager import LinkManager
 from orchestrator.dispatch.observer import DispatchObserver
@@ -60,7 +68,7 @@ class SubmittedRequest(NamedTuple):
 class Decisions(NamedTuple):
     """What the dispatcher wants sent, since `take_decisions` was last called."""
 
-    commands: dict[str, list[Command]]  # by worker name, in order
+    commands: dict[str, list[WorkerCommand]]  # by worker name, in order
     responses: list[Response]
 
 
@@ -182,7 +190,7 @@ class Dispatcher(Generic[ObserverT]):
 
     def exceeds_batch_slots(self, entries: Sequence[NewRequest]) -> bool:
         """Returns whether the entries have more sequences than the workers' batches have slots."""
-        return sum(entry.tokenized.width for entry in entries) > self._pacer.num_batch_slots
+        return sum(entry.tokenized.num_sequences for entry in entries) > self._pacer.num_batch_slots
 
     def fail(self, global_id: int, error: str, is_invalid: bool = False) -> None:
         """Ends a running request with an error."""
@@ -255,15 +263,15 @@ class Dispatcher(Generic[ObserverT]):
 
     # Workers' reports
 
-    def on_report(self, worker_name: str, report: Report) -> None:
+    def on_report(self, worker_name: str, report: WorkerReport) -> None:
         """Applies a worker's report: its stats, the changes to its prefix cache, and its events."""
         worker = self.workers[worker_name]
         now = self._clock()
         self.observer.on_report(worker, report, now)
         worker.stats = report.stats
-        needs_block_list = worker.load_estimate.prefix_index.follow(report, now)
+        needs_block_list = worker.load_estimate.prefix_index.apply_report(report, now)
         if needs_block_list:
-            self._send(worker, messages.ListBlocks())
+            self._send(worker, messages.ListCachedBlocks())
         for event in report.events:
             if isinstance(event, (Token, BeamStep)):  # first, since nearly every event is one
                 # This is `_get_current`, written out to save a call for each token.
@@ -340,20 +348,20 @@ class Dispatcher(Generic[ObserverT]):
             self._decisions.responses.extend(responses)
 
     def _on_event(
-        self, req_state: RequestState, worker: WorkerRecord, event: messages.Event, now: float
+        self, req_state: RequestState, worker: WorkerRecord, event: messages.WorkerEvent, now: float
     ) -> None:
         """Handles an event, other than a token, of a running request's current attempt."""
         match event:
             case messages.ProgressEvent():
                 self.observer.on_progress(req_state, worker, event, now)
                 self._coordinator.update_load(req_state, worker, event)
-            case messages.Received():
+            case messages.RequestReceived():
                 req_state.received_by.add(worker)
             case messages.PromptScores():
                 req_state.output_sink.add_prompt_scores(event)
-            case messages.Allocated():
+            case messages.BlocksAllocated():
                 self._coordinator.reserve_generation_blocks(req_state)
-            case messages.CatchingUp():
+            case messages.Recomputing():
                 req_state.mark_progress(now)
             case messages.KvReceived():
                 req_state.kv_bytes_moved += event.kv_bytes
@@ -427,7 +435,7 @@ class Dispatcher(Generic[ObserverT]):
         if num_failed < self._config.max_request_tries:
             self._restart_without_counting(req_state, cause, details)
         else:
-            error = f"{OUT_OF_TRIES} {num_failed} tries (max_request_tries); in the last, {details}"
+            error = f"{OUT_OF_TRIES_PREFIX} {num_failed} tries (max_request_tries); in the last, {details}"
             self._fail(req_state, error)
 
     def _restart_without_counting(self, req_state: RequestState, cause: str, details: str) -> None:
@@ -515,7 +523,7 @@ class Dispatcher(Generic[ObserverT]):
         """
         self._coordinator.poison_guard.clear(req_state)
         req_state.park()
-        num_tokens = len(req_state.tokenized.prompt)
+        num_tokens = len(req_state.tokenized.prompt_token_ids)
         while not self._parked.has_capacity_for(1, num_tokens, req_state.bulk_bytes):
             self._drop_parked(self._parked.oldest_of_largest_owner())
         self._parked.add(req_state)
@@ -660,7 +668,7 @@ class Dispatcher(Generic[ObserverT]):
 
     # Commands
 
-    def _send(self, worker: WorkerRecord, command: Command) -> None:
+    def _send(self, worker: WorkerRecord, command: WorkerCommand) -> None:
         """Queues a command for `take_decisions`, unless the worker is not alive."""
         if not worker.is_alive:
             return
@@ -686,6 +694,6 @@ def _describe_submitted(req_state: RequestState, worker: int | None) -> Submitte
         global_id=req_state.key.global_id,
         type=request.type,
         worker=worker,
-        repeats_tokens=request.return_all_generated_tokens or tokenized.beams is not None,
-        prompt_length=len(tokenized.prompt),
+        repeats_tokens=request.return_all_generated_tokens or tokenized.beam_settings is not None,
+        prompt_length=len(tokenized.prompt_token_ids),
     )

@@ -13,8 +13,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from baton.config import Role
-from baton.messages import CloseLink, Command, JoinLink, LinkMessage, LinkName, LinkUp, OpenLink
-from orchestrator.dispatch.routing.partners import partners
+from baton.messages import (
+    CloseLink,
+    JoinLink,
+    LinkMessage,
+    LinkName,
+    LinkUp,
+    OpenLink,
+    WorkerCommand,
+)
+from orchestrator.dispatch.routing.partners import choose_link_partners
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.utils.backoff import Backoff
 
@@ -22,7 +30,7 @@ log = logging.getLogger("baton")
 
 WORTH_WAITING_S = 5.0  # how long requests wait for a link, which usually takes a fraction of this
 
-Send = Callable[[WorkerRecord, Command], None]
+Send = Callable[[WorkerRecord, WorkerCommand], None]
 
 
 @dataclass(eq=False)
@@ -66,7 +74,7 @@ class LinkManager:
         self._receivers: dict[WorkerRecord, list[WorkerRecord]] = {worker: [] for worker in workers}
         self._num_senders: Counter[WorkerRecord] = Counter()
         with_roles = [(worker, worker.role) for worker in workers]
-        for sender, receiver in partners(with_roles, self._max_links):
+        for sender, receiver in choose_link_partners(with_roles, self._max_links):
             self._receivers[sender].append(receiver)
             self._num_senders[receiver] += 1
         for pair in list(self._pairs.values()):
@@ -236,10 +244,10 @@ class LinkManager:
 
 def _suits_roles(sender: WorkerRecord, receiver: WorkerRecord) -> bool:
     """Returns whether their roles call for a link. A stand-in for the other role gets none."""
-    return sender.role.sends_to(receiver.role) or sender.role is receiver.role is Role.MIXED
+    return sender.role.sends_kv_to(receiver.role) or sender.role is receiver.role is Role.MIXED
 
 
 def _may_link(sender: WorkerRecord, receiver: WorkerRecord) -> bool:
     if sender is receiver or not sender.is_alive or not _suits_roles(sender, receiver):
         return False
-    return not sender.process.kv_format.difference_from(receiver.process.kv_format)
+    return not sender.process.kv_format.describe_mismatch(receiver.process.kv_format)

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from baton.errors import BatonError
-from baton.messages import ProgressEvent, Report
+from baton.messages import ProgressEvent, WorkerReport
 from orchestrator.dispatch.request_state import RequestState
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 
@@ -21,7 +21,7 @@ class DispatchObserver(Protocol):
     def on_refusal(self, error: BatonError, num_requests: int) -> None:
         """Admission control has refused a call."""
 
-    def on_report(self, worker: WorkerRecord, report: Report, now: float) -> None:
+    def on_report(self, worker: WorkerRecord, report: WorkerReport, now: float) -> None:
         """A report has arrived. `worker.stats` are still those of the report before."""
 
     def on_progress(

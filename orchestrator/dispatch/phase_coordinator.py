@@ -19,7 +19,7 @@ from baton.messages import (
     Admitted,
     Cancel,
     Prefill,
-    Prefilled,
+    PrefillProgress,
     ProgressEvent,
     RequestKey,
     Reserve,
@@ -162,7 +162,7 @@ class PhaseCoordinator:
         tokenized = req_state.tokenized
         if req_state.history.has_begun:
             # Only the KV is wanted now, and not the prompt's scores, so cached blocks will do.
-            tokenized = replace(tokenized, output=None)
+            tokenized = replace(tokenized, output_config=None)
         awaited_by = generation.name if generation else None
         self._send(context, Prefill(req_state.key, tokenized, awaited_by))
         if generation:
@@ -220,8 +220,8 @@ class PhaseCoordinator:
         self, req_state: RequestState, worker: WorkerRecord, event: ProgressEvent
     ) -> None:
         """Corrects the estimate of the prompt tokens that a context worker has left to compute."""
-        if worker is req_state.context and isinstance(event, Admitted | Prefilled):
-            position = event.position if isinstance(event, Prefilled) else event.cached_tokens
+        if worker is req_state.context and isinstance(event, Admitted | PrefillProgress):
+            position = event.position if isinstance(event, PrefillProgress) else event.cached_tokens
             tokens_left = max(0, req_state.prompt.length - position)
             worker.load_estimate.set_tokens_left(req_state.key.global_id, tokens_left)
 
@@ -342,12 +342,13 @@ def _select_able_to_finish(
     too. Workers that the request has failed on are left out, unless no other is able.
     """
     tokenized = req_state.tokenized
-    prompt_length = len(tokenized.prompt)
-    if req_state.needs_decode and tokenized.width > 1:
+    prompt_length = len(tokenized.prompt_token_ids)
+    if req_state.needs_decode and tokenized.num_sequences > 1:
         workers = [
             worker
             for worker in workers
-            if worker.process.room_after(prompt_length, tokenized.width) >= tokenized.max_tokens
+            if worker.process.max_output_tokens(prompt_length, tokenized.num_sequences)
+            >= tokenized.max_tokens
         ]
     elif req_state.needs_decode:  # the same test for one sequence, but quicker
         length = prompt_length + tokenized.max_tokens

@@ -78,12 +78,14 @@ def _find_max_draft_len(config: ClusterConfig) -> int:
     sections = [config.section(role) for role in Role]
     instances = [instance for section in sections for instance in section.instances]
     speculative_configs = [worker.speculative_config for worker in (*sections, *instances)]
-    lengths = [speculative.max_length for speculative in speculative_configs if speculative]
+    lengths = [
+        speculative.resolved_max_draft_len for speculative in speculative_configs if speculative
+    ]
     return max(lengths, default=0)
 
 
 def _unfinished_sequences(req_state: RequestState) -> set[int]:
     """Returns their indices. The beams of a search advance together, and count as one sequence."""
-    if req_state.tokenized.beams or req_state.tokenized.width == 1:
+    if req_state.tokenized.beam_settings or req_state.tokenized.num_sequences == 1:
         return {0}
-    return set(range(req_state.tokenized.width)) - req_state.history.finished
+    return set(range(req_state.tokenized.num_sequences)) - req_state.history.finished

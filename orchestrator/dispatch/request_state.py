@@ -32,7 +32,7 @@ class NewRequest(NamedTuple):
 
     @property
     def grammar(self) -> str | None:
-        return self.tokenized.rules.grammar if self.tokenized.rules else None
+        return self.tokenized.logits_rules.grammar if self.tokenized.logits_rules else None
 
 
 class RequestStage(Enum):
@@ -133,7 +133,7 @@ class RequestState:
     def park(self) -> None:
         """Ends a context-only phase, and makes the params with which its client can continue it."""
         self.stage = RequestStage.BETWEEN_PHASES
-        outputs = self.history.build_generate(self.key, source=None).outputs
+        outputs = self.history.build_generate(self.key, source=None).output_token_ids
         self.context_phase_params = ContextPhaseParams(
             global_id=self.key.global_id,
             first_tokens=[token_ids[0] for token_ids in outputs],
@@ -171,7 +171,7 @@ class RequestState:
     def usage(self) -> Usage:
         generated_on = self.generation if self.stage is RequestStage.GENERATION else None
         return Usage(
-            prompt_tokens=len(self.tokenized.prompt),
+            prompt_tokens=len(self.tokenized.prompt_token_ids),
             cached_tokens=self.cached_tokens,
             output_tokens=self.history.count_tokens(),
             kv_bytes_moved=self.kv_bytes_moved,

@@ -33,19 +33,19 @@ class RequestTable:
 
     def add(self, req_state: RequestState) -> None:
         self._req_states[req_state.key.global_id] = req_state
-        self._num_tokens += len(req_state.tokenized.prompt)
+        self._num_tokens += len(req_state.tokenized.prompt_token_ids)
         self._bulk_bytes += req_state.bulk_bytes
 
     def discard(self, req_state: RequestState) -> None:
         if self._req_states.pop(req_state.key.global_id, None):
-            self._num_tokens -= len(req_state.tokenized.prompt)
+            self._num_tokens -= len(req_state.tokenized.prompt_token_ids)
             self._bulk_bytes -= req_state.bulk_bytes
 
     def oldest_of_largest_owner(self) -> RequestState:
         """Returns the oldest request of the client that has the largest share of the limits."""
         shares: dict[str | None, float] = defaultdict(float)
         for req_state in self:
-            token_share = len(req_state.tokenized.prompt) / self._max_queue_tokens
+            token_share = len(req_state.tokenized.prompt_token_ids) / self._max_queue_tokens
             shares[req_state.owner] += 1 / self._max_queue_size + token_share
             shares[req_state.owner] += req_state.bulk_bytes / MAX_BULK_BYTES
         largest = max(shares, key=shares.__getitem__)

@@ -77,7 +77,7 @@ class TlsCredentials:
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessPolicy:
     """The server's access settings, and the checks that both front ends make on a caller."""
 
     api_key: str | None = field(default=None, repr=False)
@@ -115,7 +115,7 @@ class Access:
             browser_policy=BrowserPolicy.from_config(config),
         )
 
-    def warn_of_exposure(self) -> None:
+    def warn_if_exposed(self) -> None:
         """Logs a warning if the server listens beyond loopback with no API key, or with no TLS."""
         if self.is_exposed and self.api_key is None:
             log.warning(

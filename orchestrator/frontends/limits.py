@@ -12,7 +12,7 @@ from orchestrator.utils.open_files import open_file_limit
 
 MAX_HELD_BYTES = 256 << 20  # for one port's open calls together
 # The first bytes of each call are not counted, so that large calls cannot lock small ones out.
-FREE_BYTES = 16 << 10
+UNCOUNTED_BYTES = 16 << 10
 # A client that reads none of its pending response for this long is cut off.
 STALL_LIMIT_S = 60.0
 
@@ -43,7 +43,7 @@ class CallBudget:
 
         def report_size(size: int) -> None:
             nonlocal charged_bytes
-            extra_bytes = size - FREE_BYTES - charged_bytes
+            extra_bytes = size - UNCOUNTED_BYTES - charged_bytes
             if extra_bytes <= 0:
                 return
             max_bytes = self._max_bytes or MAX_HELD_BYTES

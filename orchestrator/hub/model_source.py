@@ -193,10 +193,10 @@ class ModelSource:
             )
 
 
-def folder_of(source: str) -> Path:
+def find_adapter_folder(location: str) -> Path:
     """Returns the folder of an adapter that is given as a path or as a name on the Hub."""
-    path = Path(source).expanduser()
-    return path if path.is_dir() else download("adapter", source, [CONFIG_FILE, WEIGHTS_FILE])
+    path = Path(location).expanduser()
+    return path if path.is_dir() else download("adapter", location, [CONFIG_FILE, WEIGHTS_FILE])
 
 
 def download(kind: str, name: str, patterns: list[str], revision: str | None = None) -> Path:

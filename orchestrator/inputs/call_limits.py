@@ -29,7 +29,7 @@ class SharedWork:
     def __init__(self) -> None:
         self._results: dict[Hashable, tuple[Any, object]] = {}
 
-    def once(self, name: str, settings: tuple[object, ...], work: Callable[[], T]) -> T:
+    def compute_once(self, name: str, settings: tuple[object, ...], work: Callable[[], T]) -> T:
         """Returns `work()`, computed once for this `name` and these `settings`.
 
         The result must depend on `settings` alone. They are compared by identity: that is quick,
@@ -67,14 +67,16 @@ class CallTotals:
         self._num_log_probs = 0
         self._bulk_bytes: Counter[str] = Counter()
 
-    def add(self, prompt_tokens: int, log_probs: int, bulk_bytes: Mapping[str, int]) -> None:
+    def add(
+        self, num_prompt_tokens: int, num_log_probs: int, bulk_bytes: Mapping[str, int]
+    ) -> None:
         """Counts one more request, and raises InvalidRequestError if a total passes its limit.
 
         `bulk_bytes` is keyed by the request field that causes them.
         """
         self._num_requests += 1
-        self._num_prompt_tokens += prompt_tokens
-        self._num_log_probs += log_probs
+        self._num_prompt_tokens += num_prompt_tokens
+        self._num_log_probs += num_log_probs
         self._bulk_bytes.update(bulk_bytes)
         is_first = self._num_requests == 1
         max_tokens = self._max_single_prompt_tokens if is_first else self._max_multi_prompt_tokens

@@ -120,7 +120,7 @@ def _check_priority_and_duration(prefix: str, priority: int, duration_ms: float 
     require_duration(f"{prefix}duration_ms", duration_ms)
 
 
-def output_of(config: OutputConfig) -> OutputConfig | None:
+def parse_output_config(config: OutputConfig) -> OutputConfig | None:
     """Validates a request's `output` and returns it, or None if it asks for nothing extra."""
     require_range("log_probs", config.log_probs, 0, MAX_TOP_LOG_PROBS)
     require_range("prompt_log_probs", config.prompt_log_probs, 0, MAX_TOP_LOG_PROBS)
@@ -129,7 +129,7 @@ def output_of(config: OutputConfig) -> OutputConfig | None:
     return None if config == _DEFAULT_OUTPUT_CONFIG else config
 
 
-def virtual_tokens_of(table: PromptTable, limits: InputLimits) -> VirtualTokens:
+def build_virtual_tokens(table: PromptTable, limits: InputLimits) -> VirtualTokens:
     """Validates a table of embeddings for prompt tuning, and returns its rows as virtual tokens.
 
     Their token IDs follow the vocabulary's.
@@ -149,7 +149,7 @@ def virtual_tokens_of(table: PromptTable, limits: InputLimits) -> VirtualTokens:
     return VirtualTokens(limits.vocab_size, row_bytes, table.data)
 
 
-def with_virtual_ids(prompt: list[int], virtual: VirtualTokens, always_in_front: bool) -> list[int]:
+def add_virtual_ids(prompt: list[int], virtual: VirtualTokens, always_in_front: bool) -> list[int]:
     """Returns the prompt with the IDs of all virtual tokens in front.
 
     A prompt that has virtual IDs already is returned as it is, or refused if `always_in_front`.

@@ -20,27 +20,31 @@ from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.inputs.adapters.registry import AdapterRegistry
 from orchestrator.inputs.call_limits import CallTotals, SharedWork
 from orchestrator.inputs.field_checks import (
+    add_virtual_ids,
+    build_virtual_tokens,
     check_draft,
     check_retention,
-    output_of,
+    parse_output_config,
     refuse_conflicts,
-    virtual_tokens_of,
-    with_virtual_ids,
 )
 from orchestrator.inputs.limits import InputLimits, require_duration, require_entries, require_range
-from orchestrator.inputs.logits_rules import RULE_FIELDS, rules_of
+from orchestrator.inputs.logits_rules import RULE_FIELDS, build_logits_rules
 from orchestrator.inputs.media.encoder_inputs import EncoderInputProcessor
 from orchestrator.inputs.media.images import ImageInputProcessor
-from orchestrator.inputs.memory_estimate import count_log_probs, rules_bytes, task_bytes
+from orchestrator.inputs.memory_estimate import (
+    count_log_probs,
+    estimate_bulk_bytes,
+    estimate_rules_bytes,
+)
 from orchestrator.inputs.output_setup import build_sequence_output_factory
 from orchestrator.inputs.parsed_input import ParsedInput, refuse_fields
 from orchestrator.inputs.pooling import PoolingInputProcessor
-from orchestrator.inputs.request_grammar import grammar_source, request_grammar
-from orchestrator.inputs.sampling_params import beams_of, sampling_of
+from orchestrator.inputs.request_grammar import build_request_grammar, describe_grammar_source
+from orchestrator.inputs.sampling_params import build_beam_settings, build_sampling_params
 from orchestrator.inputs.structured_outputs.grammar_checker import GrammarChecker
-from orchestrator.inputs.structured_outputs.grammars import refusing_as
+from orchestrator.inputs.structured_outputs.grammars import translate_grammar_errors
 from orchestrator.inputs.tokenizer import PromptTokenizer
-from orchestrator.inputs.truncation import tokens_to_keep, truncated
+from orchestrator.inputs.truncation import count_tokens_to_keep, truncate_prompt
 from orchestrator.outputs.factory import build_new_request
 
 MAX_STOPS = 64  # of each kind: strings, token IDs, and sequences of token IDs
@@ -66,8 +70,8 @@ class InputProcessor:
 
     tokenizer: PromptTokenizer | None  # a model without one serves only token IDs
     # The next two are None for a model that lacks a tokenizer or end IDs.
-    compiler: GrammarCompiler | None
-    trials: GrammarChecker | None
+    grammar_compiler: GrammarCompiler | None
+    grammar_checker: GrammarChecker | None
     end_ids: list[int]
     sampling_defaults: dict[str, Any]
     limits: InputLimits
@@ -77,11 +81,11 @@ class InputProcessor:
     # This applies those defaults of generation_config.json that depend on the request.
     with_model_defaults: Callable[[Request, TokenizedRequest], TokenizedRequest] = _keep_unchanged
     # At most one of the next three is set, by the kind of model.
-    images: ImageInputProcessor | None = None  # for a vision-language model
-    encoder: EncoderInputProcessor | None = None  # for an encoder-decoder model
-    texts: PoolingInputProcessor | None = None  # for an encoder-only model
+    image_processor: ImageInputProcessor | None = None  # for a vision-language model
+    encoder_processor: EncoderInputProcessor | None = None  # for an encoder-decoder model
+    pooling_processor: PoolingInputProcessor | None = None  # for an encoder-only model
 
-    def admit(
+    def process_request(
         self, request: Request, shared: SharedWork | None = None, totals: CallTotals | None = None
     ) -> NewRequest | Request:
         """Validates and tokenises one request, and returns what `Dispatcher.submit` takes.
@@ -94,16 +98,18 @@ class InputProcessor:
         shared = shared or SharedWork()
         totals = totals or CallTotals()
         self._check_common_fields(request, shared)
-        if self.texts:
-            tokenized = self.texts.tokenized(request, self.limits)
+        if self.pooling_processor:
+            tokenized = self.pooling_processor.process(request, self.limits)
         else:
             tokenized = self._build_tokenized(request, shared)
 
-        bulk_bytes = task_bytes(request, tokenized, self.limits)
-        bulk_bytes |= shared.once(
-            "size of rules", (tokenized.rules,), lambda: rules_bytes(request, tokenized.rules)
+        bulk_bytes = estimate_bulk_bytes(request, tokenized, self.limits)
+        bulk_bytes |= shared.compute_once(
+            "size of rules",
+            (tokenized.logits_rules,),
+            lambda: estimate_rules_bytes(request, tokenized.logits_rules),
         )
-        totals.add(len(tokenized.prompt), count_log_probs(request, tokenized), bulk_bytes)
+        totals.add(len(tokenized.prompt_token_ids), count_log_probs(request, tokenized), bulk_bytes)
 
         new_sequence_output = build_sequence_output_factory(request, tokenized, self.tokenizer)
         new = build_new_request(request, tokenized, new_sequence_output, sum(bulk_bytes.values()))
@@ -122,9 +128,9 @@ class InputProcessor:
 
         Call it after `process_request`, as the last check.
         """
-        if new.grammar and self.trials:
-            with refusing_as(grammar_source(new.request)):
-                self.trials.compile(new.grammar)
+        if new.grammar and self.grammar_checker:
+            with translate_grammar_errors(describe_grammar_source(new.request)):
+                self.grammar_checker.compile(new.grammar)
 
     def tokenize(self, request: Request, add_special_tokens: bool = True) -> list[int]:
         """Returns the prompt's token IDs, whether it is given as IDs, as text or as messages."""
@@ -145,11 +151,11 @@ class InputProcessor:
         tokenizer = self._require_tokenizer("a text prompt")
         return tokenizer.encode(request, self.limits.prompt_limit, add_special_tokens)
 
-    def shown_tokens(self, request: Request, add_special_tokens: bool) -> list[int]:
+    def tokenize_with_images(self, request: Request, add_special_tokens: bool) -> list[int]:
         """Tokenises a prompt, and expands each image's token to all the positions that it takes."""
         prompt = self.tokenize(request, add_special_tokens)
-        if self.images and request.images:
-            prompt, _ = self.images.expand(request, prompt, self.limits.prompt_limit)
+        if self.image_processor and request.images:
+            prompt, _ = self.image_processor.expand(request, prompt, self.limits.prompt_limit)
         return prompt
 
     def detokenize(self, token_ids: list[int]) -> str:
@@ -161,8 +167,8 @@ class InputProcessor:
 
     def token_bytes(self, token_id: int) -> bytes | None:
         """Returns a token's bytes, perhaps not whole characters, or None with no tokenizer."""
-        if self.compiler:
-            return self.compiler.tokenizer.decode_bytes([token_id])
+        if self.grammar_compiler:
+            return self.grammar_compiler.tokenizer.decode_bytes([token_id])
         if not self.tokenizer:
             return None
         # A text's first token can lose its leading space, so this takes the second of two.
@@ -181,24 +187,24 @@ class InputProcessor:
         require_range("priority", request.priority, 0, 1)
         require_duration("allotted_time_ms", request.allotted_time_ms)
         if retention := request.retention:
-            shared.once("retention", (retention,), partial(check_retention, retention))
+            shared.compute_once("retention", (retention,), partial(check_retention, retention))
         if request.draft:
             check_draft(request.draft, self.limits)
 
     def _tokenize_and_truncate(self, request: Request, add_special_tokens: bool) -> list[int]:
-        num_kept = tokens_to_keep(request, self.limits)
+        num_kept = count_tokens_to_keep(request, self.limits)
         if request.input_token_ids:
             special_ids = self.tokenizer.backend.encode("").ids if self.tokenizer else []
-            return truncated(request.input_token_ids, num_kept, special_ids)
+            return truncate_prompt(request.input_token_ids, num_kept, special_ids)
         tokenizer = self._require_tokenizer("a text prompt")
         token_ids = tokenizer.encode(request, sys.maxsize, add_special_tokens)
-        return truncated(token_ids, num_kept, tokenizer.backend.encode("").ids)
+        return truncate_prompt(token_ids, num_kept, tokenizer.backend.encode("").ids)
 
     def _build_tokenized(self, request: Request, shared: SharedWork) -> TokenizedRequest:
         """Builds the request that workers get, for a model that generates tokens."""
         config = request.sampling
-        sampling = sampling_of(config, self.sampling_defaults)
-        beams = beams_of(config, self.limits.max_beam_width)
+        sampling = build_sampling_params(config, self.sampling_defaults)
+        beams = build_beam_settings(config, self.limits.max_beam_width)
         num_sequences = config.beam_width if beams else (config.num_return_sequences or 1)
         refuse_conflicts(request, self.end_ids)
         stop_settings = (
@@ -208,15 +214,15 @@ class InputProcessor:
             request.end_id,
             request.pad_id,
         )
-        shared.once("stops", stop_settings, lambda: self._check_stops(request))
-        output = output_of(request.output)
+        shared.compute_once("stops", stop_settings, lambda: self._check_stops(request))
+        output = parse_output_config(request.output)
         adapter_settings = (
             request.adapter,
             request.prompt_table,
             request.cache_salt,
             request.output,
         )
-        lora, virtual = shared.once(
+        lora, virtual = shared.compute_once(
             "adapter", adapter_settings, lambda: self._resolve_adapter(request)
         )
         parsed = self._parse_input(request, virtual)
@@ -227,25 +233,25 @@ class InputProcessor:
             )
         end_ids = self.end_ids if request.end_id is None else [request.end_id]
         tokenized = TokenizedRequest(
-            prompt=parsed.prompt,
+            prompt_token_ids=parsed.prompt_token_ids,
             max_tokens=max_tokens,
             sampling=sampling,
             end_ids=[] if request.ignore_eos else end_ids,
             stop_words=[[token_id] for token_id in request.stop_token_ids] + request.stop_words,
             cache_salt=request.cache_salt,
             priority=request.priority,
-            width=num_sequences,
-            beams=beams,
-            rules=self._build_logits_rules(request, parsed, shared),
-            output=output,
+            num_sequences=num_sequences,
+            beam_settings=beams,
+            logits_rules=self._build_logits_rules(request, parsed, shared),
+            output_config=output,
             position_ids=request.position_ids,
             retention=request.retention,
-            counts_blocks=request.return_timings,
+            reports_added_blocks=request.return_timings,
             draft=request.draft,
             lora=lora,
-            virtual=virtual,
-            media=parsed.media,
-            num_encoded=parsed.num_encoded,
+            virtual_tokens=virtual,
+            mm_items=parsed.mm_items,
+            num_encoder_tokens=parsed.num_encoder_tokens,
         )
         return self.with_model_defaults(request, tokenized)
 
@@ -272,26 +278,26 @@ class InputProcessor:
             raise InvalidRequestError(
                 "prompt_log_probs cannot be combined with virtual tokens, which have none"
             )
-        return lora, virtual_tokens_of(table, self.limits)
+        return lora, build_virtual_tokens(table, self.limits)
 
     def _parse_input(self, request: Request, virtual: VirtualTokens | None) -> ParsedInput:
         """Returns the prompt and its multimodal items, and checks its length and its token IDs."""
         refuse_fields(
             request, "it is for encoder-only models", "pooling", "text_pair", "token_type_ids"
         )
-        if not self.images:
+        if not self.image_processor:
             refuse_fields(request, "the model does not read images", "images")
-        if self.encoder:
-            parsed = self.encoder.read(request, self.tokenize, self.limits)
+        if self.encoder_processor:
+            parsed = self.encoder_processor.parse(request, self.tokenize, self.limits)
         else:
             parsed = self._parse_decoder_only_input(request, virtual)
-        if len(parsed.prompt) >= self.limits.prompt_limit:
+        if len(parsed.prompt_token_ids) >= self.limits.prompt_limit:
             raise InvalidRequestError(
                 f"This model's maximum context length is {self.limits.prompt_limit} tokens, "
-                f"and the prompt's {len(parsed.prompt)} leave no room for an answer"
+                f"and the prompt's {len(parsed.prompt_token_ids)} leave no room for an answer"
             )
         # The positions of an encoder's output, and virtual tokens, have IDs past the vocabulary.
-        token_ids = parsed.prompt[parsed.num_encoded :]
+        token_ids = parsed.prompt_token_ids[parsed.num_encoder_tokens :]
         if virtual:
             token_ids = [token_id for token_id in token_ids if token_id < virtual.first_id]
         self.limits.check_vocabulary("the prompt", token_ids)
@@ -310,18 +316,20 @@ class InputProcessor:
         if not prompt:
             raise InvalidRequestError("the prompt is empty once it is tokenized")
         if virtual:
-            prompt = with_virtual_ids(prompt, virtual, always_in_front=request.prompt_table is None)
-        if not self.images:
+            prompt = add_virtual_ids(prompt, virtual, always_in_front=request.prompt_table is None)
+        if not self.image_processor:
             return ParsedInput(prompt)
-        prompt, mm_items = self.images.expand(request, prompt, self.limits.prompt_limit)
+        prompt, mm_items = self.image_processor.expand(request, prompt, self.limits.prompt_limit)
         return ParsedInput(prompt, mm_items)
 
     def _build_grammar(self, request: Request, shared: SharedWork) -> str | None:
         """Returns the grammar for the request's structured output or tool calls, if it has one."""
         chat = (request.messages, request.chat_template_kwargs, request.separate_reasoning)
         settings = (request.guided_decoding, request.tools, *chat)
-        return shared.once(
-            "grammar", settings, lambda: request_grammar(request, self.tokenizer, self.trials)
+        return shared.compute_once(
+            "grammar",
+            settings,
+            lambda: build_request_grammar(request, self.tokenizer, self.grammar_checker),
         )
 
     def _build_logits_rules(
@@ -329,11 +337,17 @@ class InputProcessor:
     ) -> LogitsRules | None:
         grammar = self._build_grammar(request, shared)
         backend = self.tokenizer.backend if self.tokenizer else None
-        settings = (grammar, parsed.allowed, *(getattr(request, name) for name in RULE_FIELDS))
-        return shared.once(
+        settings = (
+            grammar,
+            parsed.allowed_token_masks,
+            *(getattr(request, name) for name in RULE_FIELDS),
+        )
+        return shared.compute_once(
             "rules",
             settings,
-            lambda: rules_of(request, parsed, grammar, self.limits, backend, self.model_bad_words),
+            lambda: build_logits_rules(
+                request, parsed, grammar, self.limits, backend, self.model_bad_words
+            ),
         )
 
     def _resolve_max_tokens(self, request: Request, parsed: ParsedInput, num_sequences: int) -> int:
@@ -342,7 +356,7 @@ class InputProcessor:
         It raises if the client has asked for more than a KV pool can hold of all the sequences.
         """
         limits = self.limits
-        prompt_length = len(parsed.prompt)
+        prompt_length = len(parsed.prompt_token_ids)
         max_tokens = min(
             request.max_tokens or limits.max_seq_len,
             parsed.max_tokens,
@@ -351,9 +365,10 @@ class InputProcessor:
         position_ids = request.position_ids
         if position_ids is not None:
             self._check_position_ids(position_ids, prompt_length)
-            max_tokens = min(max_tokens, limits.num_positions - position_ids[-1])
+            max_tokens = min(max_tokens, limits.max_positions - position_ids[-1])
         capacities = [
-            worker.room_after(prompt_length, num_sequences) for worker in limits.generators
+            worker.max_output_tokens(prompt_length, num_sequences)
+            for worker in limits.generating_workers
         ]
         capacity = max(1, min(capacities))
         if request.max_tokens and max_tokens > capacity:
@@ -370,7 +385,7 @@ class InputProcessor:
                 f"position_ids has {len(position_ids)} entries for {prompt_length} prompt tokens"
             )
         for position in (min(position_ids), max(position_ids)):
-            require_range("position_ids", position, 0, self.limits.num_positions - 1)
+            require_range("position_ids", position, 0, self.limits.max_positions - 1)
 
     def _check_stops(self, request: Request) -> None:
         for name in ("stop", "stop_words"):

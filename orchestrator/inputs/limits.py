@@ -24,9 +24,9 @@ class InputLimits:
 
     vocab_size: int
     hidden_size: int
-    num_positions: int  # the model's own maximum length
+    max_positions: int  # the model's own maximum length
     prompt_limit: int  # the smallest max_seq_len of all workers; a prompt must be shorter
-    generators: Sequence[WorkerInfo]  # the generation and mixed workers
+    generating_workers: Sequence[WorkerInfo]  # the generation and mixed workers
     max_beam_width: int = WorkerConfig.max_beam_width  # the smallest of all workers
     post_processors: frozenset[str] = frozenset()  # the logits post-processors' names
     block_sizes: frozenset[int] = frozenset()  # every tokens_per_block that a worker uses
@@ -36,7 +36,7 @@ class InputLimits:
     @cached_property
     def max_seq_len(self) -> int:
         """The most tokens that a prompt and its output may have together."""
-        return min(worker.max_seq_len for worker in self.generators)
+        return min(worker.max_seq_len for worker in self.generating_workers)
 
     def check_vocabulary(self, where: str, token_ids: Collection[int]) -> None:
         """Refuses token IDs outside the vocabulary. `where` names their field in the error."""

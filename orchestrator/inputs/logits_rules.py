@@ -33,9 +33,9 @@ RULE_FIELDS = (
 _NO_RULES = LogitsRules()
 
 
-def rules_of(
+def build_logits_rules(
     request: Request,
-    reading: ParsedInput,
+    parsed: ParsedInput,
     grammar: str | None,
     limits: InputLimits,
     tokenizer: Tokenizer | None,
@@ -52,7 +52,7 @@ def rules_of(
         top_p_decay=_build_top_p_decay(request.sampling, limits),
         post_processors=_check_post_processors(request.logits_post_processors, limits),
         grammar=grammar,
-        allowed=() if grammar else reading.allowed,
+        allowed_token_masks=() if grammar else parsed.allowed_token_masks,
     )
     return None if rules == _NO_RULES else rules
 

@@ -24,25 +24,27 @@ _LOG_PROB_BYTES = 300
 _TOP_LOG_PROB_BYTES = 100
 
 
-def task_bytes(
+def estimate_bulk_bytes(
     request: Request, tokenized: TokenizedRequest, limits: InputLimits
 ) -> dict[str, int]:
     """Returns a request's bulk by field, except for what `estimate_rules_bytes` counts.
 
     It refuses a request that asks for more than MAX_LOGITS_BYTES of logits.
     """
-    num_prompt_tokens = len(tokenized.prompt)
-    sizes = brought_bytes(request) | _estimate_logits_bytes(tokenized, limits.vocab_size)
-    sequences_field = "beam_width" if tokenized.beams else "num_return_sequences"
-    sizes[sequences_field] = (tokenized.width - 1) * _SEQUENCE_BYTES
+    num_prompt_tokens = len(tokenized.prompt_token_ids)
+    sizes = count_attached_bytes(request) | _estimate_logits_bytes(tokenized, limits.vocab_size)
+    sequences_field = "beam_width" if tokenized.beam_settings else "num_return_sequences"
+    sizes[sequences_field] = (tokenized.num_sequences - 1) * _SEQUENCE_BYTES
     sizes["stop_words"] = _token_lists_bytes(tokenized.stop_words)
     if request.include_input_in_output:
-        sizes["include_input_in_output"] = tokenized.width * num_prompt_tokens * _POINTER_BYTES
+        sizes["include_input_in_output"] = (
+            tokenized.num_sequences * num_prompt_tokens * _POINTER_BYTES
+        )
     if tokenized.retention:
         sizes["retention"] = len(tokenized.retention.ranges) * _RETENTION_RANGE_BYTES
-    if tokenized.virtual and not request.prompt_table:
-        sizes["adapter"] = sizes.get("adapter", 0) + len(tokenized.virtual.rows)
-    output = tokenized.output
+    if tokenized.virtual_tokens and not request.prompt_table:
+        sizes["adapter"] = sizes.get("adapter", 0) + len(tokenized.virtual_tokens.rows)
+    output = tokenized.output_config
     if output and output.prompt_log_probs is not None:
         sizes["prompt_log_probs"] = num_prompt_tokens * log_prob_bytes(output.prompt_log_probs)
     if tokenized.pooling and tokenized.pooling.method == "none":
@@ -52,7 +54,7 @@ def task_bytes(
     return sizes
 
 
-def rules_bytes(request: Request, rules: LogitsRules | None) -> dict[str, int]:
+def estimate_rules_bytes(request: Request, rules: LogitsRules | None) -> dict[str, int]:
     """Returns the size of a request's bias, bad words and grammar, by the field that set each."""
     if rules is None:
         return {}
@@ -66,7 +68,7 @@ def rules_bytes(request: Request, rules: LogitsRules | None) -> dict[str, int]:
     }
 
 
-def brought_bytes(request: Request) -> dict[str, int]:
+def count_attached_bytes(request: Request) -> dict[str, int]:
     """Returns the size of the tensors and files that are attached to a request, by field."""
     attachments = {
         "draft": request.draft and request.draft.logits,
@@ -90,20 +92,20 @@ def count_log_probs(request: Request, tokenized: TokenizedRequest) -> int:
     A request that sets no `max_tokens` and may stop at an end token seldom fills the context, so
     only its `min_tokens` count. The budget in service/output_budget.py bounds the rest.
     """
-    if tokenized.output is None or tokenized.output.log_probs is None:
+    if tokenized.output_config is None or tokenized.output_config.log_probs is None:
         return 0
     may_end_early = request.max_tokens is None and not request.ignore_eos
     num_tokens = tokenized.sampling.min_tokens if may_end_early else tokenized.max_tokens
-    return tokenized.width * num_tokens * (1 + tokenized.output.log_probs)
+    return tokenized.num_sequences * num_tokens * (1 + tokenized.output_config.log_probs)
 
 
 def _estimate_logits_bytes(tokenized: TokenizedRequest, vocab_size: int) -> dict[str, int]:
     """Returns the most that the requested logits can take, by field, and refuses too many."""
     num_rows = {}
-    if tokenized.output and tokenized.output.context_logits:
-        num_rows["context_logits"] = len(tokenized.prompt)
-    if tokenized.output and tokenized.output.generation_logits:
-        num_rows["generation_logits"] = tokenized.width * tokenized.max_tokens
+    if tokenized.output_config and tokenized.output_config.context_logits:
+        num_rows["context_logits"] = len(tokenized.prompt_token_ids)
+    if tokenized.output_config and tokenized.output_config.generation_logits:
+        num_rows["generation_logits"] = tokenized.num_sequences * tokenized.max_tokens
     row_bytes = vocab_size * FLOAT32_BYTES
     total_rows = sum(num_rows.values())
     max_rows = MAX_LOGITS_BYTES // row_bytes

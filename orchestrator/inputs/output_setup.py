@@ -16,8 +16,8 @@ def build_sequence_output_factory(
     """Returns a function that makes each SequenceOutput, or None if the output has no text."""
     if tokenizer is None or tokenized.pooling:
         return None
-    prompt = tokenized.without_virtual(tokenized.prompt)
-    new_parser = tokenizer.chat.reader_maker(request, prompt)
+    prompt = tokenized.drop_virtual_tokens(tokenized.prompt_token_ids)
+    new_parser = tokenizer.chat.make_parser_factory(request, prompt)
     continues_message = request.chat_template_kwargs.get("continue_final_message")
     starts_new_message = request.messages and not continues_message
     continues = [] if starts_new_message else prompt
@@ -27,7 +27,7 @@ def build_sequence_output_factory(
 
     def new_sequence_output(index: int) -> SequenceOutput:
         # The prompt's length gives each turn of a chat its own tool call IDs, even with one seed.
-        call_id_seed = f"{tokenized.sampling.seed} {len(tokenized.prompt)} {index}"
+        call_id_seed = f"{tokenized.sampling.seed} {len(tokenized.prompt_token_ids)} {index}"
         return SequenceOutput(
             request,
             tokenized,

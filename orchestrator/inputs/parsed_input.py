@@ -14,12 +14,14 @@ _DEFAULT_REQUEST = Request()
 class ParsedInput(NamedTuple):
     """A request's input as token IDs and multimodal items, for any kind of model that generates."""
 
-    prompt: list[int]
-    media: tuple[MultiModalItem, ...] = ()
-    num_encoded: int = 0  # how many leading positions stand for an encoder's output
+    prompt_token_ids: list[int]
+    mm_items: tuple[MultiModalItem, ...] = ()
+    num_encoder_tokens: int = 0  # how many leading positions stand for an encoder's output
     # The model itself may limit the output, as Whisper does.
     max_tokens: int = sys.maxsize
-    allowed: tuple[bytes, ...] = ()  # token bitmasks by output position, as in LogitsRules
+    allowed_token_masks: tuple[
+        bytes, ...
+    ] = ()  # token bitmasks by output position, as in LogitsRules
 
 
 def refuse_fields(request: Request, reason: str, *names: str) -> None:

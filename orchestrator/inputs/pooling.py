@@ -73,7 +73,7 @@ class PoolingInputProcessor:
         """Whether the model's default is to return a classifier's scores, not embeddings."""
         return self._defaults.method == "score"
 
-    def longest(self, limits: InputLimits) -> int:
+    def max_input_tokens(self, limits: InputLimits) -> int:
         """Returns the most tokens that an input may have."""
         return min(limits.prompt_limit - 1, self._defaults.max_length or limits.prompt_limit)
 
@@ -83,13 +83,13 @@ class PoolingInputProcessor:
         trailing = token_ids[len(token_ids) - len(self._trailing_ids) :]
         return leading == self._leading_ids and trailing == self._trailing_ids
 
-    def tokenized(self, request: Request, limits: InputLimits) -> TokenizedRequest:
+    def process(self, request: Request, limits: InputLimits) -> TokenizedRequest:
         """Validates and tokenises a request, and fills in the model's pooling defaults."""
         refuse_fields(
             request, "the model has only an encoder, and generates nothing", *_UNSUPPORTED_FIELDS
         )
         pooling = request.pooling or Pooling()
-        max_length = self.longest(limits)
+        max_length = self.max_input_tokens(limits)
         truncate_to = request.truncate_prompt_tokens
         if truncate_to is not None and truncate_to != -1:
             if truncate_to < 1:
@@ -103,10 +103,10 @@ class PoolingInputProcessor:
             raise _too_long_error(max_length, f"{len(token_ids)} tokens")
         limits.check_vocabulary("the prompt", token_ids)
         return TokenizedRequest(
-            prompt=token_ids,
+            prompt_token_ids=token_ids,
             max_tokens=1,
             priority=request.priority,
-            output=_OUTPUT_CONFIG,
+            output_config=_OUTPUT_CONFIG,
             pooling=self._build_pooling_params(request, pooling, token_types),
         )
 
@@ -128,8 +128,8 @@ class PoolingInputProcessor:
         return PoolingParams(
             method=method,
             normalize=normalize,
-            token_types=token_types if token_types and any(token_types) else None,
-            language=self._find_language_adapter(request),
+            token_type_ids=token_types if token_types and any(token_types) else None,
+            language_index=self._find_language_adapter(request),
         )
 
     def _tokenize(

@@ -66,7 +66,7 @@ def parse_sampling_config(config: SamplingConfig) -> dict[str, Any]:
     return {name: value for name in _PARAM_NAMES if (value := getattr(config, name)) is not None}
 
 
-def sampling_of(config: SamplingConfig, defaults: dict[str, Any]) -> SamplingParams:
+def build_sampling_params(config: SamplingConfig, defaults: dict[str, Any]) -> SamplingParams:
     """Returns the request's sampling parameters, filled in from the model's `defaults`.
 
     A request without a seed gets a random one here, so that a restart samples the same tokens.
@@ -82,7 +82,7 @@ def sampling_of(config: SamplingConfig, defaults: dict[str, Any]) -> SamplingPar
     return SamplingParams(**params)
 
 
-def beams_of(config: SamplingConfig, max_beam_width: int) -> BeamSettings | None:
+def build_beam_settings(config: SamplingConfig, max_beam_width: int) -> BeamSettings | None:
     """Validates and returns the request's beam search settings, or None if `beam_width` is 1."""
     if not 1 <= config.beam_width <= max_beam_width:
         raise InvalidRequestError(

@@ -11,7 +11,7 @@ from baton.request import Request
 from orchestrator.inputs.chat.encoder import ChatEncoder
 from orchestrator.inputs.chat.template import ChatTemplate
 from orchestrator.outputs.detokenizer import TokenTexts
-from orchestrator.outputs.parsers.tool_formats import TAGS
+from orchestrator.outputs.parsers.tool_formats import OUTPUT_TAGS
 
 # Up to this length a text is tokenised even if it cannot fit, so that /tokenize can count it.
 MAX_COUNTED_TOKENS = 1 << 18
@@ -127,10 +127,10 @@ def _make_tags_visible(backend: Tokenizer) -> Tokenizer:
     Special tokens are left out of the output text, and some tokenizers mark tool-call tags so.
     """
     added_tokens = backend.get_added_tokens_decoder().values()
-    if not any(token.special and token.content in TAGS for token in added_tokens):
+    if not any(token.special and token.content in OUTPUT_TAGS for token in added_tokens):
         return backend
     description = json.loads(backend.to_str())
     for token in description["added_tokens"]:
-        if token["content"] in TAGS:
+        if token["content"] in OUTPUT_TAGS:
             token["special"] = False
     return Tokenizer.from_str(json.dumps(description))

@@ -16,7 +16,7 @@ _CHARS_PER_POSITION = 8  # raises that limit for a model with a very long contex
 _POSITIONAL_FIELDS = ("images", "position_ids", "prompt_table")
 
 
-def tokens_to_keep(request: Request, limits: InputLimits) -> int:
+def count_tokens_to_keep(request: Request, limits: InputLimits) -> int:
     """Validates `truncate_prompt_tokens`, and returns the most tokens that the prompt may keep.
 
     -1 means as many as fit in the context together with `max_tokens`.
@@ -45,7 +45,7 @@ def tokens_to_keep(request: Request, limits: InputLimits) -> int:
     return requested
 
 
-def truncated(token_ids: list[int], count: int, special_ids: Sequence[int]) -> list[int]:
+def truncate_prompt(token_ids: list[int], count: int, special_ids: Sequence[int]) -> list[int]:
     """Cuts a prompt to `count` tokens: its leading special tokens, such as BOS, and then its end.
 
     `special_ids` are those that the tokenizer adds to an empty text. At least one token of the end

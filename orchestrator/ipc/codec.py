@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Raw, msgpack
 
 from baton import messages
-from baton.messages import Command, IterationStats, KvChange, Report, WorkerStats
+from baton.messages import IterationStats, KvChange, WorkerCommand, WorkerReport, WorkerStats
 
 _Tagged = list[tuple[str, Raw]]
 _DECODERS = {
@@ -47,21 +47,21 @@ class FrameReader:
         return messages
 
 
-def encode_commands(commands: Sequence[Command]) -> bytes:
+def encode_commands(commands: Sequence[WorkerCommand]) -> bytes:
     return msgpack.encode(_tag(commands))
 
 
-def decode_commands(data: bytes) -> list[Command]:
+def decode_commands(data: bytes) -> list[WorkerCommand]:
     return _untag(_COMMANDS.decode(data))
 
 
-def encode_report(report: Report) -> bytes:
+def encode_report(report: WorkerReport) -> bytes:
     return msgpack.encode((_tag(report.events), *report[1:]))
 
 
-def decode_report(data: bytes) -> Report:
+def decode_report(data: bytes) -> WorkerReport:
     fields = _REPORT.decode(data)
-    return Report(_untag(fields[0]), *fields[1:])
+    return WorkerReport(_untag(fields[0]), *fields[1:])
 
 
 def _tag(items: Sequence[object]) -> list[tuple[str, object]]:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from baton.messages import Command, Report
+from baton.messages import WorkerCommand, WorkerReport
 from orchestrator.ipc import codec
 from worker_process.authenticated_listener import ListenerAddress
 
@@ -14,7 +14,7 @@ _READ_BYTES = 1 << 18
 class WorkerConnection(asyncio.BufferedProtocol):
     """Reports are handled as they are read, with no task in between."""
 
-    def __init__(self, on_report: Callable[[Report], None] = lambda report: None) -> None:
+    def __init__(self, on_report: Callable[[WorkerReport], None] = lambda report: None) -> None:
         self.num_frames = 0
         self.on_report = on_report
         self._transport: asyncio.Transport | None = None
@@ -31,7 +31,7 @@ class WorkerConnection(asyncio.BufferedProtocol):
             )
         self._transport.write(invitation.secret)
 
-    def send(self, commands: list[Command]) -> None:
+    def send(self, commands: list[WorkerCommand]) -> None:
         if self._transport and not self._transport.is_closing():
             self._transport.write(codec.frame(codec.encode_commands(commands)))
 

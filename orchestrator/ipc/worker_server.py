@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Protocol
 
-from baton.messages import Command
+from baton.messages import WorkerCommand
 from orchestrator.ipc import codec
 from worker_process.authenticated_listener import AuthenticatedListener
 from worker_process.loop import Publish
@@ -17,7 +17,7 @@ _READ_BYTES = 1 << 16
 
 
 class ServingWorker(Protocol):
-    def submit(self, commands: list[Command]) -> None: ...
+    def submit(self, commands: list[WorkerCommand]) -> None: ...
 
     def report_to(self, publish: Publish) -> None: ...
 

@@ -8,7 +8,7 @@ from model_engine.layers.debug_tensors import DebugTensorRecorder
 from model_engine.models.decoder import decoder_tap_names
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.model.files import ModelFiles, read_spec
-from orchestrator.model.fit import fitted_spec
+from orchestrator.model.fit import fit_spec_to_config
 from orchestrator.model.weight_check import require_loadable, require_loadable_heads
 from orchestrator.model.worker_settings import require_runnable
 
@@ -22,7 +22,7 @@ def read_servable_model(source: ModelSource) -> ModelFiles:
     config = source.config
     workers = [worker for _, _, worker in config.workers()]
     loads_weights = config.load_format != "dummy"
-    spec = fitted_spec(config, read_spec(source))
+    spec = fit_spec_to_config(config, read_spec(source))
     require_runnable(config.workers(), spec)
     for worker in workers:
         if worker.debug_config and spec.kind != "encoder":

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoFeatureExtractor
 
-from baton.adapter import read_files
+from baton.adapter import read_adapter_files
 from baton.config import ClusterConfig, Role
 from baton.errors import ConfigError, InvalidRequestError
 from model_engine.config.encoder_spec import BertSpec, WhisperSpec
@@ -15,7 +15,7 @@ from model_engine.config.model_spec import ModelSpec
 from model_engine.models.registry import require_supported, spec_of
 from model_engine.structured_outputs.grammar import GrammarCompiler, Vocabulary
 from orchestrator.hub.fingerprints import model_fingerprint
-from orchestrator.hub.model_source import ModelSource, folder_of
+from orchestrator.hub.model_source import ModelSource, find_adapter_folder
 from orchestrator.inputs.adapters.registry import AdapterRegistry
 from orchestrator.inputs.media.encoder_inputs import (
     EncoderInputProcessor,
@@ -26,7 +26,7 @@ from orchestrator.inputs.media.speech import SpeechInputProcessor
 from orchestrator.inputs.pooling import PoolingInputProcessor
 from orchestrator.inputs.structured_outputs.grammar_checker import GrammarChecker
 from orchestrator.model.draft_heads import read_head_spec
-from orchestrator.model.fit import apply_quantization, fit_config_to_model, fitted_spec
+from orchestrator.model.fit import apply_quantization, fit_config_to_model, fit_spec_to_config
 from orchestrator.model.generation_defaults import GenerationDefaults
 from orchestrator.model.pooling_files import read_pooling_defaults
 from orchestrator.model.tokenizer_files import TokenizerFiles
@@ -45,21 +45,27 @@ class ModelFiles:
         self.folder = source.folder
         with source.explain_errors("config.json"):
             hf_config = _read_hf_config(source)
-            self.spec = fitted_spec(source.config, spec_of(hf_config))
+            self.spec = fit_spec_to_config(source.config, spec_of(hf_config))
         self.config = fit_config_to_model(source.config, self.spec)
         tokenizer_files = TokenizerFiles(source, has_processor=self.spec.vision is not None)
         self.tokenizer = tokenizer_files.tokenizer
-        self.generation = GenerationDefaults(source, self.spec, hf_config, tokenizer_files)
+        self.generation_defaults = GenerationDefaults(source, self.spec, hf_config, tokenizer_files)
 
         # A model has at most one of these three input processors. A text-only decoder has none.
         with source.explain_errors("preprocessor_config.json"):
-            self.images = make_image_input_processor(self.spec, self.tokenizer)
-        generation_config = self.generation.raw_config
-        self.encoder = _make_encoder_processor(source, self.spec, hf_config, generation_config)
-        self.texts = _make_pooling_processor(source, self.spec, hf_config, tokenizer_files)
+            self.image_processor = make_image_input_processor(self.spec, self.tokenizer)
+        generation_config = self.generation_defaults.raw_config
+        self.encoder_processor = _make_encoder_processor(
+            source, self.spec, hf_config, generation_config
+        )
+        self.pooling_processor = _make_pooling_processor(
+            source, self.spec, hf_config, tokenizer_files
+        )
 
-        self.compiler = None if self.texts else self._make_grammar_compiler()
-        self.grammar_trials = GrammarChecker(self.compiler.vocabulary) if self.compiler else None
+        self.grammar_compiler = None if self.pooling_processor else self._make_grammar_compiler()
+        self.grammar_checker = (
+            GrammarChecker(self.grammar_compiler.vocabulary) if self.grammar_compiler else None
+        )
 
         # The draft models and heads for speculative decoding are keyed by `speculative_model`.
         decoding_types = _find_speculative_models(source.config)
@@ -74,7 +80,7 @@ class ModelFiles:
         self.adapters = AdapterRegistry(source.config, self.spec)
         try:
             for name, location in source.config.adapters.items():
-                config_file, weights = read_files(folder_of(location))
+                config_file, weights = read_adapter_files(find_adapter_folder(location))
                 self.adapters.load(name, config_file, weights)
         except InvalidRequestError as error:
             raise ConfigError(f"adapters: {error}") from error
@@ -125,12 +131,14 @@ class ModelFiles:
 
     def _make_grammar_compiler(self) -> GrammarCompiler | None:
         """Returns the compiler for guided decoding, or None if this model cannot have one."""
-        if self.tokenizer is None or not self.generation.chat_end_ids:
+        if self.tokenizer is None or not self.generation_defaults.chat_end_ids:
             return None
         backend = self.tokenizer.backend
         size = max(self.spec.vocab_size, backend.get_vocab_size())
         try:
-            return GrammarCompiler(Vocabulary(backend.to_str(), size, self.generation.chat_end_ids))
+            return GrammarCompiler(
+                Vocabulary(backend.to_str(), size, self.generation_defaults.chat_end_ids)
+            )
         except ValueError as error:
             log.warning(
                 "Guided decoding is off, because llguidance cannot read the tokenizer: %s", error

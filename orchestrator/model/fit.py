@@ -18,7 +18,7 @@ log = logging.getLogger("baton")
 WorkerConfigT = TypeVar("WorkerConfigT", bound=WorkerConfig)
 
 
-def fitted_spec(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:
+def fit_spec_to_config(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:
     """Returns the spec with the cluster's quantisation and attention windows applied."""
     # The KV cache settings that are read here are the same on all workers.
     _, _, first_worker = config.workers()[0]

@@ -115,13 +115,13 @@ class GenerationDefaults:
                 file_name,
             )
 
-    def applied_to(self, request: Request, tokenized: TokenizedRequest) -> TokenizedRequest:
+    def apply(self, request: Request, tokenized: TokenizedRequest) -> TokenizedRequest:
         """Returns `tokenized` with the defaults that depend on the request filled in.
 
         These are a chat's end IDs, `no_repeat_ngram_size` and `min_tokens`. A request's own setting
         wins over the model's.
         """
-        rules = tokenized.rules or LogitsRules()
+        rules = tokenized.logits_rules or LogitsRules()
         # A grammar alone decides which tokens may repeat, and where the output ends.
         if rules.grammar:
             return replace(tokenized, end_ids=self.chat_end_ids)
@@ -129,10 +129,10 @@ class GenerationDefaults:
             tokenized = replace(tokenized, end_ids=self.chat_end_ids)
         if self._config.no_repeat_ngram_size and not rules.no_repeat_ngram_size:
             rules = replace(rules, no_repeat_ngram_size=self._config.no_repeat_ngram_size)
-            tokenized = replace(tokenized, rules=rules)
+            tokenized = replace(tokenized, logits_rules=rules)
         min_tokens = self._config.min_new_tokens
         if min_tokens is None:
-            num_decoder_tokens = len(tokenized.prompt) - tokenized.num_encoded
+            num_decoder_tokens = len(tokenized.prompt_token_ids) - tokenized.num_encoder_tokens
             min_tokens = self._config.min_length - num_decoder_tokens
         if min_tokens > 0 and not tokenized.sampling.min_tokens:
             sampling = replace(tokenized.sampling, min_tokens=min(min_tokens, tokenized.max_tokens))

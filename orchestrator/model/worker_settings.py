@@ -20,20 +20,20 @@ from baton.messages import WorkerInfo
 from kv_transfer.gloo import GlooTransport
 from kv_transfer.nccl import NcclTransport
 from kv_transfer.nccl_config import link_communicator_bytes
-from kv_transfer.plan import routes_between
+from kv_transfer.plan import plan_routes
 from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK
 from model_engine.config.engine_settings import DraftFiles, EngineSettings
 from model_engine.config.model_spec import ModelSpec
 from model_engine.distributed.sharding import Shard, require_divisible
-from model_engine.kv_cache.slices import kv_format_of
+from model_engine.kv_cache.slices import build_kv_format
 from model_engine.kv_cache.tensors import KvLayout
 from model_engine.structured_outputs.grammar import Vocabulary
-from orchestrator.dispatch.routing.partners import partners
+from orchestrator.dispatch.routing.partners import choose_link_partners
 from worker_process.settings import WorkerSettings
 
 log = logging.getLogger("baton")
 
-Members = Sequence[tuple[str, Role, WorkerConfig]]  # each worker's name, role and config
+WorkerList = Sequence[tuple[str, Role, WorkerConfig]]  # each worker's name, role and config
 
 _DEFAULT_MAX_NUM_TOKENS = {"cpu": 256, "cuda": 8192}
 _STAGING_BYTES = {"cpu": 16 << 20, "cuda": 128 << 20}  # on each rank, for one link
@@ -54,23 +54,23 @@ class DeviceInfo:
     gpus: float = 0  # below 1 if ranks share a GPU
 
 
-def worker_settings(
+def build_worker_settings(
     config: ClusterConfig,
     spec: ModelSpec,
     folder: Path,
-    hardware: DeviceInfo,
+    device_info: DeviceInfo,
     vocabulary: Vocabulary | None = None,
     drafts: Mapping[str, DraftFiles] = {},
-    members: Members = (),
+    workers: WorkerList = (),
 ) -> list[WorkerSettings]:
     """Returns the settings of every worker. After scaling, pass the current ones as `workers`."""
-    members = members or config.workers()
-    device = hardware.device
+    workers = workers or config.workers()
+    device = device_info.device
     is_cpu = device == "cpu"
     deterministic = is_cpu if config.deterministic is None else config.deterministic
-    link_bytes = _estimate_link_bytes(members, config.max_links, spec, device)
+    link_bytes = _estimate_link_bytes(workers, config.max_links, spec, device)
     settings = []
-    for name, role, worker in members:
+    for name, role, worker in workers:
         max_seq_len = _resolve_max_seq_len(name, worker, spec)
         _check_device_settings(name, worker, config, device)
         max_num_tokens = worker.max_num_tokens or _DEFAULT_MAX_NUM_TOKENS[device]
@@ -87,7 +87,7 @@ def worker_settings(
             device="cpu" if is_cpu else "cuda:0",  # Ray shows a rank only its own GPU
             dtype=_resolve_dtype(worker, spec),
             deterministic=deterministic,
-            threads=worker.threads or max(1, int(hardware.cpus)),
+            threads=worker.threads or max(1, int(device_info.cpus)),
             max_batch_size=worker.max_batch_size,
             max_num_tokens=max_num_tokens,
             kv_cache=kv_cache_config,
@@ -95,13 +95,13 @@ def worker_settings(
             vocabulary=vocabulary,
             post_processors=config.logits_post_processors,
             batched_post_processors=config.batched_logits_post_processors,
-            speculation=worker.speculative_config if role.generates else None,
-            draft=drafts[worker.draft_model] if role.generates and worker.draft_model else None,
+            speculation=worker.speculative_config if role.runs_decode else None,
+            draft=drafts[worker.draft_model] if role.runs_decode and worker.draft_model else None,
             max_loras=config.max_loras,
             max_lora_rank=config.lora_config.max_lora_rank,
             # On a GPU, even a generation worker loads the vision encoder at start-up. Later the KV
             # pool would have taken its memory, and the load would wait behind a posted receive.
-            preloads_tower=role.reads_prompts or device == "cuda",
+            preloads_tower=role.runs_prefill or device == "cuda",
             debug=worker.debug_config,
             device_share=worker.gpu_weights_percent,
         )
@@ -113,7 +113,7 @@ def worker_settings(
                 tensor_size=worker.tensor_parallel_size,
                 num_stages=worker.pipeline_parallel_size,
                 max_seq_len=max_seq_len,
-                shares_gpu=0 < hardware.gpus < 1,
+                shares_gpu=0 < device_info.gpus < 1,
                 nccl_env={variable: str(value) for variable, value in worker.nccl_env.items()},
                 staging_bytes=_STAGING_BYTES[device] // _NUM_STAGING_BUFFERS[device],
                 link_bytes=link_bytes[name],
@@ -127,7 +127,7 @@ def worker_settings(
     return settings
 
 
-def rank_bytes(worker: WorkerSettings) -> list[int]:
+def weight_bytes_per_rank(worker: WorkerSettings) -> list[int]:
     """Returns the size of each rank's weights. The leader also holds all draft weights."""
     engine = worker.engine
     dtype_bytes = _DTYPE_BYTES[engine.dtype]
@@ -141,40 +141,42 @@ def rank_bytes(worker: WorkerSettings) -> list[int]:
     return sizes
 
 
-def require_runnable(members: Members, spec: ModelSpec) -> None:
+def require_runnable(workers: WorkerList, spec: ModelSpec) -> None:
     """Refuses parallel sizes that do not divide the model, and KV transfer between two dtypes."""
-    for name, _, worker in members:
+    for name, _, worker in workers:
         try:
             require_divisible(spec, worker.tensor_parallel_size, worker.pipeline_parallel_size)
         except ConfigError as error:
             raise ConfigError(f"{name}: {error}") from None
     # The first worker with each role and dtype stands for all that are like it.
-    names = {(role, _resolve_dtype(worker, spec)): name for name, role, worker in reversed(members)}
+    names = {(role, _resolve_dtype(worker, spec)): name for name, role, worker in reversed(workers)}
     for sender, receiver in permutations(names, 2):
         sender_role, sender_dtype = sender
         receiver_role, receiver_dtype = receiver
-        if sender_dtype != receiver_dtype and sender_role.sends_to(receiver_role):
+        if sender_dtype != receiver_dtype and sender_role.sends_kv_to(receiver_role):
             raise ConfigError(
                 f"dtype is {sender_dtype} on {names[sender]} but {receiver_dtype} on "
                 f"{names[receiver]}; KV moves between them as it is"
             )
 
 
-def require_room_for_links(resized: WorkerSettings, set_aside: int, running: WorkerInfo) -> None:
+def require_memory_for_links(
+    new_settings: WorkerSettings, reserved_bytes: int, running: WorkerInfo
+) -> None:
     """Refuses a scaling that would give a running GPU worker more links than it has memory for.
 
     `new_settings` are the worker's after the scaling, and `reserved_bytes` is what it kept for
     links when it started. Its KV pool cannot shrink, so further links must fit in half of the
     memory that the pool left free.
     """
-    if resized.engine.device == "cpu":
+    if new_settings.engine.device == "cpu":
         return
-    free_fraction = 1 - resized.engine.kv_cache.free_gpu_memory_fraction
-    free_bytes = (min(running.memory_shares) - set_aside) * free_fraction
-    max_link_bytes = set_aside + int(free_bytes / 2)
-    if resized.link_bytes > max_link_bytes:
-        name = resized.name
-        needed_mib = resized.link_bytes >> 20
+    free_fraction = 1 - new_settings.engine.kv_cache.free_gpu_memory_fraction
+    free_bytes = (min(running.memory_shares) - reserved_bytes) * free_fraction
+    max_link_bytes = reserved_bytes + int(free_bytes / 2)
+    if new_settings.link_bytes > max_link_bytes:
+        name = new_settings.name
+        needed_mib = new_settings.link_bytes >> 20
         raise ConfigError(
             f"{name} would need {needed_mib} MiB for its links, "
             f"and has room for {max_link_bytes >> 20}; add workers of its role too, "
@@ -241,7 +243,7 @@ def _size_kv_pool(
 
 
 def _estimate_link_bytes(
-    workers: Members, max_links: int, spec: ModelSpec, device: str
+    workers: WorkerList, max_links: int, spec: ModelSpec, device: str
 ) -> Counter[str]:
     """Returns the memory that one rank of each worker needs for KV transfer, by the worker's name.
 
@@ -252,7 +254,7 @@ def _estimate_link_bytes(
     def max_routes_per_rank(sender: Shard, receiver: Shard) -> list[int]:
         """Returns the most routes that one rank has: at the sender, and at the receiver."""
         layout = KvLayout(spec, torch.float32, 1)
-        routes = routes_between(kv_format_of(layout, sender), kv_format_of(layout, receiver))
+        routes = plan_routes(build_kv_format(layout, sender), build_kv_format(layout, receiver))
         return [
             max(Counter(route[side] for route in routes).values())
             for side in (SENDER_RANK, RECEIVER_RANK)
@@ -265,7 +267,7 @@ def _estimate_link_bytes(
     route_bytes = {name: link_communicator_bytes(worker.nccl_env) for name, _, worker in workers}
     roles = [(name, role) for name, role, _ in workers]
     link_bytes: Counter[str] = Counter()
-    for sender_name, receiver_name in partners(roles, max_links):
+    for sender_name, receiver_name in choose_link_partners(roles, max_links):
         route_counts = max_routes_per_rank(shards[sender_name], shards[receiver_name])
         for name, num_routes in zip((sender_name, receiver_name), route_counts, strict=True):
             link_bytes[name] += _STAGING_BYTES[device]

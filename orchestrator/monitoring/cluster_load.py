@@ -29,8 +29,8 @@ def measure_load(dispatcher: Dispatcher) -> ClusterLoad:
     workers = list(dispatcher.workers.values())
     ready = [each for each in workers if each.state is WorkerState.READY]
     # While one side has no worker, the other does both phases.
-    context_side = [each for each in ready if each.role.reads_prompts] or ready
-    generation_side = [each for each in ready if each.role.generates] or ready
+    context_side = [each for each in ready if each.role.runs_prefill] or ready
+    generation_side = [each for each in ready if each.role.runs_decode] or ready
     block_size = min(each.process.tokens_per_block for each in context_side or workers)
     num_tokens = sum(
         each.stats.kv_blocks.total * each.process.tokens_per_block for each in context_side

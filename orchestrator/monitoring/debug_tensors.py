@@ -5,14 +5,16 @@ from collections.abc import Callable
 
 from baton.config import ClusterConfig
 from baton.errors import InvalidRequestError, UnavailableError
-from baton.messages import Command, SendTensors
+from baton.messages import SendDebugTensors, WorkerCommand
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 
 
 class DebugTensors:
     """Use it on the event loop only. Callers who ask one worker at the same time get the same answer."""
 
-    def __init__(self, config: ClusterConfig, send: Callable[[str, list[Command]], None]) -> None:
+    def __init__(
+        self, config: ClusterConfig, send: Callable[[str, list[WorkerCommand]], None]
+    ) -> None:
         self.enabled = {name: each.debug_config is not None for name, _, each in config.workers()}
         self._send = send
         self._awaited: dict[str, asyncio.Future[bytes | None]] = {}
@@ -27,7 +29,7 @@ class DebugTensors:
             raise UnavailableError(f"{name} is {worker.state}")
         if name not in self._awaited:
             self._awaited[name] = asyncio.get_running_loop().create_future()
-            self._send(name, [SendTensors()])
+            self._send(name, [SendDebugTensors()])
         if (tensors := await asyncio.shield(self._awaited[name])) is None:
             raise UnavailableError(f"{name} ended before it had sent its tensors")
         return tensors

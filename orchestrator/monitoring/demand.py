@@ -65,8 +65,10 @@ class DemandMeter:
         """`held_back` requests wait in the orchestrator, and count as if they were in the workers' queues."""
         self._fade(now)
         held_tokens = sum(each.prompt.length for each in held_back)
-        held_sequences = sum(each.tokenized.width for each in held_back if each.needs_decode)
-        generators = [each for each in workers if each.role.generates]
+        held_sequences = sum(
+            each.tokenized.num_sequences for each in held_back if each.needs_decode
+        )
+        generators = [each for each in workers if each.role.runs_decode]
         return Demand(
             self._context(workers, held_tokens), self._generation(generators, held_sequences)
         )

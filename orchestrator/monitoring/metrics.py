@@ -104,7 +104,7 @@ class ClusterMetrics:
         self.output_lengths = Histogram(_TOKENS)
 
     def on_first_token(self, req_state: RequestState) -> None:
-        self.prompt_tokens += len(req_state.tokenized.prompt)
+        self.prompt_tokens += len(req_state.tokenized.prompt_token_ids)
         self.cached_tokens += req_state.cached_tokens
         self.first_token.add_span(req_state.timeline.arrival.at, req_state.timeline.first_token)
 
@@ -123,7 +123,7 @@ class ClusterMetrics:
         self.queued.add(left_queue_at - timeline.arrival.at)
         self.prefill.add_span(timeline.first_scheduled, timeline.first_token)
         self.decode.add_span(timeline.first_token, timeline.last_token)
-        self.prompt_lengths.add(len(req_state.tokenized.prompt))
+        self.prompt_lengths.add(len(req_state.tokenized.prompt_token_ids))
         self.output_lengths.add(num_outputs)
         if (
             timeline.first_token is not None

@@ -19,7 +19,7 @@ from orchestrator.monitoring.metrics import MAX_ITERATIONS
 from orchestrator.monitoring.prometheus import ClusterCollector
 from orchestrator.monitoring.recorder import Recorder
 from orchestrator.monitoring.stats import iteration_json, request_json
-from orchestrator.utils.thread_pools import in_monitoring_lane
+from orchestrator.utils.thread_pools import run_in_monitoring_pool
 
 DEFAULT_ITERATIONS = 10
 MAX_KV_READERS = 16
@@ -59,7 +59,7 @@ class Monitor:
         collector = ClusterCollector(
             self._config, self._dispatcher, self._measures, self._model_name
         )
-        return await in_monitoring_lane(partial(generate_latest, collector))
+        return await run_in_monitoring_pool(partial(generate_latest, collector))
 
     async def stats(self, num_iterations: int | None) -> dict[str, Any]:
         num_iterations = DEFAULT_ITERATIONS if num_iterations is None else num_iterations
@@ -76,7 +76,7 @@ class Monitor:
             if name in self._dispatcher.workers
         }
         requests = [request_json(req_state, now) for req_state in self._dispatcher.req_states()]
-        iterations = await in_monitoring_lane(
+        iterations = await run_in_monitoring_pool(
             lambda: [
                 iteration_json(name, record, offset_s) for name in latest for record in latest[name]
             ]

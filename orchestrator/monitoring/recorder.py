@@ -5,7 +5,14 @@ from collections.abc import Callable
 
 from baton.config import AutoscaleConfig, ClusterConfig, SloConfig
 from baton.errors import BatonError, OverloadedError, UnavailableError
-from baton.messages import Admitted, BlocksAdded, Preempted, Prefilled, ProgressEvent, Report
+from baton.messages import (
+    Admitted,
+    BlocksAdded,
+    Preempted,
+    PrefillProgress,
+    ProgressEvent,
+    WorkerReport,
+)
 from orchestrator.dispatch.observer import DispatchObserver
 from orchestrator.dispatch.request_state import RequestState, log_request
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
@@ -52,7 +59,7 @@ class Recorder(DispatchObserver):
         if self.measures and type(error) in _REFUSALS:
             self.measures.dropped[_REFUSALS[type(error)]] += num_requests
 
-    def on_report(self, worker: WorkerRecord, report: Report, now: float) -> None:
+    def on_report(self, worker: WorkerRecord, report: WorkerReport, now: float) -> None:
         """While the worker's record still has the stats of the report before."""
         self._last_report_at[worker.name] = now
         if self.measures and report.iteration:
@@ -76,20 +83,20 @@ class Recorder(DispatchObserver):
                     timeline.first_scheduled = now
                 if timeline.is_preempted or not timeline.is_scheduled:
                     timeline.prefill_position = min(
-                        event.cached_tokens, len(req_state.tokenized.prompt)
+                        event.cached_tokens, len(req_state.tokenized.prompt_token_ids)
                     )
                 timeline.is_scheduled = True
                 timeline.is_preempted = False
-                timeline.allocated_blocks += event.new_blocks
+                timeline.allocated_blocks += event.num_new_blocks
                 if worker is req_state.context and timeline.first_token is None:
                     timeline.enter(Phase.PREFILL, now)
                 if worker is req_state.generation:
                     _enter_generation_phase(req_state, _phase_once_admitted(req_state, event), now)
-            case Prefilled():
+            case PrefillProgress():
                 timeline.prefill_position = event.position
                 timeline.last_progress = now
             case BlocksAdded():
-                timeline.allocated_blocks += event.new_blocks
+                timeline.allocated_blocks += event.num_new_blocks
             case Preempted():
                 timeline.is_preempted = True
                 timeline.prefill_position = 0
@@ -115,7 +122,9 @@ class Recorder(DispatchObserver):
         timeline.last_progress = now
         # an encoder's one token only says that its output is complete
         if measures and not req_state.tokenized.pooling:
-            measures.output_tokens += req_state.tokenized.width if req_state.tokenized.beams else 1
+            measures.output_tokens += (
+                req_state.tokenized.num_sequences if req_state.tokenized.beam_settings else 1
+            )
 
     def on_transfer_granted(self, req_state: RequestState, now: float) -> None:
         timeline = req_state.timeline
@@ -187,7 +196,7 @@ class Recorder(DispatchObserver):
 def _phase_once_admitted(req_state: RequestState, admitted: Admitted) -> Phase:
     """What the generation worker does first for a request that it has given blocks."""
     if req_state.generation is req_state.context or admitted.cached_tokens >= len(
-        req_state.tokenized.prompt
+        req_state.tokenized.prompt_token_ids
     ):
         return Phase.DECODE
     # with no KV to pull, it computes the prompt

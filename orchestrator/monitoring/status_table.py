@@ -6,7 +6,7 @@ from typing import Any
 from orchestrator.utils.tables import align_columns
 
 
-def status_table(cluster: Mapping[str, Any]) -> str:
+def format_status_table(cluster: Mapping[str, Any]) -> str:
     """Formats the body of `GET /v1/cluster`: a row for each worker, then adapters and draining."""
     workers = cluster["workers"]
     rows = [_format_row(worker, cluster["draining"]) for worker in workers]
@@ -22,7 +22,7 @@ def status_table(cluster: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def shown_state(worker: Mapping[str, Any], is_cluster_draining: bool) -> str:
+def display_state(worker: Mapping[str, Any], is_cluster_draining: bool) -> str:
     """Returns the state to show for a worker. No worker is "ready" in a draining cluster."""
     state: str = worker["state"]
     if is_cluster_draining and state == "ready":
@@ -36,7 +36,7 @@ def _format_row(worker: Mapping[str, Any], is_cluster_draining: bool) -> dict[st
     ranks = worker["ranks"]
     return {
         "WORKER": worker["name"],
-        "STATE": shown_state(worker, is_cluster_draining),
+        "STATE": display_state(worker, is_cluster_draining),
         "ROLE": str(worker["role"]),
         "NODE": ",".join(dict.fromkeys(rank["node"] for rank in ranks)),
         "PID": ",".join(str(rank["pid"]) for rank in ranks),

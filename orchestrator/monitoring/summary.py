@@ -58,7 +58,7 @@ def summarise(
         until=now,
         ending=ending,
         workers=[worker.name for worker in dict.fromkeys(req_state.workers)],
-        prompt_tokens=len(req_state.tokenized.prompt),
+        prompt_tokens=len(req_state.tokenized.prompt_token_ids),
         output_tokens=req_state.history.count_tokens(),
         failovers=len(timeline.failovers),
         spans=_spans(req_state, slo, now),

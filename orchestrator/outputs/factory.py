@@ -32,8 +32,8 @@ def build_new_request(
     if tokenized.pooling:
         history = PoolingHistory(tokenized)
         processor = PoolingOutputProcessor(request, tokenized, history)
-    elif tokenized.beams:
-        num_returned = request.sampling.num_return_sequences or tokenized.width
+    elif tokenized.beam_settings:
+        num_returned = request.sampling.num_return_sequences or tokenized.num_sequences
         history = BeamHistory(tokenized, num_returned)
         processor = BeamOutputProcessor(request, tokenized, history, new_sequence_output)
     else:

@@ -23,7 +23,7 @@ class OutputProcessor(OutputSink, ABC):
         self, request: Request, tokenized: TokenizedRequest, history: DecodingHistory
     ) -> None:
         self._client_id = request.client_id
-        self._prompt_length = len(tokenized.prompt)
+        self._prompt_length = len(tokenized.prompt_token_ids)
         self._history = history  # only the dispatcher writes to it
         self._prompt_scores: list[PromptScores] = []
 

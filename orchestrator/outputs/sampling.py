@@ -19,7 +19,7 @@ class SamplingOutputProcessor(OutputProcessor):
         new_sequence_output: SequenceOutputFactory,
     ) -> None:
         super().__init__(request, tokenized, history)
-        self._sequences = [new_sequence_output(index) for index in range(tokenized.width)]
+        self._sequences = [new_sequence_output(index) for index in range(tokenized.num_sequences)]
         # These are the sequences whose finish reason has not yet been in a result.
         self._open_sequences = dict(enumerate(self._sequences))
 

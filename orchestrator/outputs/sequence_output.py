@@ -11,8 +11,8 @@ from baton.request import OutputConfig, Request
 from baton.response import FinishReason, Logits, LogProb, Result, ToolCall
 from orchestrator.outputs.copies import BLANK_RESULT, copy_with
 from orchestrator.outputs.detokenizer import Detokenizer, StopStrings
-from orchestrator.outputs.parsers.parsed_output import ParsedDelta, merged_calls
-from orchestrator.outputs.parsers.reasoning_parser import ChatOutputParser
+from orchestrator.outputs.parsers.chat_output_parser import ChatOutputParser
+from orchestrator.outputs.parsers.parsed_output import ParsedDelta, merge_tool_call_deltas
 
 FLOAT32_BYTES = 4  # of a logit
 
@@ -46,10 +46,10 @@ class SequenceOutput:
         self._num_tokens = 0
         self._num_steps = 0  # fewer than the tokens, with speculative decoding
         self._return_all_generated_tokens = request.return_all_generated_tokens
-        self._scores = _TokenScores(tokenized.output) if tokenized.output else None
+        self._scores = _TokenScores(tokenized.output_config) if tokenized.output_config else None
         self._due_ids: list[int] = []
         if request.include_input_in_output:
-            self._due_ids = tokenized.prompt[tokenized.num_encoded :]
+            self._due_ids = tokenized.prompt_token_ids[tokenized.num_encoder_tokens :]
         self._due_text = ""
         self._due_reasoning = ""
         self._due_calls: list[ToolCall] = []
@@ -111,7 +111,9 @@ class SequenceOutput:
             )
         if self._parser:
             result = copy_with(
-                result, reasoning=self._due_reasoning, tool_calls=merged_calls(self._due_calls)
+                result,
+                reasoning=self._due_reasoning,
+                tool_calls=merge_tool_call_deltas(self._due_calls),
             )
             if not will_repeat:
                 self._due_reasoning = ""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from baton.config import ClusterConfig
-from baton.messages import Command, WorkerInfo
+from baton.messages import WorkerCommand, WorkerInfo
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.inputs.input_processor import InputProcessor
@@ -22,7 +22,7 @@ def build_service(
     config: ClusterConfig,
     model: ModelFiles,
     started: Sequence[WorkerInfo],
-    send: Callable[[str, list[Command]], None],
+    send: Callable[[str, list[WorkerCommand]], None],
     trace: Trace | None = None,
 ) -> Service:
     """Builds the service. `started` describes the workers, in the order of `config.workers()`."""
@@ -43,30 +43,30 @@ def build_input_processor(
     limits = InputLimits(
         vocab_size=model.spec.vocab_size,
         hidden_size=model.spec.hidden_size,
-        num_positions=model.spec.max_positions,
+        max_positions=model.spec.max_positions,
         prompt_limit=min(record.process.max_seq_len for record in records),
-        generators=[record.process for record in records if record.role.generates],
+        generating_workers=[record.process for record in records if record.role.runs_decode],
         max_beam_width=min(worker.max_beam_width for _, _, worker in config.workers()),
         post_processors=frozenset(
             config.logits_post_processors | config.batched_logits_post_processors
         ),
         block_sizes=frozenset(record.process.tokens_per_block for record in records),
         kind=model.spec.kind,
-        takes_images=model.images is not None,
+        takes_images=model.image_processor is not None,
     )
     return InputProcessor(
         tokenizer=model.tokenizer,
-        compiler=model.compiler,
-        trials=model.grammar_trials,
-        end_ids=model.generation.end_ids,
-        sampling_defaults=model.generation.sampling,
-        model_bad_words=model.generation.bad_words,
-        with_model_defaults=model.generation.applied_to,
+        grammar_compiler=model.grammar_compiler,
+        grammar_checker=model.grammar_checker,
+        end_ids=model.generation_defaults.end_ids,
+        sampling_defaults=model.generation_defaults.sampling,
+        model_bad_words=model.generation_defaults.bad_words,
+        with_model_defaults=model.generation_defaults.apply,
         limits=limits,
         adapters=model.adapters,
-        images=model.images,
-        encoder=model.encoder,
-        texts=model.texts,
+        image_processor=model.image_processor,
+        encoder_processor=model.encoder_processor,
+        pooling_processor=model.pooling_processor,
     )
 
 

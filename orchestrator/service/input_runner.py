@@ -9,15 +9,15 @@ from baton.request import Request, RequestType
 from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.inputs.call_limits import CallTotals, SharedWork, check_sequence_count
 from orchestrator.inputs.input_processor import InputProcessor, check_salt
-from orchestrator.inputs.memory_estimate import brought_bytes
+from orchestrator.inputs.memory_estimate import count_attached_bytes
 from orchestrator.utils.thread_pools import (
     HUGE_BYTES,
-    REQUEST_BYTES,
+    REQUEST_OVERHEAD_BYTES,
     SMALL_BYTES,
-    in_adapter_lane,
-    in_grammar_lane,
-    in_lane,
-    map_in_lane,
+    map_in_pool,
+    run_in_adapter_pool,
+    run_in_grammar_pool,
+    run_in_pool,
 )
 
 # Work is measured in bytes of text. A message and a token ID each cost as much as this many.
@@ -37,7 +37,7 @@ class InputRunner:
         self._input_processor = input_processor
         self._max_prompt_tokens = max_prompt_tokens
 
-    async def admit(self, requests: Sequence[Request]) -> list[NewRequest | Request]:
+    async def process_call(self, requests: Sequence[Request]) -> list[NewRequest | Request]:
         """Validates and tokenises all the requests of one call, or raises InvalidRequestError.
 
         The work goes to the threads a slice at a time, so calls take turns, and a cancelled one
@@ -54,23 +54,25 @@ class InputRunner:
             if request.guided_decoding and request.guided_decoding.grammar
         }
         for request in by_ebnf.values():
-            await in_grammar_lane(partial(self._input_processor.prepare_grammar, request, shared))
+            await run_in_grammar_pool(
+                partial(self._input_processor.prepare_grammar, request, shared)
+            )
 
         def process_one(index: int) -> NewRequest | Request:
             try:
-                return self._input_processor.admit(requests[index], shared, totals)
+                return self._input_processor.process_request(requests[index], shared, totals)
             except InvalidRequestError as error:
                 if len(requests) > 1:
                     message = f"{error} (at index {index} of the call's {len(requests)} inputs)"
                     error.args = (message,)
                 raise
 
-        entries = await map_in_lane(_estimate_work(requests), process_one, range(len(requests)))
+        entries = await map_in_pool(_estimate_work(requests), process_one, range(len(requests)))
         by_grammar = {
             new.grammar: new for new in entries if isinstance(new, NewRequest) and new.grammar
         }
         for new in by_grammar.values():
-            await in_grammar_lane(partial(self._input_processor.check_grammar, new))
+            await run_in_grammar_pool(partial(self._input_processor.check_grammar, new))
         return entries
 
     async def load_adapter(
@@ -78,18 +80,18 @@ class InputRunner:
     ) -> None:
         """Registers an adapter that a client has uploaded. `parts` are its weights, in order."""
         check_salt(cache_salt)
-        await in_adapter_lane(
+        await run_in_adapter_pool(
             lambda: self._input_processor.adapters.load(key, config, b"".join(parts), cache_salt)
         )
 
     async def tokenize(self, request: Request, add_special_tokens: bool) -> list[int]:
-        return await in_lane(
+        return await run_in_pool(
             _estimate_work([request]),
-            lambda: self._input_processor.shown_tokens(request, add_special_tokens),
+            lambda: self._input_processor.tokenize_with_images(request, add_special_tokens),
         )
 
     async def detokenize(self, token_ids: list[int]) -> str:
-        return await in_lane(
+        return await run_in_pool(
             _TOKEN_BYTES * len(token_ids), lambda: self._input_processor.detokenize(token_ids)
         )
 
@@ -102,7 +104,7 @@ class InputRunner:
                 and request.type is not RequestType.GENERATION_ONLY
             )
             num_tokens = len(request.input_token_ids or ()) if counts_in_full else 0
-            totals.add(num_tokens, log_probs=0, bulk_bytes={})
+            totals.add(num_tokens, num_log_probs=0, bulk_bytes={})
 
 
 def _estimate_work(requests: Sequence[Request]) -> int:
@@ -125,7 +127,7 @@ def _estimate_parts(request: Request) -> Iterator[int]:
     A part whose cost is hard to tell counts as SMALL_BYTES, which keeps it off the small calls'
     pool. A small file can be a large image, for example.
     """
-    yield REQUEST_BYTES + len(request.prompt or "") + len(request.text_pair or "")
+    yield REQUEST_OVERHEAD_BYTES + len(request.prompt or "") + len(request.text_pair or "")
     yield _TOKEN_BYTES * len(request.input_token_ids or ())
     if request.images:
         yield SMALL_BYTES
@@ -139,6 +141,6 @@ def _estimate_parts(request: Request) -> Iterator[int]:
     yield from map(len, request.bad_strings)
     num_biases = len(request.logit_bias) + len(request.embedding_bias or ())
     yield _TOKEN_BYTES * (num_biases + len(request.bad_words))
-    yield from brought_bytes(request).values()
+    yield from count_attached_bytes(request).values()
     if request.tools or request.guided_decoding:
         yield SMALL_BYTES

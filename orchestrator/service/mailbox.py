@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from baton.request import RequestType
 from baton.response import Response, Result
 from orchestrator.dispatch.dispatcher import SubmittedRequest
-from orchestrator.outputs.parsers.parsed_output import merged_calls
+from orchestrator.outputs.parsers.parsed_output import merge_tool_call_deltas
 
 MERGE_ABOVE_BYTES = 64 << 10  # of one request's waiting responses: about 120 with a token each
 MAX_MERGED_TOKENS = 1024
@@ -193,12 +193,12 @@ def _merge_results(earlier: Result, later: Result, repeats_tokens: bool) -> Resu
         output_token_ids=[earlier.output_token_ids[0] + later.output_token_ids[0]],
         text=earlier.text + later.text,
         reasoning=earlier.reasoning + later.reasoning,
-        tool_calls=merged_calls(earlier.tool_calls + later.tool_calls),
+        tool_calls=merge_tool_call_deltas(earlier.tool_calls + later.tool_calls),
         log_probs=[old + new for old, new in zip(earlier.log_probs, later.log_probs, strict=True)],
     )
 
 
-def log_probs_bytes(result: Result) -> int:
+def estimate_log_probs_bytes(result: Result) -> int:
     """Estimates the memory of a result's log-probs, of its output and of its prompt."""
     runs = [run for run in (*result.log_probs, result.prompt_log_probs) if run]
     return _LOG_PROB_BYTES * sum(len(run) * (1 + len(run[0].top)) for run in runs)
@@ -211,7 +211,7 @@ def _estimate_bytes(response: Response) -> int:
     size = _RESPONSE_BYTES + _TOKEN_BYTES * sum(map(len, result.output_token_ids))
     size += len(result.text) + len(result.reasoning)
     if result.log_probs or result.prompt_log_probs:
-        size += log_probs_bytes(result)
+        size += estimate_log_probs_bytes(result)
     if result.generation_logits or result.context_logits:
         all_logits = (*result.generation_logits, result.context_logits)
         size += sum(len(logits.data) for logits in all_logits if logits)

@@ -67,7 +67,7 @@ def _bytes_per_token(req_state: RequestState) -> int:
     streams_deltas = (
         request.streaming
         and not request.return_all_generated_tokens
-        and not req_state.tokenized.beams
+        and not req_state.tokenized.beam_settings
     )
     if streams_deltas or request.output.log_probs is None:
         return _TOKEN_BYTES

@@ -16,7 +16,7 @@ from typing import Any, cast
 
 from baton.config import ClusterConfig, Role, WorkerConfig
 from baton.errors import UnavailableError
-from baton.messages import Command, Report, WorkerInfo
+from baton.messages import WorkerCommand, WorkerInfo, WorkerReport
 from baton.request import Request, RequestType
 from baton.response import Response
 from orchestrator.dispatch.dispatcher import Dispatcher, SubmittedRequest
@@ -37,7 +37,7 @@ from orchestrator.service.output_budget import (
     find_callers_over_budget,
     would_fail_again,
 )
-from orchestrator.utils.thread_pools import note_running_requests
+from orchestrator.utils.thread_pools import mark_server_busy
 
 _CHECK_INTERVAL_S = 0.25  # between checks of the deadlines, unless an allotted time ends sooner
 _MIN_CHECK_INTERVAL_S = 0.003  # a check looks at every request
@@ -79,7 +79,7 @@ class Service:
         config: ClusterConfig,
         input_processor: InputProcessor,
         dispatcher: Dispatcher[Recorder],
-        send: Callable[[str, list[Command]], None],
+        send: Callable[[str, list[WorkerCommand]], None],
     ) -> None:
         self.model_name = config.served_names[0]
         self.served_names = config.served_names
@@ -90,11 +90,13 @@ class Service:
         self.limits = input_processor.limits
         self.token_bytes = input_processor.token_bytes
         self.adapters = input_processor.adapters
-        pooling = input_processor.texts
-        encoder = input_processor.encoder
-        self.intake_texts = pooling
-        self.intake_speech = encoder if isinstance(encoder, SpeechInputProcessor) else None
-        self.max_seq_len = pooling.longest(self.limits) if pooling else self.limits.max_seq_len
+        pooling = input_processor.pooling_processor
+        encoder = input_processor.encoder_processor
+        self.pooling_processor = pooling
+        self.speech_processor = encoder if isinstance(encoder, SpeechInputProcessor) else None
+        self.max_seq_len = (
+            pooling.max_input_tokens(self.limits) if pooling else self.limits.max_seq_len
+        )
         self.monitor = Monitor(config, dispatcher, self.model_name, model_task(input_processor))
         self.workers_being_added: list[WorkerRecord] = []  # shown in the status while they load
         self.is_live = True  # until something breaks that only a restart can mend
@@ -119,12 +121,12 @@ class Service:
         """Returns whether one more request would pass admission control now."""
         return self.can_serve() and self._dispatcher.has_capacity_for(self._num_entering + 1)
 
-    def require_room(self, num_requests: int = 1) -> None:
+    def require_capacity(self, num_requests: int = 1) -> None:
         """Applies admission control early, so that a refusal costs no parsing or tokenising.
 
         The dispatcher checks again when the requests are submitted.
         """
-        note_running_requests()
+        mark_server_busy()
         self._dispatcher.require_capacity_for(num_requests, num_entering=self._num_entering)
 
     async def enqueue(
@@ -209,10 +211,10 @@ class Service:
         """Validates and tokenises a call's requests, which meanwhile count against the queue."""
         num_new = sum(request.type is not RequestType.GENERATION_ONLY for request in requests)
         if num_new:
-            self.require_room(num_new)
+            self.require_capacity(num_new)
         self._num_entering += num_new
         try:
-            return await self._input_runner.admit(requests)
+            return await self._input_runner.process_call(requests)
         finally:
             self._num_entering -= num_new
 
@@ -253,7 +255,7 @@ class Service:
             "model": self.model_name,
             "model_fingerprint": self.model_fingerprint,
             "draining": self._dispatcher.is_draining,
-            "adapters": list(self.adapters.named),
+            "adapters": list(self.adapters.by_name),
             "adapter_fingerprints": self.adapters.fingerprints,
         }
 
@@ -320,9 +322,9 @@ class Service:
 
     # The supervisor's calls. The dispatcher's methods of the same names say what they do.
 
-    def on_report(self, worker_name: str, report: Report) -> None:
-        if report.tensors:
-            self._debug_tensors.settle(worker_name, report.tensors)
+    def on_report(self, worker_name: str, report: WorkerReport) -> None:
+        if report.debug_tensors:
+            self._debug_tensors.settle(worker_name, report.debug_tensors)
         self._dispatcher.on_report(worker_name, report)
         self._send_decisions()
 
@@ -340,7 +342,7 @@ class Service:
 
     # Deadlines and the output budget
 
-    async def keep_time(self) -> None:
+    async def run_deadline_checks(self) -> None:
         """Checks the deadlines and the output budget, for as long as the service lives.
 
         It does so regularly, and checks the deadlines also when a request's allotted time ends.
@@ -348,7 +350,7 @@ class Service:
         budget_checked_at = -math.inf
         while True:
             if self._mailboxes:
-                note_running_requests()
+                mark_server_busy()
             now = time.monotonic()
             if now >= budget_checked_at + _CHECK_INTERVAL_S:
                 budget_checked_at = now

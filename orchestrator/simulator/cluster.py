@@ -6,7 +6,7 @@ from itertools import count
 
 from baton.config import ClusterConfig, Role
 from baton.errors import BatonError
-from baton.messages import Report
+from baton.messages import WorkerReport
 from baton.request import Request
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.request_state import NewRequest
@@ -193,7 +193,7 @@ class SimulatedCluster:
         self.dispatcher.on_worker_replaced(name, worker.describe())
         self._act()
 
-    def _on_report(self, name: str, report: Report) -> None:
+    def _on_report(self, name: str, report: WorkerReport) -> None:
         self.hooks.reported.fire(name, report)
         self.dispatcher.on_report(name, report)
         self._act()

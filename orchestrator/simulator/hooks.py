@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Generic, ParamSpec
 
 from baton.errors import BatonError
-from baton.messages import Command, Report
+from baton.messages import WorkerCommand, WorkerReport
 from baton.request import Request
 from baton.response import Response
 from kv_transfer.transfer_table import Transfer
@@ -42,8 +42,8 @@ class Hooks:
         self.responded: Hook[[Response]] = Hook()
         self.drained: Hook[[str | None]] = Hook()  # a worker, or all
         self.resumed: Hook[[str | None]] = Hook()
-        self.commanded: Hook[[str, list[Command]]] = Hook()
-        self.reported: Hook[[str, Report]] = Hook()
+        self.commanded: Hook[[str, list[WorkerCommand]]] = Hook()
+        self.reported: Hook[[str, WorkerReport]] = Hook()
         self.lost: Hook[[str, str]] = Hook()  # with the cause
         # after each call, report or check of the deadlines, and what it led to
         self.decided: Hook[[]] = Hook()
@@ -53,7 +53,7 @@ class Hooks:
         self.computing: Hook[[SimulatedWorker, StepPlan]] = Hook()
         self.crashed: Hook[[SimulatedWorker, Exception]] = Hook()
         self.copied: Hook[[SimulatedWorker, BlockCopy]] = Hook()  # to or from the host
-        self.published: Hook[[SimulatedWorker, Report]] = Hook()
+        self.published: Hook[[SimulatedWorker, WorkerReport]] = Hook()
         # On a link.
         self.opened: Hook[[SimulatedChannel]] = Hook()
         self.posted: Hook[[SimulatedLinkEnd, Transfer]] = Hook()

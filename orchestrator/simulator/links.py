@@ -83,7 +83,7 @@ class SimulatedLinkEnd:
     def connect(self) -> None:
         self._wait()
 
-    def post(self, transfer: Transfer) -> None:
+    def post_transfer(self, transfer: Transfer) -> None:
         self._hooks.posted.fire(self, transfer)
         self._posted.append(transfer)
         if len(self._posted) == 1:

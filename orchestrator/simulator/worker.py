@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from baton.config import ClusterConfig
-from baton.messages import Command, JoinLink, KvFormat, OpenLink, Report, WorkerInfo
+from baton.messages import JoinLink, KvFormat, OpenLink, WorkerCommand, WorkerInfo, WorkerReport
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.step_plan import StepPlan
 from orchestrator.ipc import codec
@@ -28,7 +28,7 @@ class SimulatedWorker:
         name: str,
         config: ClusterConfig,
         network: SimulatedNetwork,
-        on_report: Callable[[str, Report], None],
+        on_report: Callable[[str, WorkerReport], None],
         encodes: bool,
     ) -> None:
         clock = network.clock
@@ -81,7 +81,7 @@ class SimulatedWorker:
         self._publish_news()
         self._wake()
 
-    def _handle(self, commands: list[Command]) -> None:
+    def _handle(self, commands: list[WorkerCommand]) -> None:
         self.core.acknowledge(commands)
         self._publish_news()
         for command in commands:
@@ -90,12 +90,15 @@ class SimulatedWorker:
                 self.process.after(self._hardware.thread_s(), self._open_link, command)
             elif isinstance(command, JoinLink):
                 self.process.after(
-                    self._hardware.thread_s(), self._connect, *command.addresses, command.peer
+                    self._hardware.thread_s(),
+                    self._connect,
+                    *command.addresses,
+                    command.peer_kv_format,
                 )
 
     def _open_link(self, command: OpenLink) -> None:
         channel = self._network.open(command.link)
-        self._connect(channel.address, command.peer)
+        self._connect(channel.address, command.peer_kv_format)
         self.hooks.opened.fire(channel)
         self.change(
             self.core.links.on_opened,
@@ -124,7 +127,7 @@ class SimulatedWorker:
         if self.loses_kv_change and report.kv_changes and report.kv_changes[0].hashes:
             self.loses_kv_change = False
             report = report._replace(kv_changes=report.kv_changes[1:])
-        if report.has_news_after(self._published):
+        if report.has_changed_since(self._published):
             self._published = report.stats
             self.hooks.published.fire(self, report)
             self.reports.send(report)

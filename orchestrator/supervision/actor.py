@@ -7,7 +7,7 @@ import ray
 
 from orchestrator.hub.weight_files import Snapshots, find_weights
 from orchestrator.ipc.worker_server import WorkerServer
-from orchestrator.utils.gc_tuning import lighter_collections
+from orchestrator.utils.gc_tuning import reduce_gc_pauses
 from worker_process.authenticated_listener import ListenerAddress
 from worker_process.ranks.follower import follow
 from worker_process.ranks.rank import Rank
@@ -37,7 +37,7 @@ class RankActor:
 
     def follow(self, invitation: ListenerAddress) -> None:
         """All that the other ranks do. The methods below are the leader's."""
-        with lighter_collections():
+        with reduce_gc_pauses():
             follow(Rank(self._settings, self._rank, self._node), self._rank, invitation)
 
     def listen(self) -> ListenerAddress:
@@ -45,10 +45,10 @@ class RankActor:
         return self._end.invitation
 
     def call(self, method: str, *arguments: Any) -> Any:
-        with lighter_collections():
+        with reduce_gc_pauses():
             return getattr(self._worker, method)(*arguments)
 
     def serve(self) -> None:
         """Lasts as long as the worker does, so its error tells the orchestrator what happened."""
-        with lighter_collections():
+        with reduce_gc_pauses():
             self._end.serve(self._worker)

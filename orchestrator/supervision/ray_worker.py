@@ -12,7 +12,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from baton.errors import BatonError, ConfigError, UnavailableError
-from baton.messages import Command, Report
+from baton.messages import WorkerCommand, WorkerReport
 from orchestrator.hub.weight_files import Snapshots
 from orchestrator.ipc.worker_connection import WorkerConnection
 from orchestrator.supervision.actor import RankActor
@@ -105,7 +105,7 @@ class RayWorker:
         timeout_s = self._settings.transfer_timeout_s + _EXAMINE_TIMEOUT_S
         return await self._during_start(f"the step {step!r}", job, timeout_s, "was lost")
 
-    async def serve(self, on_report: Callable[[Report], None]) -> str:
+    async def serve(self, on_report: Callable[[WorkerReport], None]) -> str:
         """Returns once the worker must count as dead, with the first sign of that. No report follows."""
         self._end.on_report = on_report
         self._serving = self._actors[0].serve.remote()
@@ -136,7 +136,7 @@ class RayWorker:
                 pass
         return None
 
-    def send(self, commands: list[Command]) -> None:
+    def send(self, commands: list[WorkerCommand]) -> None:
         self._end.send(commands)
 
     def kill(self) -> None:

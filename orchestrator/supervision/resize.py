@@ -45,7 +45,7 @@ def differences(settings: WorkerConfig, config: ClusterConfig, role: Role) -> li
 
 def needs_drain(old: Role, new: Role) -> bool:
     """Answers would stall behind a context worker's prompts. Prompts end soon, and so can finish where they are."""
-    return old.generates and not new.generates
+    return old.runs_decode and not new.runs_decode
 
 
 def plan_resize(
@@ -124,7 +124,7 @@ def _plain(config: ClusterConfig, role: Role) -> WorkerConfig:
 
 
 def _as_run(settings: WorkerConfig, role: Role) -> WorkerConfig:
-    return settings if role.generates else replace(settings, speculative_config=None)
+    return settings if role.runs_decode else replace(settings, speculative_config=None)
 
 
 def _first_role(name: str) -> Role:

@@ -175,7 +175,7 @@ class Scaler:
 
 
 def _length_for(limits: InputLimits, role: Role) -> int:
-    return limits.max_seq_len if role.generates else limits.prompt_limit
+    return limits.max_seq_len if role.runs_decode else limits.prompt_limit
 
 
 def _require_within(limits: InputLimits, worker: WorkerRecord, config: WorkerConfig) -> None:

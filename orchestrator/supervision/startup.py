@@ -27,7 +27,7 @@ async def start_workers(
     fingerprints = await all_or_none(_load(worker.name, call) for worker in workers)
     for worker, weights in zip(workers, fingerprints, strict=True):
         expected = (
-            ("the cluster", serving.kv_format.weights)
+            ("the cluster", serving.kv_format.weights_fingerprint)
             if serving
             else (workers[0].name, fingerprints[0])
         )
@@ -49,7 +49,9 @@ async def start_workers(
 
 async def start_replacement(name: str, first: WorkerInfo, call: Call) -> WorkerInfo:
     """It gets the first one's shares of memory, so that the cluster's limits stay."""
-    _require_same_weights(name, await _load(name, call), "the cluster", first.kv_format.weights)
+    _require_same_weights(
+        name, await _load(name, call), "the cluster", first.kv_format.weights_fingerprint
+    )
     return await call(name, "start", first.memory_shares)
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from baton.errors import BatonError
-from baton.messages import Command, WorkerInfo
+from baton.messages import WorkerCommand, WorkerInfo
 from orchestrator.service.service import Service
 from orchestrator.supervision.ray_worker import RayLostError, RayWorker
 from orchestrator.supervision.startup import all_or_none, start_replacement, start_workers
@@ -40,11 +40,11 @@ class Supervisor:
         self, service: Service, settings: Sequence[WorkerSettings], started: Sequence[WorkerInfo]
     ) -> None:
         if None not in self._tasks:
-            self._watch(None, service.keep_time(), service)
+            self._watch(None, service.run_deadline_checks(), service)
         for each, first in zip(settings, started, strict=True):
             self._watch(each.name, self._keep_alive(each, first, service), service)
 
-    def send(self, name: str, commands: list[Command]) -> None:
+    def send(self, name: str, commands: list[WorkerCommand]) -> None:
         self._workers[name].send(commands)
 
     async def stop(self, names: Sequence[str] | None = None) -> None:

@@ -1,7 +1,7 @@
 """Exponential back-off, for replacing a worker or making a link again after it has failed."""
 
 STABLE_S = 10.0
-LONGEST_DELAY_S = 30.0
+MAX_DELAY_S = 30.0
 
 
 class Backoff:
@@ -19,5 +19,5 @@ class Backoff:
         A run that lasted `STABLE_S` starts the sequence afresh.
         """
         delay_s = 0.0 if lasted_s >= STABLE_S else self._next_delay_s
-        self._next_delay_s = min(max(1.0, 2 * delay_s), LONGEST_DELAY_S)
+        self._next_delay_s = min(max(1.0, 2 * delay_s), MAX_DELAY_S)
         return delay_s

@@ -14,7 +14,7 @@ _saved_thresholds: list[tuple[int, ...]] = []
 
 
 @contextmanager
-def lighter_collections() -> Iterator[None]:
+def reduce_gc_pauses() -> Iterator[None]:
     """Freezes all objects that exist now, and makes young collections rarer.
 
     A collection that walked all of torch and transformers would stall every stream. The contexts of

@@ -21,7 +21,7 @@ ItemT = TypeVar("ItemT")
 SMALL_BYTES = 16 << 10  # the largest request that is small
 HUGE_BYTES = 1 << 20  # the largest request that is not huge
 # The work on even an empty request costs as much as this many bytes of text.
-REQUEST_BYTES = 256
+REQUEST_OVERHEAD_BYTES = 256
 
 _TIME_SLICE_S = 0.02
 _PAUSE_PER_WORK_S = 2.0  # seconds of pause for each second of work on huge requests
@@ -75,12 +75,12 @@ class _Throttle:
 _huge_throttle = _Throttle()
 
 
-def note_running_requests() -> None:
+def mark_server_busy() -> None:
     """Marks the server as busy for a second, in which work on huge requests is throttled."""
     _huge_throttle.last_busy_at = time.monotonic()
 
 
-async def pace_reading(size: int, new_bytes: int) -> None:
+async def throttle_body_read(size: int, new_bytes: int) -> None:
     """Slows the reading of a body down once it is huge. Call it after each read.
 
     `size` is all that has been read of the body, and `new_bytes` is what the last read added.
@@ -89,7 +89,7 @@ async def pace_reading(size: int, new_bytes: int) -> None:
         await _huge_throttle.wait_after_read(new_bytes)
 
 
-async def in_lane(num_bytes: int, work: Callable[[], T]) -> T:
+async def run_in_pool(num_bytes: int, work: Callable[[], T]) -> T:
     """Runs `work` in the thread pool for requests of `num_bytes`."""
     if num_bytes > HUGE_BYTES:
         try:
@@ -99,15 +99,15 @@ async def in_lane(num_bytes: int, work: Callable[[], T]) -> T:
     return await _run(_SMALL_POOL if num_bytes <= SMALL_BYTES else _LARGE_POOL, work)
 
 
-async def in_lane_if_large(num_bytes: int, work: Callable[[], T]) -> T:
+async def run_in_pool_if_large(num_bytes: int, work: Callable[[], T]) -> T:
     """Runs `work` as `run_in_pool` does, but on the event loop if the request is small.
 
     Use it for work that, on a usual request, takes less time than the hand-over to a thread.
     """
-    return work() if num_bytes <= SMALL_BYTES else await in_lane(num_bytes, work)
+    return work() if num_bytes <= SMALL_BYTES else await run_in_pool(num_bytes, work)
 
 
-async def map_in_lane(
+async def map_in_pool(
     num_bytes: int, function: Callable[[ItemT], T], items: Sequence[ItemT]
 ) -> list[T]:
     """Applies `function` to the items of one call, in the thread pool for a call of `num_bytes`.
@@ -125,32 +125,32 @@ async def map_in_lane(
                 return
 
     while len(results) < len(items):
-        await in_lane(num_bytes, run_time_slice)
+        await run_in_pool(num_bytes, run_time_slice)
     return results
 
 
-async def map_in_lane_if_large(
+async def map_in_pool_if_large(
     num_bytes: int, function: Callable[[ItemT], T], items: Sequence[ItemT]
 ) -> list[T]:
     """Maps as `map_in_pool` does, but at once and on the event loop if the call is small."""
     if num_bytes <= SMALL_BYTES:
         return list(map(function, items))
-    return await map_in_lane(num_bytes, function, items)
+    return await map_in_pool(num_bytes, function, items)
 
 
-async def in_grammar_lane(work: Callable[[], T]) -> T:
+async def run_in_grammar_pool(work: Callable[[], T]) -> T:
     return await _run(_GRAMMAR_POOL, work)
 
 
-async def in_adapter_lane(work: Callable[[], T]) -> T:
+async def run_in_adapter_pool(work: Callable[[], T]) -> T:
     return await _run(_ADAPTER_POOL, work)
 
 
-async def in_audio_lane(work: Callable[[], T]) -> T:
+async def run_in_audio_pool(work: Callable[[], T]) -> T:
     return await _run(_AUDIO_POOL, work)
 
 
-async def in_monitoring_lane(work: Callable[[], T]) -> T:
+async def run_in_monitoring_pool(work: Callable[[], T]) -> T:
     return await _run(_MONITORING_POOL, work)
 
 

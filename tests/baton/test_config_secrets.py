@@ -8,7 +8,7 @@ import pytest
 from baton import ConfigError, load_config
 from baton.config_file import parse_override
 from orchestrator.cli import main, serve
-from orchestrator.frontends.access import Access
+from orchestrator.frontends.access import AccessPolicy
 
 SECRET = "hunter7f3a9c"
 
@@ -80,7 +80,7 @@ def test_a_placeholder_from_a_variable_does_not_become_the_key(load, monkeypatch
         with pytest.raises(ConfigError, match=r"^api_key "):
             load(text)
     with pytest.raises(ConfigError, match=r"^BATON_API_KEY "):
-        Access.from_config(load_config())
+        AccessPolicy.from_config(load_config())
 
 
 MISTYPED = [

@@ -20,9 +20,9 @@ from benchmarks.rate_search import RateSearch
 from benchmarks.server import running
 from benchmarks.tables import median_and_range
 from orchestrator.cli.bench.endpoint import connect
-from orchestrator.cli.bench.sender import Sender
-from orchestrator.cli.bench.timeline import RequestTiming
-from orchestrator.cli.bench.workload import Prompts, RequestShape
+from orchestrator.cli.bench.load_generator import LoadGenerator
+from orchestrator.cli.bench.timing import RequestTiming
+from orchestrator.cli.bench.workload import RandomPrompts, RequestShape
 from tests.support.clusters import wait_for
 from tests.support.mock_openai import MockServer, simulate
 
@@ -63,9 +63,9 @@ def test_each_figure_divides_the_right_tokens_by_the_right_time():
 def test_only_chunks_with_tokens_are_timed(tokens_per_chunk):
     async def send(url):
         async with connect(url) as endpoint:
-            sender = Sender(endpoint, Prompts(0))
-            await sender.concurrently([RequestShape(30, 12)], 1)
-        return sender.timelines
+            sender = LoadGenerator(endpoint, RandomPrompts(0))
+            await sender.send_concurrently([RequestShape(30, 12)], 1)
+        return sender.timings
 
     timelines = against(MockServer(ttft_s=0.5, gap_s=0.5, tokens_per_chunk=tokens_per_chunk), send)
     assert speed.prefill_rate(timelines) == pytest.approx(60)

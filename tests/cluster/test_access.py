@@ -31,7 +31,7 @@ from baton.v1 import baton_pb2 as pb
 from baton.v1.baton_pb2_grpc import BatonStub
 from benchmarks.random_lora import save_files
 from orchestrator import Cluster
-from orchestrator.frontends.access import Access
+from orchestrator.frontends.access import AccessPolicy
 from orchestrator.frontends.grpc.server import GrpcServer
 from orchestrator.inputs.input_processor import InputProcessor
 from tests.support.clusters import ANY_PORTS, greedy, tokens_of, wait_until_clean, workers_of
@@ -227,7 +227,7 @@ def test_unusable_secrets_are_refused_before_the_model_is_read(pems, tmp_path_fa
 @pytest.mark.parametrize("kind", ["ed25519", "rsa-pss", f"{CURVE}P-521"])
 def test_a_certificate_that_grpc_cannot_serve_is_refused(tmp_path, kind):
     with pytest.raises(ConfigError, match="gRPC cannot serve"):
-        Access.from_config(load_config(make_certificate(tmp_path, kind)))
+        AccessPolicy.from_config(load_config(make_certificate(tmp_path, kind)))
 
 
 @pytest.mark.parametrize("curve", ["P-256", "P-384"])
@@ -240,7 +240,7 @@ def test_an_elliptic_key_is_served_from_one_file_as_windows_saves_it(
     )
     (tmp_path / "both.pem").write_text(certificate + key, "utf-8-sig", newline="\r\n")
     both = "~/both.pem"
-    access = Access.from_config(load_config({"ssl_certfile": both, "ssl_keyfile": both}))
+    access = AccessPolicy.from_config(load_config({"ssl_certfile": both, "ssl_keyfile": both}))
     with another_port(cluster, access) as address, Client(address, ca_file=both) as client:
         assert client.can_enqueue()
 
@@ -265,7 +265,9 @@ def test_a_damaged_ca_file_is_named(pems, tmp_path):
 )
 def test_any_address_but_loopback_counts_as_exposed(host, is_exposed):
     assert (
-        Access.from_config(load_config({"hostname": host, "allow_anonymous": True})).is_exposed
+        AccessPolicy.from_config(
+            load_config({"hostname": host, "allow_anonymous": True})
+        ).is_exposed
         == is_exposed
     )
 
@@ -286,7 +288,7 @@ def another_port(cluster, access):
 
 def test_an_exposed_server_takes_administration_only_with_a_key(cluster, tmp_path):
     with (
-        another_port(cluster, Access(is_exposed=True)) as address,
+        another_port(cluster, AccessPolicy(is_exposed=True)) as address,
         Client(address, api_key="any") as client,
     ):
         adapter = save_files(tmp_path, lora(0).config, lora(0).weights)
@@ -300,7 +302,7 @@ def test_an_exposed_server_takes_administration_only_with_a_key(cluster, tmp_pat
                 administer()
         assert client.can_enqueue()
     with (
-        another_port(cluster, Access(KEY, is_exposed=True)) as address,
+        another_port(cluster, AccessPolicy(KEY, is_exposed=True)) as address,
         Client(address, api_key=KEY) as client,
     ):
         client.drain("context-0")
@@ -415,7 +417,7 @@ def test_neither_a_prompt_nor_the_key_reaches_a_log(secured, caplog, capfd, monk
     def admit(self, request, *_):
         raise KeyError(request.prompt)
 
-    monkeypatch.setattr(InputProcessor, "admit", admit)
+    monkeypatch.setattr(InputProcessor, "process_request", admit)
     assert call(secured, "/v1/completions", {"prompt": PRIVATE}, headers)[0].status == 500
     with secured.client() as client, pytest.raises(Exception, match=r"internal error \(KeyError\)"):
         next(client.generate(replace(greedy([]), prompt=PRIVATE)))

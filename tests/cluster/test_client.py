@@ -28,7 +28,7 @@ from baton import (
 from baton.v1 import baton_pb2 as pb
 from baton.v1.baton_pb2_grpc import BatonStub
 from orchestrator.frontends import limits
-from orchestrator.frontends.grpc import clients as grpc_clients
+from orchestrator.frontends.grpc import client_mailboxes as grpc_clients
 from orchestrator.frontends.grpc import server
 from orchestrator.service.mailbox import Mailbox
 from tests.support.clusters import (
@@ -324,7 +324,7 @@ def test_a_stream_that_is_not_read_is_cut_off(cluster, client, monkeypatch):
         stream = BatonStub(channel).Generate(protobuf.request_to_proto(request))
         next(stream)
         assert len(tokens_of(answer(client, greedy(PROMPT)))) == 12
-        wait_for(lambda: not cluster._grpc_server.owes_responses)
+        wait_for(lambda: not cluster._grpc_server.has_pending_responses)
         with pytest.raises(grpc.RpcError, match="not read") as cut_off:
             list(stream)
     assert cut_off.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED

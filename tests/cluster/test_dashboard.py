@@ -8,8 +8,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from baton import Request
-from orchestrator.frontends.access import Access
-from orchestrator.frontends.http.server import start_http
+from orchestrator.frontends.access import AccessPolicy
+from orchestrator.frontends.http.server import start_http_server
 from tests.support.clusters import greedy, wait_for
 from tests.support.features import lora
 from tests.support.prefix_proxy import PrefixProxy
@@ -135,7 +135,7 @@ def test_markup_stays_text(page, proxy, cluster, monkeypatch):
     service, adapter = cluster._service, f"adapter {MARKUP}"  # a name that loading would refuse
     monkeypatch.setattr(service, "model_name", MARKUP)
     tuning = service.adapters.load(52, lora(52).config, lora(52).weights, "dashboard")
-    monkeypatch.setattr(service.adapters, "named", {adapter: tuning})
+    monkeypatch.setattr(service.adapters, "by_name", {adapter: tuning})
     proxy.added_fields = {"guided_choice": [MARKUP]}
     policy = page.goto(proxy.url).headers["content-security-policy"]
     assert policy.startswith("default-src 'none'")
@@ -193,7 +193,9 @@ def test_a_model_with_no_chat_template_gets_a_completion(page, proxy, cluster, m
 
 
 def test_it_asks_for_the_key_and_says_when_the_server_is_away(page, proxy, cluster):
-    server = cluster._loop.run(start_http(cluster._service, "127.0.0.1", 0, Access(KEY)))
+    server = cluster._loop.run(
+        start_http_server(cluster._service, "127.0.0.1", 0, AccessPolicy(KEY))
+    )
     try:
         proxy.upstream = f"http://127.0.0.1:{server.port}"
         page.goto(proxy.url)

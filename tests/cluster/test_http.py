@@ -32,7 +32,7 @@ from baton import (
     Usage,
 )
 from orchestrator.frontends import limits
-from orchestrator.frontends.access import Access
+from orchestrator.frontends.access import AccessPolicy
 from orchestrator.frontends.http import bodies, listener
 from orchestrator.frontends.http import server as http_server
 from orchestrator.frontends.openai import json_fields, requests
@@ -464,7 +464,7 @@ class ScriptedService:
     def can_serve(self):
         return self.refusal is None
 
-    def require_room(self):
+    def require_capacity(self):
         if self.refusal:
             raise self.refusal
 
@@ -507,7 +507,7 @@ FINISHED = ([tokens([1], "a", FinishReason.END_ID)], [])
 
 @asynccontextmanager
 async def serving(service, **options):
-    server = await http_server.start_http(service, "127.0.0.1", 0, **options)
+    server = await http_server.start_http_server(service, "127.0.0.1", 0, **options)
     try:
         async with aiohttp.ClientSession(f"http://127.0.0.1:{server.port}") as session:
             yield server, session
@@ -518,13 +518,13 @@ async def serving(service, **options):
 @pytest.mark.parametrize(
     ("access", "headers", "status"),
     [
-        (Access(), {}, 200),
-        (Access(), {"Host": "localhost:8000"}, 200),
-        (Access(), {"Host": "localhost.example:8000"}, 403),
-        (Access(is_exposed=True), {}, 401),
-        (Access("key", is_exposed=True), {}, 401),
+        (AccessPolicy(), {}, 200),
+        (AccessPolicy(), {"Host": "localhost:8000"}, 200),
+        (AccessPolicy(), {"Host": "localhost.example:8000"}, 403),
+        (AccessPolicy(is_exposed=True), {}, 401),
+        (AccessPolicy("key", is_exposed=True), {}, 401),
         (
-            Access("key", is_exposed=True),
+            AccessPolicy("key", is_exposed=True),
             {"Host": "baton.example", "Authorization": "Bearer key"},
             200,
         ),
@@ -661,12 +661,12 @@ def test_a_refusal_does_not_wait_for_the_body():
 
 def test_priorities_keep_their_order_with_no_ties():
     ranks = [-(2**31), 1 - 2**31, -1000, -2, -1, 0, 1, 2, 1000, 2**31 - 1, 2**31]
-    priorities = [1, *map(requests.priority_from_rank, ranks), 0]
+    priorities = [1, *map(requests.convert_vllm_priority, ranks), 0]
     assert all(earlier > later for earlier, later in pairwise(priorities))
     service = ScriptedService(*FINISHED)
     exchange(service, {"priority": -1})
-    assert service.requests[0].priority == requests.priority_from_rank(-1) > 0.5
-    assert requests.priority_from_rank(0) == 0.5
+    assert service.requests[0].priority == requests.convert_vllm_priority(-1) > 0.5
+    assert requests.convert_vllm_priority(0) == 0.5
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -744,7 +744,7 @@ def test_headers_that_never_end_close_the_connection(monkeypatch):
 
 @pytest.mark.timeout(30)
 def test_large_bodies_share_a_budget_that_small_ones_are_outside(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_HELD_BYTES", 100_000 - limits.FREE_BYTES)
+    monkeypatch.setattr(limits, "MAX_HELD_BYTES", 100_000 - limits.UNCOUNTED_BYTES)
     large = json.dumps({"prompt": "a"}).ljust(100_000)
 
     async def run():
@@ -756,7 +756,7 @@ def test_large_bodies_share_a_budget_that_small_ones_are_outside(monkeypatch):
                 assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
                 service.script += FINISHED
                 assert (await session.post(COMPLETIONS, json={"prompt": "a"})).status == 200
-            while server.owes_responses:
+            while server.has_pending_responses:
                 await asyncio.sleep(0.01)
             service.script += FINISHED
             assert (await session.post(COMPLETIONS, data=large)).status == 200
@@ -829,7 +829,7 @@ def test_probes_are_answered_while_the_loop_is_busy_and_fail_once_it_is_stuck(mo
     ("fault", "status"), [("kill", psutil.STATUS_ZOMBIE), ("suspend", psutil.STATUS_STOPPED)]
 )
 def test_a_doorman_that_fails_is_replaced_and_none_outlives_the_server(monkeypatch, fault, status):
-    monkeypatch.setattr(listener, "DOORMAN_LIMIT_S", 3)
+    monkeypatch.setattr(listener, "ACCEPTOR_TIMEOUT_S", 3)
 
     async def run():
         others = set(psutil.Process().children())
@@ -848,7 +848,7 @@ def test_a_port_in_use_is_an_os_error():
     async def run():
         async with serving(ScriptedService()) as (server, _):
             with pytest.raises(OSError, match="in use"):
-                await http_server.start_http(ScriptedService(), "127.0.0.1", server.port)
+                await http_server.start_http_server(ScriptedService(), "127.0.0.1", server.port)
 
     asyncio.run(run())
 
@@ -875,7 +875,7 @@ def test_a_stop_is_not_lost_when_the_doorman_asks_at_that_moment(monkeypatch):
         loop = asyncio.get_running_loop()
         receive = loop.sock_recv
         async with serving(ScriptedService()) as (server, _):
-            keeping = server._listener._keeping
+            keeping = server._listener._acceptor_task
 
             async def receive_and_stop(*arguments):
                 questions = await receive(*arguments)

@@ -19,11 +19,11 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 
 from orchestrator.frontends import limits
 from orchestrator.frontends.openai import serving
+from tests.support.audio import SPEECH, SPOKEN, encode_audio, speech, wav
 from tests.support.clusters import wait_until_clean
 from tests.support.encoder_models import EMBEDDER, RERANKER, T5, WHISPER
 from tests.support.processes import BATON
 from tests.support.rayless import RaylessCluster
-from tests.support.sounds import SPEECH, SPOKEN, encoded, speech, wav
 
 EMBEDDINGS = "/v1/embeddings"
 RERANK = "/v1/rerank"
@@ -293,7 +293,7 @@ def transcribe(cluster, file, **fields):
 
 def test_speech_is_transcribed_in_each_format_of_reply(listener):
     assert Transcription.model_validate_json(transcribe(listener, SPEECH)).text == SPOKEN
-    webm = encoded(speech(), "webm", "libopus", 48_000, "stereo")
+    webm = encode_audio(speech(), "webm", "libopus", 48_000, "stereo")
     assert (
         transcribe(listener, webm, language="en", response_format="text", stream=False)
         == SPOKEN + "\n"

@@ -10,7 +10,7 @@ from baton import load_config
 from baton.config import Role
 from orchestrator import Cluster
 from orchestrator.cli.bench.workload import RequestShape
-from orchestrator.cli.plan.layout import Layout, PoolLayout
+from orchestrator.cli.plan.layout import ClusterLayout, PoolLayout
 from orchestrator.cli.plan.profiler import measure_profile
 from orchestrator.cli.plan.replay import Replay
 from orchestrator.hub.model_source import ModelSource
@@ -80,7 +80,7 @@ def test_a_measured_profile_can_be_simulated(tiny_model, cluster):
     assert (profile.is_measured, costs.devices, costs.pool_tokens) == (True, 1, 16384)
     assert costs.rows[:7] == (1, 2, 4, 8, 16, 32, 64)
     replay = Replay(
-        profile, Layout((PoolLayout(Role.MIXED, 1, costs),), 64, 8), [RequestShape(100, 5)]
+        profile, ClusterLayout((PoolLayout(Role.MIXED, 1, costs),), 64, 8), [RequestShape(100, 5)]
     )
     replay.clock.run_until_quiet()
     assert len(replay.timelines[0].token_times) == 5

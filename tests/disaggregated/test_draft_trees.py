@@ -79,14 +79,14 @@ def expected(small):
 def strays(monkeypatch):
     """For each right guess, how far down a side branch it was."""
     lengths = []
-    judge = Speculator.judge
+    judge = Speculator.verify_draft
 
     def watched(self, sequence, guess, outcomes):
         verdict = judge(self, sequence, guess, outcomes)
         lengths.extend(len(guess.tree_slots) for _ in verdict[0])
         return verdict
 
-    monkeypatch.setattr(Speculator, "judge", watched)
+    monkeypatch.setattr(Speculator, "verify_draft", watched)
     return lengths
 
 
@@ -114,13 +114,13 @@ def test_no_bit_of_an_answer_changes(small, heads, expected, strays, kind):
 def test_the_trees_are_those_of_the_papers(small, heads, strays, monkeypatch, kind):
     """Also from features that were transferred, reused, forked, or computed on a side branch."""
     trees = []
-    guesses = HeadProposer.guesses
+    guesses = HeadProposer.propose
 
     def watched(self, sequence, count):
         trees.append((sequence.token_ids.copy(), count, tree := guesses(self, sequence, count)))
         return tree
 
-    monkeypatch.setattr(HeadProposer, "guesses", watched)
+    monkeypatch.setattr(HeadProposer, "propose", watched)
     config = heads[kind].config(max_draft_len=9, max_depth=3, max_branches=3)
     generation = worker(tokens_per_block=24, max_num_tokens=22, speculative_config=config)
     with Serving(small, context=[worker()], generation=[generation]) as split:
@@ -135,8 +135,8 @@ def test_the_trees_are_those_of_the_papers(small, heads, strays, monkeypatch, ki
 def test_lookaheads_window_hears_what_the_model_says_after_each_column(small, heads, monkeypatch):
     heard = []
     sent = {}
-    guesses = LookaheadProposer.guesses
-    hear = LookaheadProposer.hear
+    guesses = LookaheadProposer.propose
+    hear = LookaheadProposer.on_probe_result
 
     def watched_guesses(self, sequence, count):
         sent["tokens"] = sequence.token_ids.copy()
@@ -147,8 +147,8 @@ def test_lookaheads_window_hears_what_the_model_says_after_each_column(small, he
         heard.append(([*sent["tokens"], *sent["tree"].probes[probe]], outcome))
         hear(self, sequence, probe, outcome)
 
-    monkeypatch.setattr(LookaheadProposer, "guesses", watched_guesses)
-    monkeypatch.setattr(LookaheadProposer, "hear", watched_hear)
+    monkeypatch.setattr(LookaheadProposer, "propose", watched_guesses)
+    monkeypatch.setattr(LookaheadProposer, "on_probe_result", watched_hear)
     with Serving(small, mixed=[worker(speculative_config=LOOKAHEAD)]) as cluster:
         cluster.serve([replace(REQUESTS[0], input_token_ids=PROMPTS[2])])
     assert len(heard) > 30

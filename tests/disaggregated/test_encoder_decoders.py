@@ -25,6 +25,7 @@ from baton import (
 )
 from baton.config import SpeculativeConfig
 from baton.messages import BeamStep, PromptScores, Token
+from tests.support.audio import SPOKEN, speech
 from tests.support.checkpoints import edit_tensors
 from tests.support.encoder_models import (
     AUDIO_ROWS,
@@ -38,7 +39,6 @@ from tests.support.encoder_models import (
 )
 from tests.support.features import by_sequence
 from tests.support.pipeline import worker
-from tests.support.sounds import SPOKEN, speech
 
 GREEDY = SamplingConfig(temperature=0)
 NUM_TOKENS = 25  # past the distance at which T5's positions share a bucket

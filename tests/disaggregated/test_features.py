@@ -13,7 +13,7 @@ from baton.config import (
     SpeculativeConfig,
 )
 from baton.messages import BeamStep, PromptScores, Token
-from model_engine.structured_outputs.grammar_manager import GrammarGuide
+from model_engine.structured_outputs.grammar_manager import LLGuidanceMatcher
 from tests.support.features import (
     FEATURES,
     LEAVE_THE_ANSWER_ALONE,
@@ -209,9 +209,9 @@ def test_a_worker_goes_on_serving_beside_a_slow_grammar(
     mixed, expected, monkeypatch, slow_part, num_first_tokens
 ):
     may_end = threading.Event()
-    work = getattr(GrammarGuide, slow_part)
+    work = getattr(LLGuidanceMatcher, slow_part)
     monkeypatch.setattr(
-        GrammarGuide, slow_part, lambda *arguments: may_end.wait(60) and work(*arguments)
+        LLGuidanceMatcher, slow_part, lambda *arguments: may_end.wait(60) and work(*arguments)
     )
     monkeypatch.setattr(
         "model_engine.structured_outputs.grammar_manager.MAX_INLINE_S", -1

@@ -14,9 +14,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, Idefics3Pro
 
 from baton import Image, InvalidRequestError, OutputConfig, Request, SamplingConfig
 from baton.config import SpeculativeConfig
-from baton.messages import Allocated, Token
+from baton.messages import BlocksAllocated, Token
 from model_engine.multimodal import vision_towers
-from model_engine.multimodal.images import decode_picture
+from model_engine.multimodal.images import decode_image
 from tests.support.encoder_models import folder_of, serving
 from tests.support.features import by_sequence
 from tests.support.pipeline import worker
@@ -157,7 +157,7 @@ def test_split_from_the_cache_and_after_a_death_as_mixed(mixed, split, sampling)
 
     for is_fatal in (
         lambda it: isinstance(it, Token) and it.position == 3,
-        lambda it: isinstance(it, Allocated),
+        lambda it: isinstance(it, BlocksAllocated),
     ):
         global_id = split.start(replace(request, cache_salt=f"{sampling} {is_fatal}"))
         dead = split.kill_at(is_fatal)
@@ -183,9 +183,9 @@ def test_a_tower_that_is_slow_but_goes_on_is_no_stuck_step(tmp_path, monkeypatch
             layer.register_forward_pre_hook(lambda *_: time.sleep(pauses.pop() if pauses else 0))
         return model
 
-    load = vision_towers._without_language_model
+    load = vision_towers._build_vision_model
     pauses = [0.5] * 8
-    monkeypatch.setattr(vision_towers, "_without_language_model", slowed)
+    monkeypatch.setattr(vision_towers, "_build_vision_model", slowed)
     with serving(
         Oracle(tmp_path, "idefics3").folder, mixed=[worker(threads=1)], step_timeout_seconds=2
     ) as cluster:
@@ -195,16 +195,16 @@ def test_a_tower_that_is_slow_but_goes_on_is_no_stuck_step(tmp_path, monkeypatch
 
 def test_tokenizing_expands_the_images_as_the_processor_does(oracle, mixed):
     assert (
-        mixed.input_processor.shown_tokens(about(PICTURES), True)
+        mixed.input_processor.tokenize_with_images(about(PICTURES), True)
         == oracle.inputs(PICTURES)["input_ids"][0].tolist()
     )
 
 
 def test_only_a_worker_that_reads_prompts_loads_the_tower(oracle, monkeypatch):
     loads = []
-    load = vision_towers._without_language_model
+    load = vision_towers._build_vision_model
     monkeypatch.setattr(
-        vision_towers, "_without_language_model", lambda vision: loads.append(1) or load(vision)
+        vision_towers, "_build_vision_model", lambda vision: loads.append(1) or load(vision)
     )
     with serving(oracle.folder, context=[worker()], generation=[worker()] * 2) as cluster:
         assert len(loads) == 1
@@ -266,11 +266,11 @@ def test_a_picture_is_read_as_a_viewer_shows_it():
     exif = Pillow.Exif()
     exif[0x0112] = 6  # to be turned clockwise
     turned = file_of(PICTURES[0].transpose(Pillow.Transpose.ROTATE_90), exif=exif)
-    assert (np.asarray(decode_picture(turned)) == upright).all()
+    assert (np.asarray(decode_image(turned)) == upright).all()
     assert (
-        np.asarray(decode_picture(file_of(Pillow.new("RGBA", (4, 4), (0, 0, 0, 0))))) == 255
+        np.asarray(decode_image(file_of(Pillow.new("RGBA", (4, 4), (0, 0, 0, 0))))) == 255
     ).all()
-    assert (np.asarray(decode_picture(file_of(Pillow.new("I;16", (4, 4), 0x8000)))) == 128).all()
+    assert (np.asarray(decode_image(file_of(Pillow.new("I;16", (4, 4), 0x8000)))) == 128).all()
 
 
 def test_the_real_smolvlm(tmp_path):

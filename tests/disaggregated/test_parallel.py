@@ -66,7 +66,7 @@ def models(tmp_path_factory):
             "pad_token_id": -1,
         }
         tokens = [
-            oracle.generate(torch.tensor([tokenized.prompt]), **options)[0, -10:].tolist()
+            oracle.generate(torch.tensor([tokenized.prompt_token_ids]), **options)[0, -10:].tolist()
             for tokenized in TASKS
         ]
         with serving(folder, mixed=ranks()) as single:
@@ -126,7 +126,8 @@ def test_at_tensor_size_4_bfloat16_logits_are_bit_equal_across_batch_sizes(model
         output = OutputConfig(generation_logits=True)
         for first in range(0, len(tasks), together):
             batch = [
-                replace(tokenized, output=output) for tokenized in tasks[first : first + together]
+                replace(tokenized, output_config=output)
+                for tokenized in tasks[first : first + together]
             ]
             global_ids += (submitted := pipeline.submit(batch, output=output))
             pipeline.tokens(submitted)

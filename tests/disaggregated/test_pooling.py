@@ -273,21 +273,25 @@ def test_a_pair_is_cut_and_typed_as_its_tokenizer_does(tmp_path, tokenizer_setti
     edit_json(tmp_path / "tokenizer_config.json", **tokenizer_settings)
     harmless = {"default_prompt_name": "document", "prompts": {"document": ""}, "truncate_dim": 384}
     edit_json(tmp_path / "config_sentence_transformers.json", **harmless)
-    reader = ModelFiles(ModelSource(load_config({"model": str(tmp_path)}))).texts
+    reader = ModelFiles(ModelSource(load_config({"model": str(tmp_path)}))).pooling_processor
     limits = InputLimits(
-        vocab_size=30522, hidden_size=384, num_positions=513, prompt_limit=513, generators=[]
+        vocab_size=30522,
+        hidden_size=384,
+        max_positions=513,
+        prompt_limit=513,
+        generating_workers=[],
     )
     request = Request(prompt="What is a relay race?", text_pair=TEXTS[2])
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     for length in (20, 9):
-        tokenized = reader.tokenized(replace(request, truncate_prompt_tokens=length), limits)
+        tokenized = reader.process(replace(request, truncate_prompt_tokens=length), limits)
         expected = tokenizer(request.prompt, request.text_pair, truncation=True, max_length=length)
-        assert (tokenized.prompt, tokenized.pooling.token_types) == (
+        assert (tokenized.prompt_token_ids, tokenized.pooling.token_type_ids) == (
             expected["input_ids"],
             expected.get("token_type_ids"),
         )
     with pytest.raises(InvalidRequestError, match="more than the 3 special tokens"):
-        reader.tokenized(replace(request, truncate_prompt_tokens=3), limits)
+        reader.process(replace(request, truncate_prompt_tokens=3), limits)
 
 
 def test_real_embeddings_are_those_of_sentence_transformers():

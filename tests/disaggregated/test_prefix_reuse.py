@@ -52,7 +52,7 @@ def test_nothing_is_sent_before_it_is_onboarded_and_no_twin_begins_meanwhile(mix
     [long, evicting] = varied_tasks(4, [200, 500], max_tokens=2)
     context = worker(pool_tokens=512, host_bytes=1 << 20, max_num_tokens=48)
     with split_pipeline(context) as split:
-        split.run([replace(long, prompt=long.prompt[:70], max_tokens=1)])
+        split.run([replace(long, prompt_token_ids=long.prompt_token_ids[:70], max_tokens=1)])
         split.run([replace(evicting, max_tokens=1)])
         computed = split.stats("context-0").prefill_tokens
         global_ids = split.submit([long, long])
@@ -71,12 +71,15 @@ def test_nothing_is_sent_before_it_is_onboarded_and_no_twin_begins_meanwhile(mix
 
 def test_questions_that_come_together_move_their_document_once(mixed):
     [document] = varied_tasks(5, [320])
-    questions = [replace(document, prompt=[*document.prompt, number]) for number in range(12)]
+    questions = [
+        replace(document, prompt_token_ids=[*document.prompt_token_ids, number])
+        for number in range(12)
+    ]
     with split_pipeline() as split:
         split.run([replace(document, max_tokens=1)])
         assert split.run(questions) == mixed.run(questions)
         assert split.stats("generation-0").kv_bytes_received == kv_bytes_of(
-            [document, *[replace(document, prompt=[0])] * 12]
+            [document, *[replace(document, prompt_token_ids=[0])] * 12]
         )
 
 
@@ -102,7 +105,7 @@ def test_the_next_turn_computes_only_what_is_new_and_moves_nothing(mixed):
         answers = cluster.run(turns)
         before = [cluster.stats(name) for name in cluster.workers]
         turns = [
-            replace(tokenized, prompt=tokenized.prompt + answer + [7] * 9)
+            replace(tokenized, prompt_token_ids=tokenized.prompt_token_ids + answer + [7] * 9)
             for tokenized, answer in zip(turns, answers, strict=True)
         ]
         assert cluster.run(turns[::-1]) == mixed.run(turns[::-1])
@@ -119,13 +122,17 @@ def test_the_next_turn_computes_only_what_is_new_and_moves_nothing(mixed):
 
 def test_timings_count_the_blocks_that_a_shared_prefix_saves():
     [first] = varied_tasks(3, [70], max_tokens=30)
-    second = replace(first, prompt=first.prompt[:50] + [7] * 20, counts_blocks=True)
+    second = replace(
+        first, prompt_token_ids=first.prompt_token_ids[:50] + [7] * 20, reports_added_blocks=True
+    )
     with split_pipeline() as split:
         split.run([first])
         [ticket] = split.dispatcher.submit([new_request(second, return_timings=True)])
         split.tokens([ticket.global_id])
     result = split.responses[ticket.global_id].result
-    assert result.usage.kv_bytes_moved == kv_bytes_of([replace(second, prompt=second.prompt[48:])])
+    assert result.usage.kv_bytes_moved == kv_bytes_of(
+        [replace(second, prompt_token_ids=second.prompt_token_ids[48:])]
+    )
     timings = result.timings
     assert (timings.reused_blocks, timings.missed_blocks, timings.allocated_blocks) == (
         3,

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from baton import ConfigError, load_config
 from baton.messages import SlidingWindow, TokenizedRequest
-from model_engine.kv_cache.sliding_window import blocks_of, window_policies_of
+from model_engine.kv_cache.sliding_window import build_window_policies, distinct_blocks
 from tests.support.engine_harness import Harness, load_decoder, random_prompt, read_spec
 from tests.support.features import FEATURES, by_sequence
 from tests.support.models import GEMMA, save_tiny_model
@@ -37,7 +37,7 @@ def test_sinks_and_a_window_for_each_layer_agree_with_transformers_under_those_m
     tokenized = TokenizedRequest(random_prompt(90), max_tokens=30)
     [answer] = Harness(decoder, torch.float32, tokens_per_block=4, chunk=9).generate([tokenized])
 
-    token_ids = torch.tensor([tokenized.prompt + answer.token_ids[:-1]])
+    token_ids = torch.tensor([tokenized.prompt_token_ids + answer.token_ids[:-1]])
     query, key = torch.meshgrid(*[torch.arange(token_ids.shape[1])] * 2, indexing="ij")
     masks = {
         kind: ((key <= query) & ((key < 3) | (query - key < size)))[None, None]
@@ -61,7 +61,7 @@ def test_at_ten_times_the_window_a_layer_holds_the_window_the_sinks_and_one_chun
     while plan := harness.scheduler.schedule():
         in_use.append([16 * pool.counts().in_use for pool in harness.scheduler.cache.pools])
         harness.scheduler.apply(harness.runner.run(plan))
-    assert request.ended
+    assert request.is_finished
     assert max(full for full, _ in in_use) == 13 * WINDOW
     assert max(windowed for _, windowed in in_use) == WINDOW + SINKS + CHUNK
 
@@ -90,7 +90,7 @@ def test_freed_blocks_let_more_requests_run_than_would_fit(folder):
     while not all(request.sequences[0].num_outputs for request in requests):
         harness.step()
     assert len(harness.scheduler.running) == 4
-    assert all(len(blocks_of(each.sequences[0].block_tables[0])) <= 4 for each in requests)
+    assert all(len(distinct_blocks(each.sequences[0].block_tables[0])) <= 4 for each in requests)
 
 
 def test_a_next_turn_reuses_the_last_window(gemma):
@@ -98,7 +98,7 @@ def test_a_next_turn_reuses_the_last_window(gemma):
     first = TokenizedRequest(random_prompt(200), max_tokens=41)
     harness = Harness(decoder, chunk=CHUNK)
     second = TokenizedRequest(
-        first.prompt + harness.generate([first])[0].token_ids + random_prompt(50, seed=1),
+        first.prompt_token_ids + harness.generate([first])[0].token_ids + random_prompt(50, seed=1),
         max_tokens=8,
     )
     [warm] = harness.generate([second])
@@ -107,7 +107,7 @@ def test_a_next_turn_reuses_the_last_window(gemma):
 
 
 def test_a_narrow_group_gets_a_smaller_pool():
-    full, narrow = window_policies_of(
+    full, narrow = build_window_policies(
         [None, SlidingWindow(1024)], 16, max_batch_size=64, max_num_tokens=8192
     )
     assert (full.pool_size(100_000), narrow.pool_size(100)) == (100_000, 100)

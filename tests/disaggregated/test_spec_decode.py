@@ -9,9 +9,9 @@ import pytest
 from baton import ConfigError, Draft, FinishReason, InvalidRequestError, OutputConfig, load_config
 from baton.config import SpeculativeConfig
 from baton.messages import SamplingParams
-from model_engine.sampling.draft_acceptance import lenient_token
+from model_engine.sampling.draft_acceptance import accept_or_reject_draft
 from model_engine.sampling.sampler import sample
-from model_engine.spec_decode.draft_length import StepCosts, choose_lengths
+from model_engine.spec_decode.draft_length import StepCosts, choose_draft_lengths
 from model_engine.step_plan import DraftAcceptance, SamplingMetadata
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.model.files import ModelFiles
@@ -91,7 +91,7 @@ def test_draft_logits_keep_the_distribution_and_are_accepted_as_often_as_can_be(
     for seed, guess in enumerate(guesses):
         draw = SamplingMetadata(SamplingParams(seed=seed, temperature=1), position=7)
         leniency = DraftAcceptance(guess, None, np.log(theirs).astype(np.float32).tobytes())
-        token = lenient_token(np.log(ours), draw, leniency, sample(np.log(ours), draw))
+        token = accept_or_reject_draft(np.log(ours), draw, leniency, sample(np.log(ours), draw))
         counts[token] = counts[token] + 1
         accepted = accepted + (token == guess)
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(ours, abs=0.025)
@@ -151,7 +151,7 @@ def test_guesses_shrink_with_their_chance_and_with_the_load():
 
     def length(chance, rows):
         return max(
-            choose_lengths(
+            choose_draft_lengths(
                 [[chance**depth for depth in range(1, 21)]] * rows, rows, 64 - rows, costs, []
             )[0]
         )

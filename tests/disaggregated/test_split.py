@@ -130,7 +130,10 @@ def last_chunk_held(monkeypatch, prompt):
         launch(runner, plan)
 
     def waiting_collect(runner):
-        if any(chunk.draw and chunk.draw.position == len(prompt) for chunk in plans[runner].chunks):
+        if any(
+            chunk.sampling_metadata and chunk.sampling_metadata.position == len(prompt)
+            for chunk in plans[runner].chunks
+        ):
             resume.wait()
         return collect(runner)
 
@@ -150,7 +153,7 @@ def test_finished_chunks_arrive_before_the_first_token(mixed, monkeypatch, then)
     tampering = Tampering()
     [reference] = mixed.run([tokenized])
     early_bytes = kv_bytes_of(
-        [replace(tokenized, prompt=tokenized.prompt[:80])]
+        [replace(tokenized, prompt_token_ids=tokenized.prompt_token_ids[:80])]
     )  # the full blocks of three chunks of 30
     if then == "first token ends it":
         tokenized = replace(tokenized, end_ids=reference[:1])
@@ -162,7 +165,7 @@ def test_finished_chunks_arrive_before_the_first_token(mixed, monkeypatch, then)
     with split_pipeline(
         worker(max_num_tokens=30), new_transport=tampering, transfer_timeout_seconds=2
     ) as split:
-        with last_chunk_held(monkeypatch, tokenized.prompt):
+        with last_chunk_held(monkeypatch, tokenized.prompt_token_ids):
             [global_id] = split.submit([tokenized])
             split.run_until(
                 lambda: split.stats("generation-0").kv_bytes_received == early_bytes, timeout_s=30
@@ -234,7 +237,9 @@ def test_a_request_cancelled_in_transfer_cannot_write_to_the_next_ones_blocks(mi
 
         # The two pieces that were offered now arrive, for blocks that have since cached the second's prompt.
         resume.set()
-        all_bytes = kv_bytes_of([replace(first, prompt=first.prompt[:32]), second])
+        all_bytes = kv_bytes_of(
+            [replace(first, prompt_token_ids=first.prompt_token_ids[:32]), second]
+        )
         split.run_until(lambda: split.stats("generation-0").kv_bytes_received == all_bytes)
         assert split.run([second]) == mixed.run([second])
         assert split.stats("generation-0").kv_bytes_received == all_bytes

@@ -63,8 +63,8 @@ def new_engine(
         **dict(more),
     )
     model = LoadedModel(settings)
-    num_blocks = model.count_blocks(model.free_memory()[1])
-    runner = model.leading_runner(own := model.build_runner(num_blocks), own.kv)
+    num_blocks = model.count_blocks(model.measure_free_memory()[1])
+    runner = model.build_leader_runner(own := model.build_runner(num_blocks), own.kv)
     return model.build_scheduler(num_blocks), runner
 
 
@@ -99,7 +99,7 @@ def test_greedy_tokens_equal_transformers(tmp_path):
         for tokenized in varied_tasks(0, [1, 17, 300], oracle.config.vocab_size, 30)
     ]
     for tokenized, output in zip(tasks, generate(engine, tasks), strict=True):
-        logits = oracle(torch.tensor([tokenized.prompt + output[:-1]])).logits[0, -30:]
+        logits = oracle(torch.tensor([tokenized.prompt_token_ids + output[:-1]])).logits[0, -30:]
         assert output == logits.argmax(-1).tolist()
 
 
@@ -121,7 +121,7 @@ def test_adapters_virtual_tokens_and_guesses_equal_the_cpus(tmp_path, drafter):
     on_gpu = new_engine(
         spec, tmp_path, "float32", 64, more=loras | {"speculation": config, "draft": draft}
     )
-    overlap.check_same_tunings(
+    overlap.check_same_adapters(
         on_gpu, new_engine(spec, tmp_path, "float32", 64, "cpu", loras), spec
     )
 
@@ -158,7 +158,7 @@ def test_gemmas_windows_equal_transformers(tmp_path):
     for tokenized, output in zip(tasks, generate(engine, tasks), strict=True):
         assert (
             output
-            == oracle(torch.tensor([tokenized.prompt + output[:-1]]))
+            == oracle(torch.tensor([tokenized.prompt_token_ids + output[:-1]]))
             .logits[0, -30:]
             .argmax(-1)
             .tolist()

@@ -15,7 +15,7 @@ from kv_transfer.transfer_table import Transfer
 from model_engine.distributed.sharding import Shard, require_divisible
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.slices import KvSlice, kv_format_of
+from model_engine.kv_cache.slices import KvSlice, build_kv_format
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from tests.support.pipeline import TINY_SPEC
 
@@ -32,7 +32,7 @@ class WorkerKv:
         self.shards = shard.with_peers()
         self.block_size = block_size
         self.order = order
-        kv_format = kv_format_of(KvLayout(spec, torch.float32, block_size), shard)
+        kv_format = build_kv_format(KvLayout(spec, torch.float32, block_size), shard)
         self.format = kv_format._replace(staging_bytes=staging_bytes)
         num_blocks = -(-length // block_size)
         self.table = rng.sample(range(num_blocks + 2), num_blocks)
@@ -62,8 +62,8 @@ class WorkerKv:
         return torch.from_numpy(slabs)
 
     def copy(self, method, rank, route, grain, kv_chunk, staging):
-        part = route.part.within(self.format.parts[rank])
-        transfer = Transfer.of(RequestKey(0, 0), 0, kv_chunk, [self.table], self.block_size)
+        part = route.part.relative_to(self.format.parts[rank])
+        transfer = Transfer.from_chunk(RequestKey(0, 0), 0, kv_chunk, [self.table], self.block_size)
         kv_slice = KvSlice(self.pools[rank], part, grain, self.order)
         method(kv_slice, 0, transfer.blocks, transfer.tokens, staging)
 
@@ -106,15 +106,15 @@ def test_every_byte_arrives_exactly_once(data, rng):
             blocks.flatten(3).copy_(values)
 
     arrived = [0] * len(receiver.pools)
-    for kv_chunk in planner.pieces(start, end):
-        assert planner.is_sound(kv_chunk)
-        assert not planner.is_sound(kv_chunk._replace(num_bytes=kv_chunk.num_bytes + 1))
+    for kv_chunk in planner.split_into_chunks(start, end):
+        assert planner.is_valid_chunk(kv_chunk)
+        assert not planner.is_valid_chunk(kv_chunk._replace(num_bytes=kv_chunk.num_bytes + 1))
         assert kv_chunk.num_bytes == sum(
-            planner.bytes_on(route, kv_chunk) for route in planner.routes
+            planner.bytes_on_route(route, kv_chunk) for route in planner.routes
         )
         for route in planner.routes:
             buffer = torch.empty(planner.staging_bytes(route), dtype=torch.uint8)
-            staging = buffer[: planner.bytes_on(route, kv_chunk)]
+            staging = buffer[: planner.bytes_on_route(route, kv_chunk)]
             sender.copy(KvSlice.gather, route.sender, route, planner.grain, kv_chunk, staging)
             receiver.copy(KvSlice.scatter, route.receiver, route, planner.grain, kv_chunk, staging)
             arrived[route.receiver] += len(staging)

@@ -9,8 +9,8 @@ import pytest
 import baton
 from baton.config import SectionConfig
 from baton.v1 import baton_pb2
-from orchestrator.frontends.openai.embeddings import EmbeddingBody
-from orchestrator.frontends.openai.requests import ChatBody, CompletionBody
+from orchestrator.frontends.openai.embeddings import EmbeddingRequest
+from orchestrator.frontends.openai.requests import ChatCompletionRequest, CompletionRequest
 from tests.support.paths import ROOT
 
 ROWS = [
@@ -64,7 +64,7 @@ def exists_in_http(path):
     )
     if path[0][0] == "/":
         return f'"{path[0]}"' in routes
-    bodies = ChatBody, CompletionBody, EmbeddingBody
+    bodies = ChatCompletionRequest, CompletionRequest, EmbeddingRequest
     return any(path[0] in body.__struct_fields__ for body in bodies)
 
 

@@ -18,7 +18,7 @@ from ray.core.generated.autoscaler_pb2 import GangResourceRequest
 from baton import ConfigError, load_config
 from orchestrator.cli.main import new_parser
 from orchestrator.cluster import DELIVERY_WAIT_S
-from orchestrator.frontends.access import Access
+from orchestrator.frontends.access import AccessPolicy
 from orchestrator.model.worker_settings import DeviceInfo
 from orchestrator.supervision.placement import claim_of
 from tests.support.paths import ROOT
@@ -239,10 +239,10 @@ def test_the_images_command_serves_the_ports_that_it_exposes_and_only_with_a_key
     config = load_config({"hostname": arguments.host, "allow_anonymous": arguments.allow_anonymous})
     assert instructions["EXPOSE"] == f"{config.port} {config.grpc_port}"
     monkeypatch.setenv("BATON_API_KEY", "key")
-    assert Access.from_config(config).is_exposed
+    assert AccessPolicy.from_config(config).is_exposed
     monkeypatch.delenv("BATON_API_KEY")
     with pytest.raises(ConfigError, match="BATON_API_KEY"):
-        Access.from_config(config)
+        AccessPolicy.from_config(config)
 
 
 def test_the_image_lets_a_stopped_job_finish_its_drain():

@@ -24,7 +24,7 @@ _STEPS = [
 def _logits(kernels, new_runner):
     kv = KvTensors(KvLayout(_SPEC, torch.float32, 16), 4, kernels.device)
     runner = new_runner(Decoder(_SPEC, random_weights, kernels), kv)
-    return torch.cat([runner.logits(StepPlan(chunks)).cpu() for chunks in _STEPS])
+    return torch.cat([runner.compute_logits(StepPlan(chunks)).cpu() for chunks in _STEPS])
 
 
 def check_decoder_matches_reference(kernels, dtype=torch.float32, new_runner=ModelRunner):

@@ -9,16 +9,16 @@ from baton.messages import (
     LinkUp,
     OpenLink,
     Prefill,
-    Received,
-    Report,
     RequestKey,
+    RequestReceived,
     Token,
     TokenizedRequest,
     WorkerInfo,
+    WorkerReport,
     WorkerStats,
 )
 from orchestrator.dispatch.dispatcher import Dispatcher
-from orchestrator.dispatch.routing.partners import partners
+from orchestrator.dispatch.routing.partners import choose_link_partners
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.monitoring.recorder import Recorder
 from tests.support.pipeline import new_request
@@ -45,7 +45,7 @@ class ScriptedCluster(Dispatcher):
         if not is_linked:
             return
         with_roles = [(record, record.role) for record in records]
-        for sender, receiver in partners(with_roles, config.max_links):
+        for sender, receiver in choose_link_partners(with_roles, config.max_links):
             self._links.acquire(sender, receiver, global_id=0)
             self._links.release(sender, receiver, global_id=0)
             self.make_links()
@@ -63,7 +63,7 @@ class ScriptedCluster(Dispatcher):
     def report(self, worker, *events):
         """Reports events, with the stats of a worker that is up to date and holds nothing."""
         stats = WorkerStats(commands_handled=self.workers[worker].commands_sent)
-        self.on_report(worker, Report(list(events), stats))
+        self.on_report(worker, WorkerReport(list(events), stats))
 
     def token(self, worker, position, global_id=1, attempt=0):
         self.report(worker, Token(RequestKey(global_id, attempt), 0, position, 10 + position))
@@ -72,7 +72,7 @@ class ScriptedCluster(Dispatcher):
         """Takes the decisions, has the workers confirm each request sent, and returns the keys."""
         commands = self.sent(Prefill, Generate)
         for worker, command in commands:
-            self.report(worker, Received(command.key))
+            self.report(worker, RequestReceived(command.key))
         return [command.key for _, command in commands]
 
     def replace(self, worker):

@@ -10,7 +10,7 @@ from baton.messages import RequestKey
 from model_engine.config.model_spec import spec_from_config
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.kv_cache.sliding_window import window_policies_of
+from model_engine.kv_cache.sliding_window import build_window_policies
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.loader.checkpoint import Checkpoint
 from model_engine.models.decoder import Decoder
@@ -50,8 +50,8 @@ class RecordedOutput:
 
 
 class RecordingRunner(ModelRunner):
-    def logits(self, plan):
-        self.last_logits = super().logits(plan)
+    def compute_logits(self, plan):
+        self.last_logits = super().compute_logits(plan)
         return self.last_logits
 
 
@@ -71,7 +71,7 @@ class Harness:
         for _, blocks in self.kv.layers:
             blocks.fill_(torch.nan)  # so that reading a slot that was never written shows
         self.runner = RecordingRunner(decoder, self.kv)
-        window_policies = window_policies_of(decoder.spec.windows, tokens_per_block, 32, chunk)
+        window_policies = build_window_policies(decoder.spec.windows, tokens_per_block, 32, chunk)
         cache = KvCacheManager(num_blocks, tokens_per_block, reuse, window_policies)
         self.scheduler = Scheduler(cache, max_batch_size=32, max_num_tokens=chunk)
 
@@ -87,7 +87,7 @@ class Harness:
         """Returns each request's output. With `forced`, decoding is fed those tokens instead."""
         requests = [self.add(tokenized, global_id=index) for index, tokenized in enumerate(inputs)]
         outputs = [RecordedOutput() for _ in inputs]
-        while not all(request.ended for request in requests):
+        while not all(request.is_finished for request in requests):
             for token, logits in zip(self.step(), self.runner.last_logits, strict=True):
                 index = token.key.global_id
                 outputs[index].token_ids.append(token.token_id)

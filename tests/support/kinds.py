@@ -21,8 +21,8 @@ from model_engine.config.vision_spec import VisionSpec
 from model_engine.engine import LoadedModel
 from model_engine.loader.checkpoint import random_weights
 from model_engine.models.registry import spec_of
-from model_engine.pooling_engine import LoadedEncoder
-from tests.support.overlap import events_of
+from model_engine.pooling_engine import LoadedPoolingModel
+from tests.support.overlap import collect_events
 from tests.support.pipeline import TINY_SPEC
 
 _ONE_LAYER = replace(TINY_SPEC, num_layers=1, vocab_size=5)
@@ -38,7 +38,11 @@ def _encoded(kind, data, length):
     mm_item = MultiModalItem(kind, data, b"digest", ((0, length),))
     return [
         TokenizedRequest(
-            [0] * length + [3], 3, output=_LOGITS, media=(mm_item,), num_encoded=length
+            [0] * length + [3],
+            3,
+            output_config=_LOGITS,
+            mm_items=(mm_item,),
+            num_encoder_tokens=length,
         )
     ]
 
@@ -51,9 +55,12 @@ def _bert():
         "intermediate_size": 32,
     }
     tokenized = TokenizedRequest(
-        [4, 5, 6], 1, output=OutputConfig(encoder_output=True), pooling=PoolingParams("none")
+        [4, 5, 6], 1, output_config=OutputConfig(encoder_output=True), pooling=PoolingParams("none")
     )
-    return {"spec": _encoder_spec("bert", **shape)}, [tokenized, replace(tokenized, prompt=[7])]
+    return {"spec": _encoder_spec("bert", **shape)}, [
+        tokenized,
+        replace(tokenized, prompt_token_ids=[7]),
+    ]
 
 
 def _t5():
@@ -78,7 +85,7 @@ def _m_rope():
     image = MultiModalItem("rows", _NUMBERS, b"digest", ((1, 7),), grid=(2, 3))
     spec = replace(_ONE_LAYER, rotary_sections=(2, 3, 3), vision=vision)
     return {"spec": spec, "preloads_tower": False}, [
-        TokenizedRequest([1] + [0] * 6 + [2], 3, output=_LOGITS, media=(image,))
+        TokenizedRequest([1] + [0] * 6 + [2], 3, output_config=_LOGITS, mm_items=(image,))
     ]
 
 
@@ -94,7 +101,7 @@ def _eagle():
         "draft": DraftFiles(heads, None),
     }
     return settings, [
-        TokenizedRequest([1, 2, 3], 12, SamplingParams(temperature=1), output=_LOGITS)
+        TokenizedRequest([1, 2, 3], 12, SamplingParams(temperature=1), output_config=_LOGITS)
     ]
 
 
@@ -119,12 +126,14 @@ def run_kind(kind, device="cpu"):
         "model_engine.engine.random_weights",
         lambda name, shape, device: random_weights(name, shape),
     ):
-        model = (LoadedEncoder if kind == "bert" else LoadedModel)(settings)
-    runner = model.leading_runner(own := model.build_runner(80), own.kv)
+        model = (LoadedPoolingModel if kind == "bert" else LoadedModel)(settings)
+    runner = model.build_leader_runner(own := model.build_runner(80), own.kv)
     scheduler = model.build_scheduler(80)
     # A GPU that looks ahead decodes one more token before its first guess, which would change how many are right.
     overlaps = not settings.speculation
-    events = [each for events in events_of((scheduler, runner), tasks, overlaps) for each in events]
+    events = [
+        each for events in collect_events((scheduler, runner), tasks, overlaps) for each in events
+    ]
     parts = [
         each.embeddings.data if isinstance(each, PromptScores) else each.logits or b""
         for each in events

@@ -9,7 +9,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from baton import GuidedDecoding
 from model_engine.structured_outputs.grammar import GrammarCompiler, Vocabulary
 from model_engine.structured_outputs.grammar_manager import GrammarManager
-from orchestrator.inputs.structured_outputs.grammars import grammar_of, refusing_as
+from orchestrator.inputs.structured_outputs.grammars import (
+    build_guided_grammar,
+    translate_grammar_errors,
+)
 
 # These tokens cross JSON's punctuation, as those of real vocabularies do.
 _WORDS = [
@@ -72,12 +75,12 @@ class MaskWalker:
 
     def start(self, **form):
         """Compiles one `GuidedDecoding` field. Raises InvalidRequestError, as a server would."""
-        grammar = grammar_of(GuidedDecoding(**form), str)
-        with refusing_as(next(iter(form))):
+        grammar = build_guided_grammar(GuidedDecoding(**form), str)
+        with translate_grammar_errors(next(iter(form))):
             return self.compile(grammar)
 
     def compile(self, grammar):
-        return self._grammar_manager.start_of(grammar)
+        return self._grammar_manager.compile_grammar(grammar)
 
     def accepts(self, start, text):
         """Returns whether the masks allow this output, spelled with the longest tokens."""

@@ -23,7 +23,7 @@ from model_engine.config.model_spec import layer_name
 from model_engine.request import EngineRequest
 
 
-def events_of(engine, requests, overlaps=True):
+def collect_events(engine, requests, overlaps=True):
     """Runs requests to their ends on a (scheduler, runner) pair, and returns each one's events."""
     scheduler, runner = engine
     events = [[] for _ in requests]
@@ -44,7 +44,8 @@ def events_of(engine, requests, overlaps=True):
 
 def generate(engine, requests, overlaps=True):
     return [
-        [token.token_id for token in tokens] for tokens in events_of(engine, requests, overlaps)
+        [token.token_id for token in tokens]
+        for tokens in collect_events(engine, requests, overlaps)
     ]
 
 
@@ -63,29 +64,34 @@ def check_same_features(engine, reference):
     )
     bias = LogitBias(np.array([3, 4]).tobytes(), np.array([9, 9], np.float32).tobytes())
     requests = [
-        replace(plain, width=2, output=output),
+        replace(plain, num_sequences=2, output_config=output),
         replace(
             plain,
-            width=2,
-            beams=BeamSettings(),
+            num_sequences=2,
+            beam_settings=BeamSettings(),
             sampling=SamplingParams(),
-            output=OutputConfig(log_probs=1),
-        ),
-        replace(
-            plain, position_ids=[0, 2, 4, 6, 8, 30], rules=LogitsRules(bias=bias), output=output
+            output_config=OutputConfig(log_probs=1),
         ),
         replace(
             plain,
-            rules=LogitsRules(bias=bias, bad_words=[[3, 4]], top_p_decay=TopPDecay(0.5, 0, None)),
+            position_ids=[0, 2, 4, 6, 8, 30],
+            logits_rules=LogitsRules(bias=bias),
+            output_config=output,
+        ),
+        replace(
+            plain,
+            logits_rules=LogitsRules(
+                bias=bias, bad_words=[[3, 4]], top_p_decay=TopPDecay(0.5, 0, None)
+            ),
         ),
     ]
     for actual, expected in zip(
-        events_of(engine, requests), events_of(reference, requests), strict=True
+        collect_events(engine, requests), collect_events(reference, requests), strict=True
     ):
         np.testing.assert_allclose(_numbers(actual), _numbers(expected), atol=2e-3)
 
 
-def check_same_tunings(engine, reference, spec):
+def check_same_adapters(engine, reference, spec):
     """Compares two engines while three LoRA adapters share two slots, beside virtual tokens.
 
     Only `engine` is given a draft to verify.
@@ -108,7 +114,10 @@ def check_same_tunings(engine, reference, spec):
     requests = [plain, *(replace(plain, lora=lora) for lora in loras)]
     requests.append(
         replace(
-            plain, prompt=[spec.vocab_size + 1, 5, spec.vocab_size], virtual=virtual, lora=loras[0]
+            plain,
+            prompt_token_ids=[spec.vocab_size + 1, 5, spec.vocab_size],
+            virtual_tokens=virtual,
+            lora=loras[0],
         )
     )
     requests.append(
@@ -116,7 +125,7 @@ def check_same_tunings(engine, reference, spec):
             plain,
             max_tokens=9,
             sampling=SamplingParams(temperature=1),
-            rules=LogitsRules(bias=bias),
+            logits_rules=LogitsRules(bias=bias),
             lora=loras[1],
         )
     )

@@ -21,7 +21,7 @@ from baton.messages import SamplingParams, TokenizedRequest
 from model_engine.config.model_spec import ModelSpec
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
-from orchestrator.model.worker_settings import DeviceInfo, worker_settings
+from orchestrator.model.worker_settings import DeviceInfo, build_worker_settings
 from orchestrator.monitoring.recorder import Recorder
 from orchestrator.outputs.factory import build_new_request
 from orchestrator.supervision.startup import start_replacement, start_workers
@@ -76,7 +76,7 @@ def layout(context=(), generation=(), mixed=(), **settings):
 
 
 def new_request(tokenized, **options):
-    request = Request(input_token_ids=tokenized.prompt, **options)
+    request = Request(input_token_ids=tokenized.prompt_token_ids, **options)
     return build_new_request(request, tokenized)
 
 
@@ -88,7 +88,7 @@ def varied_tasks(seed, lengths, vocab_size=TINY_SPEC.vocab_size, max_tokens=12):
     )
     return [
         TokenizedRequest(
-            prompt=[rng.randrange(vocab_size) for _ in range(length)],
+            prompt_token_ids=[rng.randrange(vocab_size) for _ in range(length)],
             max_tokens=max_tokens,
             sampling=replace(sampled, seed=index) if index % 2 else SamplingParams(),
         )
@@ -144,7 +144,7 @@ class Pipeline:
         self._processes = []
         self.followers = defaultdict(list)  # by worker: the threads or processes of its other ranks
         hardware = DeviceInfo(device, cpus=1, gpus=0.5 if device == "cuda" else 0)
-        settings = worker_settings(
+        settings = build_worker_settings(
             config,
             spec,
             model.get("folder"),
@@ -312,7 +312,9 @@ def split_pipeline(context=None, generation=None, **options):
 def kv_bytes_of(tasks, spec=TINY_SPEC):
     """Whole blocks of 16 tokens, in a 16-bit dtype."""
     bytes_per_token = spec.num_layers * 2 * spec.num_kv_heads * spec.head_size * 2
-    return sum(-(-len(tokenized.prompt) // 16) * 16 * bytes_per_token for tokenized in tasks)
+    return sum(
+        -(-len(tokenized.prompt_token_ids) // 16) * 16 * bytes_per_token for tokenized in tasks
+    )
 
 
 def check_split_equals_mixed(split, mixed, tasks, spec=TINY_SPEC):
@@ -324,11 +326,11 @@ def check_split_equals_mixed(split, mixed, tasks, spec=TINY_SPEC):
     assert split.stats("generation-0").kv_bytes_received == kv_bytes_of(tasks, spec)
     assert split.stats("context-0").kv_bytes_sent == kv_bytes_of(tasks, spec)
     computed = split.stats("context-0").prefill_tokens
-    assert computed == sum(len(tokenized.prompt) for tokenized in tasks)
+    assert computed == sum(len(tokenized.prompt_token_ids) for tokenized in tasks)
 
     assert [split.run([tokenized])[0] for tokenized in tasks] == reference
     assert split.stats("context-0").prefill_tokens - computed == sum(
-        (len(tokenized.prompt) - 1) % 16 + 1 for tokenized in tasks
+        (len(tokenized.prompt_token_ids) - 1) % 16 + 1 for tokenized in tasks
     )
     assert split.stats("generation-0").prefill_tokens == 0
 
@@ -342,10 +344,12 @@ def check_host_tier(split, mixed, tasks, spec=TINY_SPEC):
 
     assert split.run(tasks) == reference
     after = split.stats("context-0")
-    last_blocks = [(len(tokenized.prompt) - 1) % 16 + 1 for tokenized in tasks]
+    last_blocks = [(len(tokenized.prompt_token_ids) - 1) % 16 + 1 for tokenized in tasks]
     assert after.prefill_tokens - before.prefill_tokens == sum(last_blocks)
     partly_filled = [
-        replace(tokenized, prompt=[0]) for tokenized in tasks if len(tokenized.prompt) % 16
+        replace(tokenized, prompt_token_ids=[0])
+        for tokenized in tasks
+        if len(tokenized.prompt_token_ids) % 16
     ]
     assert after.kv_bytes_sent - before.kv_bytes_sent == kv_bytes_of(partly_filled, spec)
 

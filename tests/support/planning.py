@@ -1,7 +1,7 @@
 """Layouts, and a profile with round numbers: a step takes 10 ms, and 1 ms for each token."""
 
 from baton.config import Role
-from orchestrator.cli.plan.layout import Layout, PoolLayout
+from orchestrator.cli.plan.layout import ClusterLayout, PoolLayout
 from orchestrator.cli.plan.profile import ModelShape, Profile, WorkerCosts
 
 COSTS = WorkerCosts(
@@ -22,10 +22,12 @@ PROFILE = Profile(
 def split(context, generation, chunk=256, batch=64, costs=COSTS):
     context_pool = PoolLayout(Role.CONTEXT, context, costs)
     generation_pool = PoolLayout(Role.GENERATION, generation, costs)
-    return Layout((context_pool, generation_pool), max_num_tokens=chunk, max_batch_size=batch)
+    return ClusterLayout(
+        (context_pool, generation_pool), max_num_tokens=chunk, max_batch_size=batch
+    )
 
 
 def mixed(count, chunk=256, batch=64, costs=COSTS):
-    return Layout(
+    return ClusterLayout(
         (PoolLayout(Role.MIXED, count, costs),), max_num_tokens=chunk, max_batch_size=batch
     )

@@ -5,7 +5,7 @@ import queue
 from contextlib import suppress
 
 from orchestrator import Cluster
-from orchestrator.frontends.access import Access
+from orchestrator.frontends.access import AccessPolicy
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.launch import LoopThread
 from orchestrator.service.service import Service
@@ -23,7 +23,7 @@ class RaylessCluster(Cluster):
         ModelSource(self.config).fetch_weights()
         serving = Serving(self.config.model, lora_config=self.config.lora_config, **self._workers)
         self._cleanup.enter_context(serving)
-        self._access = Access.from_config(self.config)
+        self._access = AccessPolicy.from_config(self.config)
         self._loop = LoopThread()
         self._service = Service(
             self.config,
@@ -32,7 +32,7 @@ class RaylessCluster(Cluster):
             lambda name, batch: serving.workers[name].submit(batch),
         )
         self._cleanup.enter_context(self._loop.running())
-        for work in (self._service.keep_time(), self._pass_reports(serving._reports)):
+        for work in (self._service.run_deadline_checks(), self._pass_reports(serving._reports)):
             self._cleanup.callback(self._loop.start(work).cancel)
         self._loop.run(self._open_ports())
         return self

@@ -16,7 +16,7 @@ class Serving(Pipeline):
         config = replace(layout(**settings), model=str(folder), load_format="auto")
         model = read_servable_model(ModelSource(config))
         config = model.config
-        vocabulary = model.compiler and model.compiler.vocabulary
+        vocabulary = model.grammar_compiler and model.grammar_compiler.vocabulary
         super().__init__(
             config, model.spec, folder=model.folder, vocabulary=vocabulary, drafts=model.drafts
         )
@@ -25,12 +25,12 @@ class Serving(Pipeline):
         )
 
     def __exit__(self, *exception):
-        if self.input_processor.trials:
-            self.input_processor.trials.close()
+        if self.input_processor.grammar_checker:
+            self.input_processor.grammar_checker.close()
         super().__exit__(*exception)
 
     def start(self, request):
-        entry = self.input_processor.admit(request)
+        entry = self.input_processor.process_request(request)
         if request.context_phase_params is None:
             self.input_processor.check_grammar(entry)
         [ticket] = self.dispatcher.submit([entry])

@@ -6,7 +6,7 @@ from orchestrator.monitoring.dashboard.snapshot import Dashboard
 from tests.support.dispatching import ScriptedCluster, requests
 
 KEY = RequestKey(1, 0)
-ADMITTED = Admitted(KEY, waited_s=0, num_tokens=2, cached_tokens=0, new_blocks=1)
+ADMITTED = Admitted(KEY, waited_s=0, num_tokens=2, cached_tokens=0, num_new_blocks=1)
 
 
 class Watched(ScriptedCluster):

@@ -9,9 +9,8 @@ import pytest
 
 from baton.config import SchedulerConfig
 from baton.messages import (
-    Allocated,
+    BlocksAllocated,
     Cancel,
-    CatchingUp,
     Generate,
     KvFormat,
     KvReceived,
@@ -19,6 +18,7 @@ from baton.messages import (
     Offer,
     PeerMessage,
     Prefill,
+    Recomputing,
     RequestKey,
     Reserve,
     Token,
@@ -39,7 +39,7 @@ class FakeLinkEnd:
         self.epoch = epoch
         self.posted = deque()
         self.planner = TransferPlanner(KvFormat(block), KvFormat(block))
-        self.post = self.posted.append
+        self.post_transfer = self.posted.append
         self.close = self.posted.clear
 
     def drop(self, transfer):
@@ -90,7 +90,7 @@ class TwoWorkers:
 
     def step(self, name):
         if plan := self.cores[name].schedule():
-            self.cores[name].apply([0 for chunk in plan.chunks if chunk.draw])
+            self.cores[name].apply([0 for chunk in plan.chunks if chunk.sampling_metadata])
         has_events = self.cores[name].has_events
         self.relay()
         return bool(plan) or has_events
@@ -156,7 +156,7 @@ def test_each_step_of_a_recompute_but_the_last_is_announced():
     for global_id, output in [(1, []), (2, [0, 0])]:
         pair.send("a", Generate(*make_job(global_id, 30, max_tokens=5), [output]))
         pair.run()
-    assert pair.ids(CatchingUp) == [2, 2, 2]
+    assert pair.ids(Recomputing) == [2, 2, 2]
 
 
 def test_a_worker_that_pulls_nothing_stops_only_the_prompts_that_are_meant_for_it():
@@ -233,7 +233,7 @@ def test_a_short_transfer_waits_for_two_kv_chunks_of_a_long_one():
     pair.run()
     assert pair.ids(Offer) == [1, 1, 2] + [1] * 123
     offers = [event for event in pair.events if isinstance(event, Offer)]
-    assert {offer.piece.end - offer.piece.start for offer in offers} == {1024, 32}
+    assert {offer.kv_chunk.end - offer.kv_chunk.start for offer in offers} == {1024, 32}
     assert (pair.finished(), pair.prefilled()) == ([2, 1], [128_020, 0])
 
 
@@ -322,7 +322,7 @@ def test_nothing_is_kept_of_a_request_that_ended_or_was_cancelled_in_any_state(p
             source, tokenized = jobs[event.key.global_id]
             if event.key.global_id in cancelled:
                 continue
-            if isinstance(event, Allocated) and tokenized.max_tokens > 1:
+            if isinstance(event, BlocksAllocated) and tokenized.max_tokens > 1:
                 pair.send(PEER[source], Reserve(event.key, tokenized, source))
             elif isinstance(event, Token) and event.position == 0 and not event.finish_reason:
                 pair.send(PEER[source], Generate(event.key, tokenized, [[0]], source))

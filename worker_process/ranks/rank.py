@@ -10,7 +10,7 @@ import psutil
 import safetensors.torch
 
 from baton.messages import KvPart, LinkName, MemoryUsage, RankProcess
-from kv_transfer.link import Addresses, Link, open_routes
+from kv_transfer.link import Link, RouteAddresses, open_routes
 from kv_transfer.plan import TransferPlanner
 from kv_transfer.transfer_table import Transfer
 from kv_transfer.transport import Transport
@@ -20,7 +20,7 @@ from model_engine.kv_cache.copies import BlockCopy
 from model_engine.kv_cache.host_tensors import HostTensors
 from model_engine.kv_cache.slices import KvSlice
 from model_engine.loader.fingerprint import Checksums
-from model_engine.pooling_engine import LoadedEncoder
+from model_engine.pooling_engine import LoadedPoolingModel
 from model_engine.step_plan import StepPlan
 from worker_process.ranks import network
 from worker_process.ranks.follower_runner import FollowerRunner
@@ -87,7 +87,7 @@ class Rank:
             self._shard, tensor_group, previous_stage, next_stage, sums_in_order
         )
         communicator.warm_up(self._transport.device)
-        self.model = (LoadedEncoder if engine.spec.kind == "encoder" else LoadedModel)(
+        self.model = (LoadedPoolingModel if engine.spec.kind == "encoder" else LoadedModel)(
             engine, communicator
         )
         return RankProcess(
@@ -95,7 +95,9 @@ class Rank:
         ), self.model.checksums
 
     def room(self) -> FreeMemory:
-        return FreeMemory(self._node, *self.model.free_memory(), psutil.virtual_memory().available)
+        return FreeMemory(
+            self._node, *self.model.measure_free_memory(), psutil.virtual_memory().available
+        )
 
     def count_blocks(self, shares: tuple[int, ...]) -> int:
         return self.model.count_blocks(shares[self._shard.rank] - self._settings.link_bytes)
@@ -118,9 +120,11 @@ class Rank:
 
     def debug_tensors(self) -> bytes:
         """The tensor ranks of a stage all have the same."""
-        return safetensors.torch.save({} if self._shard.tensor_rank else self.model.taps.kept())
+        return safetensors.torch.save(
+            {} if self._shard.tensor_rank else self.model.debug_tensors.kept()
+        )
 
-    def open_link(self, planner: TransferPlanner) -> Addresses:
+    def open_link(self, planner: TransferPlanner) -> RouteAddresses:
         return open_routes(self._transport, planner, self._shard.rank)
 
     def connect_link(
@@ -133,7 +137,7 @@ class Rank:
         )
 
     def post(self, link: LinkName, transfer: Transfer) -> list[Future[None]]:
-        return self._links[link].post(transfer)
+        return self._links[link].post_to_routes(transfer)
 
     def drop(self, link: LinkName, sequence_number: int) -> None:
         if link in self._links:
@@ -170,7 +174,7 @@ class Rank:
 
     def _slice(self, part: KvPart, grain: int) -> KvSlice:
         own = self.model.kv_format.parts[self._shard.rank]
-        return KvSlice(self.runner.kv, part.within(own), grain, self.model.kernels.slab_order)
+        return KvSlice(self.runner.kv, part.relative_to(own), grain, self.model.kernels.slab_order)
 
     def _pattern_blocks(self, table: list[int]) -> PatternBlocks:
         own = self.model.kv_format.parts[self._shard.rank]

@@ -44,5 +44,10 @@ class RankGroupRunner:
 
 def _for_followers(chunk: Chunk) -> Chunk:
     """They need to know which rows are drawn from, but not how, which can take a number for every token ID."""
-    extras = chunk.extras and replace(chunk.extras, more_draws=())
-    return replace(chunk, block_tables=[], draw=chunk.draw and _SOME_DRAW, extras=extras)
+    extras = chunk.extras and replace(chunk.extras, fork_sampling_metadata=())
+    return replace(
+        chunk,
+        block_tables=[],
+        sampling_metadata=chunk.sampling_metadata and _SOME_DRAW,
+        extras=extras,
+    )

@@ -3,11 +3,11 @@
 from collections import Counter
 
 from baton.errors import BatonError, InvalidRequestError, OverloadedError, UnavailableError
-from baton.messages import Command, Generate, Reserve
+from baton.messages import Generate, Reserve, WorkerCommand
 from baton.request import Request
 from baton.response import Response
 from benchmarks.simulation.checks.violation import require
-from model_engine.kv_cache.sliding_window import NO_BLOCK, blocks_of
+from model_engine.kv_cache.sliding_window import NO_BLOCK, distinct_blocks
 from model_engine.step_plan import StepPlan
 from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.dispatch.routing.worker_record import WorkerState
@@ -50,14 +50,18 @@ class AdmissionCheck:
         )
         if self._dispatcher.is_draining or not has_worker:
             return UnavailableError
-        return None if self._fits(self._running, len(entry.tokenized.prompt)) else OverloadedError
+        return (
+            None
+            if self._fits(self._running, len(entry.tokenized.prompt_token_ids))
+            else OverloadedError
+        )
 
     def _on_submitted(self, entry: NewRequest | Request, global_id: int) -> None:
         due = self._due_refusal(entry)
         require(due is None, "{} was admitted, not refused with {}", global_id, due)
         is_new = isinstance(entry, NewRequest)
         self._running[global_id] = (
-            len(entry.tokenized.prompt)
+            len(entry.tokenized.prompt_token_ids)
             if isinstance(entry, NewRequest)
             else self.parked.pop(global_id)
         )
@@ -78,13 +82,13 @@ class AdmissionCheck:
                     self._seen["context result pushed out"] += 1
                 self.parked[response.global_id] = length
 
-    def _on_commands(self, name: str, commands: list[Command]) -> None:
+    def _on_commands(self, name: str, commands: list[WorkerCommand]) -> None:
         worker = self._dispatcher.workers[name]
         require(worker.is_alive, "{} was sent commands while it was {}", name, worker.state)
         for command in commands:
             if isinstance(command, Reserve | Generate):
                 fits = (
-                    len(command.tokenized.prompt) + command.tokenized.max_tokens
+                    len(command.tokenized.prompt_token_ids) + command.tokenized.max_tokens
                     <= worker.process.max_seq_len
                 )
                 require(
@@ -93,7 +97,7 @@ class AdmissionCheck:
                     command.key,
                     name,
                 )
-                self._seen["a context worker generates"] += not worker.role.generates
+                self._seen["a context worker generates"] += not worker.role.runs_decode
 
     def _on_launch(self, worker: SimulatedWorker, plan: StepPlan) -> None:
         limits = self._workers[worker.name]
@@ -114,8 +118,8 @@ class AdmissionCheck:
         tables = [table for chunk in plan.chunks for table in chunk.block_tables]
         self._seen["steps behind a window"] += any(NO_BLOCK in table for table in tables)
         self._seen["steps round a ring"] += any(
-            len(blocks_of(each)) < len(each) - each.count(NO_BLOCK) for each in tables
+            len(distinct_blocks(each)) < len(each) - each.count(NO_BLOCK) for each in tables
         )
         self._seen["steps that look ahead"] += any(
-            chunk.carried_from is not None for chunk in plan.chunks
+            chunk.prev_sample_index is not None for chunk in plan.chunks
         )

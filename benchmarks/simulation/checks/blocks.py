@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-from baton.messages import Failed, Report
+from baton.messages import Failed, WorkerReport
 from baton.request import Request
 from benchmarks.simulation.checks.violation import require
 from benchmarks.simulation.toy_model import NOT_FINITE, ToyDevice
@@ -129,7 +129,7 @@ class BlockCheck:
             pool.require_kept(read, tenures, "a step")
             pool.require_writable(written, "a step")
 
-    def _on_news(self, worker: SimulatedWorker, report: Report) -> None:
+    def _on_news(self, worker: SimulatedWorker, report: WorkerReport) -> None:
         for event in report.events:
             if isinstance(event, Failed):
                 self._require_purged(worker, self._seeds[event.key.global_id])
@@ -140,7 +140,7 @@ class BlockCheck:
         chunks = [
             each
             for each in self._last_plans[worker].chunks
-            if each.draw and each.draw.sampling.seed == seed
+            if each.sampling_metadata and each.sampling_metadata.sampling.seed == seed
         ]
 
         def is_purged(chunk: Chunk) -> bool:
@@ -158,12 +158,12 @@ class BlockCheck:
         )
 
     def _on_posted(self, end: SimulatedLinkEnd, transfer: Transfer) -> None:
-        self._piece_tenures[transfer] = self._pools[end.worker][transfer.piece.group].tenures_of(
+        self._piece_tenures[transfer] = self._pools[end.worker][transfer.kv_chunk.group].tenures_of(
             transfer.blocks
         )
 
     def _on_copying(self, end: SimulatedLinkEnd, transfer: Transfer) -> None:
-        pool = self._pools[end.worker][transfer.piece.group]
+        pool = self._pools[end.worker][transfer.kv_chunk.group]
         pool.require_kept(transfer.blocks, self._piece_tenures.pop(transfer), "a link")
         if not end.sends:
             pool.require_writable(transfer.blocks, "a link")

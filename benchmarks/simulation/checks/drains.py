@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from baton.messages import Command, Prefill, Report
+from baton.messages import Prefill, WorkerCommand, WorkerReport
 from benchmarks.simulation.checks.tries import TryCheck
 from benchmarks.simulation.checks.violation import require
 from orchestrator.dispatch.routing.worker_record import WorkerState
@@ -35,7 +35,7 @@ class DrainCheck:
         if name:
             self._draining.add(name)
             if any(
-                each.role.generates and each.state is WorkerState.READY
+                each.role.runs_decode and each.state is WorkerState.READY
                 for each in self._workers.values()
             ):
                 self._clock.after(0, self._require_vacated, name)
@@ -53,7 +53,7 @@ class DrainCheck:
             self._tries.running_on(name),
         )
 
-    def _on_commands(self, name: str, commands: list[Command]) -> None:
+    def _on_commands(self, name: str, commands: list[WorkerCommand]) -> None:
         if name in self._draining:
             require(
                 not any(isinstance(each, Prefill) for each in commands),
@@ -71,7 +71,7 @@ class DrainCheck:
                 self._drained.add(name)
                 self._require_empty(self._processes[name])
 
-    def _on_published(self, worker: SimulatedWorker, report: Report) -> None:
+    def _on_published(self, worker: SimulatedWorker, report: WorkerReport) -> None:
         if worker.name in self._drained and worker is self._processes[worker.name]:
             self._require_empty(worker)
 
@@ -80,5 +80,5 @@ class DrainCheck:
         scheduler = worker.engine.scheduler
         in_use = scheduler.cache.counts().in_use
         require(not in_use, "{} had drained, but has {} blocks in use", worker.name, in_use)
-        queued = scheduler.count_requests(num_unseen=0).queued
+        queued = scheduler.count_requests(num_not_added=0).queued
         require(not queued, "{} had drained, but has {} requests queued", worker.name, queued)

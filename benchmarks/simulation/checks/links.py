@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable
 from baton.config import ClusterConfig, Role
 from baton.messages import (
     CloseLink,
-    Command,
     JoinLink,
     LinkName,
     LinkUp,
     OpenLink,
-    Report,
     RequestKey,
     Token,
+    WorkerCommand,
+    WorkerReport,
 )
 from baton.request import RequestType
 from benchmarks.simulation.checks.answers import AnswerCheck
@@ -124,17 +124,17 @@ class LinkCheck:
             channel.name,
         )
 
-    def _on_news(self, worker: SimulatedWorker, report: Report) -> None:
+    def _on_news(self, worker: SimulatedWorker, report: WorkerReport) -> None:
         self._have_token.update(event.key for event in report.events if isinstance(event, Token))
 
     def _is_open(self, link: LinkName) -> bool:
         return self._links[link[:2]][0] == link.epoch
 
-    def _on_commands(self, name: str, commands: list[Command]) -> None:
+    def _on_commands(self, name: str, commands: list[WorkerCommand]) -> None:
         # a change of role can leave so few on one side that each must cover more
         roles = self._roles()
         few, many = sorted(
-            [sum(each.reads_prompts for each in roles), sum(each.generates for each in roles)]
+            [sum(each.runs_prefill for each in roles), sum(each.runs_decode for each in roles)]
         )
         self._most_links = max(self._most_links, math.ceil(many / few) + 1)
         for command in commands:
@@ -153,7 +153,7 @@ class LinkCheck:
         )
         require(count <= self._most_links, "{} has {} links one way", name, count)
 
-    def _on_report(self, name: str, report: Report) -> None:
+    def _on_report(self, name: str, report: WorkerReport) -> None:
         for event in report.events:
             if isinstance(event, LinkUp) and self._is_open(event.link):
                 self._links[event.link[:2]][1].add(name)
@@ -165,4 +165,4 @@ class LinkCheck:
 
 
 def _label(transfer: Transfer) -> tuple[object, ...]:
-    return transfer.key, transfer.sequence_number, transfer.piece
+    return transfer.key, transfer.sequence_number, transfer.kv_chunk

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from baton.config import MAX_DRAFT_LENGTH, ClusterConfig
 from baton.messages import (
     Cancel,
-    Command,
     Failed,
     Generate,
     Prefill,
-    Received,
-    Report,
     RequestKey,
+    RequestReceived,
     Reserve,
     Token,
+    WorkerCommand,
+    WorkerReport,
 )
 from baton.response import Response
 from benchmarks.simulation.checks.violation import require
@@ -90,7 +90,7 @@ class TryCheck:
             is_guilty = self._global_ids.get(self.spares_all_but) == global_id
             require(is_guilty, "{} was failed by another request that kills workers", global_id)
 
-    def _on_commands(self, name: str, commands: list[Command]) -> None:
+    def _on_commands(self, name: str, commands: list[WorkerCommand]) -> None:
         for command in commands:
             if isinstance(command, Prefill | Reserve | Generate):
                 self._records[command.key.global_id].given_to.setdefault((name, command.key), False)
@@ -122,9 +122,9 @@ class TryCheck:
                     self._stop(record)
                     record.moves += 1
 
-    def _on_report(self, name: str, report: Report) -> None:
+    def _on_report(self, name: str, report: WorkerReport) -> None:
         for event in report.events:
-            if isinstance(event, Received):
+            if isinstance(event, RequestReceived):
                 if (name, event.key) in (given_to := self._records[event.key.global_id].given_to):
                     given_to[name, event.key] = True
             elif isinstance(event, Token | Failed):

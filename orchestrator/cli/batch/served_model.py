@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from baton.adapter import read_files
+from baton.adapter import read_adapter_files
 from baton.config import ClusterConfig
 
 
@@ -32,11 +32,11 @@ class ServedModel:
         """Works out what a cluster would serve, without downloading the model's weights."""
         # A run with --server should not wait for the Hub's library.
         from orchestrator.hub.fingerprints import adapter_fingerprint, model_fingerprint
-        from orchestrator.hub.model_source import ModelSource, folder_of
+        from orchestrator.hub.model_source import ModelSource, find_adapter_folder
 
         fingerprint = model_fingerprint(ModelSource(config))
         adapters = {
-            name: adapter_fingerprint(*read_files(folder_of(source)))
+            name: adapter_fingerprint(*read_adapter_files(find_adapter_folder(source)))
             for name, source in config.adapters.items()
         }
         return cls((*config.served_names, config.model), fingerprint, adapters)

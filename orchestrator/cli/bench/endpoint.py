@@ -15,10 +15,10 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from baton.credentials import without_key
+from baton.credentials import redact_key
 from baton.errors import BatonError, ConfigError, UnavailableError
 from orchestrator.cli.bench.stream import CompletionStreamReader, parse_error_message
-from orchestrator.cli.bench.timeline import Failure, RequestTiming
+from orchestrator.cli.bench.timing import Failure, RequestTiming
 from orchestrator.cli.bench.workload import TOKEN_IDS, RequestShape
 
 CONNECT_TIMEOUT_S = 30
@@ -228,7 +228,7 @@ def _to_words(prompt: list[int]) -> str:
 
 async def _read_http_failure(response: aiohttp.ClientResponse, api_key: str | None) -> Failure:
     if location := response.headers.get("Location"):
-        message = f"moved to {without_key(location, api_key)!r}"
+        message = f"moved to {redact_key(location, api_key)!r}"
     else:
         message = parse_error_message(await response.read(), api_key)
     return Failure(f"HTTP {response.status}", message, response.status)

@@ -8,11 +8,11 @@ from tqdm import tqdm
 
 from orchestrator.cli.bench.api_keys import key_from_environment
 from orchestrator.cli.bench.endpoint import connect, failure_to_error
+from orchestrator.cli.bench.load_generator import LoadGenerator
 from orchestrator.cli.bench.report import BenchReport
-from orchestrator.cli.bench.sender import Sender
 from orchestrator.cli.bench.settings import BenchSettings, build_workload
-from orchestrator.cli.bench.timeline import LatencyLimits, RequestTiming
-from orchestrator.cli.bench.workload import Prompts, RequestShape
+from orchestrator.cli.bench.timing import LatencyLimits, RequestTiming
+from orchestrator.cli.bench.workload import RandomPrompts, RequestShape
 from orchestrator.cli.output_paths import require_plot_path, write_errors
 from orchestrator.utils.open_files import raise_open_file_limit
 
@@ -51,22 +51,22 @@ class _Measurement:
         api_key = arguments.api_key or key_from_environment(arguments.url)
         async with connect(arguments.url, arguments.model, api_key) as endpoint:
             progress = _ProgressBar(len(shapes), self._limits)
-            generator = Sender(endpoint, Prompts(settings.seed), on_end=progress.add)
+            generator = LoadGenerator(endpoint, RandomPrompts(settings.seed), on_end=progress.add)
             try:
                 if settings.concurrency:
-                    await generator.concurrently(shapes, settings.concurrency)
+                    await generator.send_concurrently(shapes, settings.concurrency)
                 else:
-                    await generator.on_schedule(shapes)
+                    await generator.send_on_schedule(shapes)
             finally:
                 progress.close()
-                if generator.timelines:
+                if generator.timings:
                     self.report = BenchReport(
                         url=endpoint.url,
                         model=endpoint.model,
                         features=endpoint.features,
                         settings=settings,
                         limits=self._limits,
-                        timings=generator.timelines,
+                        timings=generator.timings,
                         max_send_delay_s=generator.max_send_delay_s,
                     )
 

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from orchestrator.cli.bench.report import BenchReport
-from orchestrator.cli.bench.timeline import GAP_PERCENTILE, RequestTiming, concatenate_gaps_s
+from orchestrator.cli.bench.timing import GAP_PERCENTILE, RequestTiming, concatenate_gaps_s
 
 _GOOD_COLOUR = "#0072b2"
 _SLOW_COLOUR = "#e69f00"

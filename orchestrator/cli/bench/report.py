@@ -8,8 +8,8 @@ from typing import Any
 
 from orchestrator.cli.bench.endpoint import ApiFeatures
 from orchestrator.cli.bench.settings import BenchSettings
-from orchestrator.cli.bench.summary import BenchSummary, LatencyStats, summarise
-from orchestrator.cli.bench.timeline import GAP_PERCENTILE, LatencyLimits, RequestTiming
+from orchestrator.cli.bench.summary import BenchSummary, LatencyStats, summarize
+from orchestrator.cli.bench.timing import GAP_PERCENTILE, LatencyLimits, RequestTiming
 
 FORMAT_VERSION = 1  # changes when a field is removed or changes its meaning, not when one is added
 NOTABLE_DELAY_S = 0.1
@@ -31,7 +31,7 @@ class BenchReport:
 
     @cached_property
     def summary(self) -> BenchSummary:
-        return summarise(self.timings, self.limits)
+        return summarize(self.timings, self.limits)
 
     def format_table(self) -> str:
         sections = [

@@ -111,4 +111,4 @@ def _read_trace_shapes(arguments: Namespace) -> list[RequestShape]:
         raise ConfigError(
             f"--requests is {arguments.requests}, but {arguments.trace} holds only {len(shapes)}"
         )
-    return [shape.shrunk(arguments.shrink or 1) for shape in shapes]
+    return [shape.shrink(arguments.shrink or 1) for shape in shapes]

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from baton.credentials import without_key
-from orchestrator.cli.bench.timeline import Failure, RequestTiming
+from baton.credentials import redact_key
+from orchestrator.cli.bench.timing import Failure, RequestTiming
 
 MAX_MESSAGE_CHARS = 300
 
@@ -123,6 +123,6 @@ def parse_error_message(body: bytes, api_key: str | None = None) -> str:
         text = str(error["message"] if isinstance(error, dict) else error)
     except (msgspec.DecodeError, LookupError, TypeError):
         pass
-    one_line = " ".join(without_key(text, api_key).split())
+    one_line = " ".join(redact_key(text, api_key).split())
     printable = "".join(filter(str.isprintable, one_line))
     return printable[:MAX_MESSAGE_CHARS] or "no message"

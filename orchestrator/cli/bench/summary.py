@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orchestrator.cli.bench.timeline import (
+from orchestrator.cli.bench.timing import (
     Failure,
     LatencyLimits,
     RequestTiming,
     concatenate_gaps_s,
 )
-from orchestrator.cli.bench.workload import reusable_tokens
+from orchestrator.cli.bench.workload import count_reusable_tokens
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class BenchSummary:
     latency_ms: LatencyStats | None
 
 
-def summarise(timings: Sequence[RequestTiming], limits: LatencyLimits) -> BenchSummary:
+def summarize(timings: Sequence[RequestTiming], limits: LatencyLimits) -> BenchSummary:
     started_at = min(timing.sent_at for timing in timings)
     duration_s = max(timing.ended_at for timing in timings) - started_at
     succeeded = [timing for timing in timings if timing.failure is None]
@@ -93,7 +93,7 @@ def summarise(timings: Sequence[RequestTiming], limits: LatencyLimits) -> BenchS
         failures=_count_by_kind([timing.failure for timing in timings if timing.failure]),
         input_tokens=input_tokens,
         output_tokens=output_tokens,
-        reusable_tokens=reusable_tokens([timing.shape for timing in succeeded]),
+        reusable_tokens=count_reusable_tokens([timing.shape for timing in succeeded]),
         cached_tokens=sum(cached) if cached else None,
         requests_per_s=len(succeeded) / duration_s,
         input_tokens_per_s=input_tokens / duration_s,

@@ -27,7 +27,7 @@ class RequestShape:
     prefix_ids: tuple[int, ...] = ()
     tokens_per_id: float = 0.0
 
-    def shrunk(self, divisor: float) -> "RequestShape":
+    def shrink(self, divisor: float) -> "RequestShape":
         """Returns a copy with every length divided by `divisor`, but at least one token."""
         return replace(
             self,
@@ -45,7 +45,7 @@ class RequestShape:
             start = end
 
 
-class Prompts:
+class RandomPrompts:
     """A generator of random prompts, which share only what their shapes' prefix IDs say.
 
     Equal seeds give equal sequences of prompts.
@@ -55,7 +55,7 @@ class Prompts:
         self._seed = seed
         self._rng = np.random.default_rng([seed, _UNSHARED_STREAM])
 
-    def draw(self, shape: RequestShape) -> list[int]:
+    def generate(self, shape: RequestShape) -> list[int]:
         """Returns the token IDs of the next prompt."""
         tokens: list[int] = []
         for prefix_id, length in shape.prefix_parts():
@@ -80,7 +80,7 @@ def with_poisson_arrivals(
     ]
 
 
-def reusable_tokens(shapes: Sequence[RequestShape]) -> int:
+def count_reusable_tokens(shapes: Sequence[RequestShape]) -> int:
     """Counts the prompt tokens that a prefix cache without a size limit would already hold."""
     cached_lengths: dict[int, int] = {}  # by prefix ID
     total = 0

@@ -4,11 +4,11 @@ from itertools import product
 from typing import NamedTuple
 
 from baton.config import MAX_INSTANCES, Role
-from orchestrator.cli.bench.timeline import LatencyLimits
+from orchestrator.cli.bench.timing import LatencyLimits
 from orchestrator.cli.plan.estimate import RateEstimate, RateEstimator
-from orchestrator.cli.plan.layout import Layout, PoolLayout
+from orchestrator.cli.plan.layout import ClusterLayout, PoolLayout
 from orchestrator.cli.plan.profile import Profile, WorkerCosts
-from orchestrator.cli.plan.traffic import Traffic
+from orchestrator.cli.plan.traffic import TrafficModel
 
 # These are the values of `max_num_tokens` to try, the chunk size of chunked prefill: 8, 12, 16...
 _CHUNK_SIZES = sorted(factor << power for factor in (2, 3) for power in range(2, 13))
@@ -20,7 +20,7 @@ _SIMILAR_SHARE = 0.05  # of all devices: splits whose ratios are this close are 
 class CandidateLayout(NamedTuple):
     """A layout, with the estimated rates of all its workers together."""
 
-    layout: Layout
+    layout: ClusterLayout
     estimate: RateEstimate
 
 
@@ -28,7 +28,7 @@ class CandidateLayouts:
     """Every mixed and split layout of a number of devices. `ranked` has the best estimate first."""
 
     def __init__(
-        self, profile: Profile, devices: int, traffic: Traffic, limits: LatencyLimits
+        self, profile: Profile, devices: int, traffic: TrafficModel, limits: LatencyLimits
     ) -> None:
         self._num_devices = devices
         self._limits = limits
@@ -76,10 +76,10 @@ class CandidateLayouts:
         options = [estimator.find_nearest_limits(chunk_size) for estimator in estimators]
         return min(options, key=loosening)
 
-    def _are_similar(self, one: Layout, other: Layout) -> bool:
-        if [pool.costs for pool in one.sides] != [pool.costs for pool in other.sides]:
+    def _are_similar(self, one: ClusterLayout, other: ClusterLayout) -> bool:
+        if [pool.costs for pool in one.pools] != [pool.costs for pool in other.pools]:
             return False
-        difference = abs(one.sides[0].devices - other.sides[0].devices)
+        difference = abs(one.pools[0].devices - other.pools[0].devices)
         return difference < _SIMILAR_SHARE * self._num_devices
 
     def _list_mixed(self, costs: WorkerCosts) -> list[CandidateLayout]:
@@ -91,7 +91,7 @@ class CandidateLayouts:
         candidates = []
         # The largest comes first, so that it wins a tie: it has more capacity to spare.
         for chunk_size in reversed(self._chunk_sizes):
-            layout = Layout((pool,), chunk_size, min(max_batch_size, chunk_size))
+            layout = ClusterLayout((pool,), chunk_size, min(max_batch_size, chunk_size))
             worker = estimator.estimate_mixed(chunk_size, layout.max_batch_size)
             estimate = RateEstimate(num_workers * worker.goodput, num_workers * worker.saturation)
             candidates.append(CandidateLayout(layout, estimate))
@@ -118,6 +118,6 @@ class CandidateLayouts:
             # The slower pool sets each rate.
             goodput = min(num_context * prefill.goodput, num_generation * decode.goodput)
             saturation = min(num_context * prefill.saturation, num_generation * decode.saturation)
-            layout = Layout(pools, chunk_size, max_batch_size)
+            layout = ClusterLayout(pools, chunk_size, max_batch_size)
             candidates.append(CandidateLayout(layout, RateEstimate(goodput, saturation)))
         return candidates

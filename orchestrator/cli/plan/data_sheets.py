@@ -43,7 +43,7 @@ _STEP_SIZES = tuple(1 << power for power in range(14))  # in tokens
 _MIN_POOL_TOKENS = 4096
 
 
-def estimated_profile(gpu: str, model: str, spec: ModelSpec) -> Profile:
+def estimate_profile(gpu: str, model: str, spec: ModelSpec) -> Profile:
     """Estimates a worker's costs for each tensor-parallel size at which the model fits the GPU."""
     name = gpu.strip().upper()
     if name not in DATA_SHEETS:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.cli.bench.timeline import GAP_PERCENTILE, LatencyLimits
+from orchestrator.cli.bench.timing import GAP_PERCENTILE, LatencyLimits
 from orchestrator.cli.plan.profile import WorkerCosts
-from orchestrator.cli.plan.traffic import Traffic
+from orchestrator.cli.plan.traffic import TrafficModel
 
 # Goodput is the highest rate at which this share of the requests is within both limits.
-WITHIN_LIMITS = 0.9
+TARGET_SHARE = 0.9
 # Goodput is at most this share of the rate at saturation. Nearer to saturation, a queue takes
 # longer to build than a simulation lasts.
 MAX_LOAD = 0.9
@@ -42,7 +42,7 @@ class RateEstimator:
     """The model for one size of worker, which gives that worker's rates in each of the roles."""
 
     def __init__(
-        self, costs: WorkerCosts, request_s: float, traffic: Traffic, limits: LatencyLimits
+        self, costs: WorkerCosts, request_s: float, traffic: TrafficModel, limits: LatencyLimits
     ) -> None:
         self._costs = costs
         self._request_s = request_s
@@ -106,7 +106,7 @@ class RateEstimator:
         min_batch = _MIN_LOAD * lone_decode_s / (lone_decode_s + lone_prefill_s)
         # Beyond this size, the prompts would need more steps than the decodes provide.
         max_batch = min(max_batch_size, chunk_size * mean_output / (mean_prefill + mean_output))
-        long_prefill = np.quantile(self._prefill_tokens, WITHIN_LIMITS)
+        long_prefill = np.quantile(self._prefill_tokens, TARGET_SHARE)
         goodput = rate = 0.0
         for batch_size in np.geomspace(min_batch, max_batch, 70):
             # Each request accounts for `num_steps` steps. A mixed one also has a prefill chunk.
@@ -180,4 +180,4 @@ class RateEstimator:
 
     def _meets_target(self, miss_chances: np.ndarray) -> bool:
         """Says whether enough requests are within the limits. One too long for the pool is not."""
-        return bool(np.minimum(miss_chances + self._is_too_long, 1).mean() <= 1 - WITHIN_LIMITS)
+        return bool(np.minimum(miss_chances + self._is_too_long, 1).mean() <= 1 - TARGET_SHARE)

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.cli.bench.timeline import LatencyLimits, RequestTiming, concatenate_gaps_s
+from orchestrator.cli.bench.timing import LatencyLimits, RequestTiming, concatenate_gaps_s
 from orchestrator.cli.plan.candidates import CandidateLayout
-from orchestrator.cli.plan.estimate import MAX_LOAD, WITHIN_LIMITS
-from orchestrator.cli.plan.layout import Layout, LayoutSample
+from orchestrator.cli.plan.estimate import MAX_LOAD, TARGET_SHARE
+from orchestrator.cli.plan.layout import ClusterLayout, LayoutSample
 from orchestrator.cli.plan.profile import Profile
 from orchestrator.cli.plan.replay import Replay
 from orchestrator.cli.plan.segments import SEGMENT_TOKENS, cut_into_segments, is_continuation
-from orchestrator.cli.plan.traffic import Traffic
-from orchestrator.utils.gc_tuning import lighter_collections
+from orchestrator.cli.plan.traffic import TrafficModel
+from orchestrator.utils.gc_tuning import reduce_gc_pauses
 
 PRECISION = 1.07  # goodput is found to within this factor
 _MAX_TRIALS = 8
@@ -49,7 +49,7 @@ class RateTrial(NamedTuple):
 class GoodputResult(NamedTuple):
     """What the search has found for one layout."""
 
-    layout: Layout
+    layout: ClusterLayout
     best: RateTrial | None  # at the highest rate at which the limits held
     offered: RateTrial | None  # at the traffic's own rate, unless that saturates the layout
 
@@ -63,7 +63,7 @@ class GoodputSearch:
     """The search for goodput with one profile, traffic and pair of limits, for any layout."""
 
     profile: Profile
-    traffic: Traffic
+    traffic: TrafficModel
     limits: LatencyLimits
     offered_rate: float | None = None
     effort: int = 120_000  # to spend on one run: about three seconds
@@ -74,7 +74,7 @@ class GoodputSearch:
         """Finds the layout's goodput, starting from its estimate, and tries the offered rate."""
         layout, estimate = candidate
         best = offered = None
-        with lighter_collections():
+        with reduce_gc_pauses():
             saturation = self._measure_saturation(layout, _OVERLOAD * estimate.saturation)
             if saturation:
                 best = self._find_highest_rate(layout, MAX_LOAD * saturation, estimate.goodput)
@@ -82,7 +82,7 @@ class GoodputSearch:
                 offered = self.run_trial(layout, self.offered_rate)
         return GoodputResult(layout, best, offered)
 
-    def run_trial(self, layout: Layout, rate: float) -> RateTrial:
+    def run_trial(self, layout: ClusterLayout, rate: float) -> RateTrial:
         """Simulates the layout at one rate, and judges the requests from the middle of the run."""
         timings, end_s = self._simulate(layout, rate)
         judged = [
@@ -107,7 +107,7 @@ class GoodputSearch:
             gap_ms=_median_ms(concatenate_gaps_s(served)),
         )
 
-    def _measure_saturation(self, layout: Layout, rate: float) -> float:
+    def _measure_saturation(self, layout: ClusterLayout, rate: float) -> float:
         """Overloads the layout at `rate`. Returns the rate of the slower of prefill and decode."""
         timings, end_s = self._simulate(layout, rate)
         start_s = _WARM_UP_SHARE * end_s
@@ -127,7 +127,7 @@ class GoodputSearch:
         return rate * done_share / (1 - _WARM_UP_SHARE)
 
     def _find_highest_rate(
-        self, layout: Layout, max_rate: float, estimated_rate: float
+        self, layout: ClusterLayout, max_rate: float, estimated_rate: float
     ) -> RateTrial | None:
         """Returns the trial with the highest rate at which the limits held, if they ever did.
 
@@ -139,7 +139,7 @@ class GoodputSearch:
         rate = max_rate if estimated_rate * PRECISION**2 > max_rate else estimated_rate
         for num_trials in range(1, _MAX_TRIALS + 1):
             trial = self.run_trial(layout, rate)
-            if trial.within_limits >= WITHIN_LIMITS:
+            if trial.within_limits >= TARGET_SHARE:
                 best = trial
             else:
                 failed_rate = rate
@@ -158,7 +158,7 @@ class GoodputSearch:
     def _uses_segments(self) -> bool:
         return self.traffic.mean_output > self.max_unsegmented_output
 
-    def _simulate(self, layout: Layout, rate: float) -> tuple[list[RequestTiming], float]:
+    def _simulate(self, layout: ClusterLayout, rate: float) -> tuple[list[RequestTiming], float]:
         """Simulates a sample of the layout until the last request arrives.
 
         `rate` is the whole layout's. Returns the requests' timings, and the time of that arrival.
@@ -184,7 +184,7 @@ class GoodputSearch:
         """Returns a run's length: what `effort` affords, or more if the steady state needs it."""
         layout = sample.layout
         traffic = self.traffic
-        pool = layout.sides[-1]  # the one that decodes
+        pool = layout.pools[-1]  # the one that decodes
         max_batch_size = layout.max_batch_size
         decoded_share = sample.decode_share / sample.prefill_share
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from baton.config import SloConfig
 from baton.config_file import load_config
 from baton.errors import ConfigError
-from orchestrator.cli.bench.timeline import LatencyLimits
+from orchestrator.cli.bench.timing import LatencyLimits
 from orchestrator.cli.bench.traces import read_trace
 from orchestrator.cli.bench.workload import RequestShape
 from orchestrator.cli.output_paths import require_plot_path, require_writable, write_errors
@@ -16,7 +16,7 @@ from orchestrator.cli.plan.goodput import GoodputSearch
 from orchestrator.cli.plan.planner import make_plan
 from orchestrator.cli.plan.profile import Profile, read_profile, save_profile
 from orchestrator.cli.plan.report import format_plan, format_winner_yaml
-from orchestrator.cli.plan.traffic import Traffic
+from orchestrator.cli.plan.traffic import TrafficModel
 from orchestrator.hub.model_source import ModelSource
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def run_plan(arguments: Namespace) -> None:
         raise ConfigError(
             f"{source.name} has an encoder, and the planner knows the costs of decoder-only models"
         )
-    traffic = Traffic(_drop_too_long(shapes, spec))
+    traffic = TrafficModel(_drop_too_long(shapes, spec))
     if any(spec.windows):
         log.warning(
             "The model's attention windows are not planned for, "
@@ -102,7 +102,7 @@ def _load_requests(arguments: Namespace) -> tuple[list[RequestShape], float | No
         log.warning("Only the trace's first %d requests are read", _MAX_TRACE_REQUESTS)
     duration_s = shapes[-1].arrival_s
     trace_rate = (len(shapes) - 1) / duration_s if duration_s else None
-    return [shape.shrunk(arguments.shrink or 1) for shape in shapes], arguments.rate or trace_rate
+    return [shape.shrink(arguments.shrink or 1) for shape in shapes], arguments.rate or trace_rate
 
 
 def _drop_too_long(shapes: list[RequestShape], spec: "ModelSpec") -> list[RequestShape]:
@@ -124,11 +124,11 @@ def _drop_too_long(shapes: list[RequestShape], spec: "ModelSpec") -> list[Reques
 def _get_profile(arguments: Namespace, spec: "ModelSpec", saved: Profile | None) -> Profile:
     """Estimates a profile for `--gpu`, or checks the saved one, or else measures this machine."""
     # These two import torch.
-    from orchestrator.cli.plan.data_sheets import estimated_profile
+    from orchestrator.cli.plan.data_sheets import estimate_profile
     from orchestrator.cli.plan.model_shape import build_model_shape
 
     if arguments.gpu is not None:
-        return estimated_profile(arguments.gpu, arguments.model, spec)
+        return estimate_profile(arguments.gpu, arguments.model, spec)
     if saved:
         if saved.shape != build_model_shape(spec):
             raise ConfigError(

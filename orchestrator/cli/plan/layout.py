@@ -30,22 +30,22 @@ class PoolLayout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class ClusterLayout:
     """A cluster's pools of workers, which are either one mixed pool or the two of a split.
 
     Both pools get the same limits on a step, so that workers of one size can change roles.
     """
 
-    sides: tuple[PoolLayout, ...]  # the mixed pool, or the context and then the generation pool
+    pools: tuple[PoolLayout, ...]  # the mixed pool, or the context and then the generation pool
     max_num_tokens: int
     max_batch_size: int
 
     @property
     def is_split(self) -> bool:
-        return len(self.sides) > 1
+        return len(self.pools) > 1
 
     def describe(self, device: str) -> str:
-        pools = " + ".join(pool.describe(device) for pool in self.sides)
+        pools = " + ".join(pool.describe(device) for pool in self.pools)
         return f"{pools}, chunk {self.max_num_tokens}"
 
     def settings(self, device: str) -> dict[str, Any]:
@@ -55,7 +55,7 @@ class Layout:
             "max_num_tokens": self.max_num_tokens,
             "max_batch_size": self.max_batch_size,
         }
-        for pool in self.sides:
+        for pool in self.pools:
             settings[pool.role.section_key] = {
                 "num_instances": pool.num_workers,
                 worker_size_key(device): pool.costs.devices,
@@ -64,10 +64,10 @@ class Layout:
 
     def scale_down(self) -> "LayoutSample":
         """Returns a few of the layout's workers to simulate, since all would take too long."""
-        if sum(pool.num_workers for pool in self.sides) <= _MAX_SAMPLE_WORKERS:
+        if sum(pool.num_workers for pool in self.pools) <= _MAX_SAMPLE_WORKERS:
             return LayoutSample(self, prefill_share=1.0, decode_share=1.0)
-        prefill_pool = self.sides[0]
-        decode_pool = self.sides[-1]  # in a mixed layout, the same pool
+        prefill_pool = self.pools[0]
+        decode_pool = self.pools[-1]  # in a mixed layout, the same pool
         # Prompts need two workers to choose from, to queue as they would in the whole layout.
         min_decode = 1 if self.is_split else 2
         num_decode = max(min_decode, _MAX_SAMPLE_SEQUENCES // self.max_batch_size)
@@ -79,7 +79,7 @@ class Layout:
             num_prefill = min(num_prefill, prefill_pool.num_workers)
             pools.insert(0, prefill_pool._replace(num_workers=num_prefill))
         prefill_share = pools[0].num_workers / prefill_pool.num_workers
-        return LayoutSample(replace(self, sides=tuple(pools)), prefill_share, decode_share)
+        return LayoutSample(replace(self, pools=tuple(pools)), prefill_share, decode_share)
 
 
 class LayoutSample(NamedTuple):
@@ -89,7 +89,7 @@ class LayoutSample(NamedTuple):
     token. So each worker has the load that it would have in the whole layout.
     """
 
-    layout: Layout
+    layout: ClusterLayout
     prefill_share: float
     decode_share: float  # at most `prefill_share`
 

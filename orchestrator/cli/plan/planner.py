@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 from baton.errors import BatonError, ConfigError
-from orchestrator.cli.bench.timeline import LatencyLimits
+from orchestrator.cli.bench.timing import LatencyLimits
 from orchestrator.cli.plan.candidates import CandidateLayout, CandidateLayouts
-from orchestrator.cli.plan.estimate import WITHIN_LIMITS
+from orchestrator.cli.plan.estimate import TARGET_SHARE
 from orchestrator.cli.plan.goodput import GoodputResult, GoodputSearch
 
 ORCHESTRATOR_TOKENS_PER_S = 14_500  # as in docs/performance.md
@@ -22,7 +22,7 @@ class UnmetLimitsError(BatonError):
     def __init__(self, limits: LatencyLimits, nearest: LatencyLimits) -> None:
         self.nearest = nearest
         super().__init__(
-            f"no layout gives {WITHIN_LIMITS:.0%} of these requests their first token within "
+            f"no layout gives {TARGET_SHARE:.0%} of these requests their first token within "
             f"{limits.ttft_ms:g} ms and gaps within {limits.gap_ms:g} ms, even when nearly idle. "
             "The nearest limits that can be met are "
             f"--ttft-ms {nearest.ttft_ms:g} --gap-ms {nearest.gap_ms:g}"
@@ -72,7 +72,7 @@ def _require_capacity(search: GoodputSearch, devices: int) -> None:
         raise ConfigError(f"a worker needs {min_devices} devices, and --devices is {devices}")
     pool_tokens = max(pool_sizes)
     too_long_share = (traffic.input_lengths + traffic.output_lengths > pool_tokens).mean()
-    if too_long_share > (1 - WITHIN_LIMITS) / 2:
+    if too_long_share > (1 - TARGET_SHARE) / 2:
         raise ConfigError(
             f"{too_long_share:.0%} of the requests are longer than the largest KV pool, "
             f"of {pool_tokens:,} tokens"

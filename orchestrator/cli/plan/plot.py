@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from orchestrator.cli.plan.layout import Layout
+from orchestrator.cli.plan.layout import ClusterLayout
 from orchestrator.cli.plan.planner import Plan
 from orchestrator.cli.plan.report import (
     describe_basis,
@@ -44,15 +44,15 @@ def _plot_ranking(axes: Axes, plan: Plan) -> None:
     axes.margins(x=0.1)
 
 
-def _plot_ratios(axes: Axes, plan: Plan, best: Layout) -> None:
+def _plot_ratios(axes: Axes, plan: Plan, best: ClusterLayout) -> None:
     """Plots goodput against the context pool's devices, for splits with `best`'s worker sizes."""
-    worker_sizes = [pool.costs for pool in best.sides]
+    worker_sizes = [pool.costs for pool in best.pools]
 
-    def select_points(goodputs: list[tuple[Layout, float]]) -> tuple[list[int], list[float]]:
+    def select_points(goodputs: list[tuple[ClusterLayout, float]]) -> tuple[list[int], list[float]]:
         points = sorted(
-            (layout.sides[0].devices, goodput)
+            (layout.pools[0].devices, goodput)
             for layout, goodput in goodputs
-            if [pool.costs for pool in layout.sides] == worker_sizes
+            if [pool.costs for pool in layout.pools] == worker_sizes
         )
         return [x for x, _ in points], [y for _, y in points]
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import yaml
 
 from baton.config import MAX_INSTANCES, ClusterConfig
-from orchestrator.cli.plan.estimate import WITHIN_LIMITS
+from orchestrator.cli.plan.estimate import TARGET_SHARE
 from orchestrator.cli.plan.goodput import PRECISION, GoodputResult
 from orchestrator.cli.plan.planner import ORCHESTRATOR_TOKENS_PER_S, Plan
 from orchestrator.cli.plan.profile import Profile
@@ -27,7 +27,7 @@ def format_plan(plan: Plan) -> str:
         f"{describe_basis(search.profile)}.",
         f"Requests have {traffic.mean_input:,.0f} tokens in and {traffic.mean_output:,.0f} out on "
         f"average. Of {len(plan.candidates):,} layouts, {len(plan.results)} were simulated.",
-        f"Goodput is the most requests/s at which {WITHIN_LIMITS:.0%} have a first token within "
+        f"Goodput is the most requests/s at which {TARGET_SHARE:.0%} have a first token within "
         f"{limits.ttft_ms:g} ms and a p95 gap within {limits.gap_ms:g} ms.",
         f"The times are medians at {shown_rate}.",
         "",
@@ -47,7 +47,7 @@ def format_winner_yaml(plan: Plan, model: str) -> str:
     settings = {"model": model} | layout.settings(search.profile.device)
     settings["slo"] = asdict(search.limits)
     # The queue gets twice the capacity of all the batches, where the defaults would give it less.
-    queue_size = 2 * sum(pool.num_workers for pool in layout.sides) * layout.max_batch_size
+    queue_size = 2 * sum(pool.num_workers for pool in layout.pools) * layout.max_batch_size
     queue_tokens = round(queue_size * search.traffic.mean_input)
     if queue_size > ClusterConfig.max_queue_size:
         settings["max_queue_size"] = queue_size

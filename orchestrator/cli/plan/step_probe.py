@@ -15,7 +15,7 @@ from typing import Any
 from baton import Client, Request
 from baton.errors import UnavailableError
 from orchestrator.cli.bench.endpoint import ApiFeatures, CompletionsEndpoint, now
-from orchestrator.cli.bench.timeline import RequestTiming
+from orchestrator.cli.bench.timing import RequestTiming
 from orchestrator.cli.bench.workload import RequestShape
 from orchestrator.cli.plan.profile import WorkerCosts
 from orchestrator.monitoring.metrics import MAX_ITERATIONS

@@ -30,7 +30,7 @@ class _NoOpDevice:
         self.launch = self._plans.append
 
     def collect(self) -> list[Outcome]:
-        return [0 for chunk in self._plans.popleft().chunks if chunk.draw]
+        return [0 for chunk in self._plans.popleft().chunks if chunk.sampling_metadata]
 
     def gather(self, transfer: Transfer) -> None:
         pass
@@ -84,7 +84,7 @@ class TimedHardware:
         for chunk in plan.chunks:
             length = len(chunk.token_ids)
             num_tokens += length
-            num_sampled += chunk.draw is not None
+            num_sampled += chunk.sampling_metadata is not None
             if length == 1:
                 num_context_tokens += chunk.start
             else:
@@ -94,7 +94,7 @@ class TimedHardware:
         return seconds if costs.crowding == 1 else self._apply_crowding(worker_name, seconds)
 
     def piece_s(self, transfer: Transfer) -> float:
-        return transfer.piece.num_bytes / self._link_bytes_per_s
+        return transfer.kv_chunk.num_bytes / self._link_bytes_per_s
 
     def message_s(self) -> float:
         return _MESSAGE_SHARE * self._profile.request_s

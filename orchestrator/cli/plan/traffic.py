@@ -7,13 +7,17 @@ from itertools import islice
 
 import numpy as np
 
-from orchestrator.cli.bench.workload import RequestShape, reusable_tokens, with_poisson_arrivals
+from orchestrator.cli.bench.workload import (
+    RequestShape,
+    count_reusable_tokens,
+    with_poisson_arrivals,
+)
 
 _NUM_STRATA = 100
 _SEED = 0  # every layout meets the same requests, and a plan can be repeated
 
 
-class Traffic:
+class TrafficModel:
     """A population of requests, from a trace or of one fixed shape. Arrival times are ignored."""
 
     def __init__(self, shapes: Sequence[RequestShape]) -> None:
@@ -22,7 +26,7 @@ class Traffic:
         self.output_lengths = np.array([shape.output_tokens for shape in shapes])
         self.mean_input = float(self.input_lengths.mean())
         self.mean_output = float(self.output_lengths.mean())
-        self.reusable_share = reusable_tokens(shapes) / self.input_lengths.sum()
+        self.reusable_share = count_reusable_tokens(shapes) / self.input_lengths.sum()
         # This is the mean context length of a decoded token, so long outputs weigh more.
         contexts = self.input_lengths + self.output_lengths / 2
         self.mean_context = float(np.average(contexts, weights=self.output_lengths))

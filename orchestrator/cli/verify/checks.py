@@ -12,7 +12,7 @@ from orchestrator.cli.verify.link_check import LinkCheck
 from orchestrator.cli.verify.output_check import OutputCheck, probe_tasks
 from orchestrator.cli.verify.versions import differences, some_of
 from orchestrator.cli.verify.workers import WorkerPair, WorkerUnderTest, in_rounds
-from orchestrator.dispatch.routing.partners import partners
+from orchestrator.dispatch.routing.partners import choose_link_partners
 from worker_process.ranks.inventory import baton_build
 
 log = logging.getLogger("baton")
@@ -35,7 +35,9 @@ async def verify(subjects: Sequence[WorkerUnderTest], max_links: int) -> VerifyR
         subject.inventories = of_ranks
     links = [
         WorkerPair(*ends)
-        for ends in partners([(each, each.settings.role) for each in subjects], max_links)
+        for ends in choose_link_partners(
+            [(each, each.settings.role) for each in subjects], max_links
+        )
     ]
     outcomes = {
         pair: CheckOutcome(pair) for pair in (*links, *_pairs_of_the_unlinked(subjects, links))

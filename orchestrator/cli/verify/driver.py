@@ -8,7 +8,7 @@ from functools import partial
 from itertools import count
 
 from baton import messages
-from baton.messages import Event, LinkName, Report, RequestKey, Token, TokenizedRequest
+from baton.messages import LinkName, RequestKey, Token, TokenizedRequest, WorkerEvent, WorkerReport
 from baton.request import OutputConfig
 from baton.response import LogProb
 from orchestrator.cli.verify.causes import LOST_WORKER, Trouble, likely_cause
@@ -30,7 +30,7 @@ class VerifyDriver:
     def __init__(self, subjects: Sequence[WorkerUnderTest]) -> None:
         self._subjects = {each.name: each for each in subjects if not each.loss}
         # None tells of a loss
-        self._inboxes: dict[WorkerUnderTest, asyncio.Queue[Event | None]] = {}
+        self._inboxes: dict[WorkerUnderTest, asyncio.Queue[WorkerEvent | None]] = {}
         self._global_ids = count(1)
 
     async def __aenter__(self) -> "VerifyDriver":
@@ -87,7 +87,7 @@ class VerifyDriver:
     ) -> Answer:
         """How likely that worker finds each of the tokens, after the prompt and those before it."""
         tokenized = TokenizedRequest(
-            [*prompt, *token_ids], max_tokens=1, output=OutputConfig(prompt_log_probs=0)
+            [*prompt, *token_ids], max_tokens=1, output_config=OutputConfig(prompt_log_probs=0)
         )
         async with self._request(tokenized, worker) as (call, key, tokenized):
             worker.handle.send([messages.Generate(key, tokenized, [[]])])
@@ -128,7 +128,7 @@ class VerifyDriver:
         if inbox := self._inboxes.get(worker):
             inbox.put_nowait(None)
 
-    def _on_report(self, worker: WorkerUnderTest, report: Report) -> None:
+    def _on_report(self, worker: WorkerUnderTest, report: WorkerReport) -> None:
         for event in report.events:
             if isinstance(event, messages.PeerMessage):
                 self._subjects[event.recipient].handle.send([event])
@@ -142,11 +142,11 @@ class _Call:
     """What some workers say from now on."""
 
     def __init__(self, workers: Sequence[WorkerUnderTest], patience_s: float) -> None:
-        self.inbox: asyncio.Queue[Event | None] = asyncio.Queue()
+        self.inbox: asyncio.Queue[WorkerEvent | None] = asyncio.Queue()
         self._workers = workers
         self._patience_s = patience_s
 
-    async def next_event(self) -> Event:
+    async def next_event(self) -> WorkerEvent:
         while not (loss := next((each.loss for each in self._workers if each.loss), None)):
             try:
                 if event := await asyncio.wait_for(self.inbox.get(), self._patience_s):
@@ -156,9 +156,9 @@ class _Call:
                 raise NoAnswerError(symptom, "a device hangs, or its node is overloaded") from None
         raise NoAnswerError(loss, LOST_WORKER)
 
-    async def events_until(self, key: RequestKey, position: int) -> list[Event]:
+    async def events_until(self, key: RequestKey, position: int) -> list[WorkerEvent]:
         """Those of one request, up to its token at that position."""
-        events: list[Event] = []
+        events: list[WorkerEvent] = []
         while not (events and isinstance(events[-1], Token) and events[-1].position == position):
             event = await self.next_event()
             if not isinstance(event, messages.LinkMessage) and event.key == key:
@@ -169,5 +169,5 @@ class _Call:
         return events
 
 
-def _answer_in(events: list[Event]) -> Answer:
+def _answer_in(events: list[WorkerEvent]) -> Answer:
     return [event.log_prob for event in events if isinstance(event, Token) and event.log_prob]

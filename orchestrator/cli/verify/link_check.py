@@ -78,7 +78,7 @@ class LinkCheck:
                 each for each in wrong_by_rank[route.receiver] if _holds(route.part, each)
             ]:
                 first = wrong[0]
-                num_sent = sum(self._planner.bytes_on(route, piece) for piece in self._pieces)
+                num_sent = sum(self._planner.bytes_on_route(route, piece) for piece in self._pieces)
                 symptoms.append(
                     f"{self._place((route.sender, route.receiver))}, {sum(each.num_bytes for each in wrong):,} of "
                     f"{num_sent:,} bytes arrived wrong, the first in layer {first.layer}, head {first.head}, "
@@ -119,13 +119,13 @@ def _pieces_for(pair: WorkerPair, planner: TransferPlanner) -> list[KvChunk]:
         for process in processes
         for num_blocks in (
             process.num_blocks,
-            *(pool.num_blocks for pool in process.narrower_pools),
+            *(pool.num_blocks for pool in process.sliding_window_pools),
         )
     )
     share = planner.round_down(room // _NUM_PIECES) or planner.grain
-    size = min(planner.first_piece(group, 0, share).end for group in groups)
+    size = min(planner.first_chunk(group, 0, share).end for group in groups)
     starts = range(0, min(room, _NUM_PIECES * size), size)
-    return [planner.first_piece(group, start, start + size) for start in starts for group in groups]
+    return [planner.first_chunk(group, start, start + size) for start in starts for group in groups]
 
 
 def _holds(part: KvPart, wrong: WrongHead) -> bool:

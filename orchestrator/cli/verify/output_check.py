@@ -45,7 +45,7 @@ def probe_tasks(subjects: Sequence[WorkerUnderTest]) -> dict[str, TokenizedReque
         common = range(vocab_size // 64, vocab_size // 4 + 1)
         phrase = random.Random(kind).choices(common, k=length - length // 4)
         tasks[kind] = TokenizedRequest(
-            (2 * phrase)[:length], max_tokens, sampling, output=OutputConfig(log_probs=0)
+            (2 * phrase)[:length], max_tokens, sampling, output_config=OutputConfig(log_probs=0)
         )
     return tasks
 
@@ -94,7 +94,7 @@ class OutputCheck:
             )
         # Rounding can tip one draw and so change all that follows. Scoring the same tokens compares like with like.
         scored = await self._switchboard.score(
-            self._pair.second, tokenized.prompt, [each.token_id for each in answer]
+            self._pair.second, tokenized.prompt_token_ids, [each.token_id for each in answer]
         )
         mean = fmean(
             abs(own.log_prob - other.log_prob) for own, other in zip(answer, scored, strict=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from baton.errors import BatonError, UnavailableError
-from baton.messages import Command, Report, WorkerInfo
+from baton.messages import WorkerCommand, WorkerInfo, WorkerReport
 from worker_process.ranks.inventory import Inventory
 from worker_process.settings import WorkerSettings
 
@@ -16,10 +16,10 @@ class WorkerHandle(Protocol):
     async def examine(self, step: str, *arguments: Any) -> Any:
         """Calls its Examiner. Raises a BatonError that names the worker if that is lost."""
 
-    async def serve(self, on_report: Callable[[Report], None]) -> str:
+    async def serve(self, on_report: Callable[[WorkerReport], None]) -> str:
         """Returns once it has died, with the cause."""
 
-    def send(self, commands: list[Command]) -> None: ...
+    def send(self, commands: list[WorkerCommand]) -> None: ...
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ class HashedPrompt:
     """A prompt's block hashes, which are the same as in a worker's prefix cache."""
 
     def __init__(self, tokenized: TokenizedRequest) -> None:
-        self.length = len(tokenized.prompt)
+        self.length = len(tokenized.prompt_token_ids)
         # For each value of tokens_per_block, this has the blocks that could be cache hits.
         self.hashes: dict[int, list[BlockHash]] = {}
         self._tokenized = tokenized
@@ -25,4 +25,6 @@ class HashedPrompt:
         num_cacheable = 0 if tokenized.scores_prompt else self.length - 1
         for size in block_sizes:
             hashes = self.hashes.setdefault(size, [])
-            extend_hashes(hashes, tokenized, tokenized.prompt, size, num_cacheable // size)
+            extend_hashes(
+                hashes, tokenized, tokenized.prompt_token_ids, size, num_cacheable // size
+            )

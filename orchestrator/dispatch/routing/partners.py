@@ -9,7 +9,7 @@ from baton.config import Role
 WorkerT = TypeVar("WorkerT")
 
 
-def partners(
+def choose_link_partners(
     workers: Sequence[tuple[WorkerT, Role]], max_links: int
 ) -> list[tuple[WorkerT, WorkerT]]:
     """Returns the pairs of a sender and a receiver that routing prefers.
@@ -17,8 +17,8 @@ def partners(
     Each worker of the smaller side gets a window of the larger side. The windows cover that side
     and overlap, so that load can spread. That may take more than `max_links` for a worker.
     """
-    senders = [(worker, role) for worker, role in workers if role.reads_prompts]
-    receivers = [(worker, role) for worker, role in workers if role.generates]
+    senders = [(worker, role) for worker, role in workers if role.runs_prefill]
+    receivers = [(worker, role) for worker, role in workers if role.runs_decode]
     smaller, larger = sorted([senders, receivers], key=len)
     pairs = []
     for index, member in enumerate(smaller):
@@ -30,5 +30,5 @@ def partners(
     return [
         (sender, receiver)
         for (sender, sender_role), (receiver, receiver_role) in pairs
-        if sender_role.sends_to(receiver_role)
+        if sender_role.sends_kv_to(receiver_role)
     ]

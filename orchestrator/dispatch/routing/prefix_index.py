@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from baton.kv_events import KvEventKind
-from baton.messages import BlockHash, KvChange, Report, kv_changes_of
+from baton.messages import BlockHash, KvChange, WorkerReport, build_kv_changes
 
 ASK_AGAIN_S = 2.0  # the wait for a worker's list of blocks, before it is asked again
 
@@ -23,7 +23,7 @@ class RemotePrefixIndex:
         self._num_changes = 0  # since the last CREATED
         self._asked_at: float | None = None  # None unless a full list is awaited
 
-    def follow(self, report: Report, now: float) -> bool:
+    def apply_report(self, report: WorkerReport, now: float) -> bool:
         """Applies a report's changes. Returns True if the worker must be asked for a full list."""
         for change in report.kv_changes or ():
             if change.kind is KvEventKind.CREATED:
@@ -31,7 +31,7 @@ class RemotePrefixIndex:
             elif self._asked_at is None:
                 self._apply(change)
         if self._asked_at is None:
-            if self._num_changes == report.stats.kv_changes:
+            if self._num_changes == report.stats.num_kv_changes:
                 return False
             self.reset()
         elif now - self._asked_at < ASK_AGAIN_S:
@@ -55,7 +55,7 @@ class RemotePrefixIndex:
         yield KvChange(KvEventKind.CREATED, [])
         for state, hashes in hashes_by_state.items():
             priority, on_host = divmod(state, 2)
-            yield from kv_changes_of(
+            yield from build_kv_changes(
                 KvEventKind.STORED, hashes, on_host=bool(on_host), priority=priority
             )
 

@@ -6,7 +6,14 @@ from enum import StrEnum
 from typing import Any
 
 from baton.config import Role
-from baton.messages import Command, DropLora, LoraWeights, RequestCommand, WorkerInfo, WorkerStats
+from baton.messages import (
+    DropLora,
+    LoraWeights,
+    RequestCommand,
+    WorkerCommand,
+    WorkerInfo,
+    WorkerStats,
+)
 from orchestrator.dispatch.routing.hashed_prompt import HashedPrompt
 from orchestrator.dispatch.routing.load_estimate import WorkerLoadEstimate
 
@@ -29,7 +36,7 @@ class DeliveredLoras:
 
     def prepare_commands(
         self, command: RequestCommand, lora: LoraWeights, max_bytes: int
-    ) -> list[Command]:
+    ) -> list[WorkerCommand]:
         """Returns what to send in place of a command whose request uses `lora`.
 
         If the worker has the adapter, the command carries only its digest. Otherwise it carries
@@ -39,7 +46,7 @@ class DeliveredLoras:
             self._sizes[lora.digest] = size
             digest_only = LoraWeights(lora.digest, scales={}, weights=b"")
             return [replace(command, tokenized=replace(command.tokenized, lora=digest_only))]
-        drops: list[Command] = []
+        drops: list[WorkerCommand] = []
         self._num_bytes += len(lora.weights)
         while self._sizes and self._num_bytes > max_bytes:
             oldest = next(iter(self._sizes))

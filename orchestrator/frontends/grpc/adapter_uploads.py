@@ -7,7 +7,7 @@ from baton import protobuf
 from baton.adapter import MAX_ADAPTER_BYTES, require_loadable_size
 from baton.errors import InvalidRequestError, OverloadedError
 from baton.v1 import baton_pb2 as pb
-from orchestrator.frontends.access import Access
+from orchestrator.frontends.access import AccessPolicy
 from orchestrator.frontends.limits import CallBudget
 from orchestrator.service.service import Service
 
@@ -21,7 +21,7 @@ class AdapterUploads:
     Uploads have their own memory budget, because one can exceed the budget of all other calls.
     """
 
-    def __init__(self, service: Service, access: Access) -> None:
+    def __init__(self, service: Service, access: AccessPolicy) -> None:
         self._service = service
         self._access = access
         self._budget = CallBudget(MAX_ADAPTER_BYTES)
@@ -36,7 +36,7 @@ class AdapterUploads:
             try:
                 async with asyncio.timeout(UPLOAD_TIMEOUT_S):
                     first = await anext(messages, pb.AdapterUpload())
-                    key = protobuf.adapter_key(first.adapter)
+                    key = protobuf.adapter_key_from_proto(first.adapter)
                     if isinstance(key, str):
                         self._access.require_administration()
                     size = first.ByteSize()

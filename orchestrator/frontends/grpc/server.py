@@ -23,24 +23,24 @@ from baton.errors import (
     OverloadedError,
     UnavailableError,
 )
-from baton.response import Response, error_type
+from baton.response import Response, get_error_factory
 from baton.v1 import baton_pb2 as pb
 from baton.v1 import baton_pb2_grpc
 from orchestrator.frontends import limits
-from orchestrator.frontends.access import Access
+from orchestrator.frontends.access import AccessPolicy
 from orchestrator.frontends.bug_log import report_bug
 from orchestrator.frontends.grpc.adapter_uploads import AdapterUploads
-from orchestrator.frontends.grpc.clients import ClientMailboxes, require_collected
+from orchestrator.frontends.grpc.client_mailboxes import ClientMailboxes, require_mailbox_capacity
 from orchestrator.frontends.limits import CallBudget, SizeReporter
 from orchestrator.frontends.openai import serving
 from orchestrator.service.mailbox import Mailbox, ResponseFilter
 from orchestrator.service.service import Service, trace_parent
 from orchestrator.utils.addresses import join_address
 from orchestrator.utils.thread_pools import (
-    REQUEST_BYTES,
+    REQUEST_OVERHEAD_BYTES,
     SMALL_BYTES,
-    in_monitoring_lane,
-    map_in_lane,
+    map_in_pool,
+    run_in_monitoring_pool,
 )
 
 CLIENT_TOKEN_LENGTHS = range(22, 129)  # 22 characters of base64 hold 128 bits
@@ -61,7 +61,7 @@ _OPTIONS = [
 class GrpcServer:
     """The server on the gRPC port. The constructor binds the port, or raises OSError."""
 
-    def __init__(self, service: Service, host: str, port: int, access: Access) -> None:
+    def __init__(self, service: Service, host: str, port: int, access: AccessPolicy) -> None:
         self._service = service
         self._clients = ClientMailboxes(on_closed=service.cancel_all)
         self._budget = CallBudget()
@@ -92,7 +92,7 @@ class GrpcServer:
             raise OSError(str(error)) from error
 
     @property
-    def owes_responses(self) -> bool:
+    def has_pending_responses(self) -> bool:
         """Whether a request's call is still open, or a client has responses left to collect."""
         return self._budget.num_open_calls > 0 or self._clients.uncollected_bytes > 0
 
@@ -122,7 +122,7 @@ class GrpcServer:
 class _AuthInterceptor(grpc.aio.ServerInterceptor):
     """The access check, made before a call's message is read. Health checks are exempt."""
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: AccessPolicy) -> None:
         self._access = access
 
     async def intercept_service(
@@ -145,7 +145,7 @@ class _BatonServicer:
     """The RPCs of the `Baton` service, which proto/baton/v1/baton.proto defines."""
 
     def __init__(
-        self, service: Service, clients: ClientMailboxes, budget: CallBudget, access: Access
+        self, service: Service, clients: ClientMailboxes, budget: CallBudget, access: AccessPolicy
     ) -> None:
         self._service = service
         self._clients = clients
@@ -174,7 +174,7 @@ class _BatonServicer:
                         f"the call has {len(call.requests)} requests, "
                         f"and max_queue_size is {max_queue_size}"
                     )
-                require_collected(mailbox)
+                require_mailbox_capacity(mailbox)
                 global_ids = await self._enqueue(
                     call.requests,
                     mailbox=mailbox,
@@ -244,7 +244,7 @@ class _BatonServicer:
         async with _errors_as_status(context):
             iterations = call.iterations if call.HasField("iterations") else None
             stats = await self._service.monitor.stats(iterations)
-            return await in_monitoring_lane(lambda: pb.Stats(**stats))
+            return await run_in_monitoring_pool(lambda: pb.Stats(**stats))
 
     async def WatchKvEvents(self, call: pb.WatchKvEventsRequest, context: ServicerContext) -> None:
         async with _errors_as_status(context):
@@ -302,7 +302,7 @@ class _BatonServicer:
                 "random characters, such as a UUID: whoever guesses it can read and cancel its "
                 "requests"
             )
-        return self._clients.calling(token)
+        return self._clients.open_call(token)
 
     async def _stream_responses(
         self,
@@ -334,14 +334,14 @@ class _BatonServicer:
         """Converts the messages to requests, submits them, and returns their global IDs."""
         # A generation-only request was admitted already, with its context phase.
         if any(message.type != pb.GENERATION_ONLY for message in messages):
-            self._service.require_room()
+            self._service.require_capacity()
         size = sum(message.ByteSize() for message in messages)
         report_size(size)
         if size <= SMALL_BYTES and len(messages) == 1:  # quicker than the trip to a thread
             requests = [protobuf.request_from_proto(messages[0])]
         else:
-            work_bytes = size + len(messages) * REQUEST_BYTES
-            requests = await map_in_lane(work_bytes, protobuf.request_from_proto, messages)
+            work_bytes = size + len(messages) * REQUEST_OVERHEAD_BYTES
+            requests = await map_in_pool(work_bytes, protobuf.request_from_proto, messages)
         submitted = await self._service.enqueue(requests, mailbox, client_token, worker, batch)
         return [request.global_id for request in submitted]
 
@@ -378,7 +378,7 @@ def _read_metadata(context: ServicerContext) -> dict[str, Any]:
 async def _write_response(response: Response, context: ServicerContext) -> None:
     """Writes one response to the stream. Raises if it is an error, or if the client has stalled."""
     if response.error is not None:
-        raise error_type(response)(response.error)
+        raise get_error_factory(response)(response.error)
     try:
         async with asyncio.timeout(limits.STALL_LIMIT_S):
             await context.write(protobuf.response_to_proto(response))
@@ -394,8 +394,10 @@ def _filter_from_proto(message: pb.ResponseFilter, max_queue_size: int) -> Respo
         raise InvalidRequestError(
             f"a call may name {max_ids} global IDs, not {len(message.global_ids)}"
         )
-    values: dict[str, Any] = protobuf.values_of(message)
-    request_type = None if values["type"] is None else protobuf.type_from_proto(values["type"])
+    values: dict[str, Any] = protobuf.message_to_dict(message)
+    request_type = (
+        None if values["type"] is None else protobuf.request_type_from_proto(values["type"])
+    )
     return ResponseFilter(frozenset(values["global_ids"]), request_type, values["worker"])
 
 

@@ -11,7 +11,7 @@ from baton.errors import InvalidRequestError
 from orchestrator.frontends.limits import SizeReporter
 from orchestrator.frontends.openai.errors import HttpError
 from orchestrator.frontends.openai.json_errors import quoted
-from orchestrator.utils.thread_pools import pace_reading
+from orchestrator.utils.thread_pools import throttle_body_read
 
 MAX_BODY_BYTES = 16 << 20
 MAX_FILE_BYTES = 25 << 20  # a form's part named `file`
@@ -31,7 +31,7 @@ async def read_bytes(http_request: web.Request, report_size: SizeReporter) -> by
                 )
             report_size(len(data) + len(chunk))
             data += chunk
-            await pace_reading(len(data), len(chunk))
+            await throttle_body_read(len(data), len(chunk))
     return data
 
 

@@ -23,7 +23,7 @@ from orchestrator.frontends.http import acceptor
 log = logging.getLogger("baton")
 
 SILENCE_LIMIT_S = 5.0  # probes fail once the event loop has not answered the acceptor for this long
-DOORMAN_LIMIT_S = 15.0  # an acceptor that sends no health query for this long has frozen
+ACCEPTOR_TIMEOUT_S = 15.0  # an acceptor that sends no health query for this long has frozen
 _BACKLOG = 8192  # load generators open all their connections at once
 # These bound the new connections that are taken in one turn of the event loop. Between the bounds
 # the rate decides, since many streams make the turns long.
@@ -71,10 +71,10 @@ class HttpListener:
         self._last_taken_at = self._loop.time()
         self._listening_sockets = _listen(host, port)
         self.port: int = self._listening_sockets[0].getsockname()[1]
-        self._keeping = asyncio.create_task(self._supervise_acceptor())
+        self._acceptor_task = asyncio.create_task(self._supervise_acceptor())
 
     async def close(self) -> None:
-        tasks = [self._keeping, *self._connect_tasks]
+        tasks = [self._acceptor_task, *self._connect_tasks]
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
@@ -122,7 +122,7 @@ class HttpListener:
         """Returns a byte for each health query that has come, or none if the acceptor exited."""
         # This avoids `wait_for`. In Python 3.11 it swallows a cancellation that coincides with a
         # result, and `close` would then wait for ever.
-        async with asyncio.timeout(DOORMAN_LIMIT_S):
+        async with asyncio.timeout(ACCEPTOR_TIMEOUT_S):
             return await self._loop.sock_recv(control, 256)
 
     def _take_connections(self, handover: socket.socket) -> None:

@@ -20,7 +20,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from baton.config import ClusterConfig
 from baton.errors import AccessError, OverloadedError, UnavailableError
 from baton.response import Response, Result
-from orchestrator.frontends.access import Access
+from orchestrator.frontends.access import AccessPolicy
 from orchestrator.frontends.browser_policy import BrowserPolicy, is_preflight
 from orchestrator.frontends.bug_log import aiohttp_log
 from orchestrator.frontends.dashboard.files import DashboardFiles
@@ -34,15 +34,15 @@ from orchestrator.frontends.openai.json_errors import quoted
 from orchestrator.frontends.openai.json_fields import Json
 from orchestrator.frontends.openai.requests import (
     BodyT,
-    ChatBody,
-    CompletionBody,
+    ChatCompletionRequest,
+    CompletionRequest,
     DetokenizeRequest,
     TokenizeRequest,
 )
 from orchestrator.frontends.openai.responses import OpenAIResponse, model_card, unwrap_result
 from orchestrator.frontends.openai.transcriptions import transcribe
 from orchestrator.service.service import ResponseStream, Service, trace_parent
-from orchestrator.utils.thread_pools import HUGE_BYTES, in_lane, in_lane_if_large
+from orchestrator.utils.thread_pools import HUGE_BYTES, run_in_pool, run_in_pool_if_large
 
 log = logging.getLogger("baton")
 
@@ -64,7 +64,7 @@ class HttpServer:
         self.port = listener.port
 
     @property
-    def owes_responses(self) -> bool:
+    def has_pending_responses(self) -> bool:
         """Whether any request with a body is still being read or served."""
         return self._budget.num_open_calls > 0
 
@@ -74,15 +74,15 @@ class HttpServer:
         await self._runner.cleanup()
 
 
-async def start_http(
+async def start_http_server(
     service: Service,
     host: str,
     port: int,
-    access: Access | None = None,
+    access: AccessPolicy | None = None,
     keep_alive_s: float = ClusterConfig.keep_alive_seconds,
 ) -> HttpServer:
     """Starts the server. Port 0 picks a free port. Raises OSError if it cannot bind the address."""
-    access = access or Access()
+    access = access or AccessPolicy()
     budget = CallBudget()
     routes = HttpRoutes(service, access, budget, keep_alive_s)
     dashboard = DashboardFiles()
@@ -121,7 +121,7 @@ class HttpRoutes:
     """The handlers of every route but the dashboard's static files."""
 
     def __init__(
-        self, service: Service, access: Access, budget: CallBudget, keep_alive_s: float
+        self, service: Service, access: AccessPolicy, budget: CallBudget, keep_alive_s: float
     ) -> None:
         self._service = service
         self._access = access
@@ -151,7 +151,7 @@ class HttpRoutes:
         """Serves /v1/completions and /v1/chat/completions, streamed or not."""
         self._begin_inference(http_request)
         body_type = serving.GENERATION_ROUTES[http_request.path]
-        body: CompletionBody | ChatBody
+        body: CompletionRequest | ChatCompletionRequest
         async with (
             self._read_body(http_request, body_type) as (body, size, report_size),
             serving.generate(self._service, body, size, report_size) as (stream, openai_response),
@@ -193,7 +193,7 @@ class HttpRoutes:
                             # Encoding a prompt's log-probs can take a large part of a second.
                             if openai_response.num_pending_echoes:
                                 encode = partial(openai_response.encode_events, global_id, result)
-                                unsent += await in_lane(HUGE_BYTES, encode)
+                                unsent += await run_in_pool(HUGE_BYTES, encode)
                             else:
                                 unsent += openai_response.encode_events(global_id, result)
                         await events.flush(unsent)
@@ -224,7 +224,7 @@ class HttpRoutes:
         return _json_response(transcription)
 
     async def _list_models(self, http_request: web.Request) -> web.Response:
-        names = [*self._service.served_names, *self._service.adapters.named]
+        names = [*self._service.served_names, *self._service.adapters.by_name]
         return _json_response({"object": "list", "data": list(map(self._model_card, names))})
 
     async def _get_model(self, http_request: web.Request) -> web.Response:
@@ -234,7 +234,7 @@ class HttpRoutes:
 
     async def _tokenize(self, http_request: web.Request) -> web.Response:
         async with self._read_body(http_request, TokenizeRequest) as (body, size, report_size):
-            request = await in_lane_if_large(size, body.to_request)
+            request = await run_in_pool_if_large(size, body.to_request)
             request = await serving.attach_images(
                 self._service, request, body.messages or [], size=size, report_size=report_size
             )
@@ -301,7 +301,7 @@ class HttpRoutes:
         """
         trace_parent.set(http_request.headers.get("traceparent", ""))
         serving.require_supported_route(self._service, http_request.path)
-        self._service.require_room()
+        self._service.require_capacity()
 
     @asynccontextmanager
     async def _read_body(
@@ -343,7 +343,7 @@ def _probe_responses(service: Service) -> dict[str, tuple[int, Json]]:
     }
 
 
-def _make_middleware(access: Access, keyless_paths: frozenset[str]) -> Middleware:
+def _make_middleware(access: AccessPolicy, keyless_paths: frozenset[str]) -> Middleware:
     """Returns the middleware that checks access, answers CORS preflights and formats errors."""
 
     @web.middleware

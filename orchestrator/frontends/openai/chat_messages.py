@@ -94,7 +94,7 @@ class OpenAIChatMessage(JsonObject):
     tool_call_id: str | None = None
 
 
-def tool_config(
+def build_tool_config(
     tools: list[dict[str, Any]], choice: ToolChoice, parallel_calls: bool
 ) -> ToolConfig | None:
     """Builds a `ToolConfig` from `tools` and `tool_choice`, or returns None if there are no tools.
@@ -120,7 +120,7 @@ def tool_config(
     return None
 
 
-def plain_message(fields: dict[str, Any], path: str) -> dict[str, Any]:
+def normalize_message(fields: dict[str, Any], path: str) -> dict[str, Any]:
     """Converts a message from any form that clients send to the form of `Request.messages`."""
     relevant_fields = {name: value for name, value in fields.items() if name not in _CLIENT_KEYS}
     message = parse_object(relevant_fields, OpenAIChatMessage, path)
@@ -152,7 +152,7 @@ def plain_message(fields: dict[str, Any], path: str) -> dict[str, Any]:
     return {"role": role, "content": content or message.refusal or "", **given}
 
 
-def image_urls(messages: list[dict[str, Any]]) -> dict[str, str]:
+def find_image_urls(messages: list[dict[str, Any]]) -> dict[str, str]:
     """Returns the messages' image URLs in order, keyed by their path in the body.
 
     Pass the messages as the client sent them, once `normalize_message` has accepted them.

@@ -21,7 +21,7 @@ from orchestrator.frontends.openai.requests import (
     INPUT_NEUTRAL_VALUES,
     OpenAIRequest,
     build_request,
-    priority_from_rank,
+    convert_vllm_priority,
 )
 
 MAX_INPUTS = 2048
@@ -58,14 +58,14 @@ class BasePoolingRequest(OpenAIRequest, kw_only=True):
             "truncate_prompt_tokens": self.truncate_prompt_tokens,
             "language": self.language,
             "cache_salt": self.cache_salt,
-            "priority": priority_from_rank(self.priority),
+            "priority": convert_vllm_priority(self.priority),
         }
 
     def _should_truncate(self) -> bool:
         return self.truncate in (True, "END")
 
 
-class EmbeddingBody(BasePoolingRequest, kw_only=True):
+class EmbeddingRequest(BasePoolingRequest, kw_only=True):
     """The body of /v1/embeddings."""
 
     input: str | list[int | str | list[int]]

@@ -16,7 +16,7 @@ from baton.errors import BatonError, InvalidRequestError
 from baton.inputs import Image
 from baton.version import VERSION
 from orchestrator.frontends.openai.json_errors import quoted
-from orchestrator.utils.thread_pools import in_lane_if_large
+from orchestrator.utils.thread_pools import run_in_pool_if_large
 
 MAX_FETCHES = 16
 MAX_FETCHED_BYTES = 16 << 20  # for a request's images together
@@ -44,7 +44,7 @@ async def load_images(
         if path not in inline
     }
     inline_size = sum(map(len, inline.values()))
-    files = await in_lane_if_large(inline_size, partial(_decode_data_urls, inline))
+    files = await run_in_pool_if_large(inline_size, partial(_decode_data_urls, inline))
     if remote:
         files |= await _ImageFetcher(on_fetched).fetch_all(remote)
     return [Image(data=files[path]) for path in urls]

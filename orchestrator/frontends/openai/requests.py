@@ -19,7 +19,11 @@ from baton.errors import InvalidRequestError
 from baton.protobuf import MAX_LIST_ENTRIES
 from baton.request import OutputConfig, Request, Retention, SamplingConfig
 from orchestrator.frontends.openai import field_names
-from orchestrator.frontends.openai.chat_messages import ToolChoice, plain_message, tool_config
+from orchestrator.frontends.openai.chat_messages import (
+    ToolChoice,
+    build_tool_config,
+    normalize_message,
+)
 from orchestrator.frontends.openai.field_names import NeutralValues
 from orchestrator.frontends.openai.json_errors import decode_object
 from orchestrator.frontends.openai.json_fields import JsonObject, parse_object
@@ -190,7 +194,7 @@ class BaseCompletionRequest(OpenAIRequest, kw_only=True):
             "cache_salt": self.cache_salt,
             "retention": self.retention,
             "return_timings": self.return_timings,
-            "priority": priority_from_rank(self.priority),
+            "priority": convert_vllm_priority(self.priority),
             "allotted_time_ms": self.allotted_time_ms,
             # A beam may be dropped later, and a chunk that has been sent cannot be taken back.
             "streaming": self.stream and not self.use_beam_search,
@@ -244,7 +248,9 @@ class BaseCompletionRequest(OpenAIRequest, kw_only=True):
     def translate_error(self, message: str) -> str:
         """Rewrites an error of the service's with the field names that the HTTP caller used."""
         http_names = dict(_HTTP_NAMES)
-        http_names["log_probs"] = "top_logprobs" if isinstance(self, ChatBody) else "logprobs"
+        http_names["log_probs"] = (
+            "top_logprobs" if isinstance(self, ChatCompletionRequest) else "logprobs"
+        )
         for field in self._structured_output_fields():
             http_names["guided_decoding"] = field
             message = re.sub(r"^(json_schema|regex|choice|grammar)\b", field, message)
@@ -254,7 +260,7 @@ class BaseCompletionRequest(OpenAIRequest, kw_only=True):
         return head + "".join(tail)
 
 
-class CompletionBody(BaseCompletionRequest, kw_only=True):
+class CompletionRequest(BaseCompletionRequest, kw_only=True):
     """The body of /v1/completions."""
 
     neutral_values: ClassVar[NeutralValues] = GENERATION_NEUTRAL_VALUES | {
@@ -281,7 +287,7 @@ class CompletionBody(BaseCompletionRequest, kw_only=True):
         """
         return self.echo and self.output_token_limit == 0
 
-    def requests(self) -> list[Request]:
+    def to_requests(self) -> list[Request]:
         """Returns a `Request` for each prompt."""
         # Both `prompt_logprobs` and an echo's `logprobs` need the prompt's log-probs.
         echo_logprobs = self.logprobs if self.echo else None
@@ -315,7 +321,7 @@ class CompletionBody(BaseCompletionRequest, kw_only=True):
         return self.prompt
 
 
-class ChatBody(BaseCompletionRequest, kw_only=True):
+class ChatCompletionRequest(BaseCompletionRequest, kw_only=True):
     """The body of /v1/chat/completions."""
 
     neutral_values: ClassVar[NeutralValues] = {
@@ -346,7 +352,7 @@ class ChatBody(BaseCompletionRequest, kw_only=True):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
 
-    def requests(self) -> list[Request]:
+    def to_requests(self) -> list[Request]:
         """Returns the chat's one `Request`. `serving.attach_images` adds its images."""
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("`top_logprobs` needs `logprobs` to be true")
@@ -359,7 +365,7 @@ class ChatBody(BaseCompletionRequest, kw_only=True):
             **_chat_kwargs(self),
             **self._request_kwargs(),
             output=OutputConfig(log_probs=log_probs, prompt_log_probs=self.prompt_logprobs),
-            tools=tool_config(self.tools, self.tool_choice, self.parallel_tool_calls),
+            tools=build_tool_config(self.tools, self.tool_choice, self.parallel_tool_calls),
             separate_reasoning=not self.use_beam_search,
         )
         return [request]
@@ -411,7 +417,7 @@ class TokenizeRequest(OpenAIRequest, kw_only=True):
         if (self.prompt is None) == (self.messages is None):
             raise InvalidRequestError("give exactly one of `prompt` and `messages`")
         kwargs: dict[str, Any] = {
-            "tools": tool_config(self.tools, self.tool_choice, self.parallel_tool_calls),
+            "tools": build_tool_config(self.tools, self.tool_choice, self.parallel_tool_calls),
             "truncate_prompt_tokens": self.truncate_prompt_tokens,
         }
         if self.prompt is not None:
@@ -454,7 +460,7 @@ def build_request(prompt: str | list[int], kwargs: dict[str, Any]) -> Request:
     return Request(input_token_ids=prompt, **kwargs)
 
 
-def priority_from_rank(priority: int) -> float:
+def convert_vllm_priority(priority: int) -> float:
     """Converts vLLM's priority, where lower goes first, to Baton's, where higher goes first.
 
     The result lies between 0 and 1, and 0 becomes 0.5. Small steps near 0 count most, and no two
@@ -466,7 +472,7 @@ def priority_from_rank(priority: int) -> float:
     return distance_from_end if priority > 0 else 1 - distance_from_end
 
 
-def _chat_kwargs(body: ChatBody | TokenizeRequest) -> dict[str, Any]:
+def _chat_kwargs(body: ChatCompletionRequest | TokenizeRequest) -> dict[str, Any]:
     """Returns the arguments of `Request` that describe a conversation."""
     flags = {
         "add_generation_prompt": body.add_generation_prompt,
@@ -475,13 +481,13 @@ def _chat_kwargs(body: ChatBody | TokenizeRequest) -> dict[str, Any]:
     given_flags = {name: flag for name, flag in flags.items() if flag is not None}
     template_kwargs = _build_template_variables(body) | body.chat_template_kwargs | given_flags
     messages = [
-        plain_message(fields, f"messages[{index}]")
+        normalize_message(fields, f"messages[{index}]")
         for index, fields in enumerate(body.messages or [])
     ]
     return {"messages": messages, "chat_template_kwargs": template_kwargs}
 
 
-def _build_template_variables(body: ChatBody | TokenizeRequest) -> dict[str, Any]:
+def _build_template_variables(body: ChatCompletionRequest | TokenizeRequest) -> dict[str, Any]:
     """Turns the reasoning effort and `verbosity` into chat template variables.
 
     Each model family's variable is set, and a template uses those that it knows.
@@ -503,7 +509,7 @@ def _build_template_variables(body: ChatBody | TokenizeRequest) -> dict[str, Any
 
 
 def _resolve_reasoning_effort(
-    body: ChatBody | TokenizeRequest,
+    body: ChatCompletionRequest | TokenizeRequest,
 ) -> ReasoningEffort | Literal[True] | None:
     """Combines `reasoning_effort` and other servers' thinking switches, and refuses a conflict.
 

@@ -20,13 +20,17 @@ from baton.response import (
     Timings,
     ToolCall,
     Usage,
-    error_type,
+    get_error_factory,
 )
 from orchestrator.frontends.openai.event_stream import encode_event
 from orchestrator.frontends.openai.json_fields import Json
 from orchestrator.frontends.openai.log_probs import LogProbFormatter
 from orchestrator.frontends.openai.reasoning_filter import ReasoningFilter
-from orchestrator.frontends.openai.requests import BaseCompletionRequest, ChatBody, CompletionBody
+from orchestrator.frontends.openai.requests import (
+    BaseCompletionRequest,
+    ChatCompletionRequest,
+    CompletionRequest,
+)
 from orchestrator.outputs.copies import BLANK_RESULT
 
 FINISH_REASONS = {
@@ -95,7 +99,7 @@ class OpenAIResponse(ABC):
         self.ends_with_usage = body.stream_options.include_usage or body.return_timings
         self._continuous_usage_stats = body.stream_options.continuous_usage_stats
         echoes_log_probs = (
-            isinstance(body, CompletionBody) and body.echo and body.logprobs is not None
+            isinstance(body, CompletionRequest) and body.echo and body.logprobs is not None
         )
         # This counts the choices that have yet to echo their prompt's log-probs, which is slow.
         self.num_pending_echoes = len(prompts) * body.n if echoes_log_probs else 0
@@ -236,7 +240,7 @@ class CompletionResponse(OpenAIResponse):
     id_prefix = "cmpl"
     full_object = "text_completion"
     chunk_object = "text_completion"
-    _body: CompletionBody
+    _body: CompletionRequest
 
     def _split_by_choice(
         self, global_id: int, result: Result
@@ -292,7 +296,7 @@ class ChatCompletionResponse(OpenAIResponse):
     id_prefix = "chatcmpl"
     full_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    _body: ChatBody
+    _body: ChatCompletionRequest
     _has_sent_opening_fields = False
 
     def build_full_response(self, choices: dict[int, msgspec.Raw]) -> Json:
@@ -339,7 +343,7 @@ def unwrap_result(response: Response, has_allotted_time: bool) -> Result:
     """
     result = response.result
     if result is None:
-        raise error_type(response)(f"request {response.global_id} failed: {response.error}")
+        raise get_error_factory(response)(f"request {response.global_id} failed: {response.error}")
     reason = result.finish_reason
     if reason:
         has_timed_out = reason is FinishReason.TIMED_OUT

@@ -22,10 +22,10 @@ from baton.errors import InvalidRequestError
 from baton.request import Request
 from baton.response import Result
 from orchestrator.frontends.limits import SizeReporter
-from orchestrator.frontends.openai.chat_messages import image_urls
+from orchestrator.frontends.openai.chat_messages import find_image_urls
 from orchestrator.frontends.openai.embeddings import (
     BasePoolingRequest,
-    EmbeddingBody,
+    EmbeddingRequest,
     RerankRequest,
 )
 from orchestrator.frontends.openai.errors import HttpError, as_http_error
@@ -34,8 +34,8 @@ from orchestrator.frontends.openai.json_errors import quoted
 from orchestrator.frontends.openai.log_probs import LogProbFormatter
 from orchestrator.frontends.openai.requests import (
     BodyT,
-    ChatBody,
-    CompletionBody,
+    ChatCompletionRequest,
+    CompletionRequest,
     OpenAIRequest,
     parse_body,
 )
@@ -46,19 +46,19 @@ from orchestrator.frontends.openai.responses import (
     OpenAIResponse,
     unwrap_result,
 )
-from orchestrator.service.mailbox import log_probs_bytes
+from orchestrator.service.mailbox import estimate_log_probs_bytes
 from orchestrator.service.service import ResponseStream, Service
-from orchestrator.utils.thread_pools import in_lane_if_large, map_in_lane_if_large
+from orchestrator.utils.thread_pools import map_in_pool_if_large, run_in_pool_if_large
 
 MAX_PROMPT_VALUES = 500_000  # the prompt tokens and prompt log-probs in one response
 MAX_EMBEDDING_BYTES = 64 << 20  # in one response, as float32
 
-GENERATION_ROUTES: dict[str, type[CompletionBody | ChatBody]] = {
-    "/v1/completions": CompletionBody,
-    "/v1/chat/completions": ChatBody,
+GENERATION_ROUTES: dict[str, type[CompletionRequest | ChatCompletionRequest]] = {
+    "/v1/completions": CompletionRequest,
+    "/v1/chat/completions": ChatCompletionRequest,
 }
 POOLING_ROUTES: dict[str, type[BasePoolingRequest]] = {
-    "/v1/embeddings": EmbeddingBody,
+    "/v1/embeddings": EmbeddingRequest,
     "/v1/rerank": RerankRequest,
     "/v2/rerank": RerankRequest,
     "/rerank": RerankRequest,
@@ -86,8 +86,8 @@ def require_supported_route(service: Service, url: str) -> None:
 
 def require_served_model(service: Service, name: str) -> None:
     """Raises a 404 unless `name` is one of the model's names or a named LoRA adapter."""
-    if name not in service.model_names and name not in service.adapters.named:
-        others = " and the adapters that /v1/models lists" if service.adapters.named else ""
+    if name not in service.model_names and name not in service.adapters.by_name:
+        others = " and the adapters that /v1/models lists" if service.adapters.by_name else ""
         message = (
             f"the model {quoted(name)} does not exist; "
             f"this server has {service.model_name!r}{others}"
@@ -102,7 +102,7 @@ def requested_adapter(service: Service, body: OpenAIRequest) -> str | None:
 
 async def load_body(service: Service, data: bytes | bytearray, body_type: type[BodyT]) -> BodyT:
     """Parses a JSON body, and checks that the model that it names is served."""
-    body = await in_lane_if_large(len(data), partial(parse_body, data, body_type))
+    body = await run_in_pool_if_large(len(data), partial(parse_body, data, body_type))
     if body.model is not None:
         require_served_model(service, body.model)
     return body
@@ -119,7 +119,7 @@ async def attach_images(
 
     `messages` are the body's own. The request's normalised messages no longer have the URLs.
     """
-    urls = await in_lane_if_large(size, partial(image_urls, messages))
+    urls = await run_in_pool_if_large(size, partial(find_image_urls, messages))
     if not urls:
         return request
     if not service.limits.takes_images:
@@ -133,14 +133,17 @@ async def attach_images(
 
 @asynccontextmanager
 async def generate(
-    service: Service, body: CompletionBody | ChatBody, size: int, report_size: SizeReporter
+    service: Service,
+    body: CompletionRequest | ChatCompletionRequest,
+    size: int,
+    report_size: SizeReporter,
 ) -> AsyncIterator[tuple[ResponseStream, OpenAIResponse]]:
     """Submits a completion or a chat. Leaving the block cancels whatever has not finished.
 
     Yields the stream of Baton's responses, and the object that turns them into OpenAI's JSON.
     """
-    requests = await in_lane_if_large(size, body.requests)
-    if isinstance(body, ChatBody):
+    requests = await run_in_pool_if_large(size, body.to_requests)
+    if isinstance(body, ChatCompletionRequest):
         request = await attach_images(
             service, requests[0], body.messages, size=size, report_size=report_size
         )
@@ -156,7 +159,11 @@ async def generate(
             raise InvalidRequestError(body.translate_error(str(error))) from None
         for prompt, length in zip(prompts, stream.prompt_lengths, strict=True):
             prompt.length = length
-        response_type = ChatCompletionResponse if isinstance(body, ChatBody) else CompletionResponse
+        response_type = (
+            ChatCompletionResponse
+            if isinstance(body, ChatCompletionRequest)
+            else CompletionResponse
+        )
         openai_response = response_type(
             model=adapter or service.model_name,
             prompts=dict(zip(stream.global_ids, prompts, strict=True)),
@@ -167,7 +174,7 @@ async def generate(
 
 
 async def _build_echoed_prompts(
-    service: Service, body: CompletionBody | ChatBody, requests: list[Request]
+    service: Service, body: CompletionRequest | ChatCompletionRequest, requests: list[Request]
 ) -> list[EchoedPrompt]:
     """Returns a prompt for each request, with token IDs and text only if the response has them."""
     prompts = [EchoedPrompt() for _ in requests]
@@ -187,7 +194,7 @@ async def _build_echoed_prompts(
                 "prompt tokens and log-probs in one reply: send fewer or shorter prompts, or lower "
                 "`n` or the number of top tokens"
             )
-        if isinstance(body, CompletionBody) and body.echo:
+        if isinstance(body, CompletionRequest) and body.echo:
             if is_untruncated and request.prompt:
                 prompt.text = request.prompt
             else:
@@ -196,7 +203,9 @@ async def _build_echoed_prompts(
 
 
 async def collect_full_response(
-    stream: ResponseStream, openai_response: OpenAIResponse, body: CompletionBody | ChatBody
+    stream: ResponseStream,
+    openai_response: OpenAIResponse,
+    body: CompletionRequest | ChatCompletionRequest,
 ) -> bytes:
     """Waits for every result of a call that does not stream, and returns the JSON response.
 
@@ -210,15 +219,15 @@ async def collect_full_response(
             (response.global_id, unwrap_result(response, has_allotted_time))
             for response in responses
         ]
-    size = sum(log_probs_bytes(result) for _, result in results) * body.n
+    size = sum(estimate_log_probs_bytes(result) for _, result in results) * body.n
     choices: dict[int, msgspec.Raw] = {}
 
     def encode_next(_: int) -> None:
         global_id, result = results.popleft()  # so that each result is freed once it is JSON
         choices.update(openai_response.encode_choices(global_id, result))
 
-    await map_in_lane_if_large(size, encode_next, range(len(results)))
-    return await in_lane_if_large(
+    await map_in_pool_if_large(size, encode_next, range(len(results)))
+    return await run_in_pool_if_large(
         size, lambda: msgspec.json.encode(openai_response.build_full_response(choices))
     )
 
@@ -242,12 +251,14 @@ async def collect_final_results(stream: ResponseStream) -> list[Result]:
 
 async def serve_pooling(service: Service, body: BasePoolingRequest, size: int) -> bytes:
     """Runs an embedding or a reranking call, and returns its JSON response."""
-    is_classifier = service.intake_texts and service.intake_texts.scores_by_default
-    if is_classifier and isinstance(body, EmbeddingBody) and not body.pooling:
+    is_classifier = service.pooling_processor and service.pooling_processor.scores_by_default
+    if is_classifier and isinstance(body, EmbeddingRequest) and not body.pooling:
         raise InvalidRequestError(
             f"the model {service.model_name!r} is a classifier: use /v1/rerank, or set `pooling`"
         )
-    requests = await in_lane_if_large(size, partial(body.to_requests, service.limits.hidden_size))
+    requests = await run_in_pool_if_large(
+        size, partial(body.to_requests, service.limits.hidden_size)
+    )
     _refuse_foreign_token_ids(service, requests)
     adapter = requested_adapter(service, body)
     if adapter:
@@ -267,7 +278,7 @@ async def serve_pooling(service: Service, body: BasePoolingRequest, size: int) -
         return msgspec.json.encode(fields | common_fields)
 
     output_bytes = sum(len(output.data) for output in outputs)
-    return await in_lane_if_large(size + output_bytes, encode)
+    return await run_in_pool_if_large(size + output_bytes, encode)
 
 
 def _refuse_foreign_token_ids(service: Service, requests: list[Request]) -> None:
@@ -276,7 +287,7 @@ def _refuse_foreign_token_ids(service: Service, requests: list[Request]) -> None
     LangChain sends the IDs of OpenAI's tokenizer by default, and they would be embedded as other
     words.
     """
-    input_processor = service.intake_texts
+    input_processor = service.pooling_processor
     if not input_processor:
         return
     for index, request in enumerate(requests):
@@ -298,12 +309,14 @@ async def serve_call(
             routes = ", ".join([*GENERATION_ROUTES, *POOLING_ROUTES])
             raise HttpError(404, f"there is no route {quoted(url)}, only {routes}")
         # This check comes first, so that any call tells a batch job whether the cluster is up.
-        service.require_room()
+        service.require_capacity()
         require_supported_route(service, url)
         if url in POOLING_ROUTES:
             pooling_body = await load_body(service, data, POOLING_ROUTES[url])
             return 200, await serve_pooling(service, pooling_body, len(data))
-        body: CompletionBody | ChatBody = await load_body(service, data, GENERATION_ROUTES[url])
+        body: CompletionRequest | ChatCompletionRequest = await load_body(
+            service, data, GENERATION_ROUTES[url]
+        )
         if body.stream:
             raise InvalidRequestError("request: `stream` is not possible here; leave it out")
         async with generate(service, body, len(data), report_size) as (stream, openai_response):

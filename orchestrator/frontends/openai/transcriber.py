@@ -19,10 +19,14 @@ from baton.request import OutputConfig, Request, SamplingConfig
 from baton.response import FinishReason, Result
 from orchestrator.frontends.limits import SizeReporter
 from orchestrator.frontends.openai.serving import collect_final_results
-from orchestrator.inputs.media.audio_windows import halves_of, is_silent_or_steady, windows_of
+from orchestrator.inputs.media.audio_windows import (
+    is_silent_or_steady,
+    split_in_half,
+    split_into_windows,
+)
 from orchestrator.inputs.media.speech import SpeechInputProcessor
 from orchestrator.service.service import Service
-from orchestrator.utils.thread_pools import in_audio_lane
+from orchestrator.utils.thread_pools import run_in_audio_pool
 
 MAX_HALVINGS = 2  # of a window whose text reaches the token limit
 _MIN_SECONDS_TO_HALVE = 2
@@ -71,7 +75,9 @@ class Transcriber:
         `samples` are mono int16 at the model's sampling rate.
         """
         self._add_held_bytes(samples.nbytes)
-        segments = windows_of(samples, self._sampling_rate, self._speech.extractor.n_samples)
+        segments = split_into_windows(
+            samples, self._sampling_rate, self._speech.extractor.n_samples
+        )
         windows = await self._make_windows(0, segments)
         finished: dict[int, Result] = {}  # by the window's start
         num_halvings = 0
@@ -90,13 +96,13 @@ class Transcriber:
                 is_too_short = len(window.samples) < _MIN_SECONDS_TO_HALVE * self._sampling_rate
                 if num_halvings == MAX_HALVINGS or is_too_short:
                     raise self._token_limit_error(window)
-                halves = halves_of(window.samples, self._sampling_rate)
+                halves = split_in_half(window.samples, self._sampling_rate)
                 windows += await self._make_windows(window.start, halves)
             num_halvings += 1
 
     async def _make_windows(self, start: int, segments: Iterable[np.ndarray]) -> list[_AudioWindow]:
         """Makes a window of each of consecutive segments, the first of which begins at `start`."""
-        windows = await in_audio_lane(partial(self._extract_features, start, segments))
+        windows = await run_in_audio_pool(partial(self._extract_features, start, segments))
         self._add_held_bytes(sum(len(window.encoder_input.features or b"") for window in windows))
         return windows
 

@@ -21,11 +21,11 @@ from orchestrator.frontends.openai.json_fields import Json, parse_object
 from orchestrator.frontends.openai.requests import (
     GENERATION_NEUTRAL_VALUES,
     OpenAIRequest,
-    priority_from_rank,
+    convert_vllm_priority,
 )
 from orchestrator.frontends.openai.transcriber import Transcriber
 from orchestrator.service.service import Service
-from orchestrator.utils.thread_pools import in_audio_lane
+from orchestrator.utils.thread_pools import run_in_audio_pool
 
 _RESPONSE_FORMATS = ("json", "text", "verbose_json")
 
@@ -53,12 +53,12 @@ async def transcribe(
     The caller must have checked that the model is a speech model.
     """
     body = _parse_form(fields)
-    speech = service.intake_speech
+    speech = service.speech_processor
     assert speech is not None
     if body.model is not None:
         serving.require_served_model(service, body.model)
-    language = speech.language_for(body.language)
-    task = speech.task_for(body.language)
+    language = speech.resolve_language(body.language)
+    task = speech.resolve_task(body.language)
     if body.task not in (None, task):
         raise InvalidRequestError(
             f"request: `task` is not supported; leave it out or set it to the model's, {task}"
@@ -69,9 +69,9 @@ async def transcribe(
         prompt=body.prompt,
         sampling=SamplingConfig(temperature=body.temperature, seed=body.seed),
         cache_salt=body.cache_salt,
-        priority=priority_from_rank(body.priority),
+        priority=convert_vllm_priority(body.priority),
     )
-    samples = await in_audio_lane(partial(_decode_audio, file, speech.extractor.sampling_rate))
+    samples = await run_in_audio_pool(partial(_decode_audio, file, speech.extractor.sampling_rate))
     seconds = len(samples) / speech.extractor.sampling_rate
     transcriber = Transcriber(
         service, speech, base_request, lambda num_bytes: report_size(len(file) + num_bytes)
@@ -85,7 +85,7 @@ async def transcribe(
         return response
     # A window's first output token names the language that the model detected.
     first_tokens = [token for result in results for token in result.output_token_ids[0][:1]]
-    detected = list(filter(None, map(speech.language_of, first_tokens)))
+    detected = list(filter(None, map(speech.token_to_language, first_tokens)))
     # A model that names no language knows only English.
     code = language or mode(detected or ["en"])
     details = {"task": task, "language": _language_name(code), "duration": round(seconds, 3)}

@@ -30,7 +30,7 @@ class AdapterRegistry:
 
     def __init__(self, config: ClusterConfig, spec: ModelSpec) -> None:
         # These two dicts are replaced and never mutated, so they can be read without the lock.
-        self.named: dict[str, LoadedAdapter] = {}
+        self.by_name: dict[str, LoadedAdapter] = {}
         self.fingerprints: dict[str, str] = {}  # of the named adapters
         self._config = config
         self._spec = spec
@@ -70,8 +70,8 @@ class AdapterRegistry:
         """Removes a named adapter, and refuses a name that is not loaded."""
         with self._lock:
             self._find_named(name)
-            self.named = {key: adapter for key, adapter in self.named.items() if key != name}
-            self.fingerprints = {key: self.fingerprints[key] for key in self.named}
+            self.by_name = {key: adapter for key, adapter in self.by_name.items() if key != name}
+            self.fingerprints = {key: self.fingerprints[key] for key in self.by_name}
 
     def find(self, adapter: str | Adapter, cache_salt: str) -> LoadedAdapter:
         """Resolves a request's `adapter`. One that comes with its files is loaded first."""
@@ -90,7 +90,7 @@ class AdapterRegistry:
         )
 
     def _find_named(self, name: str) -> LoadedAdapter:
-        if adapter := self.named.get(name):
+        if adapter := self.by_name.get(name):
             return adapter
         raise InvalidRequestError(f"no adapter with the name {name[:200]!r} is loaded")
 
@@ -108,7 +108,7 @@ class AdapterRegistry:
     def _store(self, key: str | int, cache_salt: str, adapter: LoadedAdapter) -> None:
         """Stores an adapter, evicting those with task IDs until it fits. The lock must be held."""
         max_bytes = self._config.lora_config.host_cache_size
-        other_named = [other for name, other in self.named.items() if name != key]
+        other_named = [other for name, other in self.by_name.items() if name != key]
         free_bytes = max_bytes - _adapter_bytes(adapter) - sum(map(_adapter_bytes, other_named))
         if free_bytes < 0:
             raise InvalidRequestError(
@@ -126,7 +126,7 @@ class AdapterRegistry:
         if isinstance(key, int):
             self._by_task_id[cache_salt, key] = adapter
         else:
-            self.named = self.named | {key: adapter}
+            self.by_name = self.by_name | {key: adapter}
 
 
 def _adapter_bytes(adapter: LoadedAdapter) -> int:

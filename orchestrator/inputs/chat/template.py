@@ -38,11 +38,11 @@ from orchestrator.inputs.chat.tools import (
     parse_callable_functions,
 )
 from orchestrator.inputs.structured_outputs.grammars import build_json_rule
+from orchestrator.outputs.parsers.chat_output_parser import ChatOutputParser
 from orchestrator.outputs.parsers.reasoning import THINK_CLOSING, THINK_OPENING, ReasoningRules
-from orchestrator.outputs.parsers.reasoning_parser import ChatOutputParser
 from orchestrator.outputs.parsers.tool_formats import (
     FALLBACK_TOOL_CALL_FORMAT,
-    TAGS,
+    OUTPUT_TAGS,
     TOOL_CALL_FORMATS,
 )
 from orchestrator.outputs.parsers.tool_parser import ToolCallRules
@@ -102,7 +102,7 @@ class ChatTemplate:
         )
         # The model's output can have these tokens, so they are not escaped when it is sent back as
         # an assistant's message. None of them begins a turn.
-        self._output_tokens = TAGS | {
+        self._output_tokens = OUTPUT_TAGS | {
             token.content
             for token in tokenizer.added_tokens_decoder.values()
             if not token.special and token.content not in self._features.turn_sample
@@ -133,7 +133,7 @@ class ChatTemplate:
             cause = self.control_tokens.unescape(str(error))
             raise InvalidRequestError(cause[:_MAX_CAUSE_CHARS]) from error
 
-    def call_grammar(self, tools: ToolConfig) -> str | None:
+    def build_call_grammar(self, tools: ToolConfig) -> str | None:
         """Builds the grammar that a request's tools need, or returns None if they need none."""
         if not needs_grammar(tools):
             return None
@@ -143,7 +143,7 @@ class ChatTemplate:
             allows_text=not forces_call(tools),
         )
 
-    def calls_or_text_grammar(self, request: Request, text_grammar: str) -> str:
+    def build_calls_or_text_grammar(self, request: Request, text_grammar: str) -> str:
         """Builds the grammar for an output that is either tool calls or fits `text_grammar`."""
         tools = request.tools
         assert tools
@@ -160,7 +160,7 @@ class ChatTemplate:
             start = self._grammar_builder.prepend_reasoning(start, is_open=is_open)
         return f"start: {start}\n{rules}"
 
-    def reader_maker(
+    def make_parser_factory(
         self, request: Request, prompt: list[int]
     ) -> Callable[[str], ChatOutputParser] | None:
         """Returns a factory of output parsers for a request, or None if all its output is text.

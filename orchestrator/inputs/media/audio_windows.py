@@ -16,7 +16,7 @@ _MAX_STEADY_RISE_DB = 3.0
 _DB_PER_FEATURE_UNIT = 40
 
 
-def windows_of(samples: np.ndarray, rate: int, max_samples: int) -> Iterator[np.ndarray]:
+def split_into_windows(samples: np.ndarray, rate: int, max_samples: int) -> Iterator[np.ndarray]:
     """Splits audio into consecutive windows of at most `max_samples`.
 
     To keep words whole, each cut is at the quietest pause in the last third of a full window.
@@ -30,7 +30,7 @@ def windows_of(samples: np.ndarray, rate: int, max_samples: int) -> Iterator[np.
     yield samples
 
 
-def halves_of(samples: np.ndarray, rate: int) -> list[np.ndarray]:
+def split_in_half(samples: np.ndarray, rate: int) -> list[np.ndarray]:
     """Splits a window of a second or more in two, at the quietest pause in its middle third."""
     cut = _find_quietest_pause(samples, rate, len(samples) // 3, len(samples) * 2 // 3)
     return [samples[:cut], samples[cut:]]

@@ -11,7 +11,7 @@ from typing import Literal, Protocol
 
 from baton.errors import InvalidRequestError
 from baton.inputs import EncoderInput
-from baton.messages import ENCODED_ID, MultiModalItem
+from baton.messages import ENCODER_PLACEHOLDER_ID, MultiModalItem
 from baton.request import Request
 from orchestrator.inputs.limits import InputLimits, require_range
 from orchestrator.inputs.parsed_input import ParsedInput, refuse_fields
@@ -34,7 +34,7 @@ class Tokenize(Protocol):
 class EncoderInputProcessor(Protocol):
     """The part of input processing that differs between kinds of encoder-decoder model."""
 
-    def read(self, request: Request, tokenize: Tokenize, limits: InputLimits) -> ParsedInput:
+    def parse(self, request: Request, tokenize: Tokenize, limits: InputLimits) -> ParsedInput:
         """Validates the encoder's and the decoder's input, and returns them as one prompt."""
 
 
@@ -48,7 +48,7 @@ class TextEncoderInputProcessor:
     def __init__(self, decoder_start_id: int) -> None:
         self._decoder_start_id = decoder_start_id
 
-    def read(self, request: Request, tokenize: Tokenize, limits: InputLimits) -> ParsedInput:
+    def parse(self, request: Request, tokenize: Tokenize, limits: InputLimits) -> ParsedInput:
         refuse_fields(request, "the model has no language adapters", "language")
         encoder_input = request.encoder_input or EncoderInput()
         if encoder_input.features is not None:
@@ -107,10 +107,10 @@ def build_encoder_decoder_input(
         kind=kind,
         data=data,
         digest=digest.digest(),
-        places=((0, num_encoded),),
-        kept=None if num_encoded == num_rows else row_mask,
+        prompt_ranges=((0, num_encoded),),
+        row_mask=None if num_encoded == num_rows else row_mask,
     )
-    prompt = [ENCODED_ID] * num_encoded + decoder_ids
+    prompt = [ENCODER_PLACEHOLDER_ID] * num_encoded + decoder_ids
     return ParsedInput(prompt, (mm_item,), num_encoded)
 
 

@@ -13,7 +13,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 from baton.errors import ConfigError, InvalidRequestError
 from model_engine.config.vision_spec import VisionSpec
-from model_engine.multimodal.image_processor import image_processor
+from model_engine.multimodal.image_processor import build_image_processor
 from orchestrator.inputs.tokenizer import PromptTokenizer
 
 Grid = tuple[int, int]  # rows and columns
@@ -49,7 +49,7 @@ class TileLayout:
     _GLOBAL_IMAGE_TOKEN = "<global-img>"
 
     def __init__(self, vision: VisionSpec, tokenizer: PromptTokenizer | None) -> None:
-        self._processor = image_processor(vision)
+        self._processor = build_image_processor(vision)
         self._image_token_id = vision.image_token_id
         self._tokenizer = tokenizer.backend if tokenizer else None
         self._tile_size = self._processor.max_image_size["longest_edge"]
@@ -128,7 +128,7 @@ class GridLayout:
     """
 
     def __init__(self, vision: VisionSpec) -> None:
-        processor = image_processor(vision)
+        processor = build_image_processor(vision)
         vision_config = vision.config["vision_config"]
         config_sizes = (vision_config["patch_size"], vision_config["spatial_merge_size"])
         if (processor.patch_size, processor.merge_size) != config_sizes:

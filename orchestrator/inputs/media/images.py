@@ -14,7 +14,7 @@ from baton.inputs import Image
 from baton.messages import MultiModalItem
 from baton.request import Request
 from model_engine.config.model_spec import ModelSpec
-from model_engine.multimodal.images import decode_picture, open_picture
+from model_engine.multimodal.images import decode_image, open_image
 from model_engine.positions import MAX_GRID_SIDE
 from orchestrator.inputs.chat.messages import count_images
 from orchestrator.inputs.limits import FLOAT32_BYTES, require_finite
@@ -39,7 +39,7 @@ class ImageInputProcessor:
         self._token_label = image_token or f"ID {image_token_id}"  # for errors
 
     def expand(
-        self, request: Request, prompt: list[int], limit: int
+        self, request: Request, prompt: list[int], max_seq_len: int
     ) -> tuple[list[int], tuple[MultiModalItem, ...]]:
         """Returns the prompt with each image token expanded, and a multimodal item for each image.
 
@@ -59,9 +59,9 @@ class ImageInputProcessor:
             expansion = self._expand_image(image, name)
             num_image_tokens = len(expansion.token_ids)
             length = len(expanded) + num_image_tokens + len(prompt) - num_consumed
-            if length >= limit:
+            if length >= max_seq_len:
                 raise InvalidRequestError(
-                    f"This model's maximum context length is {limit} tokens, "
+                    f"This model's maximum context length is {max_seq_len} tokens, "
                     f"and with the {num_image_tokens} of {name} the prompt's {length} "
                     "leave no room for an answer"
                 )
@@ -97,7 +97,7 @@ class ImageInputProcessor:
     def _expand_image(self, image: Image, name: str) -> "ImageExpansion":
         """Validates one image (a file, or precomputed embeddings) and returns its tokens."""
         if image.data:
-            width, height = decode_picture(image.data, name).size
+            width, height = decode_image(image.data, name).size
             return self._layout.expand_image(width, height, name)
         num_rows, excess = divmod(len(image.embeddings), self._hidden_size * FLOAT32_BYTES)
         if excess:
@@ -131,7 +131,7 @@ class ImageInputProcessor:
             kind="image" if image.data else "rows",
             data=data,
             digest=digest.digest(),
-            places=tuple(placeholder_ranges),
+            prompt_ranges=tuple(placeholder_ranges),
             grid=expansion.grid,
         )
 
@@ -163,7 +163,7 @@ def _check_headers(images: dict[str, Image]) -> None:
         if image.data:
             if image.grid is not None:
                 raise InvalidRequestError(f"{name}.grid belongs with embeddings, not with data")
-            num_pixels += math.prod(open_picture(image.data, name).size)
+            num_pixels += math.prod(open_image(image.data, name).size)
     if num_pixels > MAX_TOTAL_PIXELS:
         raise InvalidRequestError(
             f"images have {num_pixels} pixels in all, and the limit is {MAX_TOTAL_PIXELS}"

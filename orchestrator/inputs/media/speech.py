@@ -84,7 +84,7 @@ class SpeechInputProcessor:
         if config.language is None and config.task is None:
             forced_ids = dict(config.forced_decoder_ids or ())
         self._forced_task = _find_name(config.task_to_id, forced_ids.get(_TASK_POSITION))
-        self._default_language = self.language_of(forced_ids.get(_LANGUAGE_POSITION))
+        self._default_language = self.token_to_language(forced_ids.get(_LANGUAGE_POSITION))
         if config.language is not None:
             self._default_language = self._parse_language(config.language)
 
@@ -95,29 +95,33 @@ class SpeechInputProcessor:
         ]
         self._detection_masks = (language_mask, *task_masks)
 
-    def language_for(self, asked: str | None) -> str | None:
+    def resolve_language(self, requested_language: str | None) -> str | None:
         """Returns the code of the requested language, or else of the checkpoint's default.
 
         None means that the language is to be detected, or that the model knows only English.
         """
-        return self._default_language if asked is None else self._parse_language(asked)
+        return (
+            self._default_language
+            if requested_language is None
+            else self._parse_language(requested_language)
+        )
 
-    def task_for(self, asked_language: str | None) -> str:
+    def resolve_task(self, requested_language: str | None) -> str:
         """Returns the task that the checkpoint is set to: "transcribe" or "translate".
 
         As in transformers, a request that names a language ignores `forced_decoder_ids`.
         """
-        forced_task = self._forced_task if asked_language is None else None
+        forced_task = self._forced_task if requested_language is None else None
         return self._config.task or forced_task or "transcribe"
 
-    def language_of(self, token_id: int | None) -> str | None:
+    def token_to_language(self, token_id: int | None) -> str | None:
         """Returns the code of the language whose token this is, or None for any other token."""
         return _find_name(self._language_ids, token_id)
 
-    def read(self, request: Request, tokenize: Tokenize, limits: InputLimits) -> ParsedInput:
+    def parse(self, request: Request, tokenize: Tokenize, limits: InputLimits) -> ParsedInput:
         features = self._check_features(request)
         token_masks: tuple[bytes, ...] = self._text_masks
-        language = self.language_for(request.language)
+        language = self.resolve_language(request.language)
         if request.input_token_ids:
             refuse_fields(request, "input_token_ids are all of the decoder's prompt", "language")
             decoder_ids = tokenize(request, add_special_tokens=False)
@@ -147,7 +151,7 @@ class SpeechInputProcessor:
             decoder_ids=decoder_ids,
         )
         max_tokens = self._max_decoder_positions - len(decoder_ids)
-        return parsed._replace(max_tokens=max_tokens, allowed=token_masks)
+        return parsed._replace(max_tokens=max_tokens, allowed_token_masks=token_masks)
 
     def _check_features(self, request: Request) -> bytes:
         """Validates the request's log-mel features, and returns them."""
@@ -198,7 +202,7 @@ class SpeechInputProcessor:
         """Returns the tokens that follow the language's: the task, if any, and no-timestamps."""
         if not self._language_ids:
             return [self._config.no_timestamps_token_id]
-        task = self.task_for(requested_language)
+        task = self.resolve_task(requested_language)
         return [self._config.task_to_id[task], self._config.no_timestamps_token_id]
 
     def _parse_language(self, language: str) -> str:

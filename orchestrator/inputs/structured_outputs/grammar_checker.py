@@ -30,7 +30,7 @@ class GrammarChecker:
         self._idle: list[subprocess.Popen[bytes]] = []
         self._is_closed = False
         # This translates a grammar from GBNF into Lark, and accepts Lark too.
-        self.lark_of = lru_cache(_MAX_CACHED_TRANSLATIONS)(partial(self._run_action, "translate"))
+        self.to_lark = lru_cache(_MAX_CACHED_TRANSLATIONS)(partial(self._run_action, "translate"))
 
     def compile(self, grammar: str) -> None:
         """Raises GrammarError if the grammar is invalid, or too complex to compile."""

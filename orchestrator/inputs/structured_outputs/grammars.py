@@ -55,7 +55,7 @@ _CAUSES = {
 }
 
 
-def field_of(guidance: GuidedDecoding) -> str:
+def get_guided_field(guidance: GuidedDecoding) -> str:
     """Returns the name of the one field of `guidance` that is set, or refuses the request."""
     given = [
         name for name, value in vars(guidance).items() if value is not None and value is not False
@@ -67,12 +67,12 @@ def field_of(guidance: GuidedDecoding) -> str:
     return given[0]
 
 
-def grammar_of(guidance: GuidedDecoding, to_lark: Callable[[str], str]) -> str:
+def build_guided_grammar(guidance: GuidedDecoding, to_lark: Callable[[str], str]) -> str:
     """Builds the Lark grammar for a request's guided decoding, without compiling it.
 
     `to_lark` translates a grammar that the caller wrote.
     """
-    field = field_of(guidance)
+    field = get_guided_field(guidance)
     if guidance.json_object or guidance.json_schema is not None:
         schema = {"type": "object"} if guidance.json_schema is None else guidance.json_schema
         return f"start: {build_json_rule(schema, field)}"
@@ -84,7 +84,7 @@ def grammar_of(guidance: GuidedDecoding, to_lark: Callable[[str], str]) -> str:
         return CHOICE_START + literals.replace("\x7f", r"\u007f")  # Lark allows no raw DEL
     text = getattr(guidance, field)
     _check_length(text, field)
-    with refusing_as(field):
+    with translate_grammar_errors(field):
         if field == "grammar":
             return to_lark(text)
         num_trailing_backslashes = len(text) - len(text.rstrip("\\"))
@@ -147,7 +147,7 @@ def _check_length(text: str, field: str) -> None:
 
 
 @contextmanager
-def refusing_as(field: str) -> Iterator[None]:
+def translate_grammar_errors(field: str) -> Iterator[None]:
     """Turns a GrammarError into an InvalidRequestError that blames the request's `field`."""
     try:
         yield

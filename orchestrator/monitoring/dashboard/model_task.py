@@ -9,6 +9,6 @@ ModelTask = Literal["generate", "embed", "score", "transcribe"]
 
 
 def model_task(input_processor: "InputProcessor") -> ModelTask:
-    if input_processor.texts:
-        return "score" if input_processor.texts.scores_by_default else "embed"
+    if input_processor.pooling_processor:
+        return "score" if input_processor.pooling_processor.scores_by_default else "embed"
     return "transcribe" if input_processor.limits.kind == "speech_to_text" else "generate"

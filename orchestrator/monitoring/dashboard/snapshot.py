@@ -11,7 +11,7 @@ from orchestrator.monitoring.dashboard.headline import Headline, has_drained
 from orchestrator.monitoring.dashboard.model_task import ModelTask
 from orchestrator.monitoring.history import MAX_KEPT, History, TransferRecord
 from orchestrator.monitoring.recorder import Recorder
-from orchestrator.monitoring.status_table import shown_state
+from orchestrator.monitoring.status_table import display_state
 from orchestrator.monitoring.summary import (
     RequestSummary,
     is_late,
@@ -92,7 +92,7 @@ def _worker(status: Json, dispatcher: Dispatcher[Recorder], now: float) -> Json:
     """`counts` and `busy_s` are None while the worker is being added, and if there are no metrics."""
     shown = {key: status[key] for key in _SHOWN_OF_STATUS}
     shown |= {
-        "state": shown_state(status, dispatcher.is_draining),
+        "state": display_state(status, dispatcher.is_draining),
         "deaths": 0,
         "counts": None,
         "busy_s": None,

@@ -15,7 +15,7 @@ class ParsedDelta(NamedTuple):
     tool_calls: list[ToolCall]  # deltas; a call's first has its ID and name
 
 
-def merged_calls(deltas: list[ToolCall]) -> list[ToolCall]:
+def merge_tool_call_deltas(deltas: list[ToolCall]) -> list[ToolCall]:
     """Merges tool-call deltas into one for each call, by joining their arguments."""
     by_index: dict[int, list[ToolCall]] = {}
     for delta in deltas:
@@ -81,4 +81,4 @@ class ParsedOutput:
         """Removes and returns all that is ready to be streamed."""
         deltas = self._call_deltas
         self._call_deltas = []
-        return ParsedDelta(self.text.take(), self.reasoning.take(), merged_calls(deltas))
+        return ParsedDelta(self.text.take(), self.reasoning.take(), merge_tool_call_deltas(deltas))

@@ -78,7 +78,7 @@ FALLBACK_TOOL_CALL_FORMAT = TOOL_CALL_FORMATS["hermes"]
 
 # The parsers look for these tags, so the detokeniser keeps them even if they are special tokens.
 # An optional prefix is not among them, since nothing is lost where it is dropped.
-TAGS = frozenset({THINK_OPENING, THINK_CLOSING}).union(
+OUTPUT_TAGS = frozenset({THINK_OPENING, THINK_CLOSING}).union(
     tag
     for call_format in TOOL_CALL_FORMATS.values()
     for tag in (call_format.opening_tag, call_format.closing_tag)

@@ -60,7 +60,9 @@ def call_one_by_one(decoder, kv, chunk):
         torch.empty(length, SPEC.hidden_size),
         caches,
     )
-    return decoder.logits(hidden)[-1:] if chunk.draw else torch.empty(0, SPEC.vocab_size)
+    return (
+        decoder.logits(hidden)[-1:] if chunk.sampling_metadata else torch.empty(0, SPEC.vocab_size)
+    )
 
 
 @pytest.mark.parametrize("threads", [1, 2, 9])
@@ -74,7 +76,7 @@ def test_replay_changes_no_bit(threads):
         Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads)), new_kv()
     )
     for _ in range(20):  # so that threads lose their cores in many places
-        replayed = [runner.logits(StepPlan(chunks)) for chunks in STEPS]
+        replayed = [runner.compute_logits(StepPlan(chunks)) for chunks in STEPS]
         assert_same_bits(torch.cat(replayed), torch.cat(expected), "logits")
     for (_, blocks), (_, plain_blocks) in zip(runner.kv.layers, plain_kv.layers, strict=True):
         assert_same_bits(blocks, plain_blocks, "KV")

@@ -37,7 +37,7 @@ from model_engine.kv_cache.tensors import KvLayout
 from model_engine.quantization.methods import BLOCK_FP8
 from model_engine.quantization.scaled_weight import FP8
 from model_engine.runner import cuda_self_check
-from model_engine.runner.warm_up import doubling_to
+from model_engine.runner.warm_up import doubling_sizes
 from tests.support import kernel_checks
 from tests.support.compiled_checks import (
     CAPABILITIES,
@@ -53,7 +53,7 @@ HIDDEN = 4096
 INTERMEDIATE = 14336
 DECODE = Span(0, 1, [0])
 PROMPT = Span(0, 2, [0])
-EVERY_TILE = doubling_to(4096)
+EVERY_TILE = doubling_sizes(4096)
 
 
 def new_kernels(dtype=BF16, table=None):
@@ -308,8 +308,8 @@ def test_the_sizes_of_the_warm_up_compile_all_that_any_batch_needs(capability):
         return {kernel.hash for kernel in binaries(capability, launch, sizes)}
 
     for limit in (100, 300, 1100):
-        sizes = [size + 1 for size in doubling_to(limit)[:-1]] + [7, 48, limit - 1]
-        assert hashes(sizes) <= hashes(doubling_to(limit))
+        sizes = [size + 1 for size in doubling_sizes(limit)[:-1]] + [7, 48, limit - 1]
+        assert hashes(sizes) <= hashes(doubling_sizes(limit))
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)

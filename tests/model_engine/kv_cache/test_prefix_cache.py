@@ -8,7 +8,7 @@ import pytest
 
 from baton import Retention, RetentionRange
 from baton.config import KvCacheConfig
-from baton.messages import Report, TokenizedRequest, WorkerStats
+from baton.messages import TokenizedRequest, WorkerReport, WorkerStats
 from model_engine.kv_cache.eviction import CachedBlock, EvictionOrder
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import Sequence
@@ -27,7 +27,7 @@ class Cache:
             num_blocks,
             BLOCK,
             num_host_blocks=num_host_blocks,
-            offload_min_priority=min_priority,
+            secondary_offload_min_priority=min_priority,
             clock=lambda: self.now,
         )
         self.remote_index = RemotePrefixIndex()
@@ -49,10 +49,10 @@ class Cache:
 
     def states(self, prompt):
         """Returns for each block whether it is on the host and its priority, or None."""
-        event_log = self.manager.journal
+        event_log = self.manager.event_log
         self.changes = event_log.take()
-        report = Report([], WorkerStats(kv_changes=event_log.num_changes), self.changes)
-        assert not self.remote_index.follow(report, 0)
+        report = WorkerReport([], WorkerStats(num_kv_changes=event_log.num_changes), self.changes)
+        assert not self.remote_index.apply_report(report, 0)
         known = {
             block_hash: (change.on_host, change.priority)
             for change in self.remote_index.snapshot()
@@ -200,13 +200,13 @@ def test_a_growing_sequence_finds_blocks_that_were_offloaded_ahead():
     cache.manager.copies.num_done += len(cache.manager.take_copies())
     decoding = Sequence(TokenizedRequest([1], 99), 0, [1])
     assert cache.manager.allocate(decoding)
-    assert cache.manager.is_settled(decoding)
+    assert cache.manager.copies_done(decoding)
     prompt = Sequence(TokenizedRequest([2] * 40, 1), 0, [2] * 40)
     assert cache.manager.allocate(prompt)
-    assert not cache.manager.is_settled(prompt)
+    assert not cache.manager.copies_done(prompt)
     child = Sequence(prompt.tokenized, 1, [2] * 40)
     cache.manager.fork(child, prompt, 40)
-    assert not cache.manager.is_settled(child)
+    assert not cache.manager.copies_done(child)
 
 
 def test_two_prompts_that_fill_both_tiers_swap_tiers_in_a_few_events():

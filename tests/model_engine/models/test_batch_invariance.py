@@ -107,7 +107,7 @@ def test_from_cache(decoder, tasks, references):
     assert not any(answer.cached_tokens for answer in harness.generate(tasks))
     answers = harness.generate(tasks)
     assert [answer.cached_tokens for answer in answers] == [
-        (len(tokenized.prompt) - 1) // 16 * 16 for tokenized in tasks
+        (len(tokenized.prompt_token_ids) - 1) // 16 * 16 for tokenized in tasks
     ]
     assert_same_answers(answers, references)
 
@@ -116,7 +116,9 @@ def test_next_turn_reuses_decoded_blocks(decoder, sampling):
     harness = Harness(decoder)
     first_turn = TokenizedRequest(random_prompt(10), 40, sampling)
     second_turn = TokenizedRequest(
-        first_turn.prompt + harness.generate([first_turn])[0].token_ids + [1, 2], 8, sampling
+        first_turn.prompt_token_ids + harness.generate([first_turn])[0].token_ids + [1, 2],
+        8,
+        sampling,
     )
     answers = harness.generate([second_turn])
     assert answers[0].cached_tokens == 48
@@ -127,9 +129,9 @@ def test_next_turn_reuses_decoded_blocks(decoder, sampling):
 def test_under_preemption(decoder, tasks, references, reuse):
     harness = Harness(decoder, num_blocks=24, tokens_per_block=4, chunk=17, reuse=reuse)
     assert_same_answers(harness.generate(tasks), references)
-    assert harness.scheduler.prefill_tokens > sum(len(tokenized.prompt) for tokenized in tasks), (
-        "nothing was recomputed"
-    )
+    assert harness.scheduler.prefill_tokens > sum(
+        len(tokenized.prompt_token_ids) for tokenized in tasks
+    ), "nothing was recomputed"
 
 
 def test_two_cache_groups(two_group_decoder, tasks, references):
@@ -152,11 +154,11 @@ def test_answer_continues_from_copied_kv(two_group_decoder, tasks, references, c
     generation.generate(tasks[:3])  # so that the two sides use different blocks
     target = EngineRequest(RequestKey(0, 0), tokenized, [output])
     assert generation.scheduler.reserve(target)
-    num_blocks = context.scheduler.cache.blocks_for(len(tokenized.prompt))
+    num_blocks = context.scheduler.cache.blocks_for(len(tokenized.prompt_token_ids))
     for group, table in enumerate(target.sequences[0].block_tables):
         staging = staged_kv(context, source, group, num_blocks)
         generation.kv.scatter(group, table[:num_blocks], staging.zero_() if corrupt else staging)
-    generation.scheduler.start_reserved(target, len(tokenized.prompt))
+    generation.scheduler.start_reserved(target, len(tokenized.prompt_token_ids))
 
     prefilled = generation.scheduler.prefill_tokens
     output += [generation.step()[0].token_id for _ in range(tokenized.max_tokens - 1)]

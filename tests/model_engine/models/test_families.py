@@ -99,7 +99,7 @@ def assert_agrees_with_transformers(folder, kernels, spec=None):
         load_decoder(folder, torch.float32, kernels, spec), torch.float32, chunk=40
     ).generate(tasks)
     for tokenized, answer in zip(tasks, answers, strict=True):
-        expected = oracle_log_probs(oracle, tokenized.prompt, answer.token_ids)
+        expected = oracle_log_probs(oracle, tokenized.prompt_token_ids, answer.token_ids)
         assert answer.token_ids == expected.argmax(-1).tolist()
         torch.testing.assert_close(answer.log_probs, expected, rtol=0, atol=2e-4)
 

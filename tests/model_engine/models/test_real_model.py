@@ -62,7 +62,7 @@ def score_with_transformers(folder, dtype, tasks, outputs):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     pairs = zip(tasks, outputs, strict=True)
     return torch.stack(
-        [oracle_log_probs(model, tokenized.prompt, output) for tokenized, output in pairs]
+        [oracle_log_probs(model, tokenized.prompt_token_ids, output) for tokenized, output in pairs]
     )
 
 
@@ -97,7 +97,7 @@ def test_bfloat16_errs_at_most_twice_as_much_as_transformers(folder, tasks, in_f
 
 def test_beams_penalties_and_bans_equal_transformers_across_the_split(folder, tasks):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    prompt = tasks[2].prompt
+    prompt = tasks[2].prompt_token_ids
     settings = worker(pool_tokens=1024, dtype="float32")
     with Serving(folder, context=[settings], generation=[settings]) as split:
         check = partial(check_equals_generate, split, model, prompt, max_tokens=16)

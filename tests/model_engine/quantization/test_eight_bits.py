@@ -18,8 +18,8 @@ from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models.registry import require_supported
 from model_engine.quantization.methods import INT8
 from model_engine.quantization.scaled_weight import FP8, quantize
-from orchestrator.model.fit import fitted_spec
-from orchestrator.model.worker_settings import DeviceInfo, worker_settings
+from orchestrator.model.fit import fit_spec_to_config
+from orchestrator.model.worker_settings import DeviceInfo, build_worker_settings
 from tests.support import eight_bit_checks
 from tests.support.engine_harness import (
     Harness,
@@ -41,7 +41,7 @@ DOWN = "model.layers.1.mlp.down_proj"
 def assert_agrees(decoder, oracle):
     tokenized = TokenizedRequest(random_prompt(60), max_tokens=12)
     [answer] = Harness(decoder, torch.float32, chunk=25).generate([tokenized])
-    expected = oracle_log_probs(oracle, tokenized.prompt, answer.token_ids)
+    expected = oracle_log_probs(oracle, tokenized.prompt_token_ids, answer.token_ids)
     torch.testing.assert_close(answer.log_probs, expected, rtol=0, atol=2e-4)
 
 
@@ -212,12 +212,12 @@ def test_settings_that_cannot_be_are_refused(llama_folder, tmp_path):
     int8 = load_config({"quantization": "int8"})
     fp8_kv = load_config({"kv_cache_config": {"dtype": "fp8"}})
     with pytest.raises(ConfigError, match="is in FP8 already"):
-        fitted_spec(int8, read_spec(save_fp8(llama_folder, tmp_path, "block-scaled")[0]))
+        fit_spec_to_config(int8, read_spec(save_fp8(llama_folder, tmp_path, "block-scaled")[0]))
     with pytest.raises(ConfigError, match="int8 is for the CPU"):
-        worker_settings(int8, TINY_SPEC, llama_folder, DeviceInfo("cuda", 1, 1))
+        build_worker_settings(int8, TINY_SPEC, llama_folder, DeviceInfo("cuda", 1, 1))
     for config in (int8, fp8_kv):
         with pytest.raises(ConfigError, match="for decoder-only models"):
-            fitted_spec(config, KINDS["t5"]()[0]["spec"])
+            fit_spec_to_config(config, KINDS["t5"]()[0]["spec"])
     with pytest.raises(
         ConfigError, match="dtype changes the answer, and differs on context-0 and generation-0"
     ):

@@ -19,7 +19,7 @@ from baton.config import SpeculativeConfig
 from baton.errors import ConfigError
 from baton.messages import MultiModalItem, SamplingParams, SlidingWindow, TokenizedRequest
 from benchmarks.standin_gpu import tensors
-from benchmarks.standin_gpu.memory import Memory, memory_of
+from benchmarks.standin_gpu.memory import MemoryKind, memory_of
 from kv_transfer.nccl import NcclTransport
 from model_engine.config.expert_spec import ExpertSpec
 from model_engine.distributed.communicator import Communicator
@@ -30,7 +30,7 @@ from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.interface import LoraCapacity
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.kv_cache.sliding_window import window_policies_of
+from model_engine.kv_cache.sliding_window import build_window_policies
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.loader.checkpoint import Checkpoint, random_weights
 from model_engine.models.decoder import Decoder
@@ -48,7 +48,7 @@ from model_engine.spec_decode.prompt_lookup import PromptLookupProposer
 from model_engine.spec_decode.speculator import Speculator
 from tests.support import kernel_checks, kinds, sampler_checks
 from tests.support.decoder_check import check_decoder_matches_reference
-from tests.support.overlap import check_same_features, check_same_tunings, generate
+from tests.support.overlap import check_same_adapters, check_same_features, generate
 from tests.support.pipeline import TINY_SPEC, varied_tasks
 from tests.support.standin import standin_process, without_waits
 from tests.support.vision_models import file_of, noise, save_tiny_vision_model
@@ -101,7 +101,7 @@ def bytes_uploaded_by_decode_steps(prompt_length):
         runner.launch(plan)
 
     def copy_across(target, source, non_blocking=False, real=tensors._copy_across):
-        if memory_of(target) is Memory.DEVICE:
+        if memory_of(target) is MemoryKind.DEVICE:
             step_bytes[-1] += source.nbytes
         return real(target, source, non_blocking)
 
@@ -167,7 +167,7 @@ def slide_a_window_over_resident_tables():
     requests = varied_tasks(0, [2, 6], max_tokens=11)
     engines = []
     for runner in (cuda_runner(spec, choose_graph_shapes(2, 2, 4)), reference_engine(spec, 8)[1]):
-        cache = KvCacheManager(32, 4, window_policies=window_policies_of(spec.windows, 4, 2, 8))
+        cache = KvCacheManager(32, 4, window_policies=build_window_policies(spec.windows, 4, 2, 8))
         engines.append(
             (Scheduler(cache, 2, 8, overlap_scheduling=bool(runner.steps_ahead)), runner)
         )
@@ -208,7 +208,7 @@ def run_lora_virtual_tokens_and_draft_tokens():
         max_loras=2,
     )
     actual = scheduler, cuda_runner(ONE_LAYER, choose_graph_shapes(6, 8, 4), lora_capacity=capacity)
-    check_same_tunings(
+    check_same_adapters(
         actual, reference_engine(ONE_LAYER, 30, max_loras=2, lora_capacity=capacity), ONE_LAYER
     )
 

@@ -39,12 +39,12 @@ from model_engine.engine import LoadedModel
 from model_engine.kernels import upload
 from model_engine.kernels.cuda import block_copy, cublas
 from model_engine.models.decoder import Decoder
-from model_engine.pooling_engine import LoadedEncoder
+from model_engine.pooling_engine import LoadedPoolingModel
 from model_engine.runner import cuda_graphs
 from model_engine.runner.pooling_runner import PoolingRunner
 from model_engine.sampling import cuda_sampler
 from tests.support import kinds
-from tests.support.overlap import events_of
+from tests.support.overlap import collect_events
 from tests.support.pipeline import TINY_SPEC, varied_tasks
 from tests.support.standin import standin_process, without_waits
 
@@ -75,20 +75,20 @@ def decoder_workload():
     )
     requests = [
         *varied_tasks(0, LENGTHS, max_tokens=20),
-        replace(plain, width=2, output=output),
+        replace(plain, num_sequences=2, output_config=output),
         replace(
             plain,
-            width=2,
-            beams=BeamSettings(),
+            num_sequences=2,
+            beam_settings=BeamSettings(),
             sampling=SamplingParams(),
-            output=OutputConfig(log_probs=1),
+            output_config=OutputConfig(log_probs=1),
         ),
         replace(
             plain,
             position_ids=[0, 2, 4, 6, 8, 30],
-            rules=LogitsRules(bias=bias, bad_words=[[3, 4]]),
+            logits_rules=LogitsRules(bias=bias, bad_words=[[3, 4]]),
         ),
-        replace(plain, prompt=[SPEC.vocab_size, 5], virtual=virtual, lora=lora),
+        replace(plain, prompt_token_ids=[SPEC.vocab_size, 5], virtual_tokens=virtual, lora=lora),
     ]
     return {"spec": SPEC, "max_loras": 1, "max_lora_rank": 8}, requests
 
@@ -101,7 +101,7 @@ def bert_workload():
         PoolingParams("none"),
     ] * 2
     return settings, [
-        replace(tokenized, prompt=[4] * n, pooling=pooling)
+        replace(tokenized, prompt_token_ids=[4] * n, pooling=pooling)
         for n, pooling in zip(LENGTHS, poolings, strict=True)
     ]
 
@@ -110,14 +110,16 @@ def t5_workload():
     settings, [tokenized] = kinds.KINDS["t5"]()
     media = [MultiModalItem("tokens", bytes(4 * n), bytes([n]), ((0, n),)) for n in LENGTHS]
     return settings, [
-        replace(tokenized, prompt=[0] * n + [3], media=(mm_item,), num_encoded=n)
+        replace(
+            tokenized, prompt_token_ids=[0] * n + [3], mm_items=(mm_item,), num_encoder_tokens=n
+        )
         for n, mm_item in zip(LENGTHS, media, strict=True)
     ]
 
 
 def eagle_workload():
     settings, [tokenized] = kinds.KINDS["eagle"]()
-    return settings, [replace(tokenized, prompt=[1] * n) for n in LENGTHS]
+    return settings, [replace(tokenized, prompt_token_ids=[1] * n) for n in LENGTHS]
 
 
 WORKLOADS = {
@@ -147,16 +149,17 @@ def serve(kind="decoder", deterministic=False):
     )
     # With only a small graph, the larger steps are launched kernel by kernel.
     with mock.patch.object(cuda_graphs, "_PREFILL_ROWS", [16]):
-        model = (LoadedEncoder if kind == "bert" else LoadedModel)(settings)
+        model = (LoadedPoolingModel if kind == "bert" else LoadedModel)(settings)
         # torch keeps this much for steps at the moment when the KV pool is sized.
         kept_free = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         runner = model.build_runner(80)
-    engine = model.build_scheduler(80), without_waits(model.leading_runner(runner, runner.kv))
+    engine = model.build_scheduler(80), without_waits(model.build_leader_runner(runner, runner.kv))
     reserved = torch.cuda.memory_reserved()
     with device.forbid_kernel_loads():
-        together = events_of(engine, requests)
+        together = collect_events(engine, requests)
         alone = [
-            events_of(engine, [replace(tokenized, cache_salt="alone")]) for tokenized in requests
+            collect_events(engine, [replace(tokenized, cache_salt="alone")])
+            for tokenized in requests
         ]
     assert all(together)
     assert torch.cuda.memory_reserved() == reserved, "serving took memory that the warm-up did not"

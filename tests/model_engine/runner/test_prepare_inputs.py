@@ -11,7 +11,7 @@ from model_engine.step_plan import Chunk, ChunkExtras, PromptScoring, SamplingMe
 GREEDY = SamplingMetadata(SamplingParams())
 EMBEDDING = np.array([1, 2], np.float32)
 SCORED = ChunkExtras(scoring=PromptScoring([21], OutputConfig(prompt_log_probs=1)))
-MULTIMODAL = ChunkExtras(positions=[7, 7, 8], embeddings=[None, EMBEDDING.tobytes(), None])
+MULTIMODAL = ChunkExtras(positions=[7, 7, 8], inputs_embeds=[None, EMBEDDING.tobytes(), None])
 CHUNKS = [
     Chunk([10, 11, 12], 4, [[0]], GREEDY, extras=MULTIMODAL),
     Chunk([20, 21], 0, [[1]], GREEDY, extras=SCORED),

@@ -12,7 +12,7 @@ import transformers
 from baton.messages import SamplingParams, TokenizedRequest
 from baton.response import FinishReason
 from model_engine.request import Sequence
-from model_engine.sampling.rules import finish_of, next_draw
+from model_engine.sampling.rules import build_sampling_metadata, check_stop
 from model_engine.sampling.sampler import apply_penalties, compute_token_weights, sample
 from model_engine.step_plan import SamplingExtras, SamplingMetadata
 
@@ -28,7 +28,7 @@ def sequence_after(output, max_tokens=100, stop_words=(), index=0, **sampling):
 
 
 def metadata_after(output=(), **settings):
-    return next_draw(sequence_after(list(output), **settings))
+    return build_sampling_metadata(sequence_after(list(output), **settings))
 
 
 def random_logits(size, seed=0):
@@ -178,7 +178,7 @@ def test_min_tokens_bans_what_would_end_the_sequence():
 )
 def test_finish_rules(output, settings, reason, word):
     sequence = sequence_after(output, **settings)
-    assert finish_of(sequence.tokenized, sequence.token_ids) == (reason, word)
+    assert check_stop(sequence.tokenized, sequence.token_ids) == (reason, word)
 
 
 @pytest.mark.parametrize(

@@ -40,12 +40,12 @@ class Engine:
         """Runs a step, and returns how many prompt tokens it computed, by global ID."""
         self.steps += 1
         chunks = self.scheduler.schedule().chunks
-        for token in self.scheduler.apply([0 for chunk in chunks if chunk.draw]):
+        for token in self.scheduler.apply([0 for chunk in chunks if chunk.sampling_metadata]):
             self.token_steps[token.key.global_id].append(self.steps)
         return {chunk.token_ids[0]: len(chunk.token_ids) for chunk in chunks if chunk.token_ids[0]}
 
     def finish(self, *requests):
-        while not all(request.ended for request in requests):
+        while not all(request.is_finished for request in requests):
             self.step()
 
     def flood(self, until, length, at_once, max_tokens=1, limit=1000):
@@ -53,10 +53,10 @@ class Engine:
         flood = []
         while not until():
             assert self.steps < limit
-            num_live = sum(not request.ended for request in flood)
+            num_live = sum(not request.is_finished for request in flood)
             flood += [self.add(length, max_tokens) for _ in range(at_once - num_live)]
             self.step()
-        return sum(request.ended for request in flood)
+        return sum(request.is_finished for request in flood)
 
 
 def has_blocks(request):
@@ -224,7 +224,7 @@ def test_a_tuned_batch_is_what_the_pool_holds_so_none_is_preempted():
         engine = Engine(num_blocks=30, dynamic_batch_config=DynamicBatchConfig(**tuning))
         engine.finish(engine.add(4, max_tokens=36))
         engine.finish(*[engine.add(4, max_tokens=36) for _ in range(8)])
-        events = engine.scheduler.activity.take_notes()
+        events = engine.scheduler.stats.take_events()
         return sum(isinstance(event, Preempted) for event in events)
 
     assert count_preemptions() > count_preemptions(enable_batch_size_tuning=True) == 0

@@ -20,7 +20,7 @@ from baton.messages import (
     WorkerInfo,
 )
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.kv_cache.sliding_window import blocks_of, window_policies_of
+from model_engine.kv_cache.sliding_window import build_window_policies, distinct_blocks
 from model_engine.request import EngineRequest, RequestStatus
 from model_engine.scheduler.capacity_policy import CAPACITY_POLICIES
 from model_engine.scheduler.scheduler import Scheduler
@@ -39,7 +39,7 @@ def next_token(token_ids, sequence_index):
 def expected_output(tokenized, sequence_index):
     output = []
     while len(output) < tokenized.max_tokens and not set(output[-1:]) & set(tokenized.end_ids):
-        output.append(next_token(tokenized.prompt + output, sequence_index))
+        output.append(next_token(tokenized.prompt_token_ids + output, sequence_index))
     return output
 
 
@@ -92,9 +92,9 @@ class SlotRunner:
             (replace(sequence, token_ids=list(sequence.token_ids)), chunk)
             for sequence, chunk in work
         ]
-        for chunk in [chunk for _, chunk in work if chunk.extras and chunk.extras.copied_from]:
+        for chunk in [chunk for _, chunk in work if chunk.extras and chunk.extras.copy_from_blocks]:
             for group, (source, table) in enumerate(
-                zip(chunk.extras.copied_from, chunk.block_tables, strict=True)
+                zip(chunk.extras.copy_from_blocks, chunk.block_tables, strict=True)
             ):
                 for offset in range(self.tokens_per_block):
                     copy = self.slots.get((group, source, offset))
@@ -103,8 +103,8 @@ class SlotRunner:
             end = chunk.start + len(chunk.token_ids)
             token_ids = (
                 chunk.token_ids
-                if chunk.carried_from is None
-                else [self.sampled[chunk.carried_from]]
+                if chunk.prev_sample_index is None
+                else [self.sampled[chunk.prev_sample_index]]
             )
             sequence.token_ids[chunk.start : end] = token_ids
             self.write(sequence, chunk.block_tables, range(chunk.start, end))
@@ -113,7 +113,7 @@ class SlotRunner:
             end = chunk.start + len(chunk.token_ids)
             self.check(sequence, chunk.block_tables, range(end), chunk.start)
             token_ids = sequence.token_ids[:end]
-            for metadata in chunk.draws:
+            for metadata in chunk.all_sampling_metadata:
                 assert metadata.position == end
                 if metadata.extras:
                     sampled.append(candidates_after(token_ids, metadata.extras.num_candidates))
@@ -124,7 +124,7 @@ class SlotRunner:
     def _entries(self, sequence, tables, positions, seen_from=0):
         for group, (window, table) in enumerate(zip(self.windows, tables, strict=True)):
             for position in positions:
-                if window and window.sinks <= position <= seen_from - window.size:
+                if window and window.num_sinks <= position <= seen_from - window.size:
                     continue
                 index, offset = divmod(position, self.tokens_per_block)
                 yield (
@@ -146,7 +146,7 @@ class Simulation:
         wide = SlidingWindow(rng.randint(5, 9), 1)
         narrow = SlidingWindow(rng.randint(1, 4), rng.choice([0, 3]))
         windows = rng.choice([[None], [None, None], [None, narrow], [wide, narrow]])
-        window_policies = window_policies_of(
+        window_policies = build_window_policies(
             windows, tokens_per_block, self.batch_size, self.budget
         )
         if window_policies[-1].max_in_use < 25:  # so that its pool is the smaller
@@ -204,7 +204,7 @@ class Simulation:
                 assert output == (expected[: len(output)] if is_short else expected)
 
     def live(self):
-        return [request for request in self.requests if not request.ended]
+        return [request for request in self.requests if not request.is_finished]
 
     def arrive(self):
         rng = self.rng
@@ -216,12 +216,16 @@ class Simulation:
         worker_info = WorkerInfo(max_seq_len=999, kv_format=KvFormat(size), **pools)
         shared = rng.randint(0, length)
         prompt = [1] * shared + rng.choices([1, 2], k=length - shared)
-        max_tokens = rng.randint(1, worker_info.room_after(length, width))
+        max_tokens = rng.randint(1, worker_info.max_output_tokens(length, width))
         tokenized = TokenizedRequest(
-            prompt, max_tokens, end_ids=[END], cache_salt=rng.choice(["", "", "other"]), width=width
+            prompt,
+            max_tokens,
+            end_ids=[END],
+            cache_salt=rng.choice(["", "", "other"]),
+            num_sequences=width,
         )
         beams = BeamSettings() if width > 1 and rng.random() < 0.5 else None
-        tokenized = replace(tokenized, priority=rng.choice([0, 0.5, 1]), beams=beams)
+        tokenized = replace(tokenized, priority=rng.choice([0, 0.5, 1]), beam_settings=beams)
         key = RequestKey(len(self.requests), 0)
         decodes = rng.random() < 0.7 or (remote and width > 1)
         awaited_by = None if decodes else rng.choice([None, None, "a", "b"])
@@ -236,7 +240,8 @@ class Simulation:
 
     def begin_sequences(self, request, has_begun):
         whole = [
-            expected_output(request.tokenized, index) for index in range(request.tokenized.width)
+            expected_output(request.tokenized, index)
+            for index in range(request.tokenized.num_sequences)
         ]
         outputs = [ids[: self.rng.randint(1, len(ids))] if has_begun else [] for ids in whole]
         finished = [index for index, ids in enumerate(whole) if outputs[index] == ids]
@@ -248,11 +253,11 @@ class Simulation:
 
     def begin_beams(self, request, has_begun):
         steps = self.steps_to_come[request.key] = deque(expected_beam_steps(request.tokenized))
-        history = BeamHistory(request.tokenized, num_returned=request.tokenized.width)
+        history = BeamHistory(request.tokenized, num_returned=request.tokenized.num_sequences)
         for _ in range(self.rng.randrange(len(steps)) if has_begun else 0):
             history.add(steps.popleft())
         command = history.build_generate(request.key, None)
-        request.continue_from(command.outputs, beam_scores=command.beam_scores)
+        request.continue_from(command.output_token_ids, beam_scores=command.beam_scores)
 
     def stop(self):
         """Stops a sequence as a stop string does, once it has had a token from this scheduler."""
@@ -263,7 +268,7 @@ class Simulation:
         ]
         if begun := [request for request in several if request in self.have_sampled]:
             request = self.rng.choice(begun)
-            index = self.rng.randrange(request.tokenized.width)
+            index = self.rng.randrange(request.tokenized.num_sequences)
             self.stopped.add((request, index))
             self.scheduler.stop_sequence(request, index)
             self.seen["stopped"] += 1
@@ -278,9 +283,9 @@ class Simulation:
     def receive(self):
         """All, some or none of the prompt's KV arrives."""
         request = self.reserved.pop(0) if self.reserved else None
-        if request and not request.ended:
+        if request and not request.is_finished:
             (sequence,) = request.sequences
-            length = len(request.tokenized.prompt)
+            length = len(request.tokenized.prompt_token_ids)
             received = self.rng.choice([length, self.rng.randint(0, length)])
             self.runner.write(
                 sequence, sequence.block_tables, range(sequence.num_computed, received)
@@ -291,9 +296,13 @@ class Simulation:
     def release(self):
         """What a held request holds must still be fit to send."""
         request = self.held.pop(0) if self.held else None
-        if request and not request.ended:
+        if request and not request.is_finished:
             (sequence,) = request.sequences
-            end = len(request.tokenized.prompt) if request.unforked else sequence.num_computed
+            end = (
+                len(request.tokenized.prompt_token_ids)
+                if request.unforked
+                else sequence.num_computed
+            )
             self.runner.check(sequence, sequence.block_tables, range(end))
             self.scheduler.end(request)
             self.seen["released"] += 1
@@ -312,14 +321,14 @@ class Simulation:
         if plan:
             assert 0 < sum(len(chunk.token_ids) for chunk in plan.chunks) <= self.budget
             for chunk in plan.chunks:
-                self.seen["overlapped"] += chunk.carried_from is not None
-                self.seen["copied"] += bool(chunk.extras and chunk.extras.copied_from)
+                self.seen["overlapped"] += chunk.prev_sample_index is not None
+                self.seen["copied"] += bool(chunk.extras and chunk.extras.copy_from_blocks)
             self.in_flight.append(newest_step(self.scheduler))
 
     def apply(self):
         if not self.in_flight:
             return
-        ended = {request.key for request in self.requests if request.ended}
+        ended = {request.key for request in self.requests if request.is_finished}
         outputs = self.scheduler.apply(self.runner.run(self.in_flight.popleft()))
         for output in outputs:
             request = self.requests[output.key.global_id]
@@ -329,11 +338,11 @@ class Simulation:
                 self.take_beam_step(request, output)
             else:
                 self.take_token(request, output)
-            assert output.cached_tokens <= len(request.tokenized.prompt)
+            assert output.cached_tokens <= len(request.tokenized.prompt_token_ids)
             self.seen["hit"] += output.cached_tokens > 0
         for request in dict.fromkeys(self.requests[output.key.global_id] for output in outputs):
             self.have_sampled.add(request)
-            if not request.ended and not request.decodes:
+            if not request.is_finished and not request.decodes:
                 self.scheduler.hold(request, on_dropped=partial(self.on_dropped, request))
                 self.held.append(request)
                 self.cut_short.add(request)
@@ -361,7 +370,7 @@ class Simulation:
             (group, block)
             for block_tables in tables
             for group, table in enumerate(block_tables)
-            for block in blocks_of(table)
+            for block in distinct_blocks(table)
         }
         borrowers = [
             sequence
@@ -445,7 +454,7 @@ def add(scheduler, *arguments, **settings):
 def drain(scheduler):
     tokens = []
     while plan := scheduler.schedule():
-        tokens += scheduler.apply([1 for chunk in plan.chunks if chunk.draw])
+        tokens += scheduler.apply([1 for chunk in plan.chunks if chunk.sampling_metadata])
     return tokens
 
 
@@ -498,7 +507,7 @@ def test_a_prompt_that_does_not_decode_here_is_never_preempted():
     scheduler.add(prompt)
     progress = []
     while not prompt.sequences[0].num_outputs:
-        scheduler.apply([1 for chunk in scheduler.schedule().chunks if chunk.draw])
+        scheduler.apply([1 for chunk in scheduler.schedule().chunks if chunk.sampling_metadata])
         progress.append(prompt.sequences[0].num_computed)
     assert progress == sorted(progress)
     assert not stream.sequences[0].block_tables
@@ -507,7 +516,7 @@ def test_a_prompt_that_does_not_decode_here_is_never_preempted():
 def test_a_sequence_that_has_ended_frees_its_batch_slot():
     scheduler = make_scheduler(40)
     for global_id in (1, 2):
-        add(scheduler, [1], max_tokens=9, global_id=global_id, end_ids=[END], width=4)
+        add(scheduler, [1], max_tokens=9, global_id=global_id, end_ids=[END], num_sequences=4)
     scheduler.schedule()
     scheduler.apply([1] * 8)
     waiting = add(scheduler, [2] * 3, max_tokens=5)
@@ -520,7 +529,7 @@ def test_a_sequence_that_has_ended_frees_its_batch_slot():
 
 def test_a_request_whose_sequences_fill_the_batch_leaves_others_half_of_it():
     scheduler = make_scheduler(40)
-    add(scheduler, [1], max_tokens=9, width=8)
+    add(scheduler, [1], max_tokens=9, num_sequences=8)
     scheduler.schedule()
     scheduler.apply([1] * 8)
     others = [add(scheduler, [2], max_tokens=5) for _ in range(6)]
@@ -533,7 +542,7 @@ def test_pinned_blocks_outlast_their_request():
     request = add(scheduler, [1] * 9)
     scheduler.pin(request)
     drain(scheduler)
-    assert (request.ended, scheduler.cache.counts().in_use) == (True, 3)
+    assert (request.is_finished, scheduler.cache.counts().in_use) == (True, 3)
     scheduler.unpin(request)
     assert scheduler.cache.counts().in_use == 0
 
@@ -621,7 +630,7 @@ def test_in_a_pipeline_sequences_that_are_out_of_step_hold_up_no_other_stream(
     turns = []
     # These sequences catch up in different steps.
     recovered = [[2 + index] * num_recovered for index in range(4)]
-    tokenized = TokenizedRequest([1] * 37, max_tokens=999, width=4)
+    tokenized = TokenizedRequest([1] * 37, max_tokens=999, num_sequences=4)
     scheduler.add(EngineRequest(RequestKey(0, 0), tokenized, recovered))
     for step in range(80):
         if step == 40:
@@ -630,7 +639,7 @@ def test_in_a_pipeline_sequences_that_are_out_of_step_hold_up_no_other_stream(
             in_flight.append(plan)
         if not plan or len(in_flight) == num_stages:
             chunks = in_flight.popleft().chunks
-            events = scheduler.apply([7 for chunk in chunks for _ in chunk.draws])
+            events = scheduler.apply([7 for chunk in chunks for _ in chunk.all_sampling_metadata])
             if step > 50:
                 turns += {event.key.global_id for event in events}
     assert turns.count(1) >= turns.count(0) - 1 > 2
@@ -638,21 +647,23 @@ def test_in_a_pipeline_sequences_that_are_out_of_step_hold_up_no_other_stream(
 
 def test_a_long_prompt_leaves_several_sequences_enough_blocks_in_a_windowed_pool():
     windows = [None, SlidingWindow(16)]
-    policies = window_policies_of(windows, 4, max_batch_size=8, max_num_tokens=16)
+    policies = build_window_policies(windows, 4, max_batch_size=8, max_num_tokens=16)
     cache = KvCacheManager(1000, 4, window_policies=policies)
     worker_info = WorkerInfo(
         max_seq_len=4000,
         kv_format=KvFormat(4),
         num_blocks=1000,
-        narrower_pools=cache.narrower_pools(),
+        sliding_window_pools=cache.narrower_pools(),
     )
     assert cache.pools[1].num_free * 4 < 2000
     scheduler = Scheduler(cache, 8, 16)
     runner = SlotRunner(4, windows)
-    request = add(scheduler, [1] * 2000, max_tokens=worker_info.room_after(2000, 2), width=2)
+    request = add(
+        scheduler, [1] * 2000, max_tokens=worker_info.max_output_tokens(2000, 2), num_sequences=2
+    )
     assert request.tokenized.max_tokens > 300
     request.continue_from([[2] * (request.tokenized.max_tokens - 1)] * 2, [])
     runner.write = runner.check = lambda *_: None
     while scheduler.schedule():
         scheduler.apply(runner.run(newest_step(scheduler)))
-    assert request.ended
+    assert request.is_finished

@@ -51,7 +51,7 @@ class Loop:
 
     def _finish(self):
         plan = self.in_flight.popleft()
-        self.scheduler.apply([1 for chunk in plan.chunks for _ in chunk.draws])
+        self.scheduler.apply([1 for chunk in plan.chunks for _ in chunk.all_sampling_metadata])
         return plan.chunks
 
 
@@ -83,7 +83,7 @@ def test_the_draft_model_frees_an_ended_request_while_prompts_keep_the_worker_bu
 
 def test_a_post_processor_is_never_shown_a_draft_token():
     loop = Loop(overlap_scheduling=False)
-    loop.add([2, 3], 200, rules=LogitsRules(post_processors=["mine"]))
+    loop.add([2, 3], 200, logits_rules=LogitsRules(post_processors=["mine"]))
     assert [len(loop.step()) for _ in range(4)] == [1] * 4
 
 

@@ -36,7 +36,7 @@ class FakeWorker:
 
     def add(self, regex, output=""):
         grammar = f"start: /{regex}/"
-        tokenized = TokenizedRequest([1], max_tokens=99, rules=LogitsRules(grammar=grammar))
+        tokenized = TokenizedRequest([1], max_tokens=99, logits_rules=LogitsRules(grammar=grammar))
         request = EngineRequest(
             RequestKey(0, 0), tokenized, [self.tokenizer.greedy_tokenize(output)]
         )
@@ -58,7 +58,9 @@ def test_requests_with_one_grammar_share_its_text_and_one_compilation(worker):
     requests = [worker.add("ab+", output) for output in ["", "a", "abb"] * 20]
     assert len(set(map(worker.mask, requests))) == 3
     assert worker.compiled == ["start: /ab+/"]
-    assert len({id(request.sequences[0].tokenized.rules.grammar) for request in requests}) == 1
+    assert (
+        len({id(request.sequences[0].tokenized.logits_rules.grammar) for request in requests}) == 1
+    )
 
 
 def test_a_grammar_goes_with_its_last_request(worker):

@@ -11,7 +11,7 @@ from orchestrator.cli.bench.endpoint import ApiFeatures
 from orchestrator.cli.bench.plot import build_figure
 from orchestrator.cli.bench.report import BenchReport
 from orchestrator.cli.bench.settings import BenchSettings
-from orchestrator.cli.bench.timeline import Failure, LatencyLimits, RequestTiming
+from orchestrator.cli.bench.timing import Failure, LatencyLimits, RequestTiming
 from orchestrator.cli.bench.workload import RequestShape
 from tests.support.clusters import wait_for
 from tests.support.mock_openai import MockServer

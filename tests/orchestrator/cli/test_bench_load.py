@@ -8,11 +8,11 @@ import pytest
 
 from baton import ConfigError
 from orchestrator.cli.bench.endpoint import connect, parse_api_url
-from orchestrator.cli.bench.sender import Sender
+from orchestrator.cli.bench.load_generator import LoadGenerator
 from orchestrator.cli.bench.stream import CompletionStreamReader
-from orchestrator.cli.bench.summary import LatencyStats, summarise
-from orchestrator.cli.bench.timeline import LatencyLimits, RequestTiming
-from orchestrator.cli.bench.workload import Prompts, RequestShape, with_poisson_arrivals
+from orchestrator.cli.bench.summary import LatencyStats, summarize
+from orchestrator.cli.bench.timing import LatencyLimits, RequestTiming
+from orchestrator.cli.bench.workload import RandomPrompts, RequestShape, with_poisson_arrivals
 from tests.support.mock_openai import MockServer, simulate
 
 LIMITS = LatencyLimits(ttft_ms=1000, gap_ms=100)
@@ -21,12 +21,12 @@ LIMITS = LatencyLimits(ttft_ms=1000, gap_ms=100)
 def send(server, shapes, streams=None, **options):
     async def run():
         async with server.serving(), connect(server.url) as endpoint:
-            sender = Sender(endpoint, Prompts(seed=1))
+            sender = LoadGenerator(endpoint, RandomPrompts(seed=1))
             if streams:
-                await sender.concurrently(shapes, streams)
+                await sender.send_concurrently(shapes, streams)
             else:
-                await sender.on_schedule(shapes, **options)
-            return sender.timelines
+                await sender.send_on_schedule(shapes, **options)
+            return sender.timings
 
     return simulate(run())
 
@@ -37,7 +37,7 @@ def sending_times(timings):
 
 def test_the_figures_are_those_of_the_servers_timings():
     server = MockServer(ttft_s=0.5, gap_s=0.05)
-    summary = summarise(send(server, [RequestShape(30, 11)] * 6, streams=2), LIMITS)
+    summary = summarize(send(server, [RequestShape(30, 11)] * 6, streams=2), LIMITS)
 
     assert server.max_open == 2
     assert summary.duration_s == pytest.approx(3)
@@ -51,7 +51,7 @@ def test_the_figures_are_those_of_the_servers_timings():
 
 def test_failures_count_against_goodput_and_are_left_out_of_the_times():
     server = MockServer(ttft_s=0.5, gap_s=0.05, faults={1: 429, 2: "drop", 3: 429})
-    summary = summarise(send(server, [RequestShape(30, 11)] * 5, streams=1), LIMITS)
+    summary = summarize(send(server, [RequestShape(30, 11)] * 5, streams=1), LIMITS)
 
     assert (summary.sent, summary.succeeded, summary.output_tokens) == (5, 2, 22)
     assert (summary.goodput_share, summary.goodput_per_s) == pytest.approx((0.4, 2 / 2.5))
@@ -113,13 +113,13 @@ def completed(ttft_s, gaps_s):
     ],
 )
 def test_goodput_holds_a_request_to_its_first_token_and_its_p95_gap(ttft_s, gaps_s, is_within):
-    summary = summarise([completed(ttft_s, gaps_s)], LIMITS)
+    summary = summarize([completed(ttft_s, gaps_s)], LIMITS)
     assert (summary.succeeded, summary.within_limits) == (1, is_within)
 
 
 def test_percentiles_are_over_the_gaps_of_all_requests():
     gaps = np.arange(1, 102) / 1000
-    summary = summarise([completed(1, gaps[:10]), completed(2, gaps[10:])], LIMITS)
+    summary = summarize([completed(1, gaps[:10]), completed(2, gaps[10:])], LIMITS)
     expected = LatencyStats(mean=51, p50=51, p90=91, p95=96, p99=100, max=101)
     assert astuple(summary.gap_ms) == pytest.approx(astuple(expected))
 

@@ -6,7 +6,7 @@ import pytest
 
 from baton import ConfigError
 from orchestrator.cli.bench.traces import read_trace
-from orchestrator.cli.bench.workload import Prompts, RequestShape, reusable_tokens
+from orchestrator.cli.bench.workload import RandomPrompts, RequestShape, count_reusable_tokens
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 CSV = HEADER + "2024-03-01 23:59:59.5000000,1200,40\n2024-03-02 00:00:01.7500000,90,7\n"
@@ -117,9 +117,9 @@ def test_prompts_share_exactly_the_prefixes_that_their_hash_ids_say(read, diviso
         (3500, 640, 64, [12, 13]),
     ]
     trace = read(jsonl(*rows))
-    shapes = [shape.shrunk(divisor) for shape in trace]
-    prompts = Prompts(seed=1)
-    first, second, third = map(prompts.draw, shapes)
+    shapes = [shape.shrink(divisor) for shape in trace]
+    prompts = RandomPrompts(seed=1)
+    first, second, third = map(prompts.generate, shapes)
 
     assert [shape.arrival_s for shape in shapes] == [0, 2.5, 2.5]
     assert [shape.output_tokens for shape in shapes[:2]] == [320 // divisor, 1]
@@ -127,14 +127,14 @@ def test_prompts_share_exactly_the_prefixes_that_their_hash_ids_say(read, diviso
     assert lengths == [1600 // divisor, 1280 // divisor, 640 // divisor]
     assert first[:shared] == second[:shared]
     assert first[shared] != second[shared]
-    assert reusable_tokens(shapes) == shared
+    assert count_reusable_tokens(shapes) == shared
     assert first[0] != third[0]
 
 
 def test_other_prompts_are_all_different_and_depend_only_on_the_seed():
     def generate(seed):
-        prompts = Prompts(seed)
-        return [tuple(prompts.draw(RequestShape(4, 1))) for _ in range(50)]
+        prompts = RandomPrompts(seed)
+        return [tuple(prompts.generate(RequestShape(4, 1))) for _ in range(50)]
 
     assert generate(1) == generate(1)
     assert len({*generate(1), *generate(2)}) == 100

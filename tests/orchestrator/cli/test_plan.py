@@ -13,18 +13,18 @@ from baton import ConfigError, load_config
 from benchmarks.planning.models import MODELS
 from model_engine.quantization.methods import BLOCK_FP8
 from orchestrator.cli import main
-from orchestrator.cli.bench.timeline import LatencyLimits
+from orchestrator.cli.bench.timing import LatencyLimits
 from orchestrator.cli.bench.workload import RequestShape, with_poisson_arrivals
 from orchestrator.cli.plan.candidates import CandidateLayout, CandidateLayouts
-from orchestrator.cli.plan.data_sheets import estimated_profile
+from orchestrator.cli.plan.data_sheets import estimate_profile
 from orchestrator.cli.plan.estimate import RateEstimate
 from orchestrator.cli.plan.goodput import GoodputSearch
-from orchestrator.cli.plan.layout import Layout
+from orchestrator.cli.plan.layout import ClusterLayout
 from orchestrator.cli.plan.planner import UnmetLimitsError, make_plan
 from orchestrator.cli.plan.profile import read_profile, save_profile
 from orchestrator.cli.plan.replay import Replay
 from orchestrator.cli.plan.report import describe_verdict
-from orchestrator.cli.plan.traffic import Traffic
+from orchestrator.cli.plan.traffic import TrafficModel
 from tests.support.planning import COSTS, PROFILE, mixed, split
 
 # The first release with profiles wrote one like this. It must always load.
@@ -63,7 +63,7 @@ def test_steps_that_vary_keep_their_median_and_are_planned_by_their_tail():
     [alone] = simulate(mixed(1, costs=costs), [RequestShape(1, 3000)])
     assert np.percentile(alone.gaps_s, [50, 95]) == pytest.approx([0.011, 0.011 * 1.39], rel=0.03)
     profile = replace(PROFILE, workers=(costs,))
-    traffic = Traffic([RequestShape(1, 100)])
+    traffic = TrafficModel([RequestShape(1, 100)])
     with pytest.raises(UnmetLimitsError, match=r"--gap-ms 17$"):
         make_plan(GoodputSearch(profile, traffic, LatencyLimits(1000, 13), effort=0), 1)
 
@@ -78,14 +78,14 @@ def test_prompts_queue_as_theory_says():
 @pytest.mark.parametrize("estimate", [1, 9])
 def test_goodput_is_where_theory_puts_it_whatever_the_first_estimate(estimate):
     """In M/D/1, 90% wait at most one service while exp(load) * (1 - load) >= 0.9: up to 0.39."""
-    search = GoodputSearch(PROFILE, Traffic([RequestShape(90, 1)]), LatencyLimits(200, 100))
+    search = GoodputSearch(PROFILE, TrafficModel([RequestShape(90, 1)]), LatencyLimits(200, 100))
     result = search.run(CandidateLayout(mixed(1, chunk=90), RateEstimate(estimate, 10)))
     assert result.goodput == pytest.approx(3.9, rel=0.15)
 
 
 def test_goodput_stays_below_saturation_however_loose_the_limits():
     search = GoodputSearch(
-        PROFILE, Traffic([RequestShape(1, 21)]), LatencyLimits(1e6, 1e6), effort=20_000
+        PROFILE, TrafficModel([RequestShape(1, 21)]), LatencyLimits(1e6, 1e6), effort=20_000
     )
     # A batch of 10 takes 20 ms. The hand-off holds a batch slot for one more step.
     saturation = 10 / 0.020 / 21
@@ -95,10 +95,10 @@ def test_goodput_stays_below_saturation_however_loose_the_limits():
 
 def test_a_sample_of_a_large_split_waits_as_long_as_the_whole():
     search = GoodputSearch(
-        PROFILE, Traffic([RequestShape(90, 20)]), LatencyLimits(1000, 100), effort=20_000
+        PROFILE, TrafficModel([RequestShape(90, 20)]), LatencyLimits(1000, 100), effort=20_000
     )
     layout = split(9, 5, batch=128)
-    assert sum(pool.num_workers for pool in layout.scale_down().layout.sides) < 7
+    assert sum(pool.num_workers for pool in layout.scale_down().layout.pools) < 7
     whole = simulate(layout, search.traffic.sample(500, rate=40))[100:-100]
     trial = search.run_trial(layout, 40)
     median_ttft_s = np.median([timing.ttft_s for timing in whole])
@@ -111,7 +111,7 @@ def test_a_sample_of_a_large_split_waits_as_long_as_the_whole():
 def test_the_one_generation_worker_of_a_sample_gets_its_share_of_the_decodes(num_generation):
     """200 tokens a second take a fifth of its time, so its steps come to 10 ms / 0.8."""
     search = GoodputSearch(
-        PROFILE, Traffic([RequestShape(10, 101)]), LatencyLimits(1000, 100), effort=0
+        PROFILE, TrafficModel([RequestShape(10, 101)]), LatencyLimits(1000, 100), effort=0
     )
     trial = search.run_trial(split(1, num_generation, batch=256), 2 * num_generation)
     assert trial.gap_ms == pytest.approx(12.5, rel=0.06)
@@ -120,10 +120,10 @@ def test_the_one_generation_worker_of_a_sample_gets_its_share_of_the_decodes(num
 @pytest.mark.parametrize("layout", [mixed(1, chunk=64), split(1, 1)], ids=["mixed", "split"])
 def test_long_outputs_in_segments_load_a_worker_as_whole_ones_do(layout):
     costs = replace(COSTS, pool_tokens=1 << 17, read_s=1e-6)
-    pools = tuple(pool._replace(costs=costs) for pool in layout.sides)
-    layout = Layout(pools, layout.max_num_tokens, layout.max_batch_size)
+    pools = tuple(pool._replace(costs=costs) for pool in layout.pools)
+    layout = ClusterLayout(pools, layout.max_num_tokens, layout.max_batch_size)
     cut = GoodputSearch(
-        PROFILE, Traffic([RequestShape(200, 1024)]), LatencyLimits(1000, 100), effort=0
+        PROFILE, TrafficModel([RequestShape(200, 1024)]), LatencyLimits(1000, 100), effort=0
     )
     whole = dataclasses.replace(cut, max_unsegmented_output=1024)
     assert cut.run_trial(layout, 0.3) == pytest.approx(whole.run_trial(layout, 0.3), rel=0.15)
@@ -131,28 +131,28 @@ def test_long_outputs_in_segments_load_a_worker_as_whole_ones_do(layout):
 
 def test_a_long_prompt_with_no_output_to_speak_of_is_planned_mixed():
     """It takes 8.3 s, which leaves so little time to queue that the worker must be nearly idle."""
-    traffic = Traffic([RequestShape(8000, 1)])
+    traffic = TrafficModel([RequestShape(8000, 1)])
     ranked = CandidateLayouts(PROFILE, 1, traffic, LatencyLimits(8400, 100)).ranked
     assert 0.05 < 8.3 * ranked[0].estimate.goodput < 0.2
 
 
 def test_a_limit_just_above_a_lone_step_still_allows_a_batch():
     profile = replace(PROFILE, workers=(replace(COSTS, rows_s=(0.011, 0.012)),))
-    traffic = Traffic([RequestShape(10, 200)])
+    traffic = TrafficModel([RequestShape(10, 200)])
     best = CandidateLayouts(profile, 1, traffic, LatencyLimits(1000, 11.5)).ranked[0]
     assert 32 <= best.layout.max_batch_size <= 51
 
 
 def test_the_best_ratio_is_that_of_the_work():
     """A prefill takes 0.31 s, and a decode 0.1 s of a batch of 10, the largest within the gap."""
-    traffic = Traffic([RequestShape(300, 50)])
+    traffic = TrafficModel([RequestShape(300, 50)])
     ranked = CandidateLayouts(PROFILE, 40, traffic, LatencyLimits(60_000, 23)).ranked
     best = next(layout for layout, _ in ranked if layout.is_split)
-    assert ([pool.num_workers for pool in best.sides], best.max_batch_size) == ([30, 10], 10)
+    assert ([pool.num_workers for pool in best.pools], best.max_batch_size) == ([30, 10], 10)
 
 
 def test_the_split_helps_where_a_step_has_no_time_for_a_prompt_and_not_elsewhere():
-    traffic = Traffic([RequestShape(200, 16)])
+    traffic = TrafficModel([RequestShape(200, 16)])
     tight = make_plan(GoodputSearch(PROFILE, traffic, LatencyLimits(3000, 16), effort=0), 4)
     assert describe_verdict(tight).startswith("The split helps")
     loose = make_plan(GoodputSearch(PROFILE, traffic, LatencyLimits(3000, 400), effort=0), 2)
@@ -160,7 +160,7 @@ def test_the_split_helps_where_a_step_has_no_time_for_a_prompt_and_not_elsewhere
 
 
 def test_limits_that_nothing_meets_come_with_the_nearest_that_can_be():
-    traffic = Traffic([RequestShape(length, 4) for length in range(100, 500, 10)])
+    traffic = TrafficModel([RequestShape(length, 4) for length in range(100, 500, 10)])
     with pytest.raises(UnmetLimitsError, match=r"--ttft-ms 5\d\d --gap-ms 50$") as unmet:
         make_plan(GoodputSearch(PROFILE, traffic, LatencyLimits(100, 50)), 2)
     plan = make_plan(GoodputSearch(PROFILE, traffic, unmet.value.nearest, effort=0), 2)
@@ -168,25 +168,25 @@ def test_limits_that_nothing_meets_come_with_the_nearest_that_can_be():
 
 
 def test_shared_prefixes_are_not_computed_twice():
-    alike = Traffic([RequestShape(512, 2, prefix_ids=(7,), tokens_per_id=496)] * 50)
+    alike = TrafficModel([RequestShape(512, 2, prefix_ids=(7,), tokens_per_id=496)] * 50)
     ttfts_s = [timing.ttft_s for timing in simulate(mixed(1), alike.sample(50, 1))]
     assert np.median(ttfts_s) == pytest.approx(0.026)
 
 
 def test_a_data_sheet_leaves_out_sizes_that_do_not_fit_and_is_never_faster_than_its_limits():
-    profile = estimated_profile("h100", "70B", MODELS["70B"])
+    profile = estimate_profile("h100", "70B", MODELS["70B"])
     assert [costs.devices for costs in profile.workers] == [2, 4, 8]
     four = profile.workers[1]
     assert 1 < four.step_s(1, 1) / (140e9 / 4 / 3.35e12) < 2
     assert 1 < four.step_s(4096, 1) / (2 * 68e9 * 4096 / 4 / 989e12) < 2.5
     with pytest.raises(ConfigError, match="does not fit 8 L4"):
-        estimated_profile("L4", "big", dataclasses.replace(MODELS["70B"], num_layers=120))
+        estimate_profile("L4", "big", dataclasses.replace(MODELS["70B"], num_layers=120))
 
 
 @pytest.mark.parametrize(("gpu", "least", "most"), [("H100", 1.6, 2), ("A100", 1, 1.05)])
 def test_fp8_weights_speed_prompts_up_where_the_gpu_computes_in_fp8(gpu, least, most):
     specs = MODELS["70B"], dataclasses.replace(MODELS["70B"], quantization=BLOCK_FP8)
-    plain, fp8 = (estimated_profile(gpu, "70B", spec) for spec in specs)
+    plain, fp8 = (estimate_profile(gpu, "70B", spec) for spec in specs)
     plain_s, fp8_s = (
         next(costs for costs in profile.workers if costs.devices == 2).step_s(4096, 1)
         for profile in (plain, fp8)

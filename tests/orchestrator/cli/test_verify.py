@@ -10,8 +10,8 @@ from orchestrator.cli.verify.causes import Trouble, likely_cause
 from orchestrator.cli.verify.output_check import probe_tasks
 from orchestrator.cli.verify.versions import differences, must_be_exact
 from orchestrator.cli.verify.workers import WorkerPair, WorkerUnderTest, in_rounds
-from orchestrator.dispatch.routing.partners import partners
-from orchestrator.model.worker_settings import DeviceInfo, worker_settings
+from orchestrator.dispatch.routing.partners import choose_link_partners
+from orchestrator.model.worker_settings import DeviceInfo, build_worker_settings
 from tests.support.pipeline import TINY_SPEC, layout, worker
 
 USUAL = {
@@ -27,7 +27,7 @@ USUAL = {
 def subjects_of(config, device="cuda", nodes=("a",), has_rdma=False, max_seq_len=512):
     subjects = []
     for index, settings in enumerate(
-        worker_settings(config, TINY_SPEC, Path(), DeviceInfo(device, cpus=1, gpus=1))
+        build_worker_settings(config, TINY_SPEC, Path(), DeviceInfo(device, cpus=1, gpus=1))
     ):
         ranks = tuple(RankProcess(1, nodes[index % len(nodes)], has_rdma) for _ in settings.shards)
         subjects.append(
@@ -44,7 +44,9 @@ def subjects_of(config, device="cuda", nodes=("a",), has_rdma=False, max_seq_len
 def links_of(subjects):
     return [
         WorkerPair(*ends)
-        for ends in partners([(each, each.settings.role) for each in subjects], max_links=4)
+        for ends in choose_link_partners(
+            [(each, each.settings.role) for each in subjects], max_links=4
+        )
     ]
 
 
@@ -115,7 +117,7 @@ def test_32_by_32_workers_try_all_their_links_in_a_few_rounds():
 def test_probes_fit_the_shortest_worker_even_when_they_are_scored():
     config = layout(mixed=[worker()])
     assert [
-        len(tokenized.prompt) + tokenized.max_tokens
+        len(tokenized.prompt_token_ids) + tokenized.max_tokens
         for tokenized in probe_tasks(subjects_of(config, max_seq_len=9)).values()
     ] == [8, 8]
     with pytest.raises(ConfigError, match="holds 4 tokens"):

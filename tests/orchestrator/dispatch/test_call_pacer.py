@@ -63,21 +63,26 @@ def test_a_call_keeps_half_as_many_sequences_as_the_others_have_and_ignores_lowe
     cluster.sent()
     cluster.submit([new_request(TokenizedRequest([1], 4, priority=0.1))])
     assert cluster.sent(Cancel) == []
-    cluster.submit([new_request(TokenizedRequest([1], 4, width=20))])
+    cluster.submit([new_request(TokenizedRequest([1], 4, num_sequences=20))])
     assert global_ids(cluster.sent(Cancel), Cancel) == list(range(11, 129))
 
 
 def test_a_window_counts_sequences_and_always_has_one_request():
-    cluster = with_long_call([new_request(TokenizedRequest([1], 4, width=50)) for _ in range(10)])
+    cluster = with_long_call(
+        [new_request(TokenizedRequest([1], 4, num_sequences=50)) for _ in range(10)]
+    )
     assert global_ids(cluster.sent(Prefill), Prefill) == [1, 2]
     cluster = with_long_call(
-        [new_request(TokenizedRequest([1], 4, width=50)) for _ in range(10)], max_batch_size=1
+        [new_request(TokenizedRequest([1], 4, num_sequences=50)) for _ in range(10)],
+        max_batch_size=1,
     )
     assert global_ids(cluster.sent(Prefill), Prefill) == [1]
 
 
 def test_a_call_of_requests_with_many_sequences_keeps_only_one_beside_another_caller():
-    cluster = with_long_call([new_request(TokenizedRequest([1], 4, width=64)) for _ in range(2)])
+    cluster = with_long_call(
+        [new_request(TokenizedRequest([1], 4, num_sequences=64)) for _ in range(2)]
+    )
     cluster.sent()
     cluster.submit(requests(1))
     assert global_ids(cluster.sent(Cancel), Cancel) == [2]
@@ -87,7 +92,9 @@ def test_unlike_requests_share_one_window_in_the_order_of_their_priority():
     entries = [new_request(TokenizedRequest([1], 4, priority=rank / 1000)) for rank in range(500)]
     cluster = ScriptedCluster()
     cluster.submit_paced(
-        [*entries, new_request(TokenizedRequest([1], 4, width=2))], "client", Arrival(0.0, 0.0)
+        [*entries, new_request(TokenizedRequest([1], 4, num_sequences=2))],
+        "client",
+        Arrival(0.0, 0.0),
     )
     assert global_ids(cluster.sent(Prefill), Prefill) == list(range(375, 502))
 
@@ -197,7 +204,7 @@ def test_held_back_prompts_give_the_outputs_that_they_give_alone(folder):
     with Serving(folder, context=[worker()], generation=[worker()]) as serving:
         expected = [responses[-1].result.output_token_ids for responses in serving.serve(prompts)]
         submitted = serving.dispatcher.submit_paced(
-            list(map(serving.input_processor.admit, prompts)), None, Arrival(0.0, 0.0)
+            list(map(serving.input_processor.process_request, prompts)), None, Arrival(0.0, 0.0)
         )
         last = serving.dispatcher.req_states()[-1]
         serving.run_until(lambda: last.history.count_tokens() > 2)

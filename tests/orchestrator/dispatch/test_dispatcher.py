@@ -28,7 +28,7 @@ from baton.messages import (
 )
 from orchestrator.dispatch.dispatcher import BETWEEN_PHASES_LIMIT_S
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
-from orchestrator.frontends.grpc.clients import IDLE_LIMIT_S, ClientMailboxes
+from orchestrator.frontends.grpc.client_mailboxes import IDLE_LIMIT_S, ClientMailboxes
 from orchestrator.model.worker_settings import require_runnable
 from orchestrator.outputs.factory import build_new_request
 from orchestrator.outputs.sequence_output import SequenceOutput
@@ -127,9 +127,9 @@ def test_only_a_client_with_no_open_call_goes_idle():
     now = 0.0
     closed = []
     clients = ClientMailboxes(closed.append, lambda: now)
-    with clients.calling("gone"):
+    with clients.open_call("gone"):
         pass
-    with clients.calling("waiting"):
+    with clients.open_call("waiting"):
         now = IDLE_LIMIT_S
         clients.close_idle()
     assert closed == ["gone"]
@@ -145,7 +145,7 @@ def test_ends_of_a_link_with_other_dtypes_are_refused_naming_both():
 def stopping_at_seven(num_sequences=1):
     """Returns a cluster with one request, whose tokens' texts are their IDs and stop at "7"."""
     request = Request(input_token_ids=[1], stop=["7"])
-    tokenized = TokenizedRequest([1], max_tokens=9, width=num_sequences)
+    tokenized = TokenizedRequest([1], max_tokens=9, num_sequences=num_sequences)
     digits = SimpleNamespace(push=str, flush=str)
     new_sequence_output = partial(SequenceOutput, request, tokenized, detokenizer=digits)
     cluster = ScriptedCluster()
@@ -184,6 +184,6 @@ def test_the_workers_hear_once_of_each_sequence_that_a_stop_string_ends():
         return [command for _, command in cluster.sent(Generate, StopSequence)]
 
     [hand_over] = commands_after("context-0", 0, {0: 7, 1: 5, 2: 5})
-    assert hand_over.finished == (0,)
+    assert hand_over.finished_sequences == (0,)
     assert commands_after("generation-0", 1, {1: 5, 2: 7}) == [StopSequence(RequestKey(1, 0), 2)]
     assert commands_after("generation-0", 2, {1: 5, 2: 5}) == []

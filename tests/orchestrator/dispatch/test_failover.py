@@ -8,7 +8,6 @@ from baton import FinishReason, InvalidRequestError, OverloadedError, RequestTyp
 from baton.messages import (
     BlockCounts,
     Cancel,
-    CatchingUp,
     CloseLink,
     Failed,
     Generate,
@@ -20,14 +19,15 @@ from baton.messages import (
     LinkUp,
     OpenLink,
     Prefill,
-    Report,
+    Recomputing,
     RequestKey,
     Token,
     TokenizedRequest,
+    WorkerReport,
     WorkerStats,
 )
 from baton.request import Draft
-from baton.response import error_type
+from baton.response import get_error_factory
 from orchestrator.dispatch.dispatcher import LINGER_S
 from orchestrator.dispatch.poison_guard import TOKENS_TO_CLEAR
 from orchestrator.frontends.openai.errors import as_http_error
@@ -69,7 +69,7 @@ def test_a_request_continues_from_its_tokens_and_repeats_none():
     cluster.token("context-0", 0, attempt=1)
     commands, responses = cluster.take_decisions()
     [generate] = commands["generation-1"]
-    assert (generate.outputs, generate.source, responses) == ([[10, 11]], "context-0", [])
+    assert (generate.output_token_ids, generate.source, responses) == ([[10, 11]], "context-0", [])
 
 
 @pytest.mark.parametrize(
@@ -184,7 +184,7 @@ def test_tokens_that_the_failed_step_can_have_drafted_do_not_clear_a_request(
 )
 def test_a_request_is_cleared_only_when_each_of_its_sequences_is(second, is_given_up):
     cluster = ScriptedCluster({"mixed_servers": {}, "max_request_tries": 2})
-    cluster.submit([new_request(TokenizedRequest([1, 2], 100, width=2))])
+    cluster.submit([new_request(TokenizedRequest([1, 2], 100, num_sequences=2))])
     kill_and_replace(cluster)
     [key] = cluster.acknowledge()
     finish_reason = FinishReason.END_ID if second == "has finished" else None
@@ -207,7 +207,8 @@ def test_only_a_request_that_is_out_of_attempts_is_told_not_to_come_again():
     cluster.drain_all()
     cluster.wait(5)
     errors = [
-        error_type(response)(response.error) for response in cluster.take_decisions().responses
+        get_error_factory(response)(response.error)
+        for response in cluster.take_decisions().responses
     ]
     failures = [as_http_error("a route", error) for error in errors]
     assert [(failure.status, failure.headers) for failure in failures] == [
@@ -275,7 +276,9 @@ def test_non_finite_logits_send_a_request_elsewhere():
     cluster = decoding()
     cluster.report("generation-0", Failed(RequestKey(1, 0), "not finite"))
     sent = cluster.sent(Generate)
-    assert [(name, command.outputs) for name, command in sent] == [("context-0", [[10, 11]])]
+    assert [(name, command.output_token_ids) for name, command in sent] == [
+        ("context-0", [[10, 11]])
+    ]
 
 
 def test_a_link_that_keeps_breaking_is_made_again_ever_later():
@@ -354,7 +357,7 @@ def test_a_worker_has_drained_only_once_its_report_covers_every_command_that_it_
     worker = cluster.workers["mixed-0"]
     seen = []
     for stats in REPORTS_OF_A_CANCELLED_REQUEST:
-        cluster.on_report("mixed-0", Report([], stats))
+        cluster.on_report("mixed-0", WorkerReport([], stats))
         seen.append((worker.status()["state"], worker.is_vacant))
     assert seen == [("draining", False)] * 4 + [("drained", True)]
 
@@ -380,7 +383,7 @@ def test_the_cluster_has_drained_only_once_its_workers_are_empty_too():
     cluster = draining_after_a_cancel()
     seen = []
     for stats in REPORTS_OF_A_CANCELLED_REQUEST:
-        cluster.on_report("mixed-0", Report([], stats))
+        cluster.on_report("mixed-0", WorkerReport([], stats))
         seen.append(cluster.is_drained)
     assert seen == [False] * 4 + [True]
 
@@ -393,7 +396,8 @@ def test_the_clusters_drain_waits_for_no_dead_worker_no_stuck_one_beyond_the_gra
     holding = ScriptedCluster()
     holding.submit(requests(1, type=RequestType.CONTEXT_ONLY))
     holding.on_report(
-        "context-0", Report([Token(RequestKey(1, 0), 0, 0, 10)], REPORTS_OF_A_CANCELLED_REQUEST[2])
+        "context-0",
+        WorkerReport([Token(RequestKey(1, 0), 0, 0, 10)], REPORTS_OF_A_CANCELLED_REQUEST[2]),
     )
     holding.drain_all()
     holding.wait(LINGER_S)
@@ -453,7 +457,7 @@ def test_the_idle_limit_spares_a_request_that_is_queued_or_gets_tokens():
 @pytest.mark.parametrize(
     "progress",
     [
-        CatchingUp,
+        Recomputing,
         partial(Grant, "generation-0", "context-0", epoch=0, sequence_number=0, accepted=True),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 from baton import RequestType
 from baton.config import Role
 from baton.messages import (
-    Allocated,
+    BlocksAllocated,
     CloseLink,
     Generate,
     LinkUp,
@@ -18,7 +18,7 @@ from baton.messages import (
     RequestKey,
     Reserve,
 )
-from orchestrator.dispatch.routing.partners import partners
+from orchestrator.dispatch.routing.partners import choose_link_partners
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from tests.support.dispatching import ScriptedCluster, requests
 
@@ -48,7 +48,7 @@ def test_partners_are_few_and_join_the_whole_cluster(max_links):
                 (index, Role.CONTEXT if index < context else Role.GENERATION)
                 for index in range(context + generation)
             ]
-            pairs = partners(workers, max_links)
+            pairs = choose_link_partners(workers, max_links)
             reached = {0}
             for _ in workers:
                 reached |= {end for pair in pairs if reached & set(pair) for end in pair}
@@ -70,7 +70,7 @@ def test_32_by_32_workers_make_no_link_until_it_is_needed_and_then_four_each():
         if cluster.num_running > 320:
             cluster.cancel(rng.choice(cluster.req_states()).key.global_id, owner=None)
     assert max(Counter(end for link in made for end in link[:2]).values()) == 4
-    loads = [len(worker.requests) for worker in cluster.workers.values() if worker.role.generates]
+    loads = [len(worker.requests) for worker in cluster.workers.values() if worker.role.runs_decode]
     assert 5 <= min(loads) <= max(loads) <= 15
 
 
@@ -101,7 +101,7 @@ def test_a_worker_at_its_limit_of_links_closes_the_longest_idle_one_or_does_with
 def test_a_long_prompt_starts_to_travel_once_its_link_is_made():
     cluster = sized(1, 1)
     cluster.submit(requests(1))
-    cluster.report("context-0", Allocated(RequestKey(1, 0)))
+    cluster.report("context-0", BlocksAllocated(RequestKey(1, 0)))
     [(_, opening)] = cluster.sent(OpenLink, Reserve)
     for name in cluster.workers:
         cluster.report(name, LinkUp(opening.link))

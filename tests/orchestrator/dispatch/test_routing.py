@@ -10,11 +10,11 @@ from baton.messages import (
     Admitted,
     Generate,
     KvChange,
-    ListBlocks,
+    ListCachedBlocks,
     Prefill,
-    Prefilled,
-    Report,
+    PrefillProgress,
     TokenizedRequest,
+    WorkerReport,
     WorkerStats,
 )
 from orchestrator.dispatch.routing.hashed_prompt import HashedPrompt
@@ -42,17 +42,20 @@ class Caches(ScriptedCluster):
 
     def change(self, worker, kind, token_ids, lost=0):
         count = (
-            0 if kind is KvEventKind.CREATED else self.workers[worker].stats.kv_changes + 1 + lost
+            0
+            if kind is KvEventKind.CREATED
+            else self.workers[worker].stats.num_kv_changes + 1 + lost
         )
         change = KvChange(kind, prompt_of(token_ids).hashes[1])
-        self.on_report(worker, Report([], WorkerStats(kv_changes=count), [change]))
+        self.on_report(worker, WorkerReport([], WorkerStats(num_kv_changes=count), [change]))
 
     def store(self, worker, token_ids, **options):
         self.change(worker, KvEventKind.STORED, token_ids, **options)
 
     def start(self, token_ids, batch=False, output=None, **options):
         self.submit(
-            [new_request(TokenizedRequest(token_ids, 4, output=output), **options)], batch=batch
+            [new_request(TokenizedRequest(token_ids, 4, output_config=output), **options)],
+            batch=batch,
         )
         return self.req_states()[-1]
 
@@ -129,8 +132,8 @@ def test_a_dozen_questions_on_a_long_document_cause_no_copy_even_if_the_first_is
     [worker] = {req_state.context for req_state in req_states}
     others = worker.load_estimate.queued_tokens - 12
     for event in (
-        Admitted(req_states[1].key, 0, 2012, cached_tokens=0, new_blocks=1),
-        Prefilled(req_states[1].key, 500),
+        Admitted(req_states[1].key, 0, 2012, cached_tokens=0, num_new_blocks=1),
+        PrefillProgress(req_states[1].key, 500),
     ):
         cluster.report(worker.name, event)
     assert worker.load_estimate.queued_tokens - others == pytest.approx(1512, abs=8)
@@ -159,17 +162,17 @@ def test_after_a_lost_event_the_worker_is_asked_until_it_has_listed_its_blocks()
     evicted = tokens(50, 0)
     kept = tokens(50, 1)
     cluster.store("context-2", evicted)
-    assert cluster.sent(ListBlocks) == []
+    assert cluster.sent(ListCachedBlocks) == []
     cluster.store("context-2", kept, lost=1)
     cluster.store("context-2", kept)
-    assert cluster.sent(ListBlocks) == [("context-2", ListBlocks())]
+    assert cluster.sent(ListCachedBlocks) == [("context-2", ListCachedBlocks())]
     cluster.wait(ASK_AGAIN_S)
     cluster.store("context-2", kept)
-    assert cluster.sent(ListBlocks) == [("context-2", ListBlocks())]
+    assert cluster.sent(ListCachedBlocks) == [("context-2", ListCachedBlocks())]
     cluster.change("context-2", KvEventKind.CREATED, [])
     cluster.store("context-2", kept)
     assert [cluster.serve(prompt)[0] for prompt in (evicted, kept)] == ["context-0", "context-2"]
-    assert cluster.sent(ListBlocks) == []
+    assert cluster.sent(ListCachedBlocks) == []
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ from baton.v1 import baton_pb2 as pb
 from baton.v1.baton_pb2_grpc import BatonStub
 from orchestrator import Cluster
 from orchestrator.cli.check import check_cluster_file
-from orchestrator.frontends.access import Access, check_access_settings
+from orchestrator.frontends.access import AccessPolicy, check_access_settings
 from orchestrator.frontends.grpc.server import GrpcServer
-from orchestrator.frontends.http.server import HttpRoutes, start_http
+from orchestrator.frontends.http.server import HttpRoutes, start_http_server
 from orchestrator.frontends.openai.event_stream import EventStream
 from tests.support.processes import baton
 
@@ -43,8 +43,10 @@ async def serving(settings):
     service = MagicMock(is_live=True, debug_tensors=AsyncMock(return_value=b""))
     service.limits.kind = "decoder"
     service.status.return_value = {}
-    service.require_room.side_effect = OverloadedError("the queue is full")
-    server = await start_http(service, "127.0.0.1", 0, Access.from_config(load_config(settings)))
+    service.require_capacity.side_effect = OverloadedError("the queue is full")
+    server = await start_http_server(
+        service, "127.0.0.1", 0, AccessPolicy.from_config(load_config(settings))
+    )
     try:
         async with aiohttp.ClientSession(f"http://127.0.0.1:{server.port}") as session:
             yield session
@@ -82,12 +84,14 @@ def admitted_hosts(settings, hosts):
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "0", "192.0.2.7"])
 def test_listening_beyond_loopback_needs_a_key_or_allow_anonymous(host, monkeypatch):
     with pytest.raises(ConfigError, match=r"BATON_API_KEY.*--allow-anonymous"):
-        Access.from_config(load_config({"hostname": host}))
+        AccessPolicy.from_config(load_config({"hostname": host}))
     anonymous = {"hostname": host, "allow_anonymous": True}
-    assert Access.from_config(load_config(anonymous)).api_key is None
-    assert Access.from_config(load_config({"hostname": host, "api_key": "key"})).api_key == "key"
+    assert AccessPolicy.from_config(load_config(anonymous)).api_key is None
+    assert (
+        AccessPolicy.from_config(load_config({"hostname": host, "api_key": "key"})).api_key == "key"
+    )
     monkeypatch.setenv("BATON_API_KEY", "other")
-    assert Access.from_config(load_config(anonymous)).api_key == "other"
+    assert AccessPolicy.from_config(load_config(anonymous)).api_key == "other"
 
 
 def test_the_class_and_the_command_refuse_it_before_they_look_for_the_model():
@@ -123,7 +127,7 @@ def test_an_entry_that_no_request_could_match_is_refused(setting, entry, tmp_pat
     path = tmp_path / "cluster.yaml"
     path.write_text(f"{setting}: ['{entry}']", "utf-8")
     with pytest.raises(ConfigError, match=setting):
-        Access.from_config(load_config(path))
+        AccessPolicy.from_config(load_config(path))
     with pytest.raises(ConfigError, match=setting):
         check_cluster_file(str(path))
 
@@ -321,7 +325,10 @@ def test_no_web_page_can_call_the_grpc_port_of_a_server_with_no_key():
 
     async def run():
         server = GrpcServer(
-            service, "127.0.0.1", 0, Access.from_config(load_config({"allowed_origins": ["*"]}))
+            service,
+            "127.0.0.1",
+            0,
+            AccessPolicy.from_config(load_config({"allowed_origins": ["*"]})),
         )
         await server.start()
         try:

@@ -16,12 +16,12 @@ from transformers import PreTrainedTokenizerFast
 
 from baton import GuidedDecoding, InvalidRequestError, OutputConfig, Request, SamplingConfig
 from orchestrator.frontends.openai import field_names, json_fields
-from orchestrator.frontends.openai.embeddings import EmbeddingBody, RerankRequest
+from orchestrator.frontends.openai.embeddings import EmbeddingRequest, RerankRequest
 from orchestrator.frontends.openai.json_fields import parse_object
 from orchestrator.frontends.openai.near_misses import NearMisses
 from orchestrator.frontends.openai.requests import (
-    ChatBody,
-    CompletionBody,
+    ChatCompletionRequest,
+    CompletionRequest,
     DetokenizeRequest,
     TokenizeRequest,
     parse_body,
@@ -32,9 +32,9 @@ from orchestrator.inputs.chat.template import ChatTemplate
 MESSAGES = [{"role": "user", "content": "a"}]
 SCHEMA = {"type": "object", "properties": {"a": {"const": None}}}
 MINIMAL_FIELDS = {
-    CompletionBody: {"prompt": "a"},
-    ChatBody: {"messages": MESSAGES},
-    EmbeddingBody: {"input": "a"},
+    CompletionRequest: {"prompt": "a"},
+    ChatCompletionRequest: {"messages": MESSAGES},
+    EmbeddingRequest: {"input": "a"},
     RerankRequest: {"query": "a", "documents": ["b"]},
     TokenizeRequest: {"messages": MESSAGES},
     DetokenizeRequest: {"tokens": [1]},
@@ -51,9 +51,9 @@ def parse_fields(body_type, fields):
 
 def build_requests(body_type, fields):
     body = parse_fields(body_type, fields)
-    if body_type in (EmbeddingBody, RerankRequest):
+    if body_type in (EmbeddingRequest, RerankRequest):
         return body.to_requests(hidden_size=8)
-    return [body.to_request()] if body_type is TokenizeRequest else body.requests()
+    return [body.to_request()] if body_type is TokenizeRequest else body.to_requests()
 
 
 def get_refusal(body_type, fields):
@@ -65,42 +65,50 @@ def get_refusal(body_type, fields):
 @pytest.mark.parametrize(
     ("body_type", "fields", "advice"),
     [
-        (ChatBody, {"guided_decoding": {"regex": "a"}}, "use `structured_outputs`"),
-        (ChatBody, {"adapter": "french"}, "use `model`"),
-        (EmbeddingBody, {"adapter": "french"}, "use `model`"),
-        (CompletionBody, {"stop_words": ["a"]}, "use `stop`"),
-        (CompletionBody, {"bad_strings": ["a"]}, "use `bad_words`"),
-        (CompletionBody, {"beam_width": 4}, "use `use_beam_search`"),
-        (EmbeddingBody, {"prompt_name": "query"}, "in front of each text"),
-        (EmbeddingBody, {"input_type": "search_query"}, "in front of each text"),
-        (ChatBody, {"thinking_token_budget": 10}, "use `reasoning_effort`"),
-        (ChatBody, {"cachesalt": "a"}, "did you mean `cache_salt`"),
-        (CompletionBody, {"enable_thinking": True}, "set it to false"),
-        (ChatBody, {"enable_thinking": False, "reasoning_effort": "low"}, "send only one"),
+        (ChatCompletionRequest, {"guided_decoding": {"regex": "a"}}, "use `structured_outputs`"),
+        (ChatCompletionRequest, {"adapter": "french"}, "use `model`"),
+        (EmbeddingRequest, {"adapter": "french"}, "use `model`"),
+        (CompletionRequest, {"stop_words": ["a"]}, "use `stop`"),
+        (CompletionRequest, {"bad_strings": ["a"]}, "use `bad_words`"),
+        (CompletionRequest, {"beam_width": 4}, "use `use_beam_search`"),
+        (EmbeddingRequest, {"prompt_name": "query"}, "in front of each text"),
+        (EmbeddingRequest, {"input_type": "search_query"}, "in front of each text"),
+        (ChatCompletionRequest, {"thinking_token_budget": 10}, "use `reasoning_effort`"),
+        (ChatCompletionRequest, {"cachesalt": "a"}, "did you mean `cache_salt`"),
+        (CompletionRequest, {"enable_thinking": True}, "set it to false"),
         (
-            ChatBody,
+            ChatCompletionRequest,
+            {"enable_thinking": False, "reasoning_effort": "low"},
+            "send only one",
+        ),
+        (
+            ChatCompletionRequest,
             {"thinking": {"type": "enabled", "budget_tokens": 9}},
             "`budget_tokens` is not supported",
         ),
-        (ChatBody, {"thinking": {"enabled": False}}, "`enabled`"),
-        (ChatBody, {"thinking": {"effort": "none"}}, "`effort`"),
-        (ChatBody, {"reasoning": {"type": "disabled"}}, "`type`"),
-        (ChatBody, {"reasoning_effort": "low", "think": "high"}, "unlike efforts"),
-        (ChatBody, {"web_search_options": {}}, "leave it out"),
-        (ChatBody, {"json_schema": {}}, "use `response_format`"),
-        (ChatBody, {"extra_body": {"top_k": 1}}, "top level"),
-        (ChatBody, {"maxTokens": 5}, "did you mean `max_tokens`"),
-        (ChatBody, {"temprature": 0}, "did you mean `temperature`"),
-        (ChatBody, {"stpo": "a"}, "did you mean `stop`"),
-        (ChatBody, {"presense_penality": 1}, "did you mean `presence_penalty`"),
+        (ChatCompletionRequest, {"thinking": {"enabled": False}}, "`enabled`"),
+        (ChatCompletionRequest, {"thinking": {"effort": "none"}}, "`effort`"),
+        (ChatCompletionRequest, {"reasoning": {"type": "disabled"}}, "`type`"),
+        (ChatCompletionRequest, {"reasoning_effort": "low", "think": "high"}, "unlike efforts"),
+        (ChatCompletionRequest, {"web_search_options": {}}, "leave it out"),
+        (ChatCompletionRequest, {"json_schema": {}}, "use `response_format`"),
+        (ChatCompletionRequest, {"extra_body": {"top_k": 1}}, "top level"),
+        (ChatCompletionRequest, {"maxTokens": 5}, "did you mean `max_tokens`"),
+        (ChatCompletionRequest, {"temprature": 0}, "did you mean `temperature`"),
+        (ChatCompletionRequest, {"stpo": "a"}, "did you mean `stop`"),
+        (ChatCompletionRequest, {"presense_penality": 1}, "did you mean `presence_penalty`"),
         (
-            ChatBody,
+            ChatCompletionRequest,
             {"maxNewToken": 5},
             "taken for `max_new_tokens`, is not supported; use `max_tokens`",
         ),
-        (ChatBody, {"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "use `repetition_penalty`"),
-        (ChatBody, {"mirostat": 2}, "leave it out or set it to 0"),
-        (CompletionBody, {"messages": MESSAGES}, "use `prompt`"),
+        (
+            ChatCompletionRequest,
+            {"repeat_penalty": 1.1, "repetition_penalty": 1.2},
+            "use `repetition_penalty`",
+        ),
+        (ChatCompletionRequest, {"mirostat": 2}, "leave it out or set it to 0"),
+        (CompletionRequest, {"messages": MESSAGES}, "use `prompt`"),
         (RerankRequest, {"top_k": 1}, "use `top_n`"),
         (RerankRequest, {"raw_scores": True}, "set it to false"),
         (TokenizeRequest, {"addSpecialTokens": False}, "did you mean `add_special_tokens`"),
@@ -145,10 +153,12 @@ def test_a_name_that_would_change_the_output_is_refused_with_the_right_one(
     ],
 )
 def test_names_are_checked_in_nested_objects(fields, refusal):
-    assert re.match(refusal, get_refusal(ChatBody, fields))
+    assert re.match(refusal, get_refusal(ChatCompletionRequest, fields))
 
 
-@pytest.mark.parametrize("body_type", [CompletionBody, ChatBody, TranscriptionRequest])
+@pytest.mark.parametrize(
+    "body_type", [CompletionRequest, ChatCompletionRequest, TranscriptionRequest]
+)
 def test_no_setting_of_the_python_api_is_ignored(body_type):
     names = {
         field.name
@@ -162,9 +172,9 @@ def test_no_setting_of_the_python_api_is_ignored(body_type):
 @pytest.mark.parametrize(
     ("body_type", "parameters"),
     [
-        (CompletionBody, CompletionCreateParams.__args__[0]),
-        (ChatBody, ChatCreateParams.__args__[0]),
-        (EmbeddingBody, EmbeddingCreateParams),
+        (CompletionRequest, CompletionCreateParams.__args__[0]),
+        (ChatCompletionRequest, ChatCreateParams.__args__[0]),
+        (EmbeddingRequest, EmbeddingCreateParams),
         (TranscriptionRequest, TranscriptionCreateParams.__args__[0]),
     ],
 )
@@ -182,7 +192,7 @@ def test_harmless_unknown_fields_pass(body_type):
     assert parse_fields(body_type, dict.fromkeys(names.split(), "a")) == parse_fields(body_type, {})
 
 
-@pytest.mark.parametrize("body_type", [CompletionBody, ChatBody])
+@pytest.mark.parametrize("body_type", [CompletionRequest, ChatCompletionRequest])
 @pytest.mark.parametrize(
     ("fields", "same_as"),
     [
@@ -258,21 +268,22 @@ def test_values_arrive_as_they_were_meant():
         "json_schema": {"name": "a", "strict": None, "schema": SCHEMA},
     }
     [request] = build_requests(
-        CompletionBody, {"max_tokens": 6.0, "seed": -1, "logprobs": 0, "response_format": format_}
+        CompletionRequest,
+        {"max_tokens": 6.0, "seed": -1, "logprobs": 0, "response_format": format_},
     )
     assert repr(request.max_tokens) == "6"
     assert request.sampling.seed is None
     assert request.output.log_probs == 0
     assert request.guided_decoding == GuidedDecoding(json_schema=SCHEMA)
-    assert build_requests(CompletionBody, {"max_tokens": -1})[0].max_tokens is None
-    assert build_requests(CompletionBody, {"reasoning_effort": "none", "verbosity": "low"}) == [
+    assert build_requests(CompletionRequest, {"max_tokens": -1})[0].max_tokens is None
+    assert build_requests(CompletionRequest, {"reasoning_effort": "none", "verbosity": "low"}) == [
         Request(prompt="a", max_tokens=16)
     ]
 
 
 def test_an_empty_value_has_no_effect_on_an_embedding():
-    assert parse_fields(EmbeddingBody, {"input_type": "", "task": ""}) == parse_fields(
-        EmbeddingBody, {}
+    assert parse_fields(EmbeddingRequest, {"input_type": "", "task": ""}) == parse_fields(
+        EmbeddingRequest, {}
     )
 
 
@@ -281,7 +292,7 @@ def test_a_form_spells_neutral_values_as_text():
     assert parse_fields(TranscriptionRequest, fields) == TranscriptionRequest()
 
 
-@pytest.mark.parametrize("body_type", [ChatBody, TokenizeRequest])
+@pytest.mark.parametrize("body_type", [ChatCompletionRequest, TokenizeRequest])
 @pytest.mark.parametrize(
     ("template", "fields", "expected"),
     [
@@ -322,7 +333,8 @@ def test_effort_and_verbosity_reach_the_templates_that_know_them(
 
 
 @pytest.mark.parametrize(
-    "body_type", [CompletionBody, ChatBody, TokenizeRequest, EmbeddingBody, RerankRequest]
+    "body_type",
+    [CompletionRequest, ChatCompletionRequest, TokenizeRequest, EmbeddingRequest, RerankRequest],
 )
 def test_truncate_prompt_tokens_reaches_the_request(body_type):
     assert build_requests(body_type, {"truncate_prompt_tokens": 5})[0].truncate_prompt_tokens == 5
@@ -336,7 +348,7 @@ def test_the_prompts_of_a_call_share_their_settings():
         "bad_words": ["b"],
         "stop": "c",
     }
-    first, second = build_requests(CompletionBody, fields)
+    first, second = build_requests(CompletionRequest, fields)
     for name in ("logit_bias", "guided_decoding", "bad_strings", "stop", "sampling", "output"):
         assert getattr(first, name) is getattr(second, name)
 
@@ -345,46 +357,50 @@ def test_the_search_for_typos_is_bounded(monkeypatch):
     searched = []
     monkeypatch.setattr(NearMisses, "find_closest", lambda self, name: searched.append(name))
     unknown = {f"field{number}": 1 for number in range(1000)}
-    build_requests(ChatBody, unknown | {"messages": [MESSAGES[0] | unknown] * 3})
+    build_requests(ChatCompletionRequest, unknown | {"messages": [MESSAGES[0] | unknown] * 3})
     assert len(searched) == json_fields.MAX_TYPO_SEARCHES
-    assert "`max_tokens`" in get_refusal(ChatBody, unknown | {"maxTokens": 1})
+    assert "`max_tokens`" in get_refusal(ChatCompletionRequest, unknown | {"maxTokens": 1})
 
 
 @pytest.mark.parametrize(
     ("body_type", "fields", "refusal"),
     [
-        (ChatBody, {"n": "two"}, "`n` must be a whole number, not the string 'two'"),
-        (ChatBody, {"max_tokens": 6.5}, "`max_tokens` must be a whole number, not 6.5"),
-        (ChatBody, {"stop": ["a", 1]}, "`stop[1]` must be a string, not 1"),
-        (ChatBody, {"stop": {}}, "`stop` must be a string or a list, not an object"),
-        (ChatBody, {"messages": None}, "`messages` is missing; set it to a list"),
+        (ChatCompletionRequest, {"n": "two"}, "`n` must be a whole number, not the string 'two'"),
         (
-            ChatBody,
+            ChatCompletionRequest,
+            {"max_tokens": 6.5},
+            "`max_tokens` must be a whole number, not 6.5",
+        ),
+        (ChatCompletionRequest, {"stop": ["a", 1]}, "`stop[1]` must be a string, not 1"),
+        (ChatCompletionRequest, {"stop": {}}, "`stop` must be a string or a list, not an object"),
+        (ChatCompletionRequest, {"messages": None}, "`messages` is missing; set it to a list"),
+        (
+            ChatCompletionRequest,
             {"logit_bias": {"1": 1, "a": 1}},
             "each key of `logit_bias` must be a whole number, not 'a'",
         ),
         (
-            ChatBody,
+            ChatCompletionRequest,
             {"logit_bias": {"1": 1, "2": "a"}},
             "`logit_bias['2']` must be a number, not the string 'a'",
         ),
         (
-            ChatBody,
+            ChatCompletionRequest,
             {"stream_options": {"include_usage": 1}},
             "`stream_options.include_usage` must be true or false, not 1",
         ),
         (
-            ChatBody,
+            ChatCompletionRequest,
             {"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}},
             "`response_format.json_schema.schema` is missing; set it to an object",
         ),
         (
-            CompletionBody,
+            CompletionRequest,
             {"prompt": [[1], [2, None]]},
             "`prompt[1][1]` must be a whole number, not null",
         ),
         (
-            EmbeddingBody,
+            EmbeddingRequest,
             {"encoding_format": "int8"},
             '`encoding_format` must be "base64" or "float", not the string \'int8\'',
         ),
@@ -401,7 +417,8 @@ def test_a_wrong_type_is_explained(body_type, fields, refusal):
 
 
 @pytest.mark.parametrize(
-    "body_type", [CompletionBody, ChatBody, EmbeddingBody, RerankRequest, TokenizeRequest]
+    "body_type",
+    [CompletionRequest, ChatCompletionRequest, EmbeddingRequest, RerankRequest, TokenizeRequest],
 )
 def test_any_value_in_any_field_is_accepted_or_refused_in_batons_words(body_type):
     rng = random.Random(0)
@@ -461,8 +478,10 @@ def test_text_that_is_not_json_is_explained(data, problem):
     with pytest.raises(
         InvalidRequestError, match=f"^the body is not a valid JSON object: .*{problem}"
     ):
-        parse_body(data, CompletionBody)
+        parse_body(data, CompletionRequest)
 
 
 def test_a_body_may_begin_with_a_byte_order_mark():
-    assert parse_body(bytearray(codecs.BOM_UTF8 + b'{"prompt": "a"}'), CompletionBody).prompt == "a"
+    assert (
+        parse_body(bytearray(codecs.BOM_UTF8 + b'{"prompt": "a"}'), CompletionRequest).prompt == "a"
+    )

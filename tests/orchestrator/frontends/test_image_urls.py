@@ -13,7 +13,7 @@ from aiohttp.test_utils import RawTestServer
 from baton import InvalidRequestError, OverloadedError
 from orchestrator.frontends.limits import CallBudget
 from orchestrator.frontends.openai import image_urls, serving
-from orchestrator.frontends.openai.requests import ChatBody, parse_body
+from orchestrator.frontends.openai.requests import ChatCompletionRequest, parse_body
 
 FILE = bytes(range(256))
 ENCODED = base64.b64encode(FILE).decode()
@@ -59,10 +59,10 @@ class ImageSite:
             async with RawTestServer(self.handle) as server:
                 data = json.dumps({"messages": [{"role": "user", "content": parts}]})
                 data = data.replace("PORT", str(server.port))
-                body = parse_body(data.encode(), ChatBody)
+                body = parse_body(data.encode(), ChatCompletionRequest)
                 with CallBudget(budget).open_call() as report_size:
                     return await serving.attach_images(
-                        service, body.requests()[0], body.messages, len(data), report_size
+                        service, body.to_requests()[0], body.messages, len(data), report_size
                     )
 
         return asyncio.run(run())
@@ -193,8 +193,8 @@ def test_the_environments_proxy_is_not_used(site, monkeypatch):
 def test_a_tool_result_that_only_names_the_type_image_url_is_data():
     result = [{"type": "image_url", "count": 3}]
     data = json.dumps({"messages": [{"role": "tool", "content": result}]}).encode()
-    body = parse_body(data, ChatBody)
-    [request] = body.requests()
+    body = parse_body(data, ChatCompletionRequest)
+    [request] = body.to_requests()
     assert json.loads(request.messages[0]["content"]) == result
     attaching = serving.attach_images(None, request, body.messages, len(data), report_size=None)
     assert asyncio.run(attaching) is request

@@ -132,7 +132,7 @@ def test_task_ids_belong_to_a_salt_and_are_evicted_oldest_first_but_names_stay()
     assert [has(1), has(2), has(3)] == [True, False, True]
     for name in ("second", "third", "third"):
         registry.load(name, CONFIG, WEIGHTS)
-    assert (list(registry.named), has(1), has(3)) == (["named", "second", "third"], False, False)
+    assert (list(registry.by_name), has(1), has(3)) == (["named", "second", "third"], False, False)
     with pytest.raises(InvalidRequestError, match="host_cache_size"):
         registry.load(4, CONFIG, WEIGHTS)
 
@@ -162,6 +162,8 @@ def test_short_requests_for_the_adapter_that_has_the_slot_do_not_starve_another(
     for step in range(6):
         add(10 + step, b"popular", 2)
         plan = scheduler.schedule()
-        for token in scheduler.apply([0] * sum(len(chunk.draws) for chunk in plan.chunks)):
+        for token in scheduler.apply(
+            [0] * sum(len(chunk.all_sampling_metadata) for chunk in plan.chunks)
+        ):
             first_token_steps.setdefault(token.key.global_id, step)
     assert first_token_steps == {0: 0, 2: 0, 1: 4}

@@ -11,8 +11,12 @@ from transformers import WhisperFeatureExtractor
 from baton import InvalidRequestError
 from orchestrator.inputs.media import audio_files
 from orchestrator.inputs.media.audio_files import decode_audio
-from orchestrator.inputs.media.audio_windows import halves_of, is_silent_or_steady, windows_of
-from tests.support.sounds import SPEECH, encoded, speech, wav, write_audio
+from orchestrator.inputs.media.audio_windows import (
+    is_silent_or_steady,
+    split_in_half,
+    split_into_windows,
+)
+from tests.support.audio import SPEECH, encode_audio, speech, wav, write_audio
 
 RATE = 16_000
 FORMATS = [
@@ -51,14 +55,14 @@ def test_another_rate_is_resampled():
 
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 def test_each_format_keeps_a_tones_pitch_and_length(form):
-    samples = decode_audio(encoded(tone(1), *form), RATE)
+    samples = decode_audio(encode_audio(tone(1), *form), RATE)
     assert len(samples) == pytest.approx(RATE, rel=0.05)
     assert pitch(samples) == pytest.approx(440, abs=2)
 
 
 def test_concatenated_mp3_files_are_read_to_the_end_though_their_formats_differ():
-    first = encoded(tone(1), "mp3", "libmp3lame")
-    second = encoded(tone(1, 880), *FORMATS[3])
+    first = encode_audio(tone(1), "mp3", "libmp3lame")
+    second = encode_audio(tone(1, 880), *FORMATS[3])
     samples = decode_audio(first + second, RATE)
     assert len(samples) == pytest.approx(2 * RATE, rel=0.1)
     assert [pitch(samples[:8000]), pitch(samples[-8000:])] == pytest.approx([440, 880], abs=4)
@@ -77,8 +81,8 @@ def video():
     [
         (bytes, "is empty"),
         (lambda: b"not a sound", "is not wav, mp3"),
-        (lambda: encoded(tone(1), "aiff", "pcm_s16be"), "is not wav, mp3"),
-        (lambda: encoded(tone(1), "matroska", "ac3", 48_000), r"not supported \(ac3\)"),
+        (lambda: encode_audio(tone(1), "aiff", "pcm_s16be"), "is not wav, mp3"),
+        (lambda: encode_audio(tone(1), "matroska", "ac3", 48_000), r"not supported \(ac3\)"),
         (video, "no audio track"),
         (lambda: wav(tone(0)), "no sound in it"),
         (lambda: SPEECH.read_bytes()[:30_000], r"broken after 1\.\d s"),
@@ -93,7 +97,7 @@ def test_a_bad_file_is_refused_by_its_cause(make, refusal):
 
 @pytest.mark.parametrize("form", [*FORMATS, ("matroska", "flac", 16_000, "mono")], ids=str)
 def test_a_file_that_is_cut_short_is_refused(form):
-    whole = encoded(speech()[: 2 * RATE], *form)
+    whole = encode_audio(speech()[: 2 * RATE], *form)
     assert len(decode_audio(whole, RATE)) == pytest.approx(2 * RATE, rel=0.03)
     for share in (0.5, 0.9):
         with pytest.raises(InvalidRequestError, match=r"`file` is (cut short|broken)"):
@@ -171,7 +175,7 @@ def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
 )
 def test_a_small_file_that_expands_is_refused_before_its_end(monkeypatch, limit, value, refusal):
     samples = np.concatenate([np.zeros(60 * RATE, np.int16), tone(1)])
-    broken_late = encoded(samples, "flac", "flac")[:-100]
+    broken_late = encode_audio(samples, "flac", "flac")[:-100]
     with pytest.raises(InvalidRequestError, match=r"broken after 6[01]"):
         decode_audio(broken_late, RATE)
     monkeypatch.setattr(audio_files, limit, value)
@@ -181,7 +185,7 @@ def test_a_small_file_that_expands_is_refused_before_its_end(monkeypatch, limit,
 
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 def test_a_damaged_file_is_read_or_refused_and_raises_nothing_else(form):
-    whole = encoded(tone(0.2), *form)
+    whole = encode_audio(tone(0.2), *form)
     rng = random.Random(0)
     refusals = []
     for _ in range(20):
@@ -197,7 +201,7 @@ def test_a_damaged_file_is_read_or_refused_and_raises_nothing_else(form):
 @pytest.mark.parametrize("seconds", [0.01, 30, 30.001, 59.9, 95])
 def test_windows_cover_the_audio_and_none_is_tiny(seconds):
     samples = tone(seconds)
-    windows = list(windows_of(samples, RATE, 30 * RATE))
+    windows = list(split_into_windows(samples, RATE, 30 * RATE))
     assert np.array_equal(np.concatenate(windows), samples)
     assert (len(windows) == 1) == (seconds <= 30)
     assert all(min(2, seconds) * RATE <= len(window) <= 30 * RATE for window in windows)
@@ -208,7 +212,7 @@ def test_windows_end_in_pauses_and_not_in_the_gaps_of_a_word():
     samples[28 * RATE : 28 * RATE + 500] = 0
     for start in (5, 23, 50):
         samples[start * RATE : start * RATE + RATE // 2] //= 50
-    windows = windows_of(samples, RATE, 30 * RATE)
+    windows = split_into_windows(samples, RATE, 30 * RATE)
     first, second, _ = np.cumsum([len(window) / RATE for window in windows])
     assert [first, second] == pytest.approx([23.25, 50.25], abs=0.16)
 
@@ -217,7 +221,7 @@ def test_a_window_is_halved_in_a_pause_near_its_middle():
     samples = tone(12)
     for start in (1, 7):
         samples[start * RATE : start * RATE + RATE // 2] //= 50
-    first, second = halves_of(samples, RATE)
+    first, second = split_in_half(samples, RATE)
     assert np.array_equal(np.concatenate([first, second]), samples)
     assert len(first) / RATE == pytest.approx(7.25, abs=0.16)
 

@@ -15,16 +15,16 @@ import pytest
 
 from baton import InvalidRequestError, OutputConfig, Request
 from baton.messages import Prefill, RequestKey
-from orchestrator.frontends.openai.requests import CompletionBody, parse_body
+from orchestrator.frontends.openai.requests import CompletionRequest, parse_body
 from orchestrator.inputs import input_processor as input_processor_module
 from orchestrator.inputs import logits_rules
-from orchestrator.inputs.request_grammar import request_grammar
+from orchestrator.inputs.request_grammar import build_request_grammar
 from orchestrator.ipc.codec import encode_commands
 from orchestrator.service.input_runner import InputRunner
 from orchestrator.utils import thread_pools
-from orchestrator.utils.thread_pools import HUGE_BYTES, map_in_lane
+from orchestrator.utils.thread_pools import HUGE_BYTES, map_in_pool
 from tests.support.features import completion, drawn
-from tests.support.intakes import make_input_processor
+from tests.support.input_processors import make_input_processor
 from tests.support.models import save_tiny_model
 
 VOCAB_SIZE = 49_152
@@ -47,18 +47,18 @@ def input_processor(tmp_path_factory):
     folder = save_tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=CONTEXT)
     input_processor = make_input_processor(folder, max_seq_len=CONTEXT)
     yield replace(input_processor, limits=replace(input_processor.limits, vocab_size=VOCAB_SIZE))
-    input_processor.trials.close()
+    input_processor.grammar_checker.close()
 
 
 def parse_requests(**body):
-    return parse_body(msgspec.json.encode(body), CompletionBody).requests()
+    return parse_body(msgspec.json.encode(body), CompletionRequest).to_requests()
 
 
 def admit(input_processor, requests):
     # asyncio.run would spend seconds on the result's repr.
     with closing(asyncio.new_event_loop()) as loop:
         runner = InputRunner(input_processor, MAX_QUEUE_TOKENS)
-        return loop.run_until_complete(runner.admit(requests))
+        return loop.run_until_complete(runner.process_call(requests))
 
 
 @pytest.mark.parametrize(
@@ -110,26 +110,26 @@ def test_what_prompts_share_is_worked_out_once_and_their_seeds_still_differ(
 
     count(logits_rules, "_build_bias")
     count(logits_rules, "_build_bad_words")
-    count(input_processor_module, request_grammar.__name__)
-    count(input_processor.trials, "compile")
+    count(input_processor_module, build_request_grammar.__name__)
+    count(input_processor.grammar_checker, "compile")
     body = {"guided_json": {"enum": LABELS}, "bad_words": BAD_WORDS, "logit_bias": {"5": 1}}
     entries = admit(input_processor, parse_requests(prompt=["a"] * 400, **body))
-    names = ["_build_bias", "_build_bad_words", request_grammar.__name__, "compile"]
+    names = ["_build_bias", "_build_bad_words", build_request_grammar.__name__, "compile"]
     assert calls == dict.fromkeys(names, 1)
-    assert len({id(entry.tokenized.rules) for entry in entries}) == 1
+    assert len({id(entry.tokenized.logits_rules) for entry in entries}) == 1
     assert len({entry.tokenized.sampling.seed for entry in entries}) == 400
 
 
 def test_requests_of_one_call_keep_their_own_settings(input_processor):
     entries = admit(input_processor, [completion(bad_words=[[number]]) for number in range(50)])
-    bad_words = [entry.tokenized.rules.bad_words for entry in entries]
+    bad_words = [entry.tokenized.logits_rules.bad_words for entry in entries]
     assert bad_words == [[[number]] for number in range(50)]
 
 
 def test_the_checkpoints_bad_words_join_a_requests_own(input_processor):
     banning = replace(input_processor, model_bad_words=[[7], [8, 9]])
-    assert banning.admit(completion()).tokenized.rules.bad_words == [[7], [8, 9]]
-    rules = banning.admit(completion(bad_words=[[5]])).tokenized.rules
+    assert banning.process_request(completion()).tokenized.logits_rules.bad_words == [[7], [8, 9]]
+    rules = banning.process_request(completion(bad_words=[[5]])).tokenized.logits_rules
     assert rules.bad_words == [[7], [8, 9], [5]]
 
 
@@ -143,12 +143,12 @@ def test_calls_take_turns_on_a_thread_and_a_cancelled_one_costs_no_more():
         done.append(item)
 
     async def run():
-        long = asyncio.create_task(map_in_lane(HUGE_BYTES + 1, work, ["long"] * 10_000))
+        long = asyncio.create_task(map_in_pool(HUGE_BYTES + 1, work, ["long"] * 10_000))
         await asyncio.to_thread(has_begun.wait)
-        await map_in_lane(HUGE_BYTES + 1, work, ["short"])
+        await map_in_pool(HUGE_BYTES + 1, work, ["short"])
         long.cancel()
-        await map_in_lane(HUGE_BYTES + 1, work, ["after"])
-        await map_in_lane(HUGE_BYTES + 1, work, ["last"])
+        await map_in_pool(HUGE_BYTES + 1, work, ["after"])
+        await map_in_pool(HUGE_BYTES + 1, work, ["last"])
 
     asyncio.run(run())
     assert done[-2:] == ["after", "last"]
@@ -170,8 +170,8 @@ def test_huge_requests_get_a_third_of_the_time_while_the_server_is_in_use(monkey
         began_at = clock.now
         for _ in range(10):
             if is_in_use:
-                thread_pools.note_running_requests()
-            await thread_pools.in_lane(HUGE_BYTES + 1, lambda: advance(0.1))
+                thread_pools.mark_server_busy()
+            await thread_pools.run_in_pool(HUGE_BYTES + 1, lambda: advance(0.1))
         return clock.now - began_at
 
     assert asyncio.run(seconds_for_ten(is_in_use=False)) == pytest.approx(1)
@@ -205,7 +205,7 @@ def random_http_call(rng):
     }
     body = pick_fields(rng, choices)
     data = msgspec.json.encode(body | {"prompt": [prompt] * num_prompts})
-    return lambda: parse_body(data, CompletionBody).requests()
+    return lambda: parse_body(data, CompletionRequest).to_requests()
 
 
 def random_enqueue(rng):
@@ -247,13 +247,15 @@ def test_a_call_is_refused_within_a_cpu_second_or_stays_inside_the_budgets(input
     request = requests[0]
     tokenized = entries[0].tokenized
     count = len(entries)
-    assert count * len(tokenized.prompt) <= MAX_PROMPT_TOKENS
-    assert count * tokenized.width <= MAX_SEQUENCES
-    num_outputs = count * tokenized.width * tokenized.max_tokens
+    assert count * len(tokenized.prompt_token_ids) <= MAX_PROMPT_TOKENS
+    assert count * tokenized.num_sequences <= MAX_SEQUENCES
+    num_outputs = count * tokenized.num_sequences * tokenized.max_tokens
     if request.output.log_probs is not None:
         num_certain = tokenized.max_tokens if request.ignore_eos else request.sampling.min_tokens
         num_tokens = min(request.max_tokens or num_certain, tokenized.max_tokens)
-        num_log_probs = count * tokenized.width * num_tokens * (1 + request.output.log_probs)
+        num_log_probs = (
+            count * tokenized.num_sequences * num_tokens * (1 + request.output.log_probs)
+        )
         assert num_log_probs <= MAX_LOG_PROBS
 
     # The call's charge must cover what it sends to a worker, the logits that come back, and what it
@@ -261,17 +263,17 @@ def test_a_call_is_refused_within_a_cpu_second_or_stays_inside_the_budgets(input
     charged = sum(entry.bulk_bytes for entry in entries)
     assert charged <= MAX_BULK_BYTES
     # A plain request is not charged for this much, because max_queue_size bounds it.
-    allowance = count * (8192 + 16 * len(tokenized.prompt))
+    allowance = count * (8192 + 16 * len(tokenized.prompt_token_ids))
     sent = count * len(encode_commands([Prefill(RequestKey(1, 0), tokenized)]))
     logit_rows = (
         num_outputs * request.output.generation_logits
-        + count * len(tokenized.prompt) * request.output.context_logits
+        + count * len(tokenized.prompt_token_ids) * request.output.context_logits
     )
     assert sent + logit_rows * 4 * VOCAB_SIZE <= charged + allowance
     tracemalloc.start()
     try:
-        entry = input_processor.admit(request)
+        entry = input_processor.process_request(request)
         allocated, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert allocated <= entry.bulk_bytes + allowance / count + 32 * len(tokenized.prompt)
+    assert allocated <= entry.bulk_bytes + allowance / count + 32 * len(tokenized.prompt_token_ids)

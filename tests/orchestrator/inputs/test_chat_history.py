@@ -6,7 +6,11 @@ from openai.types.chat import ChatCompletionMessage
 from baton import protobuf
 from baton.errors import InvalidRequestError
 from baton.request import Request, ToolConfig
-from orchestrator.frontends.openai.chat_messages import image_urls, plain_message, tool_config
+from orchestrator.frontends.openai.chat_messages import (
+    build_tool_config,
+    find_image_urls,
+    normalize_message,
+)
 from tests.support.chat_tokenizers import prompt_tokenizer, reference
 
 QUESTION = {"role": "user", "content": "q"}
@@ -107,9 +111,9 @@ OVER_HTTP = [
 
 @pytest.mark.parametrize(("sent", "meant"), IN_EVERY_INTERFACE + OVER_HTTP)
 def test_a_replayed_message_over_http(sent, meant):
-    request = Request(messages=[QUESTION, plain_message(sent, "messages[1]")])
+    request = Request(messages=[QUESTION, normalize_message(sent, "messages[1]")])
     assert rendered(request) == expected_text(meant)
-    assert image_urls([sent]) == {}
+    assert find_image_urls([sent]) == {}
 
 
 @pytest.mark.parametrize(("sent", "meant"), IN_EVERY_INTERFACE)
@@ -143,7 +147,7 @@ def test_a_replayed_message_over_grpc(sent, meant):
 )
 def test_what_would_be_lost_is_refused(sent, complaint):
     with pytest.raises(InvalidRequestError, match=r"messages\[1\].*" + complaint):
-        plain_message(sent, "messages[1]")
+        normalize_message(sent, "messages[1]")
 
 
 def allowed(mode, *tools):
@@ -166,7 +170,9 @@ def allowed(mode, *tools):
     ],
 )
 def test_tool_choices(choice, settings):
-    assert tool_config(TOOLS, choice, parallel_calls=True) == ToolConfig(tools=TOOLS, **settings)
+    assert build_tool_config(TOOLS, choice, parallel_calls=True) == ToolConfig(
+        tools=TOOLS, **settings
+    )
 
 
 @pytest.mark.parametrize(
@@ -182,4 +188,4 @@ def test_tool_choices(choice, settings):
 )
 def test_bad_tool_choices_are_refused(choice, complaint):
     with pytest.raises(InvalidRequestError, match=complaint):
-        tool_config(TOOLS, choice, parallel_calls=True)
+        build_tool_config(TOOLS, choice, parallel_calls=True)

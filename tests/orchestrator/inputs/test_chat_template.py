@@ -15,11 +15,11 @@ from baton.request import GuidedDecoding, Request, ToolConfig
 from model_engine.structured_outputs.grammar import GrammarCompiler, Vocabulary
 from orchestrator.hub.model_source import download
 from orchestrator.inputs.chat.tools import MAX_TOOLS, MAX_TOOLS_CHARS
-from orchestrator.inputs.request_grammar import request_grammar
+from orchestrator.inputs.request_grammar import build_request_grammar
 from orchestrator.inputs.structured_outputs.grammar_checker import GrammarChecker
 from orchestrator.inputs.tokenizer import PromptTokenizer
 from orchestrator.outputs.detokenizer import Detokenizer
-from orchestrator.outputs.parsers.parsed_output import merged_calls
+from orchestrator.outputs.parsers.parsed_output import merge_tool_call_deltas
 from orchestrator.outputs.parsers.tool_formats import TOOL_CALL_FORMATS, ToolCallFormat
 from tests.support.models import REAL_MODEL
 
@@ -132,7 +132,7 @@ def allows(tokenizer, matcher, output):
 
 def read(tokenizer, request, output):
     """Detokenises and parses an output as a server does. Returns None if it gets no parser."""
-    new_parser = tokenizer.chat.reader_maker(request, tokenizer.encode(request, 10_000))
+    new_parser = tokenizer.chat.make_parser_factory(request, tokenizer.encode(request, 10_000))
     if new_parser is None:
         return None
     parser = new_parser("seed")
@@ -140,7 +140,7 @@ def read(tokenizer, request, output):
     token_ids = tokenizer.backend.encode(output).ids if isinstance(output, str) else output
     deltas = [parser.push(detokenizer.push(token_id)) for token_id in token_ids]
     deltas.append(parser.flush())
-    calls = merged_calls([call for delta in deltas for call in delta.tool_calls])
+    calls = merge_tool_call_deltas([call for delta in deltas for call in delta.tool_calls])
     return (
         "".join(delta.text for delta in deltas),
         "".join(delta.reasoning for delta in deltas),
@@ -313,13 +313,13 @@ def test_the_grammar_allows_just_the_calls_asked_for(tags):
         (replace(REQUIRED, parallel_calls=False), [ADD, NOW]),
         (replace(TOOLS, name="add"), [ADD]),
     ]:
-        matcher = new_compiler(tokenizer).compile(tokenizer.chat.call_grammar(tools))
+        matcher = new_compiler(tokenizer).compile(tokenizer.chat.build_call_grammar(tools))
         assert [
             output for output in [ADD, NOW, both, *wrong] if allows(tokenizer, matcher, output)
         ] == allowed
     assert (
-        tokenizer.chat.call_grammar(TOOLS)
-        is tokenizer.chat.call_grammar(replace(TOOLS, choice="none"))
+        tokenizer.chat.build_call_grammar(TOOLS)
+        is tokenizer.chat.build_call_grammar(replace(TOOLS, choice="none"))
         is None
     )
 
@@ -331,7 +331,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(source, tags):
     tokenizer = new_tokenizer(source, tags)
     rng = random.Random(0)
     names = []
-    start = new_compiler(tokenizer).compile(tokenizer.chat.call_grammar(REQUIRED))
+    start = new_compiler(tokenizer).compile(tokenizer.chat.build_call_grammar(REQUIRED))
     for _ in range(10):
         output = sample_output(start, rng)
         text, _, calls = read(tokenizer, Request(messages=[QUESTION], tools=REQUIRED), output)
@@ -350,7 +350,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(source, tags):
 def test_a_strict_tool_may_be_left_alone_but_not_be_called_wrongly(source, tags):
     tokenizer = new_tokenizer(source, tags)
     tools = ToolConfig(tools=[tool("add", parameters=SCHEMA, strict=True), tool("now")])
-    matcher = new_compiler(tokenizer).compile(tokenizer.chat.call_grammar(tools))
+    matcher = new_compiler(tokenizer).compile(tokenizer.chat.build_call_grammar(tools))
     write = call_format_for(source).write
     right = write("add", {"a": 1})
     wrong = write("add", {"a": 12})
@@ -373,7 +373,7 @@ class LarkOnlyChecker(GrammarChecker):
 def matcher_for(tokenizer, request):
     compiler = new_compiler(tokenizer)
     checker = LarkOnlyChecker(compiler.vocabulary)
-    return compiler.compile(request_grammar(request, tokenizer, checker))
+    return compiler.compile(build_request_grammar(request, tokenizer, checker))
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
@@ -623,7 +623,7 @@ def test_the_default_model_is_told_of_tools_and_can_be_made_to_call_them(real):
         for part in ("system\nYou can call", ADD, "<tool_response>\none")
     )
     matcher = new_compiler(tokenizer, real.eos_token_id).compile(
-        tokenizer.chat.call_grammar(REQUIRED)
+        tokenizer.chat.build_call_grammar(REQUIRED)
     )
     assert allows(tokenizer, matcher, f"{ADD}\n{NOW}")
     assert read(tokenizer, request, f"{ADD}\n{NOW}") == ("", "", [("add", {"a": 1}), ("now", {})])

@@ -15,7 +15,7 @@ from orchestrator.service.input_runner import InputRunner
 from tests.support import post_processors
 from tests.support.dispatching import ScriptedCluster
 from tests.support.features import PROMPT, STRICT_TOOL, TOOL, chat, completion, drawn, guided
-from tests.support.intakes import make_input_processor
+from tests.support.input_processors import make_input_processor
 from tests.support.models import VOCAB_SIZE, save_tiny_model
 from tests.support.pipeline import new_request
 
@@ -35,7 +35,7 @@ def input_processor(tmp_path_factory):
         folder, post_processors.SETTINGS, max_seq_len=1024, num_blocks=64
     )
     yield input_processor
-    input_processor.trials.close()
+    input_processor.grammar_checker.close()
 
 
 def chained_schema(length):
@@ -116,14 +116,14 @@ def nested_schema(depth):
 )
 def test_a_refusal_names_the_field(input_processor, wrong, cause):
     with pytest.raises(InvalidRequestError, match=cause):
-        asyncio.run(InputRunner(input_processor).admit([completion(), wrong]))
+        asyncio.run(InputRunner(input_processor).process_call([completion(), wrong]))
 
 
 def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_checked(
     input_processor, monkeypatch
 ):
     def check(**form):
-        input_processor.check_grammar(input_processor.admit(guided(**form)))
+        input_processor.check_grammar(input_processor.process_request(guided(**form)))
 
     long_chain = "".join(f'r{index} ::= "a" r{index + 1}\n' for index in range(6000))
     with monkeypatch.context() as patch:
@@ -138,23 +138,23 @@ def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_checked(
 
 def test_with_no_max_tokens_sequences_divide_the_pool(input_processor):
     request = completion(drawn(num_return_sequences=8), max_tokens=None)
-    assert input_processor.admit(request).tokenized.max_tokens == 9 * 16 - 37
+    assert input_processor.process_request(request).tokenized.max_tokens == 9 * 16 - 37
 
 
 def test_an_output_ends_at_the_models_last_position(input_processor):
     request = completion(position_ids=[1020] * len(PROMPT))
-    assert input_processor.admit(request).tokenized.max_tokens == 4
+    assert input_processor.process_request(request).tokenized.max_tokens == 4
 
 
 def test_logits_have_a_limit(input_processor):
     wide = replace(input_processor, limits=replace(input_processor.limits, vocab_size=1 << 20))
     output = OutputConfig(context_logits=True, generation_logits=True)
     largest = completion(output=output, max_tokens=64 - len(PROMPT))
-    assert wide.admit(largest).bulk_bytes == 256 << 20
+    assert wide.process_request(largest).bulk_bytes == 256 << 20
     with pytest.raises(
         InvalidRequestError, match=r"context_logits and generation_logits.*65 rows.*256 MiB"
     ):
-        wide.admit(completion(output=output, max_tokens=65 - len(PROMPT)))
+        wide.process_request(completion(output=output, max_tokens=65 - len(PROMPT)))
 
 
 def test_bulky_requests_wait_their_turn():
@@ -175,14 +175,16 @@ def test_grammars_that_are_being_compiled_keep_no_other_request_waiting(
     input_processor, monkeypatch
 ):
     may_end = threading.Event()
-    monkeypatch.setattr(input_processor.trials, "compile", lambda grammar: may_end.wait(60))
+    monkeypatch.setattr(
+        input_processor.grammar_checker, "compile", lambda grammar: may_end.wait(60)
+    )
 
     async def admit_plain_after_guided():
         runner = InputRunner(input_processor)
-        slow = [asyncio.create_task(runner.admit([guided(regex="a")])) for _ in range(8)]
+        slow = [asyncio.create_task(runner.process_call([guided(regex="a")])) for _ in range(8)]
         await asyncio.sleep(0.05)
-        await runner.admit([completion()])
-        await runner.admit(
+        await runner.process_call([completion()])
+        await runner.process_call(
             [completion(embedding_bias=[0.0] * VOCAB_SIZE, bad_strings=["a" * 256] * 99)]
         )
         finished = [task.done() for task in slow]

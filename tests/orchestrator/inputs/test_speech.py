@@ -21,7 +21,9 @@ def make_processor(configured):
 
 def decoder_prompt(configured, language):
     request = Request(encoder_input=EncoderInput(features=bytes(4)), language=language)
-    return make_processor(configured).read(request, tokenize=None, limits=None).prompt[1:]
+    return (
+        make_processor(configured).parse(request, tokenize=None, limits=None).prompt_token_ids[1:]
+    )
 
 
 @pytest.mark.parametrize("language", [None, "de", "German"])

@@ -5,7 +5,7 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 from baton import InvalidRequestError, Request
-from tests.support.intakes import make_input_processor
+from tests.support.input_processors import make_input_processor
 from tests.support.models import save_tiny_model
 
 CONTEXT = 64
@@ -28,7 +28,7 @@ def model(tmp_path_factory):
 
 def truncate(input_processor, count, **fields):
     request = Request(truncate_prompt_tokens=count, **fields)
-    return input_processor.admit(request).tokenized.prompt
+    return input_processor.process_request(request).tokenized.prompt_token_ids
 
 
 @pytest.mark.parametrize("count", [2, 10, CONTEXT - 1])
@@ -52,8 +52,8 @@ def test_a_chat_and_token_ids_keep_their_ends(model):
 def test_minus_one_leaves_space_for_the_output(model):
     input_processor, _ = model
     request = Request(prompt=TEXT, max_tokens=10, truncate_prompt_tokens=-1)
-    tokenized = input_processor.admit(request).tokenized
-    assert (len(tokenized.prompt), tokenized.max_tokens) == (CONTEXT - 10, 10)
+    tokenized = input_processor.process_request(request).tokenized
+    assert (len(tokenized.prompt_token_ids), tokenized.max_tokens) == (CONTEXT - 10, 10)
 
 
 @pytest.mark.parametrize(
@@ -68,4 +68,4 @@ def test_minus_one_leaves_space_for_the_output(model):
 def test_what_cannot_be_truncated_is_refused(model, fields, cause):
     input_processor, _ = model
     with pytest.raises(InvalidRequestError, match=cause):
-        input_processor.admit(Request(**{"prompt": TEXT} | fields))
+        input_processor.process_request(Request(**{"prompt": TEXT} | fields))

@@ -11,9 +11,9 @@ from baton.messages import (
     Cancel,
     Failed,
     Prefill,
-    Report,
     RequestKey,
     TokenizedRequest,
+    WorkerReport,
     WorkerStats,
 )
 from orchestrator.ipc import codec
@@ -21,7 +21,7 @@ from orchestrator.ipc.worker_connection import WorkerConnection
 from orchestrator.ipc.worker_server import WorkerServer
 
 KEY = RequestKey(1, 0)
-HEARTBEAT = Report([], WorkerStats())
+HEARTBEAT = WorkerReport([], WorkerStats())
 
 
 class ScriptedWorker:
@@ -98,7 +98,9 @@ def test_commands_arrive_in_order_and_a_closed_connection_ends_the_worker(served
 
 def test_a_worker_never_waits_for_an_orchestrator_that_does_not_read(served):
     worker, invitation, _ = served
-    reports = [Report([Failed(KEY, str(index) * (1 << 20))], WorkerStats()) for index in range(20)]
+    reports = [
+        WorkerReport([Failed(KEY, str(index) * (1 << 20))], WorkerStats()) for index in range(20)
+    ]
     with socket.create_connection(invitation[:2], timeout=30) as connection:
         connection.sendall(invitation.secret)
         for report in reports:

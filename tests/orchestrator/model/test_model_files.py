@@ -43,10 +43,10 @@ def process(model, request):
     ]
     input_processor = build_input_processor(config, ModelFiles(ModelSource(config)), records)
     try:
-        return input_processor.admit(request).tokenized
+        return input_processor.process_request(request).tokenized
     finally:
-        if input_processor.trials:
-            input_processor.trials.close()
+        if input_processor.grammar_checker:
+            input_processor.grammar_checker.close()
 
 
 def process_with_config(folder, generation_config, **sampling):
@@ -162,10 +162,10 @@ def test_a_requests_own_settings_and_grammar_win_over_the_models(folder):
     edit_json(folder / "generation_config.json", no_repeat_ngram_size=2, min_new_tokens=9)
     sampling = SamplingConfig(no_repeat_ngram_size=5, min_tokens=1)
     own = process(folder, Request(prompt="hi", sampling=sampling))
-    assert (own.rules.no_repeat_ngram_size, own.sampling.min_tokens) == (5, 1)
+    assert (own.logits_rules.no_repeat_ngram_size, own.sampling.min_tokens) == (5, 1)
     choice = GuidedDecoding(choice=["aaaa"])
     guided = process(folder, Request(prompt="hi", guided_decoding=choice))
-    assert (guided.rules.no_repeat_ngram_size, guided.sampling.min_tokens) == (0, 0)
+    assert (guided.logits_rules.no_repeat_ngram_size, guided.sampling.min_tokens) == (0, 0)
     assert process(folder, Request(prompt="hi", max_tokens=4)).sampling.min_tokens == 4
 
 
@@ -198,12 +198,12 @@ def test_a_default_that_is_wrong_or_cannot_be_obeyed_is_refused_by_name(tmp_path
 def test_the_defaults_that_older_versions_of_transformers_wrote_out_ask_for_nothing(tmp_path):
     old_defaults = GenerationConfig._get_default_generation_params()
     tokenized = process_with_config(tmp_path, old_defaults | {"typical_p": 0.9})
-    assert tokenized.rules is None
+    assert tokenized.logits_rules is None
     assert (tokenized.sampling.min_tokens, tokenized.sampling.temperature) == (0, 0)
 
 
 def prompt_text(original, model, request):
-    return AutoTokenizer.from_pretrained(original).decode(process(model, request).prompt)
+    return AutoTokenizer.from_pretrained(original).decode(process(model, request).prompt_token_ids)
 
 
 def test_chat_template_json_serves_a_tokenizer_that_has_no_template(original, folder):

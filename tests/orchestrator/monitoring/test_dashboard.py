@@ -16,10 +16,10 @@ from baton.messages import (
     IterationStats,
     KvReceived,
     Preempted,
-    Report,
     RequestCounts,
     RequestKey,
     Token,
+    WorkerReport,
     WorkerStats,
 )
 from orchestrator.dispatch.routing.worker_record import WorkerRecord, WorkerState
@@ -28,7 +28,7 @@ from orchestrator.monitoring.dashboard.bottleneck import find_bottleneck
 from orchestrator.monitoring.dashboard.snapshot import MAX_ROWS, WINDOW_S
 from orchestrator.monitoring.demand import Demand
 from orchestrator.monitoring.history import MAX_KEPT
-from orchestrator.monitoring.status_table import status_table
+from orchestrator.monitoring.status_table import format_status_table
 from orchestrator.monitoring.summary import tail_of
 from tests.support.dispatching import requests
 from tests.support.watching import ADMITTED, KEY, Watched, streaming
@@ -85,7 +85,7 @@ def test_a_mixed_worker_decodes_from_the_first_token():
 def test_a_repeated_prompt_decodes_as_soon_as_the_generation_worker_admits_it():
     cluster = Watched()
     cluster.submit(requests(1))
-    all_cached = Admitted(KEY, waited_s=0, num_tokens=3, cached_tokens=2, new_blocks=1)
+    all_cached = Admitted(KEY, waited_s=0, num_tokens=3, cached_tokens=2, num_new_blocks=1)
     cluster.play(
         ("context-0", ADMITTED), ("context-0", 0), ("generation-0", all_cached), ("generation-0", 1)
     )
@@ -118,7 +118,7 @@ def test_a_pause_is_drawn_from_the_last_token_and_is_a_miss_whatever_the_p95(pha
     if phase != "stalled":
         cluster.report(
             worker,
-            Admitted(RequestKey(1, attempt), 0, num_tokens=67, cached_tokens=0, new_blocks=5),
+            Admitted(RequestKey(1, attempt), 0, num_tokens=67, cached_tokens=0, num_new_blocks=5),
         )
     cluster.wait(seconds / 2)
     cluster.token(worker, 65, attempt=attempt)
@@ -206,7 +206,7 @@ def test_the_median(seconds):
 def test_a_card_counts_every_request_of_its_worker():
     cluster = Watched()
     counts = RequestCounts(queued=1, context=2, transfer=4, generation=8)
-    cluster.on_report("generation-0", Report([], WorkerStats(requests=counts)))
+    cluster.on_report("generation-0", WorkerReport([], WorkerStats(requests=counts)))
     assert cluster.card("generation-0")["counts"] == {"running": 10, "transfer": 4, "waiting": 1}
     unmeasured = Watched(enable_metrics=False)
     unmeasured.submit(requests(1))
@@ -221,11 +221,11 @@ def test_the_workers_of_a_draining_cluster_say_when_they_have_drained():
     cluster.drain_all()
     assert [each["state"] for each in cluster.snapshot()["workers"]] == ["draining", "drained"]
     assert cluster.verdict() == ("warning", "The cluster is draining")
-    assert "The cluster is draining" in status_table(cluster.status())
+    assert "The cluster is draining" in format_status_table(cluster.status())
     cluster.finish("mixed-0", 65)
     assert cluster.card("mixed-0")["state"] == "drained"
     assert cluster.verdict() == ("warning", "The cluster has drained")
-    table = status_table(cluster.status())
+    table = format_status_table(cluster.status())
     assert (table.count(" drained"), "ready" in table) == (3, False)
 
 
@@ -241,7 +241,8 @@ def test_a_list_that_gives_way_is_waiting_and_not_stalled_and_counts_as_demand()
     for position in range(1, 100):
         cluster.now += 0.05
         cluster.on_report(
-            "mixed-0", Report([], WorkerStats(), iteration=IterationStats(0.05, 3, 3, 64, 256))
+            "mixed-0",
+            WorkerReport([], WorkerStats(), iteration=IterationStats(0.05, 3, 3, 64, 256)),
         )
         cluster.token("mixed-0", position, 1)
         cluster.token("mixed-0", position, 2)
@@ -268,7 +269,7 @@ def levels_under(loads, seed):
             # a worker that is 85% busy is fully loaded
             step = IterationStats(0.85 * load, 1, 100, 8, 256)
             cluster.on_report(
-                "context-0", Report([], WorkerStats(prefill_tokens=tokens), iteration=step)
+                "context-0", WorkerReport([], WorkerStats(prefill_tokens=tokens), iteration=step)
             )
             cluster.observer.demand.on_prompt()
             cluster.observer.steady_demand.on_prompt()
@@ -301,7 +302,7 @@ def test_a_model_that_generates_nothing_has_one_load():
     )
     cluster.on_report(
         "context-0",
-        Report([], WorkerStats(prefill_tokens=9), iteration=IterationStats(1, 1, 9, 8, 64)),
+        WorkerReport([], WorkerStats(prefill_tokens=9), iteration=IterationStats(1, 1, 9, 8, 64)),
     )
     verdict = cluster.snapshot()["bottleneck"]
     assert (verdict["headline"], [side["ready"] for side in verdict["sides"]]) == (
@@ -367,7 +368,7 @@ def test_workers_go_by_their_present_role_and_only_ready_ones_bear_load():
     cluster.drain("context-2")
     cluster.on_report(
         "context-0",
-        Report([], WorkerStats(prefill_tokens=9), iteration=IterationStats(4.5, 1, 9, 8, 64)),
+        WorkerReport([], WorkerStats(prefill_tokens=9), iteration=IterationStats(4.5, 1, 9, 8, 64)),
     )
     shown = cluster.snapshot(WorkerRecord("mixed-0", Role.MIXED, state=WorkerState.STARTING))
     assert [(each["role"], each["state"], each["busy_s"]) for each in shown["workers"]] == [

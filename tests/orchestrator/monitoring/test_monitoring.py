@@ -24,12 +24,12 @@ from baton.messages import (
     KvReceived,
     PoolingParams,
     Preempted,
-    Prefilled,
-    Report,
+    PrefillProgress,
     RequestCounts,
     RequestKey,
     Token,
     TokenizedRequest,
+    WorkerReport,
     WorkerStats,
 )
 from orchestrator.monitoring.monitor import MAX_KV_READERS, Monitor
@@ -64,9 +64,9 @@ class Monitored(ScriptedCluster):
         return sample.value
 
     def store(self, number):
-        stats = WorkerStats(kv_changes=self.workers["context-0"].stats.kv_changes + 1)
+        stats = WorkerStats(num_kv_changes=self.workers["context-0"].stats.num_kv_changes + 1)
         self.on_report(
-            "context-0", Report([], stats, [KvChange(KvEventKind.STORED, [bytes([number])])])
+            "context-0", WorkerReport([], stats, [KvChange(KvEventKind.STORED, [bytes([number])])])
         )
 
 
@@ -75,15 +75,21 @@ def test_a_requests_way_shows_in_its_stats_its_timings_and_the_metrics():
     cluster.submit(requests(1, prompt=range(10), max_tokens=3, return_timings=True))
     way = [cluster.request_stats()]
     for worker, event in [
-        ("context-0", Admitted(KEY, waited_s=1, num_tokens=10, cached_tokens=2, new_blocks=8)),
-        ("context-0", Prefilled(KEY, 6)),
+        ("context-0", Admitted(KEY, waited_s=1, num_tokens=10, cached_tokens=2, num_new_blocks=8)),
+        ("context-0", PrefillProgress(KEY, 6)),
         ("context-0", 0),
-        ("generation-0", Admitted(KEY, waited_s=0, num_tokens=11, cached_tokens=0, new_blocks=11)),
+        (
+            "generation-0",
+            Admitted(KEY, waited_s=0, num_tokens=11, cached_tokens=0, num_new_blocks=11),
+        ),
         ("generation-0", Grant("generation-0", "context-0", KEY, 0, 0, accepted=True)),
         ("generation-0", KvReceived(KEY, kv_bytes=77)),
         ("generation-0", 1),
         ("generation-0", Preempted(KEY)),
-        ("generation-0", Admitted(KEY, waited_s=0, num_tokens=12, cached_tokens=11, new_blocks=1)),
+        (
+            "generation-0",
+            Admitted(KEY, waited_s=0, num_tokens=12, cached_tokens=11, num_new_blocks=1),
+        ),
         ("generation-0", BlocksAdded(KEY, 1)),
     ]:
         cluster.wait(1)
@@ -161,7 +167,7 @@ def test_a_gateway_gets_one_series_of_each_of_vllms_gauges():
     for global_id in (1, 2):
         cluster.report(
             "context-0",
-            Admitted(RequestKey(global_id, 0), 0, num_tokens=2, cached_tokens=0, new_blocks=1),
+            Admitted(RequestKey(global_id, 0), 0, num_tokens=2, cached_tokens=0, num_new_blocks=1),
         )
     cluster.token("context-0", 0, global_id=2)  # it now waits for room at its generation worker
     for name, blocks, counts in [
@@ -173,7 +179,7 @@ def test_a_gateway_gets_one_series_of_each_of_vllms_gauges():
         ("generation-0", BlockCounts(total=100, in_use=90), RequestCounts(queued=1)),
         ("generation-1", BlockCounts(total=300, in_use=30), RequestCounts(queued=1)),
     ]:
-        cluster.on_report(name, Report([], WorkerStats(kv_blocks=blocks, requests=counts)))
+        cluster.on_report(name, WorkerReport([], WorkerStats(kv_blocks=blocks, requests=counts)))
     assert gateway_view(cluster) == (1, 3, 120 / 400)
     assert cluster.metric("vllm:cache_config_info", block_size="1", num_gpu_blocks="100") == 1
     adapters = {"max_lora": "2", "running_lora_adapters": "sql", "waiting_lora_adapters": "poems"}
@@ -220,11 +226,11 @@ def test_the_stats_show_a_cached_prompt_decoding_and_not_in_transfer():
     cluster = Monitored()
     cluster.submit(requests(1))
     cluster.report(
-        "context-0", Admitted(KEY, waited_s=0, num_tokens=2, cached_tokens=0, new_blocks=1)
+        "context-0", Admitted(KEY, waited_s=0, num_tokens=2, cached_tokens=0, num_new_blocks=1)
     )
     cluster.token("context-0", 0)
     cluster.report(
-        "generation-0", Admitted(KEY, waited_s=0, num_tokens=3, cached_tokens=2, new_blocks=1)
+        "generation-0", Admitted(KEY, waited_s=0, num_tokens=3, cached_tokens=2, num_new_blocks=1)
     )
     assert cluster.request_stats() == ("generation", 2, False, None)
 

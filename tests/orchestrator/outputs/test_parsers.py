@@ -10,9 +10,9 @@ import pytest
 
 from baton.config import ClusterConfig
 from baton.response import ToolCall
-from orchestrator.outputs.parsers.parsed_output import ParsedDelta, merged_calls
+from orchestrator.outputs.parsers.chat_output_parser import ChatOutputParser
+from orchestrator.outputs.parsers.parsed_output import ParsedDelta, merge_tool_call_deltas
 from orchestrator.outputs.parsers.reasoning import ReasoningRules
-from orchestrator.outputs.parsers.reasoning_parser import ChatOutputParser
 from orchestrator.outputs.parsers.tool_formats import TOOL_CALL_FORMATS
 from orchestrator.outputs.parsers.tool_parser import ToolCallRules
 
@@ -44,7 +44,7 @@ def parse_chunks(parser, chunks):
     return ParsedDelta(
         text="".join(delta.text for delta in deltas),
         reasoning="".join(delta.reasoning for delta in deltas),
-        tool_calls=merged_calls([call for delta in deltas for call in delta.tool_calls]),
+        tool_calls=merge_tool_call_deltas([call for delta in deltas for call in delta.tool_calls]),
     )
 
 

@@ -14,7 +14,9 @@ QUESTION = {"role": "user", "content": "q"}
 def result_of(request, tokens, design="byte level"):
     """Returns the result if the model writes these tokens, and the last reaches the limit."""
     tokenizer = prompt_tokenizer(design)
-    tokenized = TokenizedRequest(prompt=tokenizer.encode(request, 1000), max_tokens=len(tokens))
+    tokenized = TokenizedRequest(
+        prompt_token_ids=tokenizer.encode(request, 1000), max_tokens=len(tokens)
+    )
     output = build_sequence_output_factory(request, tokenized, tokenizer)(0)
     for position, token in enumerate(tokens):
         reason = FinishReason.LENGTH if position == len(tokens) - 1 else None

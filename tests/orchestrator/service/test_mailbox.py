@@ -19,8 +19,8 @@ from baton import (
     ToolCall,
 )
 from orchestrator.dispatch.dispatcher import SubmittedRequest
-from orchestrator.frontends.grpc import clients as grpc_clients
-from orchestrator.frontends.grpc.clients import ClientMailboxes, require_collected
+from orchestrator.frontends.grpc import client_mailboxes as grpc_clients
+from orchestrator.frontends.grpc.client_mailboxes import ClientMailboxes, require_mailbox_capacity
 from orchestrator.service.input_runner import InputRunner
 from orchestrator.service.mailbox import (
     MAX_MERGED_TOKENS,
@@ -28,7 +28,7 @@ from orchestrator.service.mailbox import (
     Mailbox,
     ResponseFilter,
 )
-from orchestrator.utils.thread_pools import in_lane
+from orchestrator.utils.thread_pools import run_in_pool
 from tests.support.clusters import text_of, tokens_of
 
 
@@ -152,7 +152,7 @@ def test_a_large_backlog_is_taken_in_parts_and_in_order():
 
 
 def leave_uncollected(clients, token, num_tokens):
-    with clients.calling(token) as mailbox:
+    with clients.open_call(token) as mailbox:
         start(mailbox).put(response([1] * num_tokens, is_final=True))
     return mailbox
 
@@ -161,27 +161,27 @@ def test_a_client_that_does_not_collect_may_start_nothing_more(monkeypatch):
     monkeypatch.setattr(grpc_clients, "MAX_CLIENT_BYTES", 10_000)
     mailbox = leave_uncollected(ClientMailboxes(print), "lazy", 1000)
     with pytest.raises(OverloadedError, match="collect them"):
-        require_collected(mailbox)
+        require_mailbox_capacity(mailbox)
     assert take(mailbox)
-    require_collected(mailbox)
+    require_mailbox_capacity(mailbox)
 
 
 def test_beyond_the_total_the_client_that_called_longest_ago_is_dropped_and_told(monkeypatch):
     monkeypatch.setattr(grpc_clients, "MAX_TOTAL_BYTES", 100_000)
     closed = []
     clients = ClientMailboxes(closed.append)
-    with clients.calling("owed nothing"):
+    with clients.open_call("owed nothing"):
         pass
     for token in ("back again", "gone", "new"):
         leave_uncollected(clients, token, 1000)
-    with clients.calling("back again"):
+    with clients.open_call("back again"):
         pass
     clients.enforce_limits()
     assert closed == ["gone"]
     assert 0 < clients.uncollected_bytes <= 100_000
-    with pytest.raises(OverloadedError, match="dropped"), clients.calling("gone"):
+    with pytest.raises(OverloadedError, match="dropped"), clients.open_call("gone"):
         pass
-    with clients.calling("gone") as mailbox:
+    with clients.open_call("gone") as mailbox:
         assert mailbox.num_bytes == 0
 
 
@@ -193,7 +193,7 @@ def test_many_tokens_leave_few_entries_and_those_with_nothing_go_first(monkeypat
     for number in range(5):
         leave_uncollected(clients, f"owed {number}", 1)
     for number in range(100):
-        with clients.calling(f"passer-by {number}"):
+        with clients.open_call(f"passer-by {number}"):
             pass
     clients.enforce_limits()
     assert closed == ["owed 0", "owed 1"]
@@ -207,7 +207,7 @@ def test_small_prompts_do_not_wait_for_large_ones():
     may_finish = threading.Event()
 
     class SlowOnLarge:
-        def admit(self, request, shared, totals):
+        def process_request(self, request, shared, totals):
             assert request.prompt == "small" or may_finish.wait(20)
             return request
 
@@ -219,9 +219,13 @@ def test_small_prompts_do_not_wait_for_large_ones():
             Request(messages=[{"role": "user", "content": text}]),
             Request(chat_template_kwargs={"a": [text]}),
         ]
-        waiting = [asyncio.ensure_future(input_runner.admit([request])) for request in large * 40]
+        waiting = [
+            asyncio.ensure_future(input_runner.process_call([request])) for request in large * 40
+        ]
         await asyncio.sleep(0)
-        assert await input_runner.admit([Request(prompt="small")]) == [Request(prompt="small")]
+        assert await input_runner.process_call([Request(prompt="small")]) == [
+            Request(prompt="small")
+        ]
         assert not any(task.done() for task in waiting)
         may_finish.set()
         await asyncio.gather(*waiting)
@@ -236,14 +240,14 @@ def test_a_large_request_whose_caller_has_left_is_freed_before_its_turn():
     body = weakref.ref(body)
 
     async def run(abandoned):
-        blocking = asyncio.ensure_future(in_lane(1 << 30, may_finish.wait))
+        blocking = asyncio.ensure_future(run_in_pool(1 << 30, may_finish.wait))
         waiting = asyncio.ensure_future(abandoned)
         await asyncio.sleep(0)
         waiting.cancel()
         await asyncio.wait([waiting])
         blocking.cancel()
 
-    abandoned = in_lane(1 << 30, work)
+    abandoned = run_in_pool(1 << 30, work)
     work = None
     try:
         asyncio.run(run(abandoned))

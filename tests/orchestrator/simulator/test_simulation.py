@@ -104,7 +104,7 @@ def nothing(real, *arguments):
 
 
 def trust_unlanded_kv(real, scheduler, request, num_landed, *skipped):
-    real(scheduler, request, len(request.tokenized.prompt), *skipped)
+    real(scheduler, request, len(request.tokenized.prompt_token_ids), *skipped)
 
 
 def ignore_pins(real, scheduler, request):
@@ -115,7 +115,7 @@ def ignore_pins(real, scheduler, request):
 
 
 def let_pieces_land(real, transfer_table, key):
-    return transfer_table.jobs.pop(key, None)
+    return transfer_table.requests.pop(key, None)
 
 
 def send_though_declined(real, role, grant):
@@ -174,7 +174,12 @@ PLANTS = {
         send_though_declined,
         "the sender posted",
     ),
-    "nothing waits for the host": (KvCacheManager, "is_settled", lambda *_: True, "got the tokens"),
+    "nothing waits for the host": (
+        KvCacheManager,
+        "copies_done",
+        lambda *_: True,
+        "got the tokens",
+    ),
     "a lost KV event is never made good": (
         KvCacheManager,
         "list_blocks",
@@ -182,7 +187,7 @@ PLANTS = {
         "wrong about the blocks",
     ),
     "a hold is never released": (PhaseCoordinator, "release_hold", nothing, "leaked"),
-    "corrupt blocks stay cached": (KvCacheManager, "distrust", nothing, "non-finite"),
+    "corrupt blocks stay cached": (KvCacheManager, "invalidate", nothing, "non-finite"),
     "a request is lost in a failover": (PhaseCoordinator, "restart", forget_to_restart, "deadlock"),
     "a replacement gets no links": (LinkManager, "open_due", nothing, "never came up"),
     "a closed link is adopted": (

@@ -8,7 +8,11 @@ from baton import ConfigError, load_config
 from baton.config import WorkerConfig
 from baton.messages import WorkerInfo
 from kv_transfer import nccl
-from orchestrator.model.worker_settings import DeviceInfo, require_room_for_links, worker_settings
+from orchestrator.model.worker_settings import (
+    DeviceInfo,
+    build_worker_settings,
+    require_memory_for_links,
+)
 from orchestrator.supervision.placement import (
     AvailableResources,
     choose_device,
@@ -144,7 +148,9 @@ def test_nccl_gets_the_nodes_interface_and_then_each_sections_own_settings(monke
     own = {"nccl_env": {"NCCL_SOCKET_IFNAME": "ib0", "NCCL_IB_DISABLE": 1}}
     config = load_config({"nccl_env": {"NCCL_DEBUG": "WARN"}, "generation_servers": own})
     seen = []
-    for settings in worker_settings(config, TINY_SPEC, None, DeviceInfo("cuda", cpus=0, gpus=1)):
+    for settings in build_worker_settings(
+        config, TINY_SPEC, None, DeviceInfo("cuda", cpus=0, gpus=1)
+    ):
         monkeypatch.setattr(os, "environ", {})
         network.set_nccl_environment(settings, 0, "127.0.0.1")
         seen.append({name: value for name, value in os.environ.items() if name.startswith("NCCL")})
@@ -158,7 +164,7 @@ def test_nccl_gets_the_nodes_interface_and_then_each_sections_own_settings(monke
 
 def start_transport(monkeypatch, config, environment):
     """Gives the variables that a GPU rank has as it first touches CUDA, and its transport's options."""
-    settings = worker_settings(load_config(config), TINY_SPEC, None, ON_A_GPU)[0]
+    settings = build_worker_settings(load_config(config), TINY_SPEC, None, ON_A_GPU)[0]
     seen = {}
     with monkeypatch.context() as patch:
         patch.setattr(os, "environ", dict(environment))
@@ -195,7 +201,9 @@ def test_an_abort_may_wait_out_another_links_deadline(monkeypatch):
     ],
 )
 def test_the_memory_set_aside_for_a_link_follows_its_channels(nccl_env, num_channels):
-    settings = worker_settings(load_config({"nccl_env": nccl_env}), TINY_SPEC, None, ON_A_GPU)[0]
+    settings = build_worker_settings(
+        load_config({"nccl_env": nccl_env}), TINY_SPEC, None, ON_A_GPU
+    )[0]
     staging_bytes = nccl.NcclTransport.num_staging_buffers * settings.staging_bytes
     assert staging_bytes == 128 << 20
     assert settings.link_bytes - staging_bytes == (28 + 18 * num_channels) << 20
@@ -205,7 +213,7 @@ def test_links_cost_a_gpu_of_32_by_32_workers_under_a_gibibyte():
     config = load_config(
         {"context_servers": {"num_instances": 32}, "generation_servers": {"num_instances": 32}}
     )
-    settings = worker_settings(config, TINY_SPEC, None, DeviceInfo("cuda", cpus=0, gpus=1))
+    settings = build_worker_settings(config, TINY_SPEC, None, DeviceInfo("cuda", cpus=0, gpus=1))
     assert {each.link_bytes >> 20 for each in settings} == {4 * (128 + 100)}
 
 
@@ -214,16 +222,16 @@ def test_a_running_worker_gets_only_as_many_partners_as_its_gpu_has_room_for():
         config = load_config(
             {"context_servers": {}, "generation_servers": {"num_instances": num_generation}}
         )
-        return worker_settings(config, TINY_SPEC, None, ON_A_GPU)[0]
+        return build_worker_settings(config, TINY_SPEC, None, ON_A_GPU)[0]
 
     set_aside = context_worker_beside(1).link_bytes
     # its pool leaves 2 GiB
     running = WorkerInfo(max_seq_len=1, memory_shares=(set_aside + 20 * GIB,))
-    require_room_for_links(context_worker_beside(5), set_aside, running)
+    require_memory_for_links(context_worker_beside(5), set_aside, running)
     with pytest.raises(
         ConfigError, match="context-0 would need 1368 MiB for its links, and has room for 1251"
     ):
-        require_room_for_links(context_worker_beside(6), set_aside, running)
+        require_memory_for_links(context_worker_beside(6), set_aside, running)
 
 
 def test_a_rank_sets_memory_aside_for_each_rank_that_it_exchanges_kv_with():
@@ -234,5 +242,5 @@ def test_a_rank_sets_memory_aside_for_each_rank_that_it_exchanges_kv_with():
         }
     )
     assert [
-        each.link_bytes >> 20 for each in worker_settings(config, TINY_SPEC, None, ON_A_GPU)
+        each.link_bytes >> 20 for each in build_worker_settings(config, TINY_SPEC, None, ON_A_GPU)
     ] == [128 + 2 * 100] * 2

@@ -8,7 +8,7 @@ import pytest
 from baton import ConfigError, load_config
 from baton.config import Role
 from benchmarks.planning.swings import play, swinging
-from orchestrator.cli.bench.timeline import LatencyLimits
+from orchestrator.cli.bench.timing import LatencyLimits
 from orchestrator.cli.bench.workload import RequestShape, with_poisson_arrivals
 from orchestrator.cli.plan.replay import Replay
 from orchestrator.monitoring.demand import Demand

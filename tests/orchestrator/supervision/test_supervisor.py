@@ -22,13 +22,13 @@ CONFIG = load_config({"mixed_servers": {}})
 MODEL = SimpleNamespace(
     tokenizer=None,
     spec=TINY_SPEC,
-    compiler=None,
-    grammar_trials=None,
-    adapters=SimpleNamespace(named={}, fingerprints={}),
-    images=None,
-    encoder=None,
-    texts=None,
-    generation=SimpleNamespace(end_ids=[], sampling={}, bad_words=[], applied_to=None),
+    grammar_compiler=None,
+    grammar_checker=None,
+    adapters=SimpleNamespace(by_name={}, fingerprints={}),
+    image_processor=None,
+    encoder_processor=None,
+    pooling_processor=None,
+    generation_defaults=SimpleNamespace(end_ids=[], sampling={}, bad_words=[], apply=None),
 )
 
 

@@ -5,15 +5,15 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-from orchestrator.utils.gc_tuning import lighter_collections
+from orchestrator.utils.gc_tuning import reduce_gc_pauses
 
 
 def end_in_the_order_of_starting():
     own = gc.get_threshold()
     first = ExitStack()
     second = ExitStack()
-    first.enter_context(lighter_collections())
-    second.enter_context(lighter_collections())
+    first.enter_context(reduce_gc_pauses())
+    second.enter_context(reduce_gc_pauses())
     first.close()
     assert gc.get_threshold() != own
     assert gc.get_freeze_count() > 0

@@ -39,7 +39,7 @@ class ClientMailboxes:
         return sum(mailbox.num_bytes for mailbox in self._mailboxes.values())
 
     @contextmanager
-    def calling(self, token: str) -> Iterator[Mailbox]:
+    def open_call(self, token: str) -> Iterator[Mailbox]:
         """Yields the client's mailbox for one call, during which the client is not idle.
 
         The first call after an eviction raises OverloadedError, so that the client learns of it.
@@ -108,7 +108,7 @@ class ClientMailboxes:
         self._mailboxes.pop(token, None)
 
 
-def require_collected(mailbox: Mailbox) -> None:
+def require_mailbox_capacity(mailbox: Mailbox) -> None:
     """Raises OverloadedError if the client must collect responses before it enqueues more."""
     if mailbox.num_bytes > MAX_CLIENT_BYTES:
         raise OverloadedError(

@@ -91,9 +91,9 @@ class WholePrompts:
         return shares
 
 
-Chunking = type[FirstComeFirstServed | EqualProgress | WholePrompts]
+ChunkingPolicyClass = type[FirstComeFirstServed | EqualProgress | WholePrompts]
 
-CHUNKING_POLICIES: dict[ChunkingPolicy, Chunking] = {
+CHUNKING_POLICIES: dict[ChunkingPolicy, ChunkingPolicyClass] = {
     "FIRST_COME_FIRST_SERVED": FirstComeFirstServed,
     "EQUAL_PROGRESS": EqualProgress,
 }

@@ -29,7 +29,7 @@ def wav(samples, rate=16_000):
     return file.getvalue()
 
 
-def encoded(samples, container, codec, rate=16_000, layout="mono"):
+def encode_audio(samples, container, codec, rate=16_000, layout="mono"):
     """Returns an audio file in this format, from mono int16 samples at 16 kHz."""
     file = BytesIO()
     with av.open(file, "w", format=container) as output:
