@@ -17,35 +17,37 @@ from orchestrator import Cluster
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.model.files import ModelFiles
 
-LENGTHS = [(16, 128), (128, 64), (512, 1)]  # of a prompt and of an answer
+LENGTHS = [(16, 128), (128, 64), (512, 1)]  # prompt tokens and output tokens
 _GREEDY = Request(sampling=SamplingConfig(temperature=0), ignore_eos=True)
 
 
-def tokens_a_second(client: Client, requests: list[Request]) -> float:
-    """Of prompts and answers together."""
+def measure_throughput(client: Client, requests: list[Request]) -> float:
+    """Runs the requests together, and returns their prompt and output tokens a second."""
     began = time.perf_counter()
     usages = [
-        each.result.usage
-        for [each] in client.run(requests).values()
-        if each.result and each.result.usage
+        response.result.usage
+        for [response] in client.run(requests).values()
+        if response.result and response.result.usage
     ]
     seconds = time.perf_counter() - began
-    if [(each.cached_tokens, each.output_tokens) for each in usages] != [
-        (0, each.max_tokens) for each in requests
-    ]:
-        raise BenchmarkError("a prompt was cached, or an answer ended early")
-    return sum(each.prompt_tokens + each.output_tokens for each in usages) / seconds
+    reported = [(usage.cached_tokens, usage.output_tokens) for usage in usages]
+    expected = [(0, request.max_tokens) for request in requests]
+    if reported != expected:
+        raise BenchmarkError("a prompt was cached, or an output ended early")
+    return sum(usage.prompt_tokens + usage.output_tokens for usage in usages) / seconds
 
 
-def compare(client: Client, count: int, repeats: int) -> None:
+def compare(client: Client, num_streams: int, repeats: int) -> None:
     rng = random.Random(0)
-    sides = ([None] * count, [Adapter(task_id=index) for index in range(count)])
+    sides = ([None] * num_streams, [Adapter(task_id=index) for index in range(num_streams)])
     print_header("Tokens in, out", "Base, tokens/s", "Adapters, tokens/s", "Ratio")
     for length, max_tokens in LENGTHS:
         rates: list[list[float]] = [[], []]
         for repeat in range(1 + repeats):
-            for side in (repeat % 2, 1 - repeat % 2):
-                prompts = {index: rng.choices(range(100, 1000), k=length) for index in range(count)}
+            for side in (repeat % 2, 1 - repeat % 2):  # the sides take turns to go first
+                prompts = {
+                    index: rng.choices(range(100, 1000), k=length) for index in range(num_streams)
+                }
                 requests = [
                     replace(
                         _GREEDY,
@@ -55,9 +57,9 @@ def compare(client: Client, count: int, repeats: int) -> None:
                     )
                     for index, adapter in enumerate(sides[side])
                 ]
-                rates[side].append(tokens_a_second(client, requests))
-        base, adapted = (each[1:] for each in rates)  # the first round warms up
-        ratios = [with_them / without for without, with_them in zip(base, adapted, strict=True)]
+                rates[side].append(measure_throughput(client, requests))
+        base, adapted = (side_rates[1:] for side_rates in rates)  # the first round warms up
+        ratios = [with_lora / without for without, with_lora in zip(base, adapted, strict=True)]
         print_row(
             f"{length}, {max_tokens}",
             median_and_range(base),
@@ -81,15 +83,15 @@ def main() -> None:
     add_repeats(parser)
     arguments = parser.parse_args()
     settings: dict[str, object] = {"model": arguments.model, "port": 0, "grpc_port": 0}
-    settings |= {} if arguments.split else {"mixed_servers": {}}
+    if not arguments.split:
+        settings["mixed_servers"] = {}
     settings["lora_config"] = {"max_loras": arguments.adapters, "max_lora_rank": arguments.rank}
     with clean_exit(), Cluster(settings) as cluster, cluster.client() as client:
         spec = ModelFiles(ModelSource(load_config(settings))).spec
         for index in range(arguments.adapters):
             with tempfile.TemporaryDirectory() as folder:
-                client.load_adapter(
-                    index, save_files(Path(folder), *random_lora(spec, arguments.rank, seed=index))
-                )
+                config, weights = random_lora(spec, arguments.rank, seed=index)
+                client.load_adapter(index, save_files(Path(folder), config, weights))
         compare(client, arguments.adapters, arguments.repeats)
 
 

@@ -22,7 +22,7 @@ PROMPT = "word " * 180
 SAMPLE_INTERVAL_S = 0.02
 
 
-class Echo(BatonServicer):
+class EchoServicer(BatonServicer):
     def GetCluster(self, call: pb.GetClusterRequest, context: object) -> pb.ClusterStatus:
         return pb.ClusterStatus(workers=[{"name": "mixed-0"}])
 
@@ -41,7 +41,7 @@ def write_input(path: Path, num_lines: int) -> None:
             print(json.dumps(call), file=file)
 
 
-def peak_resident_bytes(command: list[str]) -> int:
+def measure_peak_rss(command: list[str]) -> int:
     """Sampled, because the peak that the kernel reports for a child starts at its parent's."""
     peak = 0
     with psutil.Popen(command, stdin=subprocess.DEVNULL) as process:
@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("--lines", type=int, nargs="+", default=[1000, 1_000_000], metavar="N")
     arguments = parser.parse_args()
     server = grpc.server(ThreadPoolExecutor(1))
-    add_BatonServicer_to_server(Echo(), server)
+    add_BatonServicer_to_server(EchoServicer(), server)
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
     print_header("Lines", "Input, MB", "Peak of the run, MB", "Peak of a rerun, MB")
@@ -67,20 +67,12 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "in.jsonl")
             write_input(source, num_lines)
-            command = [
-                sys.executable,
-                "-m",
-                "orchestrator",
-                "batch",
-                str(source),
-                "-o",
-                f"{folder}/out.jsonl",
-            ]
-            peaks = [peak_resident_bytes([*command, "--server", address]) for _ in range(2)]
-            print_row(
-                f"{num_lines:,}",
-                *(f"{size / 1e6:,.0f}" for size in (source.stat().st_size, *peaks)),
-            )
+            command = [sys.executable, "-m", "orchestrator", "batch", str(source)]
+            command += ["-o", f"{folder}/out.jsonl", "--server", address]
+            run_peak = measure_peak_rss(command)
+            rerun_peak = measure_peak_rss(command)
+            sizes = (source.stat().st_size, run_peak, rerun_peak)
+            print_row(f"{num_lines:,}", *(f"{size / 1e6:,.0f}" for size in sizes))
     server.stop(None)
 
 

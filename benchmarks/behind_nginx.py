@@ -18,12 +18,17 @@ from pathlib import Path
 
 from baton.config import DEFAULT_MODEL
 from benchmarks.errors import BenchmarkError, clean_exit
-from benchmarks.server import BATON_COMMAND, POLL_SECONDS, running, workers
+from benchmarks.server import BATON_COMMAND, POLL_SECONDS, free_port, running, workers
 from benchmarks.tables import print_header, print_row
 
-TOKENS = 400
+OUTPUT_TOKENS = 400
 TOKENS_BEFORE_FAULT = 20
-BODY = {"prompt": "A relay race is", "max_tokens": TOKENS, "ignore_eos": True, "stream": True}
+BODY = {
+    "prompt": "A relay race is",
+    "max_tokens": OUTPUT_TOKENS,
+    "ignore_eos": True,
+    "stream": True,
+}
 BODY |= {"temperature": 0.8, "seed": 7, "presence_penalty": 0.5}
 WAIT_SECONDS = 120
 NGINX_CONFIG = """
@@ -47,11 +52,11 @@ server {{
 
 
 @dataclass
-class Stream:
+class SseStream:
     texts: list[str] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
-    comments: int = 0
-    is_done: bool = False
+    num_comments: int = 0  # SSE comment lines, which are keep-alives
+    is_done: bool = False  # whether `data: [DONE]` arrived
 
 
 @contextmanager
@@ -80,11 +85,6 @@ def nginx(program: str, site: str) -> Iterator[int]:
             process.wait()
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 def replace_once(site: str, old: str, new: str) -> str:
     if site.count(old) != 1:
         raise BenchmarkError(f"nginx's configuration must have `{old}` once")
@@ -98,19 +98,20 @@ def _is_listening(port: int) -> bool:
 
 def stream_through(
     port: int, fault: signal.Signals | None = None, pid: int = 0, body: Mapping[str, object] = BODY
-) -> Stream:
-    stream = Stream()
+) -> SseStream:
+    stream = SseStream()
     with (
         closing(HTTPConnection("127.0.0.1", port, timeout=WAIT_SECONDS)) as connection,
         suppress(HTTPException),
     ):
         connection.request("POST", "/v1/completions", json.dumps(body))
         for line in connection.getresponse():
-            stream.comments += line.startswith(b":")
+            stream.num_comments += line.startswith(b":")
             stream.is_done |= line.startswith(b"data: [DONE]")
-            if line.startswith(b"data: {") and (
-                choices := json.loads(line.removeprefix(b"data: ")).get("choices")
-            ):
+            if not line.startswith(b"data: {"):
+                continue
+            choices = json.loads(line.removeprefix(b"data: ")).get("choices")
+            if choices:
                 stream.texts.append(choices[0]["text"])
                 stream.times.append(time.monotonic())
                 if fault and len(stream.texts) == TOKENS_BEFORE_FAULT:
@@ -118,14 +119,15 @@ def stream_through(
     return stream
 
 
-def generation_worker_once_whole(url: str, restarts: int) -> int:
-    """Its pid, once every worker is ready and it has been replaced that often."""
+def wait_for_generation_worker(url: str, restarts: int) -> int:
+    """Returns the generation worker's pid, once it has `restarts` restarts and all are ready."""
     deadline = time.monotonic() + WAIT_SECONDS
     while time.monotonic() < deadline:
-        cluster = workers(url)
-        [worker] = [each for each in cluster if each["role"] == "generation"]
-        if worker["restarts"] == restarts and all(each["state"] == "ready" for each in cluster):
-            return worker["pid"]
+        statuses = workers(url)
+        [generation] = [worker for worker in statuses if worker["role"] == "generation"]
+        all_ready = all(worker["state"] == "ready" for worker in statuses)
+        if generation["restarts"] == restarts and all_ready:
+            return generation["pid"]
         time.sleep(POLL_SECONDS)
     raise BenchmarkError(
         f"the generation worker was not back, with {restarts} restarts, within {WAIT_SECONDS} s"
@@ -141,7 +143,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def serve_command(arguments: argparse.Namespace) -> str:
-    return f"{BATON_COMMAND} {shlex.join([arguments.model, *(f'--set={each}' for each in arguments.set)])}"
+    overrides = [f"--set={setting}" for setting in arguments.set]
+    return f"{BATON_COMMAND} {shlex.join([arguments.model, *overrides])}"
 
 
 def main() -> None:
@@ -160,13 +163,14 @@ def main() -> None:
         ) as port,
     ):
         reference = stream_through(port)
-        if not reference.is_done or len(reference.texts) != TOKENS:
+        if not reference.is_done or len(reference.texts) != OUTPUT_TOKENS:
             raise BenchmarkError(
-                f"the undisturbed stream had {len(reference.texts)} of {TOKENS} tokens"
+                f"the undisturbed stream had {len(reference.texts)} of {OUTPUT_TOKENS} tokens"
             )
         print_header("Fault", "Tokens", "Text", "Longest pause, s", "Keep-alive comments")
         for restarts, fault in enumerate((signal.SIGKILL, signal.SIGSTOP)):
-            stream = stream_through(port, fault, generation_worker_once_whole(server.url, restarts))
+            pid = wait_for_generation_worker(server.url, restarts)
+            stream = stream_through(port, fault, pid)
             if not stream.is_done or stream.texts != reference.texts:
                 raise BenchmarkError(
                     f"after {fault.name} the stream differed, and had {len(stream.texts)} tokens"
@@ -177,7 +181,7 @@ def main() -> None:
                 str(len(stream.texts)),
                 "the same",
                 f"{pause_s:.1f}",
-                str(stream.comments),
+                str(stream.num_comments),
             )
 
 

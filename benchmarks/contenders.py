@@ -18,10 +18,10 @@ SETTLE_SECONDS = 0.5  # a resumed server first runs its overdue timers
 
 @dataclass(frozen=True)
 class Contender:
-    side: str
+    side: str  # a key of SIDES
     flags: str
     url: str
-    server: Server | None = None  # if the benchmark started it
+    server: Server | None = None  # None unless the benchmark started the server itself
 
     @property
     def name(self) -> str:
@@ -38,7 +38,7 @@ class Contender:
             self.server.pause()
 
 
-def comparison_parser(module: str, description: str | None) -> argparse.ArgumentParser:
+def build_comparison_parser(module: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"python -m benchmarks.{module}", description=description, allow_abbrev=False
     )
@@ -56,7 +56,10 @@ def comparison_parser(module: str, description: str | None) -> argparse.Argument
         )
     add_repeats(parser)
     parser.add_argument(
-        "--seed", type=natural, default=0, help="a server that has seen its prompts needs another"
+        "--seed",
+        type=natural,
+        default=0,
+        help="of the prompts; change it if a server has cached them",
     )
     return parser
 
@@ -85,7 +88,7 @@ def seeds_from(seed: int) -> Iterator[int]:
 
 
 @contextmanager
-def started(arguments: argparse.Namespace, warm_up_seed: int) -> Iterator[list[Contender]]:
+def start_contenders(arguments: argparse.Namespace, warm_up_seed: int) -> Iterator[list[Contender]]:
     """Starts and warms each candidate in turn. A side that no argument names is left out."""
     candidates = [(side, flags) for side in SIDES for flags in _candidate_flags(arguments, side)]
     if not candidates:
@@ -96,7 +99,8 @@ def started(arguments: argparse.Namespace, warm_up_seed: int) -> Iterator[list[C
             if url := getattr(arguments, f"{side}_url"):
                 contender = Contender(side, flags, url.rstrip("/").removesuffix("/v1"))
             else:
-                command = f"{getattr(arguments, f'{side}_command') or BATON_COMMAND} {flags}"
+                base_command = getattr(arguments, f"{side}_command") or BATON_COMMAND
+                command = f"{base_command} {flags}"
                 print(f"Starting {command}", file=sys.stderr)
                 server = servers.enter_context(running(command))
                 contender = Contender(side, flags, server.url, server)
@@ -106,22 +110,24 @@ def started(arguments: argparse.Namespace, warm_up_seed: int) -> Iterator[list[C
         yield contenders
 
 
-def in_turn(contenders: Sequence[Contender], repeat: int) -> list[Contender]:
+def turn_order(contenders: Sequence[Contender], repeat: int) -> list[Contender]:
     """Another goes first in each repeat."""
     first = repeat % len(contenders)
     return [*contenders[first:], *contenders[:first]]
 
 
-def of_side(contenders: Sequence[Contender], side: str) -> list[Contender]:
+def filter_by_side(contenders: Sequence[Contender], side: str) -> list[Contender]:
     return [contender for contender in contenders if contender.side == side]
 
 
 def _candidate_flags(arguments: argparse.Namespace, side: str) -> list[str]:
-    flags, command, url = (
-        getattr(arguments, f"{side}{suffix}") for suffix in ("", "_command", "_url")
-    )
+    flags = getattr(arguments, side)
+    command = getattr(arguments, f"{side}_command")
+    url = getattr(arguments, f"{side}_url")
     if flags and url:
         raise BenchmarkError(f"--{side} adds flags to a command, so it cannot go with --{side}-url")
     if flags and side == "peer" and not command:
         raise BenchmarkError("--peer adds flags to a command, so it needs --peer-command")
-    return list(dict.fromkeys(flags)) or ([""] if command or url else [])
+    if flags:
+        return list(dict.fromkeys(flags))
+    return [""] if command or url else []

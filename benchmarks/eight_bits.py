@@ -27,17 +27,17 @@ _VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-class Figures(NamedTuple):
+class VariantResult(NamedTuple):
     perplexity: float
     resident_bytes: int  # of a worker that has not yet served
     kv_bytes_moved: int
 
 
-def measure(settings: dict[str, Any], passages: list[list[int]]) -> Figures:
+def measure(settings: dict[str, Any], passages: list[list[int]]) -> VariantResult:
     output = OutputConfig(prompt_log_probs=0)
     requests = [
-        Request(input_token_ids=each, max_tokens=2, ignore_eos=True, output=output)
-        for each in passages
+        Request(input_token_ids=passage, max_tokens=2, ignore_eos=True, output=output)
+        for passage in passages
     ]
     with (
         Cluster({"port": 0, "grpc_port": 0, "device": "cpu"} | settings) as cluster,
@@ -52,7 +52,7 @@ def measure(settings: dict[str, Any], passages: list[list[int]]) -> Figures:
         ]
     log_probs = [token.log_prob for result in results for token in result.prompt_log_probs]
     moved = sum(result.usage.kv_bytes_moved for result in results if result.usage)
-    return Figures(math.exp(-fmean(log_probs)), resident, moved)
+    return VariantResult(math.exp(-fmean(log_probs)), resident, moved)
 
 
 def main() -> None:
@@ -66,18 +66,18 @@ def main() -> None:
         "--tokens", type=positive, default=512, help="in each passage; default: %(default)s"
     )
     arguments = parser.parse_args()
-    with clean_exit(), tempfile.TemporaryDirectory() as empty:
+    with clean_exit(), tempfile.TemporaryDirectory() as empty_folder:
         model = ModelFiles(ModelSource(load_config({"model": arguments.model})))
         assert model.tokenizer
-        token_ids = model.tokenizer.backend.encode(
-            arguments.text.read_text(encoding="utf-8-sig")
-        ).ids
-        if (stride := len(token_ids) // arguments.passages) < arguments.tokens:
+        text = arguments.text.read_text(encoding="utf-8-sig")
+        token_ids = model.tokenizer.backend.encode(text).ids
+        stride = len(token_ids) // arguments.passages
+        if stride < arguments.tokens:
             raise BenchmarkError(f"{arguments.text} has only {len(token_ids)} tokens")
         passages = [
             token_ids[index * stride :][: arguments.tokens] for index in range(arguments.passages)
         ]
-        save_empty_model(model.folder, Path(empty), num_layers=1)
+        save_empty_model(model.folder, Path(empty_folder), num_layers=1)
         print_header(
             "Variant",
             "Perplexity",
@@ -87,24 +87,28 @@ def main() -> None:
             "KV moved",
             "Share",
         )
-        plain = None
+        baseline = None
         for name, settings in _VARIANTS.items():
-            # The first start may compile kernels, which takes memory.
-            *_, base = (
-                measure({"model": empty, "load_format": "dummy"} | settings, [[0, 1]])
-                for _ in range(2)
+            empty_settings = {"model": empty_folder, "load_format": "dummy"} | settings
+            # The first start may compile kernels, which takes memory, so it is not counted.
+            measure(empty_settings, [[0, 1]])
+            empty_worker = measure(empty_settings, [[0, 1]])
+            result = measure({"model": arguments.model} | settings, passages)
+            result = result._replace(
+                resident_bytes=result.resident_bytes - empty_worker.resident_bytes
             )
-            own = measure({"model": arguments.model} | settings, passages)
-            own = own._replace(resident_bytes=own.resident_bytes - base.resident_bytes)
-            plain = plain or own
-            quality = f"{own.perplexity:.3f}", f"{own.perplexity / plain.perplexity - 1:+.2%}"
+            baseline = baseline or result
+            quality = (
+                f"{result.perplexity:.3f}",
+                f"{result.perplexity / baseline.perplexity - 1:+.2%}",
+            )
             memory = (
-                f"{own.resident_bytes / 1e6:.0f} MB",
-                f"{own.resident_bytes / plain.resident_bytes:.1%}",
+                f"{result.resident_bytes / 1e6:.0f} MB",
+                f"{result.resident_bytes / baseline.resident_bytes:.1%}",
             )
             moved = (
-                f"{own.kv_bytes_moved / 1e6:.0f} MB",
-                f"{own.kv_bytes_moved / plain.kv_bytes_moved:.1%}",
+                f"{result.kv_bytes_moved / 1e6:.0f} MB",
+                f"{result.kv_bytes_moved / baseline.kv_bytes_moved:.1%}",
             )
             print_row(name, *quality, *memory, *moved)
 

@@ -20,7 +20,7 @@ def clean_exit() -> Iterator[None]:
         yield
     except (BenchmarkError, BatonError) as error:
         sys.exit(f"error: {error}")
-    except ExceptionGroup as group:  # from a check that ran in a request's task
+    except ExceptionGroup as group:  # from a check in a request's asyncio task
         first: Exception = group
         while isinstance(first, ExceptionGroup):
             first = first.exceptions[0]

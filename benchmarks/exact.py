@@ -23,25 +23,26 @@ def send_together(
 
     async def send() -> list[RequestTiming]:
         async with connect(url) as endpoint:
-            sender = LoadGenerator(endpoint, RandomPrompts(seed))
-            await sender.send_concurrently(shapes, len(shapes))
-            return sender.timings
+            generator = LoadGenerator(endpoint, RandomPrompts(seed))
+            await generator.send_concurrently(shapes, len(shapes))
+            return generator.timings
 
-    timelines = asyncio.run(send())
-    require_exact_work(url, timelines, added_tokens)
-    return timelines
+    timings = asyncio.run(send())
+    require_exact_work(url, timings, added_tokens)
+    return timings
 
 
-def require_exact_work(url: str, timelines: Sequence[RequestTiming], added_tokens: int = 0) -> None:
-    for timeline in timelines:
-        if timeline.failure:
-            raise BenchmarkError(f"a request to {url} failed: {timeline.failure}")
+def require_exact_work(url: str, timings: Sequence[RequestTiming], added_tokens: int = 0) -> None:
+    for timing in timings:
+        if timing.failure:
+            raise BenchmarkError(f"a request to {url} failed: {timing.failure}")
         for name, added in (("input_tokens", added_tokens), ("output_tokens", 0)):
-            done = getattr(timeline, name)
-            asked = getattr(timeline.shape, name) + added
+            done = getattr(timing, name)
+            asked = getattr(timing.shape, name) + added
             if done != asked:
                 raise BenchmarkError(f"{url} reports {name} = {done}, but was asked for {asked}")
-        if (timeline.cached_tokens or 0) > 1:  # two random prompts may begin with the same token
+        if (timing.cached_tokens or 0) > 1:  # two random prompts may begin with the same token
             raise BenchmarkError(
-                f"{url} had {timeline.cached_tokens} tokens of a prompt cached: restart it, or use another --seed"
+                f"{url} had {timing.cached_tokens} tokens of a prompt cached: "
+                "restart it, or use another --seed"
             )

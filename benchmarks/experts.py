@@ -26,31 +26,35 @@ _MODELS = {
     "Qwen3-30B-A3B, 4 layers": replace(QWEN3_30B_A3B, num_layers=4, vocab_size=4096),
     "Mixtral-8x7B, 1 layer": replace(MIXTRAL_8X7B, num_layers=1, vocab_size=4096),
 }
-_BATCHES = (1, 4, 16)
-_CONTEXT = 128
+_BATCH_SIZES = (1, 4, 16)
+_CONTEXT_TOKENS = 128
 _BLOCK_SIZE = 16
-_STEPS = 8
-_BLOCKS_EACH = _CONTEXT // _BLOCK_SIZE
+_NUM_STEPS = 8
+_BLOCKS_PER_SEQUENCE = _CONTEXT_TOKENS // _BLOCK_SIZE
 
 
-def new_runner(spec: ModelSpec, kernels: CpuKernels) -> ModelRunner:
-    kv = KvTensors(
-        KvLayout(spec, torch.bfloat16, _BLOCK_SIZE), max(_BATCHES) * _BLOCKS_EACH, kernels.device
-    )
+def build_runner(spec: ModelSpec, kernels: CpuKernels) -> ModelRunner:
+    """Builds a runner with random weights, and random KV for the largest batch."""
+    num_blocks = max(_BATCH_SIZES) * _BLOCKS_PER_SEQUENCE
+    kv = KvTensors(KvLayout(spec, torch.bfloat16, _BLOCK_SIZE), num_blocks, kernels.device)
     for _, blocks in kv.layers:
         blocks.normal_()
     return ModelRunner(Decoder(spec, random_weights, kernels), kv)
 
 
-def step_seconds(runner: ModelRunner, batch: int, rng: random.Random) -> float:
-    """Every step has other tokens, and so other experts."""
-    draw = SamplingMetadata(SamplingParams())
+def time_step(runner: ModelRunner, batch_size: int, rng: random.Random) -> float:
+    """Returns a decode step's median seconds. Each step has new tokens, and so other experts."""
+    sampling_metadata = SamplingMetadata(SamplingParams())
     seconds = []
-    tables = [[list(range(row * _BLOCKS_EACH, (row + 1) * _BLOCKS_EACH))] for row in range(batch)]
-    for _ in range(_STEPS):
+    block_tables = [
+        [list(range(row * _BLOCKS_PER_SEQUENCE, (row + 1) * _BLOCKS_PER_SEQUENCE))]
+        for row in range(batch_size)
+    ]
+    vocab_size = runner.model.spec.vocab_size
+    for _ in range(_NUM_STEPS):
         chunks = [
-            Chunk([rng.randrange(runner.model.spec.vocab_size)], _CONTEXT - 1, each, draw)
-            for each in tables
+            Chunk([rng.randrange(vocab_size)], _CONTEXT_TOKENS - 1, tables, sampling_metadata)
+            for tables in block_tables
         ]
         began = time.perf_counter()
         runner.run(StepPlan(chunks))
@@ -66,21 +70,16 @@ def main() -> None:
     print_header("Shape", "Batch", "Experts, ms", "Dense, ms", "Ratio", "Ratio of the weights read")
     for name, spec in _MODELS.items():
         kernels = CpuKernels(torch.bfloat16, psutil.cpu_count() or 1)
-        runners = [new_runner(each, kernels) for each in (spec, dense_twin(spec))]
-        for batch in _BATCHES:
-            rounds = [
-                [1000 * step_seconds(runner, batch, rng) for runner in runners]
+        runners = [build_runner(spec, kernels), build_runner(dense_twin(spec), kernels)]
+        for batch_size in _BATCH_SIZES:
+            _warm_up, *rounds = [
+                [1000 * time_step(runner, batch_size, rng) for runner in runners]
                 for _ in range(1 + repeats)
-            ][1:]
+            ]
             ratios = median_and_range([experts / dense for experts, dense in rounds], 2)
-            read = spec.layer_parameters(batch) / dense_twin(spec).layer_parameters()
-            print_row(
-                name,
-                str(batch),
-                *map(median_and_range, zip(*rounds, strict=True)),
-                ratios,
-                f"{read:.1f}",
-            )
+            read_ratio = spec.layer_parameters(batch_size) / dense_twin(spec).layer_parameters()
+            experts_ms, dense_ms = map(median_and_range, zip(*rounds, strict=True))
+            print_row(name, str(batch_size), experts_ms, dense_ms, ratios, f"{read_ratio:.1f}")
 
 
 if __name__ == "__main__":

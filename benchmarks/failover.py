@@ -15,12 +15,12 @@ from benchmarks.contenders import add_repeats, natural, positive
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.fault_rig import (
     FAULTS,
-    Stream,
-    Workers,
-    serving,
-    strike,
-    workers_when,
-    workers_when_clean,
+    RecordedStream,
+    WorkerStatuses,
+    inject_fault,
+    serve_with_grpc,
+    wait_for_workers,
+    wait_until_idle,
 )
 from benchmarks.tables import median_and_range, print_header, print_row
 
@@ -28,12 +28,12 @@ LAYOUT = "--context 2 --generation 2 --set max_num_tokens=64"
 TOKEN_IDS = range(10, 290)  # in every vocabulary
 PAUSE_PROMPT_TOKENS = 256
 PAUSE_AFTER_TOKENS = 16
-MOST_DOWN = 2  # enough for a whole role to be gone
+MAX_WORKERS_DOWN = 2  # enough for a whole role to be gone
 
-Case = tuple[Request, Stream]  # with its answer from one mixed worker
+Case = tuple[Request, RecordedStream]  # a request, and its reference output from one mixed worker
 
 
-def varied_request(rng: random.Random, prompt_tokens: int) -> Request:
+def random_request(rng: random.Random, prompt_tokens: int) -> Request:
     sampled = SamplingConfig(
         temperature=0.9, seed=rng.randrange(1000), repetition_penalty=1.2, frequency_penalty=0.3
     )
@@ -47,36 +47,34 @@ def varied_request(rng: random.Random, prompt_tokens: int) -> Request:
     )
 
 
-async def answered(address: str, requests: list[Request]) -> list[Case]:
+async def record_references(address: str, requests: list[Request]) -> list[Case]:
     async with AsyncClient(address) as client:
-        return [(request, await Stream().run(client, request)) for request in requests]
+        return [(request, await RecordedStream().run(client, request)) for request in requests]
 
 
-def is_same(stream: Stream, reference: Stream) -> bool:
+def has_same_output(stream: RecordedStream, reference: RecordedStream) -> bool:
     return (stream.token_ids, stream.text) == (reference.token_ids, reference.text)
 
 
 async def time_pause(client: AsyncClient, case: Case, fault: str, salt: str) -> tuple[float, float]:
     """The pause, and the time that the same tokens take as a new prompt."""
     request, reference = case
-    known = (request.input_token_ids or []) + reference.token_ids[:PAUSE_AFTER_TOKENS]
-    await workers_when_clean(client)
-    cold = await Stream().run(
-        client, Request(input_token_ids=known, max_tokens=1, cache_salt=f"{salt} cold")
+    known_token_ids = (request.input_token_ids or []) + reference.token_ids[:PAUSE_AFTER_TOKENS]
+    await wait_until_idle(client)
+    cold = await RecordedStream().run(
+        client, Request(input_token_ids=known_token_ids, max_tokens=1, cache_salt=f"{salt} cold")
     )
-    stream = Stream()
-    running = asyncio.create_task(stream.run(client, replace(request, cache_salt=salt)))
-    workers = await workers_when(
+    stream = RecordedStream()
+    streaming = asyncio.create_task(stream.run(client, replace(request, cache_salt=salt)))
+    workers = await wait_for_workers(
         client, lambda _: len(stream.times) >= PAUSE_AFTER_TOKENS, "the stream has begun"
     )
     busy = [worker for worker in workers if worker["requests"]]
     if len(busy) != 1:
-        raise BenchmarkError(
-            "the stream ended before its worker could be struck: use a slower model"
-        )
-    strike(busy[0], fault)
-    if not is_same(await running, reference):
-        raise BenchmarkError(f"a {fault} changed the answer")
+        raise BenchmarkError("the stream ended before the fault was injected: use a slower model")
+    inject_fault(busy[0], fault)
+    if not has_same_output(await streaming, reference):
+        raise BenchmarkError(f"a {fault} changed the output")
     return stream.longest_gap_s, cold.times[0] - cold.sent_at
 
 
@@ -88,77 +86,86 @@ async def measure_pauses(address: str, case: Case, repeats: int) -> None:
                 await time_pause(client, case, fault, f"{fault} {repeat}")
                 for repeat in range(repeats)
             ]
-            print_row(
-                fault, *(median_and_range(each, digits=2) for each in zip(*runs, strict=True))
-            )
+            columns = zip(*runs, strict=True)
+            print_row(fault, *(median_and_range(column, digits=2) for column in columns))
 
 
-async def strike_many(
+async def inject_faults(
     client: AsyncClient, num_faults: int, rng: random.Random, counts: Counter[str]
 ) -> None:
-    struck: set[int] = set()
+    failed_pids: set[int] = set()
 
-    def intact(workers: Workers) -> Workers:
+    def healthy(workers: WorkerStatuses) -> WorkerStatuses:
         return [
             worker
             for worker in workers
-            if worker["state"] == "ready" and worker["pid"] not in struck
+            if worker["state"] == "ready" and worker["pid"] not in failed_pids
         ]
 
+    def can_lose_another(workers: WorkerStatuses) -> bool:
+        return len(workers) - len(healthy(workers)) < MAX_WORKERS_DOWN
+
     for number in range(num_faults):
-        await workers_when(
-            client, lambda each: len(each) - len(intact(each)) < MOST_DOWN, "a worker is back"
-        )
+        await wait_for_workers(client, can_lose_another, "a worker is back")
         await asyncio.sleep(rng.uniform(0, 2))
         workers = (await client.status())["workers"]
-        victim = rng.choice(intact(workers))
+        victim = rng.choice(healthy(workers))
         fault = rng.choice(["kill", "kill", "freeze"])
-        strike(victim, fault)
-        struck.add(victim["pid"])
+        inject_fault(victim, fault)
+        failed_pids.add(victim["pid"])
         counts[f"{fault}s"] += 1
-        counts["requests on struck workers"] += victim["requests"]
+        counts["requests on failed workers"] += victim["requests"]
         counts["times a role was gone"] += all(
-            each["role"] != victim["role"] for each in intact(workers)
+            worker["role"] != victim["role"] for worker in healthy(workers)
         )
         print(
             f"{number + 1}: {fault} {victim['name']}, with {victim['requests']} requests",
             file=sys.stderr,
         )
-    await workers_when(client, lambda each: intact(each) == each, "every worker is back")
+    await wait_for_workers(
+        client, lambda workers: healthy(workers) == workers, "every worker is back"
+    )
 
 
-async def survive_many(address: str, cases: list[Case], arguments: argparse.Namespace) -> bool:
+async def measure_under_load(
+    address: str, cases: list[Case], arguments: argparse.Namespace
+) -> bool:
     rng = random.Random(arguments.seed)
     salts = count()
     began_at = time.monotonic()
-    counts = Counter({"failed requests": 0, "changed answers": 0})
+    counts = Counter({"failed requests": 0, "changed outputs": 0})
 
     async def send_until_done(client: AsyncClient) -> None:
-        while not striking.done():
+        while not injecting.done():
             request, reference = rng.choice(cases)
             counts["requests"] += 1
-            try:  # a salt of its own, so that every prompt is computed and moved
-                stream = await Stream().run(client, replace(request, cache_salt=str(next(salts))))
-                counts["changed answers"] += not is_same(stream, reference)
+            # Each request has its own salt, so that its prompt is computed and its KV transferred.
+            request = replace(request, cache_salt=str(next(salts)))
+            try:
+                stream = await RecordedStream().run(client, request)
+                counts["changed outputs"] += not has_same_output(stream, reference)
             except BatonError as error:
                 counts["failed requests"] += 1
                 print(error, file=sys.stderr)
 
     async with AsyncClient(address) as client:
-        restarts_before = sum(worker["restarts"] for worker in await workers_when_clean(client))
-        striking = asyncio.create_task(strike_many(client, arguments.faults, rng, counts))
-        await asyncio.gather(striking, *(send_until_done(client) for _ in range(arguments.streams)))
+        restarts_before = sum(worker["restarts"] for worker in await wait_until_idle(client))
+        injecting = asyncio.create_task(inject_faults(client, arguments.faults, rng, counts))
+        await asyncio.gather(
+            injecting, *(send_until_done(client) for _ in range(arguments.streams))
+        )
         ended_at = time.monotonic()
-        workers = await workers_when_clean(client)
+        workers = await wait_until_idle(client)
     counts["replacements"] = sum(worker["restarts"] for worker in workers) - restarts_before
     print_header("Under load", "Count")
     for name, number in counts.items():
         print_row(name, f"{number:,}")
     print(
-        f"\nThat took {ended_at - began_at:.0f} s. No block was in use {time.monotonic() - ended_at:.1f} s later."
+        f"\nThat took {ended_at - began_at:.0f} s. "
+        f"No block was in use {time.monotonic() - ended_at:.1f} s later."
     )
     return (
-        not (counts["failed requests"] or counts["changed answers"])
+        not (counts["failed requests"] or counts["changed outputs"])
         and counts["replacements"] == arguments.faults
     )
 
@@ -177,20 +184,20 @@ def main() -> None:
     add_repeats(parser)
     arguments = parser.parse_args()
     rng = random.Random(arguments.seed)
-    requests = [replace(varied_request(rng, PAUSE_PROMPT_TOKENS), stop=[])]
-    requests += [varied_request(rng, rng.randint(1, 200)) for _ in range(11)]
+    requests = [replace(random_request(rng, PAUSE_PROMPT_TOKENS), stop=[])]
+    requests += [random_request(rng, rng.randint(1, 200)) for _ in range(11)]
     with clean_exit():
-        with serving(arguments.model, "--mixed 1") as (_, address):
-            cases = asyncio.run(answered(address, requests))
-        with serving(arguments.model, LAYOUT) as (_, address):
+        with serve_with_grpc(arguments.model, "--mixed 1") as (_, address):
+            cases = asyncio.run(record_references(address, requests))
+        with serve_with_grpc(arguments.model, LAYOUT) as (_, address):
             if arguments.only != "load":
                 asyncio.run(measure_pauses(address, cases[0], arguments.repeats))
-            if arguments.only != "pauses" and not asyncio.run(
-                survive_many(address, cases, arguments)
-            ):
-                raise BenchmarkError(
-                    "a request failed, an answer changed, or a worker died that was not struck"
-                )
+            if arguments.only != "pauses":
+                passed = asyncio.run(measure_under_load(address, cases, arguments))
+                if not passed:
+                    raise BenchmarkError(
+                        "a request failed, an output changed, or a worker died with no fault"
+                    )
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import asyncio
 import os
 import shlex
 import signal
-import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,17 +13,17 @@ from typing import Any
 
 from baton import AsyncClient, Request
 from benchmarks.errors import BenchmarkError
-from benchmarks.server import BATON_COMMAND, Server, running
+from benchmarks.server import BATON_COMMAND, Server, free_port, running
 
 FAULTS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 WAIT_LIMIT_SECONDS = 300
 POLL_SECONDS = 0.1
 
-Workers = list[dict[str, Any]]
+WorkerStatuses = list[dict[str, Any]]
 
 
 @dataclass
-class Stream:
+class RecordedStream:
     """Filled in while it runs."""
 
     sent_at: float = field(default_factory=time.monotonic)
@@ -32,7 +31,7 @@ class Stream:
     text: str = ""
     times: list[float] = field(default_factory=list)
 
-    async def run(self, client: AsyncClient, request: Request) -> "Stream":
+    async def run(self, client: AsyncClient, request: Request) -> "RecordedStream":
         async for response in client.generate(request):
             assert response.result  # `generate` raises errors
             self.token_ids += response.result.output_token_ids[0]
@@ -46,37 +45,36 @@ class Stream:
 
 
 @contextmanager
-def serving(model: str, flags: str) -> Iterator[tuple[Server, str]]:
+def serve_with_grpc(model: str, flags: str) -> Iterator[tuple[Server, str]]:
     """Gives the server and its gRPC address."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = free_port()
     with running(f"{BATON_COMMAND} {shlex.quote(model)} --grpc-port {port} {flags}") as server:
         yield server, f"127.0.0.1:{port}"
 
 
-async def workers_when(
-    client: AsyncClient, condition: Callable[[Workers], bool], what: str
-) -> Workers:
+async def wait_for_workers(
+    client: AsyncClient, condition: Callable[[WorkerStatuses], bool], description: str
+) -> WorkerStatuses:
     deadline = time.monotonic() + WAIT_LIMIT_SECONDS
     while not condition(workers := (await client.status())["workers"]):
         if time.monotonic() > deadline:
             raise BenchmarkError(
-                f"after {WAIT_LIMIT_SECONDS} s, it is still not true that {what}: {workers}"
+                f"after {WAIT_LIMIT_SECONDS} s, it is still not true that {description}: {workers}"
             )
         await asyncio.sleep(POLL_SECONDS)
     return workers
 
 
-async def workers_when_clean(client: AsyncClient) -> Workers:
-    def is_clean(workers: Workers) -> bool:
+async def wait_until_idle(client: AsyncClient) -> WorkerStatuses:
+    def is_idle(workers: WorkerStatuses) -> bool:
         return all(
-            each["state"] == "ready" and each["kv_blocks"]["in_use"] == 0 for each in workers
+            worker["state"] == "ready" and worker["kv_blocks"]["in_use"] == 0 for worker in workers
         )
 
-    return await workers_when(client, is_clean, "every worker is ready with no block in use")
+    return await wait_for_workers(client, is_idle, "every worker is ready with no block in use")
 
 
-def strike(worker: dict[str, Any], fault: str) -> None:
-    if worker["pid"] <= 0:  # which would signal this process's whole group
+def inject_fault(worker: dict[str, Any], fault: str) -> None:
+    if worker["pid"] <= 0:  # os.kill would signal this process's whole group
         raise BenchmarkError(f"{worker['name']} has no process")
     os.kill(worker["pid"], FAULTS[fault])

@@ -16,7 +16,7 @@ from benchmarks.tables import median_and_range, print_header, print_row
 from orchestrator import Cluster
 
 GUIDED_TOKENS = 96
-RUNNER = {
+ITEM_SCHEMA = {
     "type": "object",
     "properties": {
         "name": {"type": "string"},
@@ -26,13 +26,13 @@ RUNNER = {
     "required": ["name", "age", "leg"],
     "additionalProperties": False,
 }
-SCHEMA = {"type": "array", "items": RUNNER, "minItems": 50}  # no answer ends early
+SCHEMA = {"type": "array", "items": ITEM_SCHEMA, "minItems": 50}  # so no output ends early
 
 
-def seconds_a_token(client: Client, request: Request, streams: int) -> float:
+def time_per_token(client: Client, request: Request, num_streams: int) -> float:
     """Each stream's, from its first token to its last; the median of the streams."""
 
-    def read(seed: int) -> float:
+    def time_stream(seed: int) -> float:
         responses = client.generate(
             replace(request, sampling=SamplingConfig(temperature=0.7, seed=seed))
         )
@@ -41,37 +41,37 @@ def seconds_a_token(client: Client, request: Request, streams: int) -> float:
             raise BenchmarkError(f"a stream had {len(times)} responses for {GUIDED_TOKENS} tokens")
         return (times[-1] - times[0]) / (len(times) - 1)
 
-    with ThreadPoolExecutor(streams) as pool:
-        return statistics.median(pool.map(read, range(streams)))
+    with ThreadPoolExecutor(num_streams) as pool:
+        return statistics.median(pool.map(time_stream, range(num_streams)))
 
 
-def compare_guidance(client: Client, repeats: int) -> None:
+def compare_guided_decoding(client: Client, repeats: int) -> None:
     messages = [
         {
             "role": "user",
             "content": "List the runners of a relay race as JSON, with name, age and leg.",
         }
     ]
-    asked = Request(messages=messages, max_tokens=GUIDED_TOKENS, streaming=True)
+    request = Request(messages=messages, max_tokens=GUIDED_TOKENS, streaming=True)
     sides = (
-        replace(asked, ignore_eos=True),
-        replace(asked, guided_decoding=GuidedDecoding(json_schema=SCHEMA)),
+        replace(request, ignore_eos=True),
+        replace(request, guided_decoding=GuidedDecoding(json_schema=SCHEMA)),
     )
     print_header("Streams", "Plain, ms a token", "Guided, ms a token", "Ratio")
-    for streams in (1, 16):
-        measure = partial(seconds_a_token, client, streams=streams)
+    for num_streams in (1, 16):
+        measure = partial(time_per_token, client, num_streams=num_streams)
         _warm_up, *pairs = ([1000 * measure(side) for side in sides] for _ in range(1 + repeats))
         plain, guided = zip(*pairs, strict=True)
-        ratios = [with_it / without for without, with_it in pairs]
+        ratios = [with_grammar / without for without, with_grammar in pairs]
         print_row(
-            str(streams),
+            str(num_streams),
             median_and_range(plain),
             median_and_range(guided),
             median_and_range(ratios, digits=3),
         )
 
 
-def peak_blocks(client: Client, sampling: SamplingConfig, seed: int) -> tuple[int, int]:
+def measure_peak_blocks(client: Client, sampling: SamplingConfig, seed: int) -> tuple[int, int]:
     """Of the worker that generates, read after each response; and the KV bytes that were moved."""
     prompt = random.Random(seed).choices(range(100, 1000), k=1024)
     request = Request(
@@ -92,12 +92,13 @@ def compare_blocks(client: Client) -> None:
         "8 beams": SamplingConfig(beam_width=8),
     }
     figures = {
-        name: peak_blocks(client, sampling, seed)
+        name: measure_peak_blocks(client, sampling, seed)
         for seed, (name, sampling) in enumerate(sides.items())
     }
     print_header("1,024 tokens in, 32 out", "Most blocks in use", "Ratio", "KV moved, MB")
+    baseline_blocks, _ = figures["`n=1`"]
     for name, (blocks, moved) in figures.items():
-        print_row(name, str(blocks), f"{blocks / figures['`n=1`'][0]:.2f}", f"{moved / 1e6:.1f}")
+        print_row(name, str(blocks), f"{blocks / baseline_blocks:.2f}", f"{moved / 1e6:.1f}")
 
 
 def main() -> None:
@@ -107,7 +108,7 @@ def main() -> None:
     arguments = parser.parse_args()
     settings = {"model": arguments.model, "port": 0, "grpc_port": 0}
     with clean_exit(), Cluster(settings) as cluster, cluster.client() as client:
-        compare_guidance(client, arguments.repeats)
+        compare_guided_decoding(client, arguments.repeats)
         compare_blocks(client)
 
 

@@ -33,9 +33,9 @@ HEALTH_LIMIT_MS = 200
 PROBE_INTERVAL_S = 0.02
 LARGE_PROMPTS = 20
 LARGE_BYTES = 5_000_000
-LEAST_SECONDS = 15
-LEAVING_SECONDS = 3
-PATIENCE_SECONDS = 600
+MIN_FLOOD_SECONDS = 15
+COOL_DOWN_SECONDS = 3  # of probing, after the connections have closed
+RESPONSE_TIMEOUT_SECONDS = 600
 WORDS = [
     "the",
     "runner",
@@ -56,57 +56,52 @@ TINY_SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
 class Caller(NamedTuple):
-    kind: str
-    at_once: bytes
-    trickled: bytes = b""  # a byte a second
+    kind: str  # its name in the table
+    at_once: bytes  # sent on connecting
+    trickled: bytes = b""  # sent afterwards, at a byte a second
 
     @property
-    def expects_answer(self) -> bool:
+    def expects_response(self) -> bool:
         return bool(self.at_once) and not self.trickled
 
 
 class Probe(NamedTuple):
-    at: float
-    ms: float
+    sent_at: float
+    latency_ms: float
     is_healthy: bool
 
 
-def post(path: str, body: dict[str, Any]) -> bytes:
+def encode_post(path: str, body: dict[str, Any]) -> bytes:
     data = json.dumps(body, separators=(",", ":")).encode()
-    return (
-        f"POST {path} HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {len(data)}\r\n\r\n".encode()
-        + data
-    )
+    head = f"POST {path} HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {len(data)}\r\n\r\n"
+    return head.encode() + data
 
 
-def large_bodies(rng: random.Random) -> list[tuple[str, str, dict[str, Any]]]:
+def build_large_bodies(rng: random.Random) -> list[tuple[str, str, dict[str, Any]]]:
     """A name, a path and a body for each way to send a prompt of 5 MB."""
     text = " ".join(rng.choices(WORDS, k=LARGE_BYTES // 4))[:LARGE_BYTES]
 
     def chat(length: int, stride: int) -> dict[str, Any]:
         turns = [
-            {"role": "user", "content": text[at : at + length]}
-            for at in range(0, LARGE_BYTES, stride)
+            {"role": "user", "content": text[start : start + length]}
+            for start in range(0, LARGE_BYTES, stride)
         ]
         return {"messages": turns}
 
+    token_ids = rng.choices(range(100, 300), k=LARGE_BYTES // 4)
     return [
         ("5 MB of text", "/v1/completions", {"prompt": text}),
-        (
-            "5 MB of token IDs",
-            "/v1/completions",
-            {"prompt": rng.choices(range(100, 300), k=LARGE_BYTES // 4)},
-        ),
+        ("5 MB of token IDs", "/v1/completions", {"prompt": token_ids}),
         ("5 MB in 10,000 messages", "/v1/chat/completions", chat(471, 500)),
         ("5 MB in 156,250 messages", "/v1/chat/completions", chat(3, 32)),
     ]
 
 
-def crowd_of(connections: int) -> list[Caller]:
+def build_callers(num_connections: int) -> list[Caller]:
     rng = random.Random(0)
-    large = [Caller(kind, post(path, body)) for kind, path, body in large_bodies(rng)]
-    padded = post("/v1/completions", {"prompt": " " * 1000})
-    short = post(
+    large = [Caller(kind, encode_post(path, body)) for kind, path, body in build_large_bodies(rng)]
+    padded = encode_post("/v1/completions", {"prompt": " " * 1000})
+    short = encode_post(
         "/v1/completions",
         {"prompt": "A relay race", "max_tokens": 4, "ignore_eos": True, "stream": True},
     )
@@ -116,24 +111,24 @@ def crowd_of(connections: int) -> list[Caller]:
         Caller("Trickling headers", b"POST /v1/completions HTTP/1.1\r\nX-Slow: ", b"x" * 1000),
         *[Caller("Trickling a body", padded[:-1000], padded[-1000:])] * 2,
     ]
-    callers = [small[index % len(small)] for index in range(connections)] + large * (
-        LARGE_PROMPTS // len(large)
-    )
+    callers = [small[index % len(small)] for index in range(num_connections)]
+    callers += large * (LARGE_PROMPTS // len(large))
     rng.shuffle(callers)
     return callers
 
 
-async def outcome_of(
+async def send_and_read(
     caller: Caller, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> str:
     writer.write(caller.at_once)
     status_line = asyncio.ensure_future(reader.readline())
     try:
         for byte in caller.trickled:
-            if (await asyncio.wait([status_line], timeout=1))[0]:
+            done, _ = await asyncio.wait([status_line], timeout=1)
+            if done:
                 break
             writer.write(bytes([byte]))
-        status = (await status_line)[9:12].decode()
+        status = (await status_line)[9:12].decode()  # the three digits after "HTTP/1.1 "
     finally:
         status_line.cancel()
     if status == "200":
@@ -151,16 +146,16 @@ async def flood(port: int, callers: list[Caller]) -> tuple[Counter[tuple[str, st
         try:
             reader, writer = await asyncio.open_connection(HOST, port)
             writers.append(writer)
-            outcome = await outcome_of(caller, reader, writer)
+            outcome = await send_and_read(caller, reader, writer)
         except (OSError, EOFError) as error:
             outcome = type(error).__name__
         finally:
             outcomes[caller.kind, outcome] += 1
 
     tasks = [asyncio.create_task(call(caller)) for caller in callers]
-    awaited = [task for task, caller in zip(tasks, callers, strict=True) if caller.expects_answer]
+    awaited = [task for task, caller in zip(tasks, callers, strict=True) if caller.expects_response]
     await asyncio.gather(
-        asyncio.wait(awaited, timeout=PATIENCE_SECONDS), asyncio.sleep(LEAST_SECONDS)
+        asyncio.wait(awaited, timeout=RESPONSE_TIMEOUT_SECONDS), asyncio.sleep(MIN_FLOOD_SECONDS)
     )
     left_at = time.monotonic()
     for task in tasks:
@@ -168,11 +163,11 @@ async def flood(port: int, callers: list[Caller]) -> tuple[Counter[tuple[str, st
     await asyncio.wait(tasks)
     for writer in writers:
         writer.transport.abort()
-    await asyncio.sleep(LEAVING_SECONDS)
+    await asyncio.sleep(COOL_DOWN_SECONDS)
     return outcomes, left_at
 
 
-def probe_until_told(port: int, path: str, pipe: Connection) -> None:
+def probe_until_stopped(port: int, path: str, pipe: Connection) -> None:
     probes = []
     with suppress(KeyboardInterrupt), closing(HTTPConnection(HOST, port, timeout=30)) as connection:
         pipe.send("ready")
@@ -194,7 +189,7 @@ def probing(port: int, path: str) -> Iterator[list[Probe]]:
     """From a process of its own, which the crowd's work cannot delay. The list is filled on leaving."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=probe_until_told, args=(port, path, theirs), daemon=True)
+    process = context.Process(target=probe_until_stopped, args=(port, path, theirs), daemon=True)
     process.start()
     theirs.close()
     ours.recv()
@@ -205,21 +200,25 @@ def probing(port: int, path: str) -> Iterator[list[Probe]]:
 
 
 @contextmanager
-def serve_command(model: str, context: int | None) -> Iterator[str]:
-    if context is None:
-        yield f"{BATON_COMMAND} {shlex.quote(model)}"
-        return
-    source = ModelSource(load_config({"model": model})).folder
+def patched_model_folder(source: Path, config_changes: dict[str, int]) -> Iterator[str]:
+    """Yields a temporary model folder with links to `source`'s files, and a changed config.json."""
     with tempfile.TemporaryDirectory() as folder:
         for path in source.iterdir():
             if path.name != "config.json":
                 Path(folder, path.name).symlink_to(path.resolve())
-        config = (
-            json.loads((source / "config.json").read_bytes())
-            | TINY_SHAPE
-            | {"max_position_embeddings": context}
-        )
+        config = json.loads((source / "config.json").read_bytes()) | config_changes
         Path(folder, "config.json").write_text(json.dumps(config))
+        yield folder
+
+
+@contextmanager
+def serve_command(model: str, context: int | None) -> Iterator[str]:
+    """Yields the server's command. With `context`, it serves tiny random weights at that length."""
+    if context is None:
+        yield f"{BATON_COMMAND} {shlex.quote(model)}"
+        return
+    source = ModelSource(load_config({"model": model})).folder
+    with patched_model_folder(source, TINY_SHAPE | {"max_position_embeddings": context}) as folder:
         yield f"{BATON_COMMAND} {folder} --set load_format=dummy --set max_seq_len={context}"
 
 
@@ -229,10 +228,15 @@ def main() -> None:
     parser.add_argument(
         "--connections", type=int, default=5000, metavar="N", help="default: %(default)s"
     )
-    context_help = "serves tiny random weights with the model's tokenizer and a context of N, so 5 MB get tokenised"
-    parser.add_argument("--context", type=int, metavar="N", help=context_help)
+    parser.add_argument(
+        "--context",
+        type=int,
+        metavar="N",
+        help="serves tiny random weights with the model's tokenizer and a context of N, "
+        "so 5 MB get tokenised",
+    )
     arguments = parser.parse_args()
-    callers = crowd_of(arguments.connections)
+    callers = build_callers(arguments.connections)
     with (
         clean_exit(),
         serve_command(arguments.model, arguments.context) as command,
@@ -255,32 +259,38 @@ def main() -> None:
             print_row(kind, outcome, f"{number:,}")
         print_header("GET", "Probes", "Median, ms", "99th percentile, ms", "Slowest, ms", "at, s")
         for name, probes in (("/health", health), ("/v1/models, on a kept connection", models)):
-            times = sorted(each.ms for each in probes)
-            slowest = max(probes, key=lambda each: each.ms)
+            times = sorted(probe.latency_ms for probe in probes)
+            slowest = max(probes, key=lambda probe: probe.latency_ms)
             figures = (
                 statistics.median(times),
                 times[len(times) * 99 // 100],
-                slowest.ms,
-                slowest.at - began_at,
+                slowest.latency_ms,
+                slowest.sent_at - began_at,
             )
             print_row(name, f"{len(times):,}", *(f"{figure:,.1f}" for figure in figures))
-        deaths = [each["last_death"] for each in workers(server.url) if each["last_death"]]
+        deaths = [worker["last_death"] for worker in workers(server.url) if worker["last_death"]]
         print(
-            f"\nThey all left after {left_at - began_at:.0f} s. Workers declared dead: {len(deaths)}.",
+            f"\nThey all left after {left_at - began_at:.0f} s.",
+            f"Workers declared dead: {len(deaths)}.",
             *deaths,
         )
-        print(
-            f"The orchestrator had {before_mb:,.0f} MB before, and {orchestrator.memory_info().rss / 1e6:,.0f} after."
+        after_mb = orchestrator.memory_info().rss / 1e6
+        print(f"The orchestrator had {before_mb:,.0f} MB before, and {after_mb:,.0f} after.")
+        stayed_healthy = all(
+            probe.is_healthy and probe.latency_ms <= HEALTH_LIMIT_MS for probe in health
         )
-        if deaths or not all(each.is_healthy and each.ms <= HEALTH_LIMIT_MS for each in health):
+        if deaths or not stayed_healthy:
             raise BenchmarkError(
                 f"a worker died, or /health did not say 200 within {HEALTH_LIMIT_MS} ms"
             )
-        awaited = {caller.kind for caller in callers if caller.expects_answer}
-        if unanswered := [
-            key for key in outcomes if key[0] in awaited and key[1] not in ("200", "400", "429")
-        ]:
-            raise BenchmarkError(f"some requests got no proper answer: {unanswered}")
+        awaited = {caller.kind for caller in callers if caller.expects_response}
+        unanswered = [
+            (kind, outcome)
+            for kind, outcome in outcomes
+            if kind in awaited and outcome not in ("200", "400", "429")
+        ]
+        if unanswered:
+            raise BenchmarkError(f"some requests got no proper response: {unanswered}")
 
 
 if __name__ == "__main__":

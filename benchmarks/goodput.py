@@ -11,11 +11,11 @@ from pathlib import Path
 from benchmarks.contenders import (
     SIDES,
     Contender,
-    comparison_parser,
-    of_side,
+    build_comparison_parser,
+    filter_by_side,
     positive,
     seeds_from,
-    started,
+    start_contenders,
 )
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import HANG_UP_SECONDS, require_exact_work
@@ -29,22 +29,26 @@ from orchestrator.cli.bench.workload import RandomPrompts, RequestShape, with_po
 
 LIMITS = LatencyLimits(ttft_ms=3000, gap_ms=100)
 PERCENT_WITHIN_LIMITS = 90
-# a short trial ends before a backlog reaches the limit, which would favour high rates
-SHORTEST_TRIAL_SECONDS = 60
+# A shorter trial would end before a backlog reaches the limit, and so favour high rates.
+MIN_TRIAL_SECONDS = 60
 
 
-def sample(trace: Sequence[RequestShape], count: int, seed: int) -> list[RequestShape]:
+def sample_trace(trace: Sequence[RequestShape], num_requests: int, seed: int) -> list[RequestShape]:
     """One request from each of `count` equal slices by prompt length, so that a few have the whole trace's mix."""
     rng = random.Random(seed)
     by_length = sorted(trace, key=lambda shape: (shape.input_tokens, shape.output_tokens))
-    middles = [by_length[(2 * index + 1) * len(trace) // (2 * count)] for index in range(count)]
+    middles = [
+        by_length[(2 * index + 1) * len(trace) // (2 * num_requests)]
+        for index in range(num_requests)
+    ]
     return [
-        RequestShape(each.input_tokens, each.output_tokens) for each in rng.sample(middles, count)
+        RequestShape(shape.input_tokens, shape.output_tokens)
+        for shape in rng.sample(middles, num_requests)
     ]
 
 
-def allowed_misses(requests: int) -> int:
-    return requests * (100 - PERCENT_WITHIN_LIMITS) // 100
+def allowed_misses(num_requests: int) -> int:
+    return num_requests * (100 - PERCENT_WITHIN_LIMITS) // 100
 
 
 async def run_trial(url: str, shapes: Sequence[RequestShape], seed: int) -> list[RequestTiming]:
@@ -52,84 +56,97 @@ async def run_trial(url: str, shapes: Sequence[RequestShape], seed: int) -> list
 
     An idle server's state does not change, so the time in which it would be idle is cut out of the arrivals.
     """
-    misses = 0
+    num_misses = 0
 
-    def count(timeline: RequestTiming) -> None:
-        nonlocal misses
-        misses += not LIMITS.met_by(timeline)
-        if misses > allowed_misses(len(shapes)):
+    def count_miss(timing: RequestTiming) -> None:
+        nonlocal num_misses
+        num_misses += not LIMITS.met_by(timing)
+        if num_misses > allowed_misses(len(shapes)):
             sending.cancel()
 
     async with connect(url) as endpoint:
-        sender = LoadGenerator(endpoint, RandomPrompts(seed), count)
-        sending = asyncio.create_task(sender.send_on_schedule(shapes, skip_idle=True))
+        generator = LoadGenerator(endpoint, RandomPrompts(seed), count_miss)
+        sending = asyncio.create_task(generator.send_on_schedule(shapes, skip_idle=True))
         await asyncio.wait([sending])
     if sending.cancelled():
         await asyncio.sleep(HANG_UP_SECONDS)
     else:
         sending.result()
-    require_exact_work(url, [each for each in sender.timings if each.failure is None])
-    return [each for each in sender.timings if each.failure is not UNFINISHED]
+    require_exact_work(url, [timing for timing in generator.timings if timing.failure is None])
+    return [timing for timing in generator.timings if timing.failure is not UNFINISHED]
 
 
-def describe(ended: Sequence[RequestTiming]) -> str:
-    missed = [each for each in ended if not LIMITS.met_by(each)]
-    failures = [each.failure for each in missed if each.failure]
-    late = sum(not each.failure and each.ttft_s * 1000 > LIMITS.ttft_ms for each in missed)
-    causes = f"{late} by the first token, {len(missed) - late - len(failures)} by gaps alone"
-    failed = f", {len(failures)} failed ({failures[0]})" if failures else ""
+def describe_trial(ended: Sequence[RequestTiming]) -> str:
+    """Returns a line of progress that says how many requests missed the limits, and why."""
+    missed = [timing for timing in ended if not LIMITS.met_by(timing)]
+    failures = [timing.failure for timing in missed if timing.failure]
+    num_late = sum(
+        not timing.failure and timing.ttft_s * 1000 > LIMITS.ttft_ms for timing in missed
+    )
+    num_gaps_only = len(missed) - num_late - len(failures)
+    causes = f"{num_late} by the first token, {num_gaps_only} by gaps alone"
+    if failures:
+        causes += f", {len(failures)} failed ({failures[0]})"
+    succeeded = [timing for timing in ended if not timing.failure]
+    num_tokens = sum(timing.output_tokens for timing in succeeded)
     # A token with no chunk of its own, such as part of a character, makes one gap of two steps.
-    unseen = sum(each.output_tokens - len(each.token_times) for each in ended if not each.failure)
-    tokens = sum(each.output_tokens for each in ended if not each.failure)
-    return f"{len(missed)} of {len(ended)} missed: {causes}{failed}; {unseen} of {tokens} tokens shared a chunk"
+    num_shared = num_tokens - sum(len(timing.token_times) for timing in succeeded)
+    return (
+        f"{len(missed)} of {len(ended)} missed: {causes}; "
+        f"{num_shared} of {num_tokens} tokens shared a chunk"
+    )
 
 
-def search(
+def run_searches(
     searches: dict[Contender, RateSearch],
     trace: Sequence[RequestShape],
-    fewest_requests: int,
+    min_requests: int,
     seed: int,
 ) -> None:
     """Repeat N of a rate has the same requests and the same arrivals for every server."""
     prompt_seeds = seeds_from(seed)
-    next(prompt_seeds)  # the warm-up's
-    while open_searches := {
-        contender: each for contender, each in searches.items() if not each.is_done
-    }:
+    next(prompt_seeds)  # the warm-up has used this seed
+    while not all(search.is_done for search in searches.values()):
         prompt_seed = next(prompt_seeds)
-        for contender, state in open_searches.items():
-            pattern = (seed << 32) + state.repeat
-            requests = max(fewest_requests, math.ceil(SHORTEST_TRIAL_SECONDS * state.rate))
-            shapes = with_poisson_arrivals(sample(trace, requests, pattern), state.rate, pattern)
+        for contender, search in searches.items():
+            if search.is_done:
+                continue
+            trial_seed = (seed << 32) + search.repeat
+            num_requests = max(min_requests, math.ceil(MIN_TRIAL_SECONDS * search.rate))
+            shapes = with_poisson_arrivals(
+                sample_trace(trace, num_requests, trial_seed), search.rate, trial_seed
+            )
             with contender.turn() as url:
                 ended = asyncio.run(run_trial(url, shapes, prompt_seed))
-            passed = sum(map(LIMITS.met_by, ended)) >= requests - allowed_misses(requests)
+            passed = sum(map(LIMITS.met_by, ended)) >= num_requests - allowed_misses(num_requests)
             verdict = "passes" if passed else "fails"
             print(
-                f"{contender.name} at {state.rate:.2f}/s {verdict}; {describe(ended)}",
+                f"{contender.name} at {search.rate:.2f}/s {verdict}; {describe_trial(ended)}",
                 file=sys.stderr,
             )
-            state.record(passed)
+            search.record(passed)
 
 
 def print_results(searches: dict[Contender, RateSearch]) -> None:
-    peers = [searches[each] for each in of_side(list(searches), "peer")]
-    peer_holds = max((each.highest_held or 0 for each in peers), default=0)
-    peers_fail = max((each.lowest_failed or math.inf for each in peers), default=math.inf)
+    """Prints each server's goodput, and its ratio to the best peer's.
+
+    A search only brackets the goodput. "Ratio at least" is a lower bound: it divides by a rate at
+    which every peer fails.
+    """
+    peers = [searches[peer] for peer in filter_by_side(list(searches), "peer")]
+    peer_goodput = max((search.highest_passed or 0 for search in peers), default=0)
+    peers_fail_at = max((search.lowest_failed or math.inf for search in peers), default=math.inf)
     print_header(
         "Server", "Goodput, requests/s", "Fails at", "Ratio to the best peer", "Ratio at least"
     )
-    for contender, state in searches.items():
-        held = state.highest_held
-        failed = state.lowest_failed
-        rates = [f"{rate:.2f}" if rate else "not found" for rate in (held, failed)]
-        ratio = f"{held / peer_holds:.2f}" if held and peer_holds else ""
-        at_least = (
-            f"{held / peers_fail:.2f}"
-            if held and contender.side == "baton" and peers_fail < math.inf
-            else ""
-        )
-        print_row(contender.name, *rates, ratio, at_least)
+    for contender, search in searches.items():
+        goodput = search.highest_passed
+        rates = [f"{rate:.2f}" if rate else "not found" for rate in (goodput, search.lowest_failed)]
+        ratio = f"{goodput / peer_goodput:.2f}" if goodput and peer_goodput else ""
+        min_ratio = ""
+        if goodput and contender.side == "baton" and peers_fail_at < math.inf:
+            min_ratio = f"{goodput / peers_fail_at:.2f}"
+        print_row(contender.name, *rates, ratio, min_ratio)
 
 
 def _starting_rates(arguments: Namespace, side: str) -> dict[tuple[str, str], float]:
@@ -141,33 +158,37 @@ def _starting_rates(arguments: Namespace, side: str) -> dict[tuple[str, str], fl
 
 
 def main() -> None:
-    parser = comparison_parser("goodput", __doc__)
+    parser = build_comparison_parser("goodput", __doc__)
     parser.add_argument(
-        "--trace", type=Path, required=True, metavar="FILE", help="gives the lengths"
+        "--trace", type=Path, required=True, metavar="FILE", help="gives the requests' lengths"
     )
     parser.add_argument(
         "--shrink",
         type=positive,
         default=4,
         metavar="N",
-        help="divides them (default: %(default)s)",
+        help="divides the lengths (default: %(default)s)",
     )
     parser.add_argument(
         "--requests",
         type=positive,
         default=40,
         metavar="N",
-        help="at least, in a trial (default: %(default)s)",
+        help="the fewest requests in a trial (default: %(default)s)",
     )
     parser.add_argument(
-        "--step", type=float, default=1.25, metavar="X", help="between rates (default: %(default)s)"
+        "--step",
+        type=float,
+        default=1.25,
+        metavar="X",
+        help="the factor between rates (default: %(default)s)",
     )
-    most_help = "that are tried for one candidate (default: %(default)s)"
+    max_rates_help = "the most rates that are tried for one candidate (default: %(default)s)"
     parser.add_argument(
-        "--max-rates", type=positive, default=MAX_RATES, metavar="N", help=most_help
+        "--max-rates", type=positive, default=MAX_RATES, metavar="N", help=max_rates_help
     )
     for side in SIDES:
-        rate_help = "to start from: one, or one for each candidate (default: 0.5)"
+        rate_help = "the rate to start from: one, or one for each candidate (default: 0.5)"
         parser.add_argument(
             f"--{side}-rate", type=float, nargs="+", default=[0.5], metavar="R", help=rate_help
         )
@@ -179,12 +200,17 @@ def main() -> None:
         trace = [
             shape.shrink(arguments.shrink) for shape in read_trace(arguments.trace, timed=False)
         ]
-        with started(arguments, next(seeds_from(arguments.seed))) as contenders:
-            plan = (arguments.step, arguments.repeats, arguments.max_rates)
+        with start_contenders(arguments, next(seeds_from(arguments.seed))) as contenders:
             searches = {
-                each: RateSearch(rates[each.side, each.flags], *plan) for each in contenders
+                contender: RateSearch(
+                    start=rates[contender.side, contender.flags],
+                    step=arguments.step,
+                    repeats=arguments.repeats,
+                    max_rates=arguments.max_rates,
+                )
+                for contender in contenders
             }
-            search(searches, trace, arguments.requests, arguments.seed)
+            run_searches(searches, trace, arguments.requests, arguments.seed)
             print_results(searches)
 
 

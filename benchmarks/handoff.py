@@ -18,7 +18,7 @@ SHAPE = RequestShape(input_tokens=2048, output_tokens=32)
 @dataclass(frozen=True)
 class HandOff:
     ttft_ms: float
-    gap_ms: float
+    gap_ms: float  # from the first token to the second
     step_ms: float  # the median of the later gaps
 
     @property
@@ -26,11 +26,11 @@ class HandOff:
         return self.gap_ms / self.step_ms
 
 
-def hand_off_of(timeline: RequestTiming) -> HandOff:
-    if len(timeline.token_times) != timeline.output_tokens:
+def compute_hand_off(timing: RequestTiming) -> HandOff:
+    if len(timing.token_times) != timing.output_tokens:
         raise BenchmarkError("some tokens shared a chunk, so their gaps are not decode steps")
-    first_gap, *later_gaps = timeline.gaps_s.tolist()
-    return HandOff(1000 * timeline.ttft_s, 1000 * first_gap, 1000 * statistics.median(later_gaps))
+    first_gap, *later_gaps = timing.gaps_s.tolist()
+    return HandOff(1000 * timing.ttft_s, 1000 * first_gap, 1000 * statistics.median(later_gaps))
 
 
 def main() -> None:
@@ -41,12 +41,12 @@ def main() -> None:
     add_repeats(parser)
     arguments = parser.parse_args()
     with clean_exit(), running(arguments.command) as server:
-        _warm_up, *timelines = (
+        _warm_up, *timings = (
             send_together(server.url, [SHAPE], seed)[0] for seed in range(1 + arguments.repeats)
         )
         if not any(worker["kv_bytes_received"] for worker in workers(server.url)):
             raise BenchmarkError("no KV was moved, so there was no hand-off to measure")
-        hand_offs = [hand_off_of(timeline) for timeline in timelines]
+        hand_offs = [compute_hand_off(timing) for timing in timings]
     print_header(
         "First token, ms",
         "Token 1 to token 2, ms",
@@ -55,7 +55,10 @@ def main() -> None:
     )
     figures = ("ttft_ms", "gap_ms", "step_ms", "steps")
     print_row(
-        *(median_and_range([getattr(each, figure) for each in hand_offs]) for figure in figures)
+        *(
+            median_and_range([getattr(hand_off, figure) for hand_off in hand_offs])
+            for figure in figures
+        )
     )
 
 

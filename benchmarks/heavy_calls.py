@@ -5,14 +5,12 @@ import json
 import random
 import shlex
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from itertools import count
-from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -21,7 +19,7 @@ import psutil
 from baton import load_config
 from baton.config import DEFAULT_MODEL
 from benchmarks.errors import BenchmarkError, clean_exit
-from benchmarks.flood import LARGE_PROMPTS, large_bodies
+from benchmarks.flood import LARGE_PROMPTS, build_large_bodies, patched_model_folder
 from benchmarks.server import BATON_COMMAND, Server, running
 from benchmarks.tables import print_header, print_row
 from orchestrator.hub.model_source import ModelSource
@@ -29,38 +27,38 @@ from orchestrator.hub.model_source import ModelSource
 MAX_SLOWDOWN = 2.0
 MAX_GROWTH_MB = 200
 BASELINE_ROUNDS = 5
-# each heavy call is sent twice: with the other caller, and so long before it
+# Each heavy call is sent twice: as the other caller starts, and half a second before it does.
 HEAD_STARTS_S = (0.0, 0.5)
 COMPLETIONS = "/v1/completions"
 
 Body = dict[str, Any]
 Round = list[float]  # the seconds that each of OTHER_CALLS took
 
-_numbers = count()
+_call_numbers = count()
 
 
 class HeavyCall(NamedTuple):
     name: str
     posts: list[tuple[str, Body]]  # paths and bodies, all sent at once
-    leaves_after_s: float = 10.0
+    timeout_s: float = 10.0  # the client hangs up after this long with no data
 
 
-class Trial(NamedTuple):
+class HeavyCallTrial(NamedTuple):
     rounds: list[Round]
     statuses: set[str]  # of the heavy call
 
 
-def heavy_calls() -> list[HeavyCall]:
+def build_heavy_calls() -> list[HeavyCall]:
     rng = random.Random(0)
 
-    def words(number: int) -> list[str]:
-        return ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=9)) for _ in range(number)]
+    def words(num_words: int) -> list[str]:
+        return ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=9)) for _ in range(num_words)]
 
     def completion(num_prompts: int, **fields: object) -> list[tuple[str, Body]]:
         return [(COMPLETIONS, {"prompt": ["a"] * num_prompts, **fields})]
 
     biases = {str(token_id): 1 for token_id in range(49_000)}
-    large = [(path, body) for _, path, body in large_bodies(rng)]
+    large = [(path, body) for _, path, body in build_large_bodies(rng)]
     return [
         HeavyCall(
             "1,024 prompts, 100 log-probs",
@@ -71,25 +69,25 @@ def heavy_calls() -> list[HeavyCall]:
         ),
         HeavyCall("100 prompts, 5,000 labels", completion(100, guided_json={"enum": words(5000)})),
         HeavyCall(
-            "400 prompts, 1,024 bad words", completion(400, bad_words=words(1024)), leaves_after_s=1
+            "400 prompts, 1,024 bad words", completion(400, bad_words=words(1024)), timeout_s=1
         ),
         HeavyCall("1,024 prompts, 49,000 biases", completion(1024, logit_bias=biases)),
         HeavyCall(
             f"{LARGE_PROMPTS} prompts of 5 MB",
             large * (LARGE_PROMPTS // len(large)),
-            leaves_after_s=120,
+            timeout_s=120,
         ),
     ]
 
 
 def log_probs_call() -> Body:
-    prompt = f"{next(_numbers)}. A relay race is"
+    prompt = f"{next(_call_numbers)}. A relay race is"
     return {"prompt": prompt, "n": 4, "logprobs": 20, "max_tokens": 16, "ignore_eos": True}
 
 
 def regex_call() -> Body:
     """Its pattern is new each time, so that it has to be compiled."""
-    number = next(_numbers)
+    number = next(_call_numbers)
     return {
         "prompt": f"{number}. A relay race is",
         "guided_regex": f"[a-z ]{{500}}{number}",
@@ -121,36 +119,38 @@ def time_call(server: Server, make_body: Callable[[], Body]) -> float:
 
 
 def time_round(server: Server) -> Round:
-    return [time_call(server, each) for each in OTHER_CALLS]
+    return [time_call(server, make_body) for make_body in OTHER_CALLS]
 
 
-def rounds_alone(server: Server) -> list[Round]:
+def time_idle_rounds(server: Server) -> list[Round]:
     return [time_round(server) for _ in range(BASELINE_ROUNDS)]
 
 
-def slowdowns(rounds: list[Round], alone: list[Round]) -> list[float]:
+def compute_slowdowns(rounds: list[Round], idle_rounds: list[Round]) -> list[float]:
     """Each call's time, divided by the median of its kind on the idle server."""
-    medians = [statistics.median(times) for times in zip(*alone, strict=True)]
-    return [took / median for each in rounds for took, median in zip(each, medians, strict=True)]
+    medians = [statistics.median(times) for times in zip(*idle_rounds, strict=True)]
+    return [
+        seconds / median
+        for round_s in rounds
+        for seconds, median in zip(round_s, medians, strict=True)
+    ]
 
 
-def run_trial(server: Server, call: HeavyCall, head_start_s: float) -> Trial:
+def run_trial(server: Server, call: HeavyCall, head_start_s: float) -> HeavyCallTrial:
     """Sends the heavy call, and repeats the other caller's calls until it has ended."""
     encoded = [
         (path, json.dumps(body, separators=(",", ":")).encode()) for path, body in call.posts
     ]
     rounds = []
     with ThreadPoolExecutor(len(encoded)) as pool:
-        replies = [
-            pool.submit(post, server, path, data, call.leaves_after_s) for path, data in encoded
-        ]
+        replies = [pool.submit(post, server, path, data, call.timeout_s) for path, data in encoded]
         time.sleep(head_start_s)
         has_ended = False
         while not has_ended:
-            # one more round shows what it left running
+            # One more round runs after the heavy call ends, to show any work that it left running.
             has_ended = all(reply.done() for reply in replies)
             rounds.append(time_round(server))
-    return Trial(rounds, {reply.result() for reply in replies})
+    return HeavyCallTrial(rounds, {reply.result() for reply in replies})
 
 
 def resident_mb(server: Server) -> dict[psutil.Process, float]:
@@ -163,20 +163,13 @@ def resident_mb(server: Server) -> dict[psutil.Process, float]:
 
 @contextmanager
 def serve_command(model: str, context: int | None) -> Iterator[str]:
-    """With `context`, the model's own weights are served with so many positions."""
+    """Yields the server's command. With `context`, it serves the real weights at that length."""
     if context is None:
         yield f"{BATON_COMMAND} {shlex.quote(model)}"
         return
     source = ModelSource(load_config({"model": model}))
     source.fetch_weights()
-    with tempfile.TemporaryDirectory() as folder:
-        for path in source.folder.iterdir():
-            if path.name != "config.json":
-                Path(folder, path.name).symlink_to(path.resolve())
-        config = json.loads((source.folder / "config.json").read_bytes()) | {
-            "max_position_embeddings": context
-        }
-        Path(folder, "config.json").write_text(json.dumps(config))
+    with patched_model_folder(source.folder, {"max_position_embeddings": context}) as folder:
         yield f"{BATON_COMMAND} {folder} --set max_seq_len={context}"
 
 
@@ -190,14 +183,14 @@ def main() -> None:
         "--only", default="", metavar="TEXT", help="runs the calls whose names contain it"
     )
     arguments = parser.parse_args()
-    calls = [call for call in heavy_calls() if arguments.only in call.name]
+    calls = [call for call in build_heavy_calls() if arguments.only in call.name]
     missed = []
     with (
         clean_exit(),
         serve_command(arguments.model, arguments.context) as command,
         running(command) as server,
     ):
-        rounds_alone(server)  # a warm-up
+        time_idle_rounds(server)  # a warm-up
         columns = [
             "Other calls",
             "Mean slowdown",
@@ -206,27 +199,33 @@ def main() -> None:
             "Largest growth, MB",
         ]
         print_header("Heavy call", "Its status", *columns)
-        alone_after = rounds_alone(server)
+        idle_after = time_idle_rounds(server)
         for call in calls:
-            alone_before = alone_after
-            before = resident_mb(server)
+            idle_before = idle_after
+            mb_before = resident_mb(server)
             trials = [run_trial(server, call, head_start_s) for head_start_s in HEAD_STARTS_S]
-            growth = max(
-                size - before.get(process, 0) for process, size in resident_mb(server).items()
+            growth_mb = max(
+                size - mb_before.get(process, 0) for process, size in resident_mb(server).items()
             )
-            alone_after = rounds_alone(server)
-            alone = alone_before + alone_after
-            beside = slowdowns([each for trial in trials for each in trial.rounds], alone)
-            statuses = ", ".join(sorted({each for trial in trials for each in trial.statuses}))
-            ratios = (statistics.mean(beside), max(beside), max(slowdowns(alone, alone)))
+            idle_after = time_idle_rounds(server)
+            idle_rounds = idle_before + idle_after
+            slowdowns = compute_slowdowns(
+                [times for trial in trials for times in trial.rounds], idle_rounds
+            )
+            statuses = ", ".join(sorted({status for trial in trials for status in trial.statuses}))
+            ratios = (
+                statistics.mean(slowdowns),
+                max(slowdowns),
+                max(compute_slowdowns(idle_rounds, idle_rounds)),
+            )
             print_row(
                 call.name,
                 statuses,
-                str(len(beside)),
-                *(f"{each:.2f}" for each in ratios),
-                f"{growth:.0f}",
+                str(len(slowdowns)),
+                *(f"{ratio:.2f}" for ratio in ratios),
+                f"{growth_mb:.0f}",
             )
-            if max(beside) >= MAX_SLOWDOWN or growth > MAX_GROWTH_MB:
+            if max(slowdowns) >= MAX_SLOWDOWN or growth_mb > MAX_GROWTH_MB:
                 missed.append(call.name)
         if missed:
             raise BenchmarkError(

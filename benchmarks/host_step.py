@@ -29,25 +29,25 @@ _TURNS = 64
 _STEPS_PER_TURN = 4
 _TOKENS_PER_TURN = _STEPS_PER_TURN + 1
 _PLAIN = SamplingParams(temperature=0.7, top_k=20, top_p=0.8)
-_PENALISED = replace(_PLAIN, repetition_penalty=1.05, presence_penalty=0.5, frequency_penalty=0.5)
+_PENALIZED = replace(_PLAIN, repetition_penalty=1.05, presence_penalty=0.5, frequency_penalty=0.5)
 
 
-class Case(NamedTuple):
+class DecodeCase(NamedTuple):
     num_sequences: int
-    num_tokens: int  # of each, halfway through the run; about half of them are the prompt
+    num_tokens: int  # a sequence's length halfway through the run; about half is the prompt
     has_penalties: bool
 
 
 _CASES = [
-    Case(256, 4096, has_penalties=True),
-    Case(256, 4096, has_penalties=False),
-    Case(256, 256, has_penalties=True),
-    Case(256, 256, has_penalties=False),
-    Case(512, 2048, has_penalties=False),
-    Case(64, 4096, has_penalties=True),
-    Case(64, 4096, has_penalties=False),
-    Case(1, 4096, has_penalties=True),
-    Case(1, 4096, has_penalties=False),
+    DecodeCase(256, 4096, has_penalties=True),
+    DecodeCase(256, 4096, has_penalties=False),
+    DecodeCase(256, 256, has_penalties=True),
+    DecodeCase(256, 256, has_penalties=False),
+    DecodeCase(512, 2048, has_penalties=False),
+    DecodeCase(64, 4096, has_penalties=True),
+    DecodeCase(64, 4096, has_penalties=False),
+    DecodeCase(1, 4096, has_penalties=True),
+    DecodeCase(1, 4096, has_penalties=False),
 ]
 
 
@@ -64,9 +64,10 @@ def main() -> None:
         kv_cache=KvCacheConfig(max_tokens=256 * 5120),
     )
     model = LoadedModel(settings)
-    num_blocks = model.count_blocks(model.measure_free_memory()[1])
+    _, free_bytes = model.measure_free_memory()
+    num_blocks = model.count_blocks(free_bytes)
     runner = model.build_runner(num_blocks)
-    with reduce_gc_pauses():  # as a worker serves
+    with reduce_gc_pauses():  # as in a real worker
         schedulers = {
             case: _start_decoding(case, model.build_scheduler(num_blocks), runner)
             for case in _CASES
@@ -76,7 +77,7 @@ def main() -> None:
             for _ in range(_TURNS)
         ]
 
-    # The mean, so that the steps which take new blocks count.
+    # This is a mean and not a median, so that the steps which allocate new blocks count.
     seconds = {case: statistics.mean(turn[case] for turn in turns) for case in _CASES}
     print_header("Sequences", "Tokens each", "Penalties", "Host time a step")
     for case in _CASES:
@@ -86,19 +87,19 @@ def main() -> None:
             str(case.num_sequences), str(case.num_tokens), penalties, f"{milliseconds:.2f} ms"
         )
     print()
-    long_penalised, long_plain, short_penalised, short_plain = _CASES[:4]
+    long_penalized, long_plain, short_penalized, short_plain = _CASES[:4]
     for name, case, other in [
-        ("With penalties over without", long_penalised, long_plain),
-        ("4,096 tokens over 256, with penalties", long_penalised, short_penalised),
+        ("With penalties over without", long_penalized, long_plain),
+        ("4,096 tokens over 256, with penalties", long_penalized, short_penalized),
         ("4,096 tokens over 256, without", long_plain, short_plain),
     ]:
         print(f"{name}: {seconds[case] / seconds[other]:.2f}")
 
 
-def _start_decoding(case: Case, scheduler: Scheduler, runner: StepRunner) -> Scheduler:
+def _start_decoding(case: DecodeCase, scheduler: Scheduler, runner: StepRunner) -> Scheduler:
     """Adds the requests, and runs until all their tokens are computed."""
     rng = random.Random(0)
-    sampling = _PENALISED if case.has_penalties else _PLAIN
+    sampling = _PENALIZED if case.has_penalties else _PLAIN
     length = case.num_tokens - _TURNS * _TOKENS_PER_TURN // 2
     for index in range(case.num_sequences):
         token_ids = rng.choices(range(LLAMA_3_8B.vocab_size), k=length)
@@ -113,7 +114,7 @@ def _start_decoding(case: Case, scheduler: Scheduler, runner: StepRunner) -> Sch
     return scheduler
 
 
-def _seconds_per_step(case: Case, scheduler: Scheduler, runner: StepRunner) -> float:
+def _seconds_per_step(case: DecodeCase, scheduler: Scheduler, runner: StepRunner) -> float:
     """A step's mean time over one turn, with a step always in flight."""
     _launch_step(scheduler, runner)
     started = time.perf_counter()

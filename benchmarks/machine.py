@@ -11,17 +11,18 @@ from model_engine.config.model_spec import ModelSpec
 
 READ_BYTES = 1 << 29  # far beyond the caches, so that memory is what is timed
 MATRIX_SIZE = 2048
-TRIES = 4
+NUM_ATTEMPTS = 4
 
 
-def read_bytes_per_s() -> float:
+def measure_read_bytes_per_s() -> float:
     """The fastest of several ways to read a buffer on all cores, since which one wins depends on the machine."""
     buffer = np.ones(READ_BYTES // 4, np.float32)
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    with ThreadPoolExecutor(cores) as pool:
-        parts = np.array_split(buffer.view(np.uint32), cores)
+    if hasattr(os, "sched_getaffinity"):
+        num_cores = len(os.sched_getaffinity(0))
+    else:
+        num_cores = os.cpu_count() or 1
+    with ThreadPoolExecutor(num_cores) as pool:
+        parts = np.array_split(buffer.view(np.uint32), num_cores)
         seconds = [_shortest_time(lambda: list(pool.map(np.max, parts)))]
     for width in (1024, 4096):
         seconds.append(
@@ -30,7 +31,7 @@ def read_bytes_per_s() -> float:
     return READ_BYTES / min(seconds)
 
 
-def matrix_flops_per_s() -> float:
+def measure_matmul_flops_per_s() -> float:
     """Of numpy's BLAS in float32, which is what the CPU kernels sum in."""
     matrix = np.ones((MATRIX_SIZE, MATRIX_SIZE), np.float32)
     return 2 * MATRIX_SIZE**3 / _shortest_time(np.matmul, matrix, matrix.copy())
@@ -49,14 +50,14 @@ def prefill_flops_per_token(spec: ModelSpec, prompt_tokens: int) -> float:
 
 
 def _layer_parameters(spec: ModelSpec) -> int:
-    return spec.num_parameters - spec.vocab_size * spec.hidden_size * (
-        1 if spec.tied_embeddings else 2
-    )
+    """Returns the number of parameters outside the input embeddings and the LM head."""
+    num_vocab_matrices = 1 if spec.tied_embeddings else 2
+    return spec.num_parameters - num_vocab_matrices * spec.vocab_size * spec.hidden_size
 
 
 def _shortest_time(work: Callable[..., object], *arguments: object) -> float:
     seconds = []
-    for _ in range(TRIES):
+    for _ in range(NUM_ATTEMPTS):
         started_at = time.perf_counter()
         work(*arguments)
         seconds.append(time.perf_counter() - started_at)

@@ -1,4 +1,4 @@
-"""Measures what metrics cost: in throughput while they are scraped, and in CPU time a step, which has less noise."""
+"""Measures what metrics cost: in throughput while they are scraping, and in CPU time a step, which has less noise."""
 
 import argparse
 import statistics
@@ -10,11 +10,11 @@ from itertools import count
 
 from baton import Request, load_config
 from baton.messages import TokenizedRequest
-from benchmarks.contenders import Contender, add_repeats, in_turn
+from benchmarks.contenders import Contender, add_repeats, turn_order
 from benchmarks.errors import clean_exit
 from benchmarks.exact import WARM_UP, send_together
 from benchmarks.server import BATON_COMMAND, get_bytes, running
-from benchmarks.speed import WORKLOADS, Workload
+from benchmarks.speed import WORKLOADS, SpeedWorkload
 from benchmarks.tables import median_and_range, print_header, print_row
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.scheduler.scheduler import Scheduler
@@ -26,11 +26,11 @@ from orchestrator.outputs.factory import build_new_request
 from worker_process.core import WorkerCore
 
 SCRAPE_INTERVAL_S = 1.0
-STEPS = 500
+NUM_STEPS = 500
 
 
 @contextmanager
-def scraped(url: str) -> Iterator[None]:
+def scraping(url: str) -> Iterator[None]:
     def scrape() -> None:
         while not done.wait(SCRAPE_INTERVAL_S):
             get_bytes(f"{url}/metrics")
@@ -45,35 +45,37 @@ def scraped(url: str) -> Iterator[None]:
         scraper.join()
 
 
-def throughputs(
-    workload: Workload, sides: list[Contender], repeats: int, seeds: Iterator[int]
+def measure_throughputs(
+    workload: SpeedWorkload, sides: list[Contender], repeats: int, seeds: Iterator[int]
 ) -> list[list[float]]:
     """For each side. The first has metrics."""
     figures: dict[Contender, list[float]] = {side: [] for side in sides}
     for repeat, seed in zip(range(repeats), seeds, strict=False):
-        for side in in_turn(sides, repeat):
+        for side in turn_order(sides, repeat):
             with side.turn() as url, ExitStack() as stack:
                 if side is sides[0]:
-                    stack.enter_context(scraped(url))
-                figures[side].append(
-                    workload.figure(send_together(url, [workload.shape] * workload.streams, seed))
-                )
+                    stack.enter_context(scraping(url))
+                timings = send_together(url, [workload.shape] * workload.num_streams, seed)
+                figures[side].append(workload.compute_rate(timings))
     return list(figures.values())
 
 
-def bookkeeping_us(streams: int, has_metrics: bool) -> float:
+def time_empty_step_us(num_streams: int, has_metrics: bool) -> float:
     """Of one step that computes nothing, through a worker's core, the wire and the dispatcher."""
     config = load_config({"mixed_servers": {"num_instances": 1}, "enable_metrics": has_metrics})
     [(name, role, _)] = config.workers()
-    scheduler = Scheduler(KvCacheManager(streams * STEPS, 16), streams, 256)
-    core = WorkerCore(name, scheduler, time.monotonic, 60, 60, has_metrics)
+    cache = KvCacheManager(num_blocks=num_streams * NUM_STEPS, tokens_per_block=16)
+    scheduler = Scheduler(cache, max_batch_size=num_streams, max_num_tokens=256)
+    core = WorkerCore(
+        name, scheduler, time.monotonic, lease_s=60, transfer_timeout_s=60, times_steps=has_metrics
+    )
     dispatcher = Dispatcher(
         config, [WorkerRecord(name, role)], count(1), time.monotonic, Recorder(config)
     )
     dispatcher.submit(
         [
-            build_new_request(Request(streaming=True), TokenizedRequest([seed], STEPS))
-            for seed in range(streams)
+            build_new_request(Request(streaming=True), TokenizedRequest([seed], NUM_STEPS))
+            for seed in range(num_streams)
         ]
     )
     began = time.process_time()
@@ -83,7 +85,7 @@ def bookkeeping_us(streams: int, has_metrics: bool) -> float:
         core.apply([1] * len(plan.chunks))
         dispatcher.on_report(name, codec.decode_report(codec.encode_report(core.take_report())))
         dispatcher.take_decisions()
-    return 1e6 * (time.process_time() - began) / STEPS
+    return 1e6 * (time.process_time() - began) / NUM_STEPS
 
 
 def main() -> None:
@@ -99,7 +101,7 @@ def main() -> None:
             with sides[-1].turn() as url:
                 send_together(url, WARM_UP, seed=0)
         print_header(
-            "Workload",
+            "SpeedWorkload",
             "With metrics",
             "Without",
             "Ratio",
@@ -107,16 +109,21 @@ def main() -> None:
             "Share of a step",
         )
         for workload in (WORKLOADS["one"], WORKLOADS["16"]):
-            with_them, without = throughputs(workload, sides, arguments.repeats, seeds)
-            ratios = [on / off for on, off in zip(with_them, without, strict=True)]
-            streams = workload.streams
-            cost_us = statistics.median(
-                bookkeeping_us(streams, True) - bookkeeping_us(streams, False) for _ in range(15)
+            with_metrics, without_metrics = measure_throughputs(
+                workload, sides, arguments.repeats, seeds
             )
-            share = cost_us / (1e6 * streams / statistics.median(without))
+            ratios = [on / off for on, off in zip(with_metrics, without_metrics, strict=True)]
+            num_streams = workload.num_streams
+            cost_us = statistics.median(
+                time_empty_step_us(num_streams, has_metrics=True)
+                - time_empty_step_us(num_streams, has_metrics=False)
+                for _ in range(15)
+            )
+            step_us = 1e6 * num_streams / statistics.median(without_metrics)
+            share = cost_us / step_us
             figures = (
-                median_and_range(with_them),
-                median_and_range(without),
+                median_and_range(with_metrics),
+                median_and_range(without_metrics),
                 median_and_range(ratios, digits=3),
             )
             print_row(workload.name, *figures, f"{cost_us:.0f}", f"{share:.2%}")

@@ -22,14 +22,14 @@ STREAM_TIMEOUT_SECONDS = 600
 
 
 @dataclass(frozen=True)
-class Run:
-    tokens: int
-    reads: int  # by the clients, so at most the orchestrator's writes
+class StreamingRun:
+    num_tokens: int
+    num_reads: int  # the clients' socket reads, which are at most the orchestrator's writes
     seconds: float
     cpu_seconds: float
 
 
-class _Stream(asyncio.Protocol):
+class _RecordingProtocol(asyncio.Protocol):
     """Only stores what it reads, to leave the cores to the server."""
 
     def __init__(self, request: bytes) -> None:
@@ -48,11 +48,11 @@ class _Stream(asyncio.Protocol):
         self.closed.set()
 
 
-def measure(rig: Rig, streams: int, output_tokens: int, offered_rate: float) -> Run:
-    rig.pace(streams / offered_rate)
+def measure(rig: Rig, num_streams: int, output_tokens: int, offered_rate: float) -> StreamingRun:
+    rig.pace(num_streams / offered_rate)
     began_at = time.monotonic()
     cpu_before = _cpu_seconds(rig)
-    replies = asyncio.run(_read_streams(rig.port, streams, output_tokens))
+    replies = asyncio.run(_read_streams(rig.port, num_streams, output_tokens))
     seconds = time.monotonic() - began_at
     cpu_seconds = _cpu_seconds(rig) - cpu_before
     for reads in replies:
@@ -61,25 +61,28 @@ def measure(rig: Rig, streams: int, output_tokens: int, offered_rate: float) -> 
             raise BenchmarkError(
                 f"a stream did not have its {output_tokens} chunks. It ended with {reply[-300:]!r}"
             )
-    return Run(streams * output_tokens, sum(map(len, replies)), seconds, cpu_seconds)
+    return StreamingRun(num_streams * output_tokens, sum(map(len, replies)), seconds, cpu_seconds)
 
 
-async def _read_streams(port: int, streams: int, output_tokens: int) -> list[list[bytes]]:
+async def _read_streams(port: int, num_streams: int, output_tokens: int) -> list[list[bytes]]:
     async def read(index: int) -> list[bytes]:
         messages = [{"role": "user", "content": f"{index}. {PROMPT}"}]
         body = json.dumps(
             {"messages": messages, "max_tokens": output_tokens, "ignore_eos": True, "stream": True}
         )
-        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: {HOST}\r\nConnection: close\r\nContent-Length: {len(body)}"
+        head = (
+            f"POST /v1/chat/completions HTTP/1.1\r\nHost: {HOST}\r\n"
+            f"Connection: close\r\nContent-Length: {len(body)}"
+        )
         request = f"{head}\r\n\r\n{body}".encode()
         _, stream = await asyncio.get_running_loop().create_connection(
-            lambda: _Stream(request), HOST, port
+            lambda: _RecordingProtocol(request), HOST, port
         )
         await stream.closed.wait()
         return stream.reads
 
     async with asyncio.timeout(STREAM_TIMEOUT_SECONDS):
-        return await asyncio.gather(*map(read, range(streams)))
+        return await asyncio.gather(*map(read, range(num_streams)))
 
 
 def _cpu_seconds(rig: Rig) -> float:
@@ -87,27 +90,28 @@ def _cpu_seconds(rig: Rig) -> float:
     return times.user + times.system
 
 
-def _print_table(runs: dict[int, list[Run]]) -> None:
+def _print_table(runs: dict[int, list[StreamingRun]]) -> None:
     costs = {
-        streams: median(run.cpu_seconds / run.tokens for run in each)
-        for streams, each in runs.items()
+        num_streams: median(run.cpu_seconds / run.num_tokens for run in repeats)
+        for num_streams, repeats in runs.items()
     }
     print_header("Streams", "CPU a token", "Tokens/s a core", "Tokens/s delivered", "Tokens a read")
-    for streams, each in runs.items():
-        cost = costs[streams]
-        delivered = median(run.tokens / run.seconds for run in each)
-        per_read = median(run.tokens / run.reads for run in each)
+    for num_streams, repeats in runs.items():
+        cost = costs[num_streams]
+        delivered = median(run.num_tokens / run.seconds for run in repeats)
+        per_read = median(run.num_tokens / run.num_reads for run in repeats)
         print_row(
-            f"{streams:,}",
+            f"{num_streams:,}",
             f"{cost * 1e6:.1f} µs",
             f"{1 / cost:,.0f}",
             f"{delivered:,.0f}",
             f"{per_read:.2f}",
         )
-    if (most := max(costs)) != (fewest := min(costs)):
-        print(
-            f"\nA token costs {costs[most] / costs[fewest]:.2f} times as much at {most:,} streams as at {fewest:,}."
-        )
+    most = max(costs)
+    fewest = min(costs)
+    if most != fewest:
+        ratio = costs[most] / costs[fewest]
+        print(f"\nA token costs {ratio:.2f} times as much at {most:,} streams as at {fewest:,}.")
 
 
 def main() -> None:
@@ -128,7 +132,7 @@ def main() -> None:
     if min(*arguments.streams, arguments.output_tokens, arguments.rate, arguments.repeats) <= 0:
         parser.error("every number must be above 0")
 
-    runs: dict[int, list[Run]] = {streams: [] for streams in arguments.streams}
+    runs: dict[int, list[StreamingRun]] = {num_streams: [] for num_streams in arguments.streams}
     with clean_exit():
         raise_open_file_limit()
         if open_file_limit() < max(runs) + 256:
@@ -136,8 +140,10 @@ def main() -> None:
         with running_rig(arguments.model) as rig:
             measure(rig, min(runs), arguments.output_tokens, arguments.rate)  # a warm-up
             for _ in range(arguments.repeats):
-                for streams, each in runs.items():
-                    each.append(measure(rig, streams, arguments.output_tokens, arguments.rate))
+                for num_streams, repeats in runs.items():
+                    repeats.append(
+                        measure(rig, num_streams, arguments.output_tokens, arguments.rate)
+                    )
         _print_table(runs)
 
 

@@ -23,54 +23,61 @@ CONCURRENCIES = (QUEUE_SIZE // 4, QUEUE_SIZE // 2, QUEUE_SIZE)
 
 
 async def send(
-    url: str, seed: int, count: int, *, streams: int = 0, rate: float = 0.0
+    url: str, seed: int, num_requests: int, *, concurrency: int = 0, rate: float = 0.0
 ) -> list[RequestTiming]:
     async with connect(url) as endpoint:
-        sender = LoadGenerator(endpoint, RandomPrompts(seed))
-        if streams:
-            await sender.send_concurrently([SHAPE] * count, streams)
+        generator = LoadGenerator(endpoint, RandomPrompts(seed))
+        if concurrency:
+            await generator.send_concurrently([SHAPE] * num_requests, concurrency)
         else:
-            await sender.send_on_schedule(with_poisson_arrivals([SHAPE] * count, rate, seed))
-    require_exact_work(url, [each for each in sender.timings if not is_refused(each)])
-    return sender.timings
+            await generator.send_on_schedule(
+                with_poisson_arrivals([SHAPE] * num_requests, rate, seed)
+            )
+    require_exact_work(url, [timing for timing in generator.timings if not is_refused(timing)])
+    return generator.timings
 
 
-def is_refused(timeline: RequestTiming) -> bool:
-    return timeline.failure is not None and timeline.failure.status == HTTPStatus.TOO_MANY_REQUESTS
+def is_refused(timing: RequestTiming) -> bool:
+    return timing.failure is not None and timing.failure.status == HTTPStatus.TOO_MANY_REQUESTS
 
 
-def completed_per_second(timelines: Sequence[RequestTiming]) -> float:
-    completed = [each for each in timelines if not each.failure]
-    return len(completed) / (max(each.ended_at for each in completed) - timelines[0].sent_at)
+def completed_per_second(timings: Sequence[RequestTiming]) -> float:
+    completed = [timing for timing in timings if not timing.failure]
+    return len(completed) / (max(timing.ended_at for timing in completed) - timings[0].sent_at)
 
 
 def measure(url: str, factor: int, repeats: int) -> None:
     seeds = seeds_from(0)
     send_together(url, WARM_UP, next(seeds))
 
-    def closed_loop(streams: int, count: int) -> float:
-        return completed_per_second(asyncio.run(send(url, next(seeds), count, streams=streams)))
+    def closed_loop(concurrency: int, num_requests: int) -> float:
+        return completed_per_second(
+            asyncio.run(send(url, next(seeds), num_requests, concurrency=concurrency))
+        )
 
-    best_streams = max(CONCURRENCIES, key=lambda streams: closed_loop(streams, 2 * QUEUE_SIZE))
+    best_concurrency = max(
+        CONCURRENCIES, key=lambda concurrency: closed_loop(concurrency, 2 * QUEUE_SIZE)
+    )
     peaks = []
     overloaded = []
     refusals_ms = []
     for _ in range(repeats):
-        # Both complete about three queues' worth, so that filling and emptying the cluster weighs the same in each.
-        peaks.append(closed_loop(best_streams, 3 * QUEUE_SIZE))
-        timelines = asyncio.run(
+        # Both trials complete about three queues' worth of requests, so that filling and emptying
+        # the cluster weighs the same in each.
+        peaks.append(closed_loop(best_concurrency, 3 * QUEUE_SIZE))
+        timings = asyncio.run(
             send(url, next(seeds), 2 * QUEUE_SIZE * factor, rate=factor * peaks[-1])
         )
-        overloaded.append(completed_per_second(timelines))
+        overloaded.append(completed_per_second(timings))
         refusals_ms += [
-            (each.ended_at - each.sent_at) * 1e3 for each in timelines if is_refused(each)
+            (timing.ended_at - timing.sent_at) * 1e3 for timing in timings if is_refused(timing)
         ]
     if len(refusals_ms) < 2:
         raise BenchmarkError("the cluster was not overloaded: it refused next to nothing")
     ratios = [under_load / peak for under_load, peak in zip(overloaded, peaks, strict=True)]
     print_header("Measure", "Figure")
     print_row(
-        f"Completed a second at the peak, with {best_streams} open",
+        f"Completed a second at the peak, with {best_concurrency} open",
         median_and_range(peaks, digits=2),
     )
     print_row(
@@ -80,7 +87,7 @@ def measure(url: str, factor: int, repeats: int) -> None:
     times = median(refusals_ms), quantiles(refusals_ms, n=100)[-1], max(refusals_ms)
     print_row(
         f"{len(refusals_ms):,} refusals: median, p99, longest",
-        ", ".join(f"{math.ceil(t)} ms" for t in times),
+        ", ".join(f"{math.ceil(ms)} ms" for ms in times),
     )
 
 
@@ -94,7 +101,7 @@ def main() -> None:
         type=positive,
         default=10,
         metavar="N",
-        help="of the peak (default: %(default)s)",
+        help="times the peak rate (default: %(default)s)",
     )
     add_repeats(parser)
     arguments = parser.parse_args()

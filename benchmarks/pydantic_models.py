@@ -23,8 +23,11 @@ import jsonschema
 import pydantic
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
-_WORDS = "name city price tags owner status count notes start end kind size rank email lane team score level code url"
-_NAMES = _WORDS.split()
+_WORDS = (
+    "name city price tags owner status count notes start end "
+    "kind size rank email lane team score level code url"
+)
+_FIELD_NAMES = _WORDS.split()
 _LABELS = [
     "red",
     "green",
@@ -55,38 +58,39 @@ _PATTERNS: list[Any] = [
     re.compile(r"^(?!000|666)\d{3}-(?!00)\d{2}$"),
     re.compile(r"^(?!-)[a-z-]{1,12}(?<!-)$"),
 ]
-_COMMON = [str, str, str, int, int, float, bool, datetime.date, datetime.datetime]
-_RARER = [
-    *(
-        datetime.time,
-        datetime.timedelta,
-        pydantic.AwareDatetime,
-        uuid.UUID,
-        pydantic.UUID4,
-        pydantic.UUID1,
-        Decimal,
-    ),
-    *(
-        Path,
-        bytes,
-        Any,
-        None,
-        Fraction,
-        ZoneInfo,
-        re.Pattern,
-        pydantic.SecretStr,
-        pydantic.Base64Bytes,
-    ),
-    *(
-        pydantic.HttpUrl,
-        pydantic.AnyUrl,
-        pydantic.PositiveInt,
-        pydantic.NegativeFloat,
-        pydantic.NonNegativeFloat,
-    ),
-    *(pydantic.StrictInt, pydantic.JsonValue, pydantic.IPvAnyAddress, pydantic.IPvAnyNetwork),
-    *(ipaddress.IPv4Address, ipaddress.IPv6Address, ipaddress.IPv4Network, ipaddress.IPv6Interface),
-    *(pydantic.Json[list[int]], Annotated[str, Field(pattern=re.compile(r"^(\w)\w*\1$"))]),
+_COMMON_TYPES = [str, str, str, int, int, float, bool, datetime.date, datetime.datetime]
+_RARE_TYPES = [
+    datetime.time,
+    datetime.timedelta,
+    pydantic.AwareDatetime,
+    uuid.UUID,
+    pydantic.UUID4,
+    pydantic.UUID1,
+    Decimal,
+    Path,
+    bytes,
+    Any,
+    None,
+    Fraction,
+    ZoneInfo,
+    re.Pattern,
+    pydantic.SecretStr,
+    pydantic.Base64Bytes,
+    pydantic.HttpUrl,
+    pydantic.AnyUrl,
+    pydantic.PositiveInt,
+    pydantic.NegativeFloat,
+    pydantic.NonNegativeFloat,
+    pydantic.StrictInt,
+    pydantic.JsonValue,
+    pydantic.IPvAnyAddress,
+    pydantic.IPvAnyNetwork,
+    ipaddress.IPv4Address,
+    ipaddress.IPv6Address,
+    ipaddress.IPv4Network,
+    ipaddress.IPv6Interface,
+    pydantic.Json[list[int]],
+    Annotated[str, Field(pattern=re.compile(r"^(\w)\w*\1$"))],
 ]
 
 
@@ -96,27 +100,27 @@ class Verdict(NamedTuple):
 
 
 def varied_model(seed: int) -> type[BaseModel]:
-    return _ModelMaker(seed).model(depth=0)
+    return _ModelGenerator(seed).model(depth=0)
 
 
 def judge(text: str, schema: dict[str, Any], model: type[BaseModel] | None = None) -> Verdict:
     """Checks an answer with the jsonschema package, and with the model that the schema came from, if there is one."""
     dialect = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
     validator = jsonschema.validators.extend(
-        dialect, {"multipleOf": _exact_multiple_of, "propertyNames": _names_or_numbers}
+        dialect, {"multipleOf": _check_multiple_of, "propertyNames": _check_property_names}
     )
     try:
         validator(schema, format_checker=dialect.FORMAT_CHECKER).validate(json.loads(text))
         if model:
             model.model_validate_json(text)
     except pydantic.ValidationError as error:
-        # A union reports an error for each of its cases, so one such error accounts for its whole field.
+        # A union reports an error for each case, so one excusable error excuses its whole field.
         excused = {
-            each["loc"][:1]
-            for each in error.errors()
-            if _is_beyond_schema(each["type"], each["loc"])
+            detail["loc"][:1]
+            for detail in error.errors()
+            if _is_beyond_schema(detail["type"], detail["loc"])
         }
-        is_beyond_schema = all(each["loc"][:1] in excused for each in error.errors())
+        is_beyond_schema = all(detail["loc"][:1] in excused for detail in error.errors())
         return Verdict("Valid for the schema only" if is_beyond_schema else "Invalid", str(error))
     except (jsonschema.ValidationError, json.JSONDecodeError) as error:
         return Verdict("Invalid", str(error))
@@ -130,25 +134,27 @@ def _is_beyond_schema(error_type: str, location: tuple[int | str, ...]) -> bool:
     )
 
 
-def _exact_multiple_of(validator: Any, step: float, value: Any, schema: Any) -> list[Any]:
+def _check_multiple_of(validator: Any, step: float, value: Any, schema: Any) -> list[Any]:
     """jsonschema divides floats, and so finds that 0.07 is no multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         return [jsonschema.ValidationError(f"{value} is not a multiple of {step}")]
     return []
 
 
-def _names_or_numbers(validator: Any, names: Any, value: Any, schema: Any) -> Iterator[Any]:
+def _check_property_names(validator: Any, names: Any, value: Any, schema: Any) -> Iterator[Any]:
     """pydantic describes the keys of `dict[IntEnum, X]` as numbers, which no key is, and reads "1" as the key 1."""
-    for key in value if validator.is_type(value, "object") else ():
+    if not validator.is_type(value, "object"):
+        return
+    for key in value:
         errors = list(validator.descend(key, names))
         if errors and re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", key):
             errors = list(validator.descend(json.loads(key), names))
         yield from errors
 
 
-class _ModelMaker:
+class _ModelGenerator:
     def __init__(self, seed: int) -> None:
-        self._random = random.Random(seed)
+        self._rng = random.Random(seed)
         self._num_classes = 0
 
     def model(
@@ -156,14 +162,13 @@ class _ModelMaker:
     ) -> Any:
         name = self._class_name("Model")
         fields = dict(fields or {})
-        for field_name in self._random.sample(_NAMES, self._random.randint(1, 3 if depth else 6)):
-            fields[field_name] = self._field(
-                self._scalar() if is_frozen else self._type(depth), field_name
-            )
-        if not is_frozen and self._random.random() < 0.12:
-            fields["children"] = (self._random.choice([list[name], Optional[name]]), None)  # type: ignore[valid-type]  # noqa: UP045
+        for field_name in self._rng.sample(_FIELD_NAMES, self._rng.randint(1, 3 if depth else 6)):
+            annotation = self._scalar() if is_frozen else self._type(depth)
+            fields[field_name] = self._field(annotation, field_name)
+        if not is_frozen and self._rng.random() < 0.12:
+            fields["children"] = (self._rng.choice([list[name], Optional[name]]), None)  # type: ignore[valid-type]  # noqa: UP045
         config = ConfigDict(
-            extra=self._random.choice(["ignore", "ignore", "forbid", "allow"]), frozen=is_frozen
+            extra=self._rng.choice(["ignore", "ignore", "forbid", "allow"]), frozen=is_frozen
         )
         return create_model(name, __config__=config, **fields)
 
@@ -173,16 +178,16 @@ class _ModelMaker:
 
     def _field(self, annotation: Any, name: str) -> tuple[Any, Any]:
         options: dict[str, Any] = {}
-        if self._random.random() < 0.3:
+        if self._rng.random() < 0.3:
             options["description"] = f"The {name}."
-        if self._random.random() < 0.1:
-            options["alias"] = f"{name}-{self._random.choice(['id', 'é', '$ref'])}"
-        if self._random.random() < 0.25:
+        if self._rng.random() < 0.1:
+            options["alias"] = f"{name}-{self._rng.choice(['id', 'é', '$ref'])}"
+        if self._rng.random() < 0.25:
             return _union(annotation, None), Field(None, **options)
         return annotation, Field(**options)
 
     def _type(self, depth: int) -> Any:
-        if depth >= 3 or self._random.random() < 0.45 + 0.15 * depth:
+        if depth >= 3 or self._rng.random() < 0.45 + 0.15 * depth:
             return self._scalar()
         makers = [
             self._list,
@@ -193,46 +198,41 @@ class _ModelMaker:
             self._plain_union,
             self._tagged_union,
         ]
-        return self._random.choice([*makers, self.model, self.model])(depth + 1)
+        return self._rng.choice([*makers, self.model, self.model])(depth + 1)
 
     def _scalar(self) -> Any:
-        kind = self._random.random()
+        kind = self._rng.random()
         if kind < 0.4:
-            return self._random.choice(_COMMON)
+            return self._rng.choice(_COMMON_TYPES)
         if kind < 0.58:
-            return self._random.choice(_RARER)
-        return self._random.choice([self._string, self._number, self._enum, self._literal])()
+            return self._rng.choice(_RARE_TYPES)
+        return self._rng.choice([self._string, self._number, self._enum, self._literal])()
 
     def _string(self) -> Any:
-        if self._random.random() < 0.5:
-            return Annotated[str, Field(pattern=self._random.choice(_PATTERNS))]
-        return Annotated[
-            str,
-            Field(
-                min_length=self._random.randint(0, 3), max_length=self._random.choice([5, 40, 500])
-            ),
-        ]
+        if self._rng.random() < 0.5:
+            return Annotated[str, Field(pattern=self._rng.choice(_PATTERNS))]
+        min_length = self._rng.randint(0, 3)
+        max_length = self._rng.choice([5, 40, 500])
+        return Annotated[str, Field(min_length=min_length, max_length=max_length)]
 
     def _number(self) -> Any:
-        kind = self._random.choice([int, int, float, float, Decimal])
-        low = self._random.choice(
-            [-273, -1, 0, 0, 1, 18] if kind is int else [-90, -0.5, 0, 0, 0.25]
-        )
-        limits: dict[str, Any] = {self._random.choice(["ge", "gt"]): low}
-        if self._random.random() < 0.7:
-            limits[self._random.choice(["le", "lt"])] = low + self._random.choice([12, 100, 65535])
-            if self._random.random() < 0.3:
-                limits["multiple_of"] = self._random.choice(
+        kind = self._rng.choice([int, int, float, float, Decimal])
+        low = self._rng.choice([-273, -1, 0, 0, 1, 18] if kind is int else [-90, -0.5, 0, 0, 0.25])
+        limits: dict[str, Any] = {self._rng.choice(["ge", "gt"]): low}
+        if self._rng.random() < 0.7:
+            limits[self._rng.choice(["le", "lt"])] = low + self._rng.choice([12, 100, 65535])
+            if self._rng.random() < 0.3:
+                limits["multiple_of"] = self._rng.choice(
                     [2, 5] if kind is int else [0.5, 0.25, 0.01]
                 )
         return Annotated[kind, Field(**limits)]
 
     def _labels(self) -> list[str]:
-        return self._random.sample(_LABELS, self._random.randint(2, 6))
+        return self._rng.sample(_LABELS, self._rng.randint(2, 6))
 
     def _enum(self, is_key: bool = False) -> Any:
         """pydantic reads no JSON key as a plain Enum of integers, not even the keys that it writes itself."""
-        values: Any = self._random.choice([self._labels(), self._labels(), [1, 2, 10, 12]])
+        values: Any = self._rng.choice([self._labels(), self._labels(), [1, 2, 10, 12]])
         base: Any = enum.IntEnum if is_key and isinstance(values[0], int) else enum.Enum
         return base(
             self._class_name("Enum"),
@@ -241,9 +241,9 @@ class _ModelMaker:
 
     def _literal(self) -> Any:
         choices: list[Any] = [self._labels(), self._labels(), ["auto", 0, 1, None], [True]]
-        return Literal[tuple(self._random.choice(choices))]
+        return Literal[tuple(self._rng.choice(choices))]
 
-    def _sized(self, annotation: Any) -> Any:
+    def _with_length_limits(self, annotation: Any) -> Any:
         limits: list[dict[str, Any]] = [
             {},
             {},
@@ -251,47 +251,46 @@ class _ModelMaker:
             {"max_length": 3},
             {"min_length": 2, "max_length": 5},
         ]
-        return Annotated[annotation, Field(**self._random.choice(limits))]
+        return Annotated[annotation, Field(**self._rng.choice(limits))]
 
     def _list(self, depth: int) -> Any:
-        container: Any = self._random.choice([list, list, list, deque])
-        return self._sized(container[self._type(depth)])
+        container: Any = self._rng.choice([list, list, list, deque])
+        return self._with_length_limits(container[self._type(depth)])
 
     def _set(self, depth: int) -> Any:
-        container: Any = self._random.choice([set, set, frozenset])
+        container: Any = self._rng.choice([set, set, frozenset])
         items = [str, str, int, float, uuid.UUID, tuple[int, bool], self._enum(), self._string()]
-        if self._random.random() < 0.1:
+        if self._rng.random() < 0.1:
             return container[self.model(depth, is_frozen=True)] if depth > 2 else container[bool]
-        return self._sized(container[self._random.choice(items)])
+        return self._with_length_limits(container[self._rng.choice(items)])
 
     def _dict(self, depth: int) -> Any:
         enums = [self._enum(is_key=True), self._enum(is_key=True)]
         keys = [str, str, str, str, *enums, Literal[tuple(self._labels())], self._string()]
         container: Any = dict
-        return self._sized(
-            container[
-                self._random.choice([*keys, uuid.UUID, datetime.date, int]), self._type(depth)
-            ]
-        )
+        key_type = self._rng.choice([*keys, uuid.UUID, datetime.date, int])
+        return self._with_length_limits(container[key_type, self._type(depth)])
 
     def _tuple(self, depth: int) -> Any:
         container: Any = tuple
-        items = [self._type(depth) for _ in range(self._random.randint(1, 3))]
-        kind = self._random.random()
+        items = [self._type(depth) for _ in range(self._rng.randint(1, 3))]
+        kind = self._rng.random()
         if kind < 0.2:
             return container[items[0], ...]
         if kind < 0.4:
             named_tuple: Any = NamedTuple
-            return named_tuple(self._class_name("Row"), list(zip(_NAMES, items, strict=False)))
+            return named_tuple(
+                self._class_name("Row"), list(zip(_FIELD_NAMES, items, strict=False))
+            )
         return container[tuple(items)]
 
     def _plain_union(self, depth: int) -> Any:
-        return _union(*(self._type(depth) for _ in range(self._random.randint(2, 3))))
+        return _union(*(self._type(depth) for _ in range(self._rng.randint(2, 3))))
 
     def _tagged_union(self, depth: int) -> Any:
         cases = []
         for label in self._labels()[:4]:
-            default = label if self._random.random() < 0.5 else ...
+            default = label if self._rng.random() < 0.5 else ...
             cases.append(self.model(depth, {"type": (Literal[label], default)}))
         return Annotated[_union(*cases), Field(discriminator="type")]
 

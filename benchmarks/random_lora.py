@@ -19,12 +19,10 @@ def random_lora(spec: ModelSpec, rank: int, seed: int, alpha: float = 1.0) -> tu
         for kind, (outputs, inputs) in spec.projections.items():
             names = tensor_names(f"{layer_name(layer, spec.body)}.{kind}")
             for name, shape in zip(names, [(rank, inputs), (outputs, rank)], strict=True):
-                tensors[name] = (
-                    torch.randn(shape, generator=generator) * shape[1] ** -0.5
-                ).bfloat16()
-    return json.dumps(
-        {"peft_type": "LORA", "r": rank, "lora_alpha": alpha}
-    ).encode(), safetensors.torch.save(tensors)
+                weight = torch.randn(shape, generator=generator) * shape[1] ** -0.5
+                tensors[name] = weight.bfloat16()
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": alpha}
+    return json.dumps(config).encode(), safetensors.torch.save(tensors)
 
 
 def save_files(folder: Path, config: bytes, weights: bytes) -> Path:

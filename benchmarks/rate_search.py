@@ -16,8 +16,8 @@ class RateSearch:
     step: float
     repeats: int
     max_rates: int = MAX_RATES
-    _trials: dict[int, list[bool]] = field(default_factory=dict)
-    _level: int = 0
+    _trials: dict[int, list[bool]] = field(default_factory=dict)  # whether each passed, by level
+    _level: int = 0  # the current rate is start * step**level
 
     @property
     def rate(self) -> float:
@@ -30,33 +30,37 @@ class RateSearch:
         return len(self._trials.get(self._level, []))
 
     @property
-    def highest_held(self) -> float | None:
-        return max(self._rates(held=True), default=None)
+    def highest_passed(self) -> float | None:
+        return max(self._rates(passed=True), default=None)
 
     @property
     def lowest_failed(self) -> float | None:
-        return min(self._rates(held=False), default=None)
+        return min(self._rates(passed=False), default=None)
 
     @property
     def is_done(self) -> bool:
-        return bool(self.highest_held and self.lowest_failed) or abs(self._level) >= self.max_rates
+        return (
+            bool(self.highest_passed and self.lowest_failed) or abs(self._level) >= self.max_rates
+        )
 
     def record(self, passed: bool) -> None:
         self._trials.setdefault(self._level, []).append(passed)
-        held = self._verdict(self._trials[self._level])
-        if held is not None:
-            self._level += 1 if held else -1
+        verdict = self._verdict(self._trials[self._level])
+        if verdict is not None:
+            self._level += 1 if verdict else -1
 
     def _verdict(self, trials: list[bool]) -> bool | None:
         if 2 * trials.count(True) > self.repeats:
             return True
-        return False if 2 * trials.count(False) >= self.repeats else None
+        if 2 * trials.count(False) >= self.repeats:
+            return False
+        return None
 
-    def _rates(self, held: bool) -> list[float]:
+    def _rates(self, passed: bool) -> list[float]:
         return [
             self._rate_at(level)
             for level, trials in self._trials.items()
-            if self._verdict(trials) is held
+            if self._verdict(trials) is passed
         ]
 
     def _rate_at(self, level: int) -> float:

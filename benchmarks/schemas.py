@@ -24,7 +24,7 @@ STREAMS = 32
 VERDICTS = ("Refused", "Cut off", "Valid", "Valid for the schema only", "Invalid")
 
 
-def verdict(
+def generate_and_check(
     client: Client,
     base: Request,
     number: int,
@@ -32,11 +32,10 @@ def verdict(
     model: type[BaseModel] | None,
 ) -> str:
     """A model's schema is not put in the prompt, where it would take most of the run's time."""
-    prompt = (
-        "Write a short JSON object."
-        if model
-        else f"Write a short example for this JSON schema: {json.dumps(schema)}"
-    )
+    if model:
+        prompt = "Write a short JSON object."
+    else:
+        prompt = f"Write a short example for this JSON schema: {json.dumps(schema)}"
     request = replace(
         base,
         messages=[{"role": "user", "content": prompt}],
@@ -59,7 +58,7 @@ def verdict(
     return kind
 
 
-def closing_bias(model: str) -> dict[int, float]:
+def build_closing_bias(model: str) -> dict[int, float]:
     """Favours the tokens that end a string, an array or an object, so that more answers finish and can be checked."""
     endings = ('"', '",', '"]', '"}', "]", "],", "}", "},")
     tokenizer = AutoTokenizer.from_pretrained(model)
@@ -110,11 +109,13 @@ def main() -> None:
         cluster.client() as client,
         ThreadPoolExecutor(STREAMS) as pool,
     ):
-        bias = closing_bias(arguments.model) if models else {}
-        ask = partial(verdict, client, Request(max_tokens=arguments.max_tokens, logit_bias=bias))
+        bias = build_closing_bias(arguments.model) if models else {}
+        ask = partial(
+            generate_and_check, client, Request(max_tokens=arguments.max_tokens, logit_bias=bias)
+        )
         counts = Counter(pool.map(ask, schemas.keys(), schemas.values(), map(models.get, schemas)))
     print_header("Schemas", *VERDICTS)
-    print_row(str(len(schemas)), *(str(counts[each]) for each in VERDICTS))
+    print_row(str(len(schemas)), *(str(counts[verdict]) for verdict in VERDICTS))
     sys.exit(bool(counts["Invalid"]))
 
 

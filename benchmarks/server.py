@@ -39,7 +39,7 @@ class Server:
             with suppress(psutil.Error, OSError):
                 if os.getsid(process.pid) == self.process.pid:
                     found.update([process, *process.children(recursive=True)])
-        return _alive(list(found))
+        return _filter_alive(list(found))
 
     def pause(self) -> None:
         self._signal_all(signal.SIGSTOP)
@@ -53,9 +53,10 @@ class Server:
         remaining = self.processes()
         self.process.terminate()
         deadline = time.monotonic() + timeout
-        while (
-            remaining := _alive(list({*remaining, *self.processes()}))
-        ) and time.monotonic() < deadline:
+        while True:
+            remaining = _filter_alive(list({*remaining, *self.processes()}))
+            if not remaining or time.monotonic() >= deadline:
+                break
             time.sleep(POLL_SECONDS)
         left_behind = []
         for process in remaining:
@@ -134,7 +135,7 @@ def _wait_until_ready(server: Server) -> str | None:
     return f"was not ready after {READY_TIMEOUT_SECONDS} s"
 
 
-def _alive(processes: list[psutil.Process]) -> list[psutil.Process]:
+def _filter_alive(processes: list[psutil.Process]) -> list[psutil.Process]:
     alive = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):

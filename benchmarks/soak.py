@@ -11,16 +11,17 @@ import psutil
 from baton import AsyncClient, Request
 from benchmarks.contenders import positive
 from benchmarks.errors import clean_exit
-from benchmarks.fault_rig import serving, workers_when_clean
+from benchmarks.fault_rig import serve_with_grpc, wait_until_idle
 from benchmarks.server import Server
 from benchmarks.tables import print_header, print_row
 
 TOKEN_IDS = range(10, 290)  # in every vocabulary
 STREAMS = 32
-WHOLE_TOKENS, CANCELLED_TOKENS = 6, 200  # one that is to be cancelled must not end first
+WHOLE_TOKENS = 6
+CANCELLED_TOKENS = 200  # so that a request does not end before it is cancelled
 
 
-class Traffic:
+class SoakTraffic:
     """Each request goes one of four ways: over HTTP, streamed over gRPC, enqueued, or phase by phase."""
 
     def __init__(self, url: str, client: AsyncClient, session: aiohttp.ClientSession) -> None:
@@ -31,7 +32,12 @@ class Traffic:
         self._rng = random.Random(0)
 
     async def send(self, numbers: range) -> None:
-        ways = [self._over_http, self._streamed, self._enqueued, self._in_phases]
+        ways = [
+            self._send_over_http,
+            self._send_streamed,
+            self._send_enqueued,
+            self._send_in_phases,
+        ]
         unsent = iter(numbers)
 
         async def stream() -> None:
@@ -47,7 +53,7 @@ class Traffic:
 
         await asyncio.gather(*(stream() for _ in range(STREAMS)))
 
-    async def _over_http(self, request: Request, cancels: bool) -> None:
+    async def _send_over_http(self, request: Request, cancels: bool) -> None:
         body = {
             "prompt": request.input_token_ids,
             "max_tokens": request.max_tokens,
@@ -57,20 +63,23 @@ class Traffic:
         async with self._session.post(
             f"{self._url}/v1/completions", json=body, raise_for_status=True
         ) as reply:
-            reply.close() if cancels else await reply.read()
+            if cancels:
+                reply.close()
+            else:
+                await reply.read()
 
-    async def _streamed(self, request: Request, cancels: bool) -> None:
+    async def _send_streamed(self, request: Request, cancels: bool) -> None:
         async for _ in self._client.generate(request):
             if cancels:
                 break
 
-    async def _enqueued(self, request: Request, cancels: bool) -> None:
+    async def _send_enqueued(self, request: Request, cancels: bool) -> None:
         [global_id] = await self._client.enqueue([request])
         if cancels:
             await self._client.cancel(global_id)
         await self._collect(global_id)
 
-    async def _in_phases(self, request: Request, cancels: bool) -> None:
+    async def _send_in_phases(self, request: Request, cancels: bool) -> None:
         [global_id] = await self._client.enqueue_context([request])
         [first] = await self._client.await_responses(global_id)
         assert first.result
@@ -88,25 +97,24 @@ class Traffic:
             pass
 
 
-async def idle_memory(server: Server, client: AsyncClient) -> dict[str, int]:
+async def measure_idle_memory(server: Server, client: AsyncClient) -> dict[str, int]:
     """Proportional set sizes, in bytes."""
     names = {server.process.pid: "orchestrator"}
-    names |= {worker["pid"]: worker["name"] for worker in await workers_when_clean(client)}
+    names |= {worker["pid"]: worker["name"] for worker in await wait_until_idle(client)}
     sizes = {process.pid: process.memory_full_info().pss for process in server.processes()}
-    return {name: sizes[pid] for pid, name in names.items()} | {
-        "all, with Ray": sum(sizes.values())
-    }
+    by_name = {name: sizes[pid] for pid, name in names.items()}
+    return by_name | {"all, with Ray": sum(sizes.values())}
 
 
 async def measure(server: Server, address: str, num_requests: int) -> None:
-    early = num_requests // 10
+    num_warm_up = num_requests // 10
     async with AsyncClient(address) as client, aiohttp.ClientSession() as session:
-        traffic = Traffic(server.url, client, session)
-        await traffic.send(range(early))
-        before = await idle_memory(server, client)
-        await traffic.send(range(early, num_requests))
-        after = await idle_memory(server, client)
-    print_header("Process", f"After {early:,} requests", f"After {num_requests:,}", "Growth")
+        traffic = SoakTraffic(server.url, client, session)
+        await traffic.send(range(num_warm_up))
+        before = await measure_idle_memory(server, client)
+        await traffic.send(range(num_warm_up, num_requests))
+        after = await measure_idle_memory(server, client)
+    print_header("Process", f"After {num_warm_up:,} requests", f"After {num_requests:,}", "Growth")
     for name, size in after.items():
         print_row(
             name,
@@ -126,7 +134,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not psutil.LINUX:
         parser.error("only Linux reports proportional memory use (PSS)")
-    with clean_exit(), serving(arguments.model, "") as (server, address):
+    with clean_exit(), serve_with_grpc(arguments.model, "") as (server, address):
         asyncio.run(measure(server, address, arguments.requests))
 
 

@@ -8,11 +8,11 @@ from baton import ConfigError, load_config
 from benchmarks import machine
 from benchmarks.contenders import (
     Contender,
-    comparison_parser,
-    in_turn,
-    of_side,
+    build_comparison_parser,
+    filter_by_side,
     seeds_from,
-    started,
+    start_contenders,
+    turn_order,
 )
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import send_together
@@ -26,29 +26,30 @@ WARM_UP_DIVISOR = 4  # a full-length warm-up would take a quarter of the run
 BYTES_PER_NUMBER = 2  # the limits are those of 16-bit weights and KV
 
 
-def decode_rate(timelines: list[RequestTiming]) -> float:
-    [only] = timelines
-    if only.token_times[-1] == only.token_times[0]:
-        raise BenchmarkError("the whole answer came at once, so its decoding cannot be timed")
-    return (only.output_tokens - only.first_chunk_tokens) / (
-        only.token_times[-1] - only.token_times[0]
-    )
+def decode_rate(timings: list[RequestTiming]) -> float:
+    """Returns a single stream's output tokens a second, after its first chunk."""
+    [timing] = timings
+    seconds = timing.token_times[-1] - timing.token_times[0]
+    if seconds == 0:
+        raise BenchmarkError("the whole output came at once, so its decoding cannot be timed")
+    return (timing.output_tokens - timing.first_chunk_tokens) / seconds
 
 
-def prefill_rate(timelines: list[RequestTiming]) -> float:
-    [only] = timelines
-    return only.shape.input_tokens / only.ttft_s
+def prefill_rate(timings: list[RequestTiming]) -> float:
+    """Returns a single request's prompt tokens, divided by its time to the first token."""
+    [timing] = timings
+    return timing.shape.input_tokens / timing.ttft_s
 
 
-def output_rate(timelines: list[RequestTiming]) -> float:
-    seconds = max(each.token_times[-1] for each in timelines) - min(
-        each.sent_at for each in timelines
-    )
-    return sum(each.output_tokens for each in timelines) / seconds
+def output_rate(timings: list[RequestTiming]) -> float:
+    """Returns all streams' output tokens a second, from the first request to the last token."""
+    began_at = min(timing.sent_at for timing in timings)
+    ended_at = max(timing.token_times[-1] for timing in timings)
+    return sum(timing.output_tokens for timing in timings) / (ended_at - began_at)
 
 
 @dataclass(frozen=True)
-class Bound:
+class ResourceBound:
     """A resource that limits a workload: how fast the machine supplies it, and how much one token takes."""
 
     unit: str
@@ -56,53 +57,56 @@ class Bound:
     need_per_token: Callable[[ModelSpec, RequestShape], float]
 
 
-MEMORY = Bound(
+MEMORY = ResourceBound(
     "GB/s read",
-    machine.read_bytes_per_s,
+    machine.measure_read_bytes_per_s,
     lambda spec, shape: machine.decode_bytes(
         spec, shape.input_tokens + shape.output_tokens / 2, BYTES_PER_NUMBER
     ),
 )
-ARITHMETIC = Bound(
+ARITHMETIC = ResourceBound(
     "GFLOP/s",
-    machine.matrix_flops_per_s,
+    machine.measure_matmul_flops_per_s,
     lambda spec, shape: machine.prefill_flops_per_token(spec, shape.input_tokens),
 )
 
 
 @dataclass(frozen=True)
-class Workload:
+class SpeedWorkload:
     name: str
-    figure: Callable[[list[RequestTiming]], float]
+    compute_rate: Callable[[list[RequestTiming]], float]
     shape: RequestShape
-    streams: int = 1
-    bound: Bound | None = None
+    num_streams: int = 1
+    bound: ResourceBound | None = None
 
 
 WORKLOADS = {
-    "one": Workload(
+    "one": SpeedWorkload(
         "One stream, tokens/s after the first", decode_rate, RequestShape(32, 128), bound=MEMORY
     ),
-    "512": Workload(
+    "512": SpeedWorkload(
         "Prefill 512, prompt tokens/s", prefill_rate, RequestShape(512, 1), bound=ARITHMETIC
     ),
-    "2048": Workload(
+    "2048": SpeedWorkload(
         "Prefill 2,048, prompt tokens/s", prefill_rate, RequestShape(2048, 1), bound=ARITHMETIC
     ),
-    "16": Workload("16 streams, output tokens/s", output_rate, RequestShape(128, 64), streams=16),
+    "16": SpeedWorkload(
+        "16 streams, output tokens/s", output_rate, RequestShape(128, 64), num_streams=16
+    ),
 }
 
 
 @dataclass(frozen=True)
-class Row:
+class SpeedRow:
     """One value for each repeat."""
 
-    figures: dict[Contender, list[float]]
-    supplies: list[float]
+    rates: dict[Contender, list[float]]
+    supplies: list[float]  # of the workload's bound, a second; empty if it has none
 
     def best(self, side: str) -> float | None:
         medians = [
-            statistics.median(self.figures[each]) for each in of_side(list(self.figures), side)
+            statistics.median(self.rates[contender])
+            for contender in filter_by_side(list(self.rates), side)
         ]
         return max(medians, default=None)
 
@@ -113,32 +117,32 @@ class Row:
 
 
 def measure(
-    workload: Workload, contenders: Sequence[Contender], repeats: int, seeds: Iterator[int]
-) -> Row:
-    row = Row({contender: [] for contender in contenders}, [])
+    workload: SpeedWorkload, contenders: Sequence[Contender], repeats: int, seeds: Iterator[int]
+) -> SpeedRow:
+    row = SpeedRow({contender: [] for contender in contenders}, [])
     for repeat in range(repeats):
         warm_up_seed = next(seeds)
         seed = next(seeds)
-        for contender in in_turn(contenders, repeat):
+        for contender in turn_order(contenders, repeat):
             with contender.turn() as url:
                 if repeat == 0:
-                    send_together(
-                        url,
-                        [workload.shape.shrink(WARM_UP_DIVISOR)] * workload.streams,
-                        warm_up_seed,
-                    )
-                timelines = send_together(url, [workload.shape] * workload.streams, seed)
-            row.figures[contender].append(workload.figure(timelines))
+                    warm_up_shape = workload.shape.shrink(WARM_UP_DIVISOR)
+                    send_together(url, [warm_up_shape] * workload.num_streams, warm_up_seed)
+                timings = send_together(url, [workload.shape] * workload.num_streams, seed)
+            row.rates[contender].append(workload.compute_rate(timings))
         if workload.bound:
             row.supplies.append(workload.bound.supply_per_s())
     return row
 
 
-def limit_cells(workload: Workload, row: Row, spec: ModelSpec | None) -> tuple[str, str]:
+def format_limit_cells(
+    workload: SpeedWorkload, row: SpeedRow, spec: ModelSpec | None
+) -> tuple[str, str]:
     """The machine's limit, and the share of it that Baton reaches."""
     if not workload.bound:
         return "", ""
-    supply = f"{median_and_range([each / 1e9 for each in row.supplies])} {workload.bound.unit}"
+    billions = [per_s / 1e9 for per_s in row.supplies]
+    supply = f"{median_and_range(billions)} {workload.bound.unit}"
     baton = row.best("baton")
     if not (spec and baton):
         return supply, ""
@@ -146,7 +150,7 @@ def limit_cells(workload: Workload, row: Row, spec: ModelSpec | None) -> tuple[s
     return supply, f"{baton / limit:.0%} of {limit:,.1f}"
 
 
-def _served_spec(baton: Contender) -> ModelSpec | None:
+def _fetch_served_spec(baton: Contender) -> ModelSpec | None:
     """None if the server gives the model another name."""
     from orchestrator.hub.model_source import ModelSource
     from orchestrator.model.files import ModelFiles  # transformers takes seconds to load
@@ -160,29 +164,30 @@ def _served_spec(baton: Contender) -> ModelSpec | None:
 
 
 def main() -> None:
-    parser = comparison_parser("speed", __doc__)
+    parser = build_comparison_parser("speed", __doc__)
     parser.add_argument(
         "--rows", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all"
     )
     arguments = parser.parse_args()
     seeds = seeds_from(arguments.seed)
-    with clean_exit(), started(arguments, next(seeds)) as contenders:
-        spec = next(map(_served_spec, of_side(contenders, "baton")), None)
+    with clean_exit(), start_contenders(arguments, next(seeds)) as contenders:
+        spec = next(map(_fetch_served_spec, filter_by_side(contenders, "baton")), None)
         print(
-            f"Median of {arguments.repeats}, with the range. The ratio is of each side's best candidate in that row."
+            f"Median of {arguments.repeats}, with the range. "
+            "The ratio is of each side's best candidate in that row."
         )
         print("The limits are those of a model in 16 bits.")
         print_header(
             "Workload",
-            *(each.name for each in contenders),
+            *(contender.name for contender in contenders),
             "Ratio",
             "Machine",
             "Baton's share of the limit",
         )
         for workload in (WORKLOADS[key] for key in arguments.rows):
             row = measure(workload, contenders, arguments.repeats, seeds)
-            figures = map(median_and_range, row.figures.values())
-            print_row(workload.name, *figures, row.ratio(), *limit_cells(workload, row, spec))
+            rates = map(median_and_range, row.rates.values())
+            print_row(workload.name, *rates, row.ratio(), *format_limit_cells(workload, row, spec))
 
 
 if __name__ == "__main__":

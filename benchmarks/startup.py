@@ -26,15 +26,15 @@ IDLE_SECONDS = 10
 @contextmanager
 def timed_start(command: str, ready_s: list[float], first_token_s: list[float]) -> Iterator[Server]:
     """Appends how long it took until /health was 200, and until a request that was sent then had its first token."""
-    started_at = time.monotonic()  # the clock of asyncio, and so of a timeline
+    started_at = time.monotonic()  # the clock of asyncio, and so of a RequestTiming
     with running(command) as server:
         ready_s.append(time.monotonic() - started_at)
-        [timeline] = send_together(server.url, [FIRST_REQUEST], seed=0)
-        first_token_s.append(timeline.token_times[0] - started_at)
+        [timing] = send_together(server.url, [FIRST_REQUEST], seed=0)
+        first_token_s.append(timing.token_times[0] - started_at)
         yield server
 
 
-def pool_shares(url: str) -> dict[str, float]:
+def fetch_pool_shares(url: str) -> dict[str, float]:
     """How much of each worker's pool holds KV."""
     pools = {worker["name"]: worker["kv_blocks"] for worker in workers(url)}
     return {
@@ -45,17 +45,17 @@ def pool_shares(url: str) -> dict[str, float]:
 
 def fill_pools(url: str) -> dict[str, float]:
     """A pool's pages take no memory until they are written, so this sends new prompts while any pool still grows."""
-    shares = pool_shares(url)
+    shares = fetch_pool_shares(url)
     for seed in range(1, 1 + MAX_FILLING_ROUNDS):
         send_together(url, FILLING_LOAD, seed)
         before = shares
-        shares = pool_shares(url)
+        shares = fetch_pool_shares(url)
         if all(share >= FULL_SHARE or share <= before[name] for name, share in shares.items()):
             break
     return shares
 
 
-def memory_summary(server: Server) -> str:
+def describe_memory(server: Server) -> str:
     sizes = []
     for process in server.processes():
         with suppress(psutil.NoSuchProcess):
@@ -63,7 +63,7 @@ def memory_summary(server: Server) -> str:
     return f"{sum(sizes) / 1e9:.2f} GB in {len(sizes)} processes"
 
 
-def idle_cpu_shares(server: Server) -> dict[str, float]:
+def measure_idle_cpu(server: Server) -> dict[str, float]:
     """The share of one core that each worker uses, and all other processes together."""
     names = {worker["pid"]: worker["name"] for worker in workers(server.url)}
     time.sleep(SETTLE_SECONDS)
@@ -73,8 +73,8 @@ def idle_cpu_shares(server: Server) -> dict[str, float]:
     after = _cpu_seconds(server)
     seconds = time.monotonic() - started_at
     shares = {pid: (used - before.get(pid, 0)) / seconds for pid, used in after.items()}
-    of_workers = {name: shares.pop(pid) for pid, name in names.items()}
-    return of_workers | {"the rest": sum(shares.values())}
+    worker_shares = {name: shares.pop(pid) for pid, name in names.items()}
+    return worker_shares | {"the rest": sum(shares.values())}
 
 
 def _cpu_seconds(server: Server) -> dict[int, float]:
@@ -86,7 +86,7 @@ def _cpu_seconds(server: Server) -> dict[int, float]:
     return used
 
 
-def _percentages(shares: dict[str, float]) -> str:
+def _format_percentages(shares: dict[str, float]) -> str:
     return ", ".join(f"{name} {share:.1%}" for name, share in shares.items())
 
 
@@ -95,10 +95,10 @@ def _report(label: str, value: str) -> None:
 
 
 def _report_footprint(server: Server) -> None:
-    _report("PSS when ready", memory_summary(server))
-    _report("KV pools filled to", _percentages(fill_pools(server.url)))
-    _report("PSS after that", memory_summary(server))
-    _report("Idle CPU, of one core", _percentages(idle_cpu_shares(server)))
+    _report("PSS when ready", describe_memory(server))
+    _report("KV pools filled to", _format_percentages(fill_pools(server.url)))
+    _report("PSS after that", describe_memory(server))
+    _report("Idle CPU, of one core", _format_percentages(measure_idle_cpu(server)))
 
 
 def main() -> None:

@@ -17,14 +17,13 @@ from benchmarks.behind_nginx import (
     BODY,
     WAIT_SECONDS,
     add_arguments,
-    free_port,
     nginx,
     replace_once,
     serve_command,
     stream_through,
 )
 from benchmarks.errors import BenchmarkError, clean_exit
-from benchmarks.server import Server, running, workers
+from benchmarks.server import Server, free_port, running, workers
 from benchmarks.tables import print_header, print_row
 
 SITE = Path(__file__).parents[1] / "cluster_configs/proxy/nginx.conf"
@@ -37,19 +36,19 @@ STAGGER_SECONDS = 0.3  # or all requests would begin and end together
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RequestOutcome:
     is_streamed: bool
-    text: str | None  # None if it did not end well
-    sent: float
-    ended: float
+    text: str | None  # None if the request failed or was cut off
+    sent_at: float
+    ended_at: float
 
 
-def ask(port: int, is_streamed: bool) -> Outcome:
-    sent = time.monotonic()
+def send_request(port: int, is_streamed: bool) -> RequestOutcome:
+    sent_at = time.monotonic()
     text = None
     with suppress(OSError, HTTPException):
         text = _streamed_text(port) if is_streamed else _whole_text(port)
-    return Outcome(is_streamed, text, sent, time.monotonic())
+    return RequestOutcome(is_streamed, text, sent_at, time.monotonic())
 
 
 def _streamed_text(port: int) -> str | None:
@@ -64,21 +63,23 @@ def _whole_text(port: int) -> str | None:
         return json.load(reply)["choices"][0]["text"] if reply.status == 200 else None
 
 
-def under_load(port: int, switch: Callable[[], None]) -> tuple[list[Outcome], float, float]:
+def switch_under_load(
+    port: int, switch: Callable[[], None]
+) -> tuple[list[RequestOutcome], float, float]:
     """Every request's outcome, and when `switch` began and returned. No client tries a request twice."""
-    outcomes: list[Outcome] = []
+    outcomes: list[RequestOutcome] = []
     stopping = threading.Event()
 
-    def keep_asking(is_streamed: bool) -> None:
+    def keep_sending(is_streamed: bool) -> None:
         while not stopping.is_set():
-            outcomes.append(ask(port, is_streamed))
+            outcomes.append(send_request(port, is_streamed))
 
     kinds = [True] * STREAMING_CLIENTS + [False] * OTHER_CLIENTS
     with ThreadPoolExecutor(len(kinds)) as pool:
         clients = []
         try:
             for is_streamed in kinds:
-                clients.append(pool.submit(keep_asking, is_streamed))
+                clients.append(pool.submit(keep_sending, is_streamed))
                 time.sleep(STAGGER_SECONDS)
             time.sleep(STEADY_SECONDS)
             began = time.monotonic()
@@ -98,44 +99,43 @@ def drain_and_stop(server: Server, grpc_port: int) -> None:
     server.stop()
 
 
-def prefill_tokens(server: Server) -> int:
+def count_prefill_tokens(server: Server) -> int:
     return sum(worker["prefill_tokens"] for worker in workers(server.url))
 
 
-def measure(program: str, command: str, second: Server, is_planned: bool) -> None:
+def measure(nginx_program: str, command: str, second: Server, is_planned: bool) -> None:
     grpc_port = free_port()
     with running(f"{command} --grpc-port {grpc_port}") as first:
-        # or each request that is passed on is logged
+        # At a lower log level, nginx would log each request that it passes to the second cluster.
         site = f"error_log stderr crit;\n{SITE.read_text()}"
         for address, server in zip(SITE_ADDRESSES, (first, second), strict=True):
             site = replace_once(site, address, server.url.removeprefix("http://"))
-        with nginx(program, site) as port:
-            reference = ask(port, is_streamed=False).text
-            if not reference or not prefill_tokens(first):
+        with nginx(nginx_program, site) as port:
+            reference = send_request(port, is_streamed=False).text
+            if not reference or not count_prefill_tokens(first):
                 raise BenchmarkError("the first cluster did not answer through nginx")
             switch = partial(drain_and_stop, first, grpc_port) if is_planned else first.process.kill
-            outcomes, began, ended = under_load(port, switch)
-    lost = [each for each in outcomes if each.text != reference]
-    was_open = [each for each in outcomes if each.sent < began < each.ended]
+            outcomes, began, ended = switch_under_load(port, switch)
+    lost = [outcome for outcome in outcomes if outcome.text != reference]
+    was_open = [outcome for outcome in outcomes if outcome.sent_at < began < outcome.ended_at]
 
-    def lost_of(is_streamed: bool) -> str:
-        some, every = (
-            sum(each.is_streamed == is_streamed for each in group) for group in (lost, outcomes)
-        )
-        return f"{some} of {every}"
+    def format_losses(is_streamed: bool) -> str:
+        num_lost = sum(outcome.is_streamed == is_streamed for outcome in lost)
+        num_sent = sum(outcome.is_streamed == is_streamed for outcome in outcomes)
+        return f"{num_lost} of {num_sent}"
 
-    def slowest(group: list[Outcome]) -> str:
-        return f"{max((each.ended - each.sent for each in group), default=0):.1f}"
+    def format_slowest(group: list[RequestOutcome]) -> str:
+        return f"{max((outcome.ended_at - outcome.sent_at for outcome in group), default=0):.1f}"
 
     print_row(
         f"Drained and stopped, in {ended - began:.1f} s" if is_planned else "SIGKILL",
-        f"{sum(each.is_streamed for each in was_open)} of {len(was_open)}",
-        lost_of(is_streamed=True),
-        lost_of(is_streamed=False),
-        slowest([each for each in outcomes if each.ended <= began]),
-        slowest([each for each in outcomes if each.ended > began]),
+        f"{sum(outcome.is_streamed for outcome in was_open)} of {len(was_open)}",
+        format_losses(is_streamed=True),
+        format_losses(is_streamed=False),
+        format_slowest([outcome for outcome in outcomes if outcome.ended_at <= began]),
+        format_slowest([outcome for outcome in outcomes if outcome.ended_at > began]),
     )
-    if any(is_planned or each not in was_open for each in lost):
+    if any(is_planned or outcome not in was_open for outcome in lost):
         raise BenchmarkError("a request was lost that the second cluster should have answered")
 
 
@@ -145,11 +145,11 @@ def main() -> None:
     arguments = parser.parse_args()
     command = serve_command(arguments)
     with clean_exit(), running(command) as second:
-        losses = ("Streams lost", "Other requests lost")
         print_header(
             "First cluster",
             "Streams among open requests",
-            *losses,
+            "Streams lost",
+            "Other requests lost",
             "Slowest before, s",
             "Slowest after, s",
         )

@@ -7,25 +7,26 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.errors import BenchmarkError
-from benchmarks.kinds.turns import parser_for, post, serving, timed
+from benchmarks.kinds.turns import build_parser, post_json, serve_baton, timed
 from benchmarks.tables import median_and_range, print_header, print_row
 
 QUESTIONS = ("What is in this picture?", "Which colours does it have, and where?")
 
 
-def picture_url(seed: int) -> str:
+def random_image_url(seed: int) -> str:
     patches = np.random.default_rng(seed).integers(0, 256, (12, 16, 3), np.uint8)
-    Image.fromarray(patches).resize((1024, 768)).save(file := BytesIO(), "JPEG")
+    file = BytesIO()
+    Image.fromarray(patches).resize((1024, 768)).save(file, "JPEG")
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def ask(url: str, picture: str, question: str) -> int:
+def ask(url: str, image_url: str, question: str) -> int:
     """Gives the number of cached tokens."""
     content = [
-        {"type": "image_url", "image_url": {"url": picture}},
+        {"type": "image_url", "image_url": {"url": image_url}},
         {"type": "text", "text": question},
     ]
-    reply = post(
+    reply = post_json(
         f"{url}/v1/chat/completions",
         {"messages": [{"role": "user", "content": content}], "max_tokens": 1},
     )
@@ -33,18 +34,17 @@ def ask(url: str, picture: str, question: str) -> int:
 
 
 def main() -> None:
-    arguments = parser_for("images", __doc__, "HuggingFaceTB/SmolVLM-256M-Instruct").parse_args()
+    arguments = build_parser("images", __doc__, "HuggingFaceTB/SmolVLM-256M-Instruct").parse_args()
     rounds = []
-    with serving(arguments) as baton:
-        for picture in map(picture_url, range(1 + arguments.repeats)):
-            (first_s, cached), (second_s, _) = (
-                timed(ask, baton.url, picture, each) for each in QUESTIONS
-            )
-            if cached:
-                raise BenchmarkError(f"{cached} tokens of a new picture's prompt were cached")
+    with serve_baton(arguments) as baton:
+        for image_url in map(random_image_url, range(1 + arguments.repeats)):
+            first_s, num_cached = timed(ask, baton.url, image_url, QUESTIONS[0])
+            second_s, _ = timed(ask, baton.url, image_url, QUESTIONS[1])
+            if num_cached:
+                raise BenchmarkError(f"{num_cached} tokens of a new image's prompt were cached")
             rounds.append((first_s, second_s, first_s / second_s))
     print_header("First question, s", "Second question, s", "Ratio")
-    # the first round warms up
+    # The first round is a warm-up.
     print_row(*(median_and_range(column, 2) for column in zip(*rounds[1:], strict=True)))
 
 

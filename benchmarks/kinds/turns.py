@@ -20,7 +20,7 @@ from benchmarks.tables import median_and_range, print_header, print_row
 T = TypeVar("T")
 
 
-def parser_for(module: str, description: str | None, model: str) -> argparse.ArgumentParser:
+def build_parser(module: str, description: str | None, model: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"python -m benchmarks.kinds.{module}", description=description
     )
@@ -33,8 +33,8 @@ def parser_for(module: str, description: str | None, model: str) -> argparse.Arg
 
 
 @contextmanager
-def serving(arguments: argparse.Namespace) -> Iterator[Contender]:
-    # by itself it takes only one thread of each physical core
+def serve_baton(arguments: argparse.Namespace) -> Iterator[Contender]:
+    # By default, torch would give the library only one thread of each physical core.
     torch.set_num_threads(psutil.cpu_count() or 1)
     with (
         clean_exit(),
@@ -43,7 +43,7 @@ def serving(arguments: argparse.Namespace) -> Iterator[Contender]:
         yield Contender("baton", arguments.baton, server.url, server)
 
 
-def post(url: str, body: dict[str, Any]) -> Any:
+def post_json(url: str, body: dict[str, Any]) -> Any:
     request = urllib.request.Request(
         url, json.dumps(body).encode(), {"Content-Type": "application/json"}
     )
@@ -61,8 +61,16 @@ def timed(work: Callable[..., T], *arguments: Any, **options: Any) -> tuple[floa
 
 
 def print_comparison(unit: str, peer: str, amount: int, seconds: list[tuple[float, float]]) -> None:
-    """`seconds` has Baton's and the peer's for each round. The first round warms up."""
-    ours, theirs = ([amount / each for each in side] for side in zip(*seconds[1:], strict=True))
+    """Prints Baton's rate, the peer's and their ratio, for rounds that each did `amount` of work.
+
+    `seconds` has Baton's time and the peer's for each round. The first round is a warm-up.
+    """
+    baton_rates = [amount / baton_s for baton_s, _ in seconds[1:]]
+    peer_rates = [amount / peer_s for _, peer_s in seconds[1:]]
     print_header(f"Baton, {unit}", f"{peer}, {unit}", "Ratio")
-    ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
-    print_row(median_and_range(ours), median_and_range(theirs), median_and_range(ratios, 2))
+    ratios = [ours / theirs for ours, theirs in zip(baton_rates, peer_rates, strict=True)]
+    print_row(
+        median_and_range(baton_rates),
+        median_and_range(peer_rates),
+        median_and_range(ratios, digits=2),
+    )

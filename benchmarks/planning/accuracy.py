@@ -15,7 +15,7 @@ import yaml
 
 from baton import load_config
 from baton.config import DEFAULT_MODEL
-from benchmarks.contenders import Contender, add_repeats, in_turn, positive, seeds_from
+from benchmarks.contenders import Contender, add_repeats, positive, seeds_from, turn_order
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import WARM_UP, require_exact_work, send_together
 from benchmarks.server import BATON_COMMAND, running
@@ -36,64 +36,69 @@ from orchestrator.cli.plan.traffic import TrafficModel
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.model.files import read_spec
 
-LOAD = 0.7  # of the lower goodput, for the medians
+LOAD = 0.7  # latencies are measured at this share of the lower of the two layouts' goodputs
 TRIAL_SECONDS = 20  # at one rate, in the search for the measured goodput
-STRIDE = 1.15
-MOST_TRIALS = 6
+RATE_STEP = 1.15
+MAX_TRIALS = 6
 SEEDS = seeds_from(1)
 
 
-class Figures(NamedTuple):
+class LatencySummary(NamedTuple):
     ttft_ms: float
     gap_ms: float
-    within_limits: float
+    within_limits: float  # a share of the requests
 
     @classmethod
-    def of(cls, timelines: list[RequestTiming], limits: LatencyLimits) -> "Figures":
-        summary = summarize(timelines, limits)
+    def from_timings(cls, timings: list[RequestTiming], limits: LatencyLimits) -> "LatencySummary":
+        summary = summarize(timings, limits)
         assert summary.ttft_ms
         assert summary.gap_ms
         return cls(summary.ttft_ms.p50, summary.gap_ms.p50, summary.goodput_share)
 
 
-def predicted(search: GoodputSearch, layout: ClusterLayout, shapes: list[RequestShape]) -> Figures:
+def predict_latency(
+    search: GoodputSearch, layout: ClusterLayout, shapes: list[RequestShape]
+) -> LatencySummary:
     replay = Replay(search.profile, layout, shapes)
     replay.clock.run_until_quiet()
-    return Figures.of(replay.timelines, search.limits)
+    return LatencySummary.from_timings(replay.timelines, search.limits)
 
 
-def measured(contender: Contender, shapes: list[RequestShape], limits: LatencyLimits) -> Figures:
+def measure_latency(
+    contender: Contender, shapes: list[RequestShape], limits: LatencyLimits
+) -> LatencySummary:
     async def send(url: str) -> list[RequestTiming]:
         async with connect(url) as endpoint:
-            sender = LoadGenerator(endpoint, RandomPrompts(next(SEEDS)))
-            await sender.send_on_schedule(shapes, skip_idle=True)
-            return sender.timings
+            generator = LoadGenerator(endpoint, RandomPrompts(next(SEEDS)))
+            await generator.send_on_schedule(shapes, skip_idle=True)
+            return generator.timings
 
     with contender.turn() as url:
-        require_exact_work(url, timelines := asyncio.run(send(url)))
-    return Figures.of(timelines, limits)
+        timings = asyncio.run(send(url))
+        require_exact_work(url, timings)
+    return LatencySummary.from_timings(timings, limits)
 
 
-def measured_goodput(
-    contender: Contender, search: GoodputSearch, rate: float, fewest: int
+def measure_goodput(
+    contender: Contender, search: GoodputSearch, rate: float, min_requests: int
 ) -> float:
     """From the predicted rate, up while the limits hold or down until they do."""
     best = 0.0
     has_failed = False
-    for _ in range(MOST_TRIALS):
-        shapes = search.traffic.sample(max(fewest, round(TRIAL_SECONDS * rate)), rate)
-        if measured(contender, shapes, search.limits).within_limits >= TARGET_SHARE:
+    for _ in range(MAX_TRIALS):
+        shapes = search.traffic.sample(max(min_requests, round(TRIAL_SECONDS * rate)), rate)
+        if measure_latency(contender, shapes, search.limits).within_limits >= TARGET_SHARE:
             best = rate
-            rate = rate * STRIDE
+            rate = rate * RATE_STEP
         else:
             has_failed = True
-            rate = rate / STRIDE
+            rate = rate / RATE_STEP
         if best and has_failed:
             break
     return best
 
 
-def start(layout: ClusterLayout, device: str, model: str, cleanup: ExitStack) -> Contender:
+def start_cluster(layout: ClusterLayout, device: str, model: str, cleanup: ExitStack) -> Contender:
     path = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "cluster.yaml"
     path.write_text(yaml.safe_dump(layout.settings(device) | {"model": model}))
     server = cleanup.enter_context(running(f"{BATON_COMMAND} --config {shlex.quote(str(path))}"))
@@ -104,28 +109,38 @@ def start(layout: ClusterLayout, device: str, model: str, cleanup: ExitStack) ->
 
 
 def compare(name: str, search: GoodputSearch, arguments: argparse.Namespace) -> None:
+    """Prints a row of predicted and measured figures for the best split and mixed layouts."""
     plan = make_plan(search, arguments.devices)
     limits = search.limits
-    if len(results := list(filter(None, map(plan.best, (True, False))))) < 2:
+    split = plan.best(is_split=True)
+    mixed = plan.best(is_split=False)
+    if not (split and mixed):
         raise BenchmarkError(f"for {name}, only one kind of layout meets the limits")
-    steady = search.traffic.sample(arguments.requests, LOAD * min(each.goodput for each in results))
+    results = [split, mixed]
+    steady = search.traffic.sample(arguments.requests, LOAD * min(split.goodput, mixed.goodput))
     with ExitStack() as cleanup:
         contenders = [
-            start(each.layout, search.profile.device, arguments.model, cleanup) for each in results
+            start_cluster(result.layout, search.profile.device, arguments.model, cleanup)
+            for result in results
         ]
-        runs: dict[Contender, list[Figures]] = {each: [] for each in contenders}
+        runs: dict[Contender, list[LatencySummary]] = {contender: [] for contender in contenders}
         for repeat in range(arguments.repeats):
-            for contender in in_turn(contenders, repeat):
-                runs[contender].append(measured(contender, steady, limits))
+            for contender in turn_order(contenders, repeat):
+                runs[contender].append(measure_latency(contender, steady, limits))
         for result, contender in zip(results, contenders, strict=True):
-            expected = predicted(search, result.layout, steady)
-            seen = map(median, zip(*runs[contender], strict=True))
+            predicted = predict_latency(search, result.layout, steady)
+            ttft_ms = median(run.ttft_ms for run in runs[contender])
+            gap_ms = median(run.gap_ms for run in runs[contender])
             cells = [
-                f"{one:.0f} / {other:.0f} ({one / other - 1:+.0%})"
-                for one, other in zip(expected[:2], seen, strict=False)
+                _format_pair(predicted.ttft_ms, ttft_ms),
+                _format_pair(predicted.gap_ms, gap_ms),
             ]
-            goodput = measured_goodput(contender, search, result.goodput, arguments.requests)
+            goodput = measure_goodput(contender, search, result.goodput, arguments.requests)
             print_row(name, contender.flags, *cells, f"{result.goodput:.2f} / {goodput:.2f}")
+
+
+def _format_pair(predicted: float, measured: float) -> str:
+    return f"{predicted:.0f} / {measured:.0f} ({predicted / measured - 1:+.0%})"
 
 
 def main() -> None:
@@ -144,8 +159,8 @@ def main() -> None:
     arguments = parser.parse_args()
     with clean_exit():
         traced = [
-            replace(each.shrink(8), prefix_ids=())
-            for each in read_trace(arguments.trace, timed=False)
+            replace(shape.shrink(8), prefix_ids=())
+            for shape in read_trace(arguments.trace, timed=False)
         ]
         workloads = {
             "The trace": (traced, LatencyLimits(2000, 100)),
@@ -156,7 +171,7 @@ def main() -> None:
         print("Each pair is predicted / measured.")
         print_header("Workload", "Layout", "First token, ms", "Gap, ms", "Goodput, requests/s")
         for name, (shapes, limits) in workloads.items():
-            # anew, since a machine's speed drifts
+            # Each workload gets a new profile, since a machine's speed drifts.
             profile = measure_profile(arguments.model, spec, arguments.devices)
             compare(name, GoodputSearch(profile, TrafficModel(shapes), limits), arguments)
 

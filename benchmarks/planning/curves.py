@@ -17,34 +17,25 @@ from orchestrator.cli.plan.planner import Plan, make_plan
 from orchestrator.cli.plan.plot import COLOURS
 from orchestrator.cli.plan.traffic import TrafficModel
 
-SIZES = [8 << power for power in range(7)]
+GPU_COUNTS = [8 << power for power in range(7)]
 
 
-def goodput_a_gpu(plan: Plan, is_split: bool) -> float:
+def goodput_per_gpu(plan: Plan, is_split: bool) -> float:
     best = plan.best(is_split)
     return best.goodput / plan.devices if best else 0.0
 
 
-def draw(axes: Axes, plans: list[Plan]) -> None:
+def plot_panel(axes: Axes, plans: list[Plan]) -> None:
+    """Plots both kinds of layout over GPU_COUNTS, and the most that one orchestrator can feed."""
     for is_split, label in ((True, "split"), (False, "mixed")):
-        axes.plot(
-            SIZES,
-            [goodput_a_gpu(each, is_split) for each in plans],
-            "o-",
-            color=COLOURS[is_split],
-            label=label,
-        )
+        goodputs = [goodput_per_gpu(plan, is_split) for plan in plans]
+        axes.plot(GPU_COUNTS, goodputs, "o-", color=COLOURS[is_split], label=label)
     axes.set(ylim=(0, 1.3 * axes.get_ylim()[1]), xlabel="GPUs", ylabel="goodput a GPU, requests/s")
-    fine = range(SIZES[0], SIZES[-1] + 1)
-    axes.plot(
-        fine,
-        [plans[0].orchestrator_rate / size for size in fine],
-        "--",
-        color="grey",
-        label="one orchestrator",
-    )
+    every_count = range(GPU_COUNTS[0], GPU_COUNTS[-1] + 1)
+    ceilings = [plans[0].orchestrator_rate / num_gpus for num_gpus in every_count]
+    axes.plot(every_count, ceilings, "--", color="grey", label="one orchestrator")
     axes.set_xscale("log", base=2)
-    axes.set_xticks(SIZES, list(map(str, SIZES)))
+    axes.set_xticks(GPU_COUNTS, list(map(str, GPU_COUNTS)))
     axes.spines[["top", "right"]].set_visible(False)
 
 
@@ -77,29 +68,23 @@ def main() -> None:
         )
         for panel, gap_ms in enumerate(arguments.gap_ms, 1):
             plans = []
-            for size in SIZES:
-                plans.append(
-                    plan := make_plan(
-                        GoodputSearch(profile, traffic, LatencyLimits(arguments.ttft_ms, gap_ms)),
-                        size,
-                    )
-                )
+            for num_gpus in GPU_COUNTS:
+                search = GoodputSearch(profile, traffic, LatencyLimits(arguments.ttft_ms, gap_ms))
+                plan = make_plan(search, num_gpus)
+                plans.append(plan)
                 winner = plan.results[0]
-                rates = (f"{goodput_a_gpu(plan, each):.2f}" for each in (True, False))
-                fed = size * plan.orchestrator_rate / winner.goodput
+                rates = (f"{goodput_per_gpu(plan, is_split):.2f}" for is_split in (True, False))
+                gpus_per_orchestrator = num_gpus * plan.orchestrator_rate / winner.goodput
                 print_row(
                     f"{gap_ms:g} ms",
-                    str(size),
+                    str(num_gpus),
                     *rates,
                     winner.layout.describe("cuda"),
-                    f"{fed:.0f}",
+                    f"{gpus_per_orchestrator:.0f}",
                 )
-            draw(
-                figure.add_subplot(
-                    1, len(arguments.gap_ms), panel, title=f"Gaps within {gap_ms:g} ms"
-                ),
-                plans,
-            )
+            title = f"Gaps within {gap_ms:g} ms"
+            axes = figure.add_subplot(1, len(arguments.gap_ms), panel, title=title)
+            plot_panel(axes, plans)
     figure.suptitle(
         f"Simulated, not measured: Llama 3 {arguments.model} on the {arguments.gpu}'s data sheet"
     )

@@ -13,8 +13,8 @@ from benchmarks.errors import clean_exit
 from benchmarks.tables import median_and_range, print_header, print_row
 from orchestrator import Cluster
 
-MOVED = "generation-1"
-STREAMS = [
+MOVED_WORKER = "generation-1"
+REQUESTS = [
     Request(
         prompt=f"Story {seed}.",
         max_tokens=48,
@@ -26,25 +26,29 @@ STREAMS = [
 SALTS = count()
 
 
-def answer(client: Client, request: Request) -> object:
+def generate_token_ids(client: Client, request: Request) -> object:
     *_, last = client.generate(request)
     return last.result and last.result.output_token_ids
 
 
-def repeat(
+def repeat_request(
     client: Client, request: Request, expected: object, is_over: threading.Event
 ) -> list[bool]:
     outcomes = []
     while not is_over.is_set():
-        outcomes.append(answer(client, request) == expected)
+        outcomes.append(generate_token_ids(client, request) == expected)
     return outcomes
 
 
-def wait_for_kv(client: Client, counter: str) -> None:
+def wait_for_kv_transfer(client: Client, counter: str) -> None:
     """Until the moved worker has used a link in its new role."""
 
     def moved_bytes() -> int:
-        return next(each[counter] for each in client.status()["workers"] if each["name"] == MOVED)
+        return next(
+            worker[counter]
+            for worker in client.status()["workers"]
+            if worker["name"] == MOVED_WORKER
+        )
 
     before = moved_bytes()
     while moved_bytes() == before:
@@ -71,35 +75,37 @@ def main() -> None:
         "grpc_port": 0,
         "generation_servers": {"num_instances": 2},
     }
-    ways = {"To context": (2, "kv_bytes_sent"), "To generation": (1, "kv_bytes_received")}
-    times: dict[str, list[tuple[float, float]]] = {name: [] for name in ways}
+    # Each change has the number of context workers after it, and the counter that shows a transfer.
+    changes = {"To context": (2, "kv_bytes_sent"), "To generation": (1, "kv_bytes_received")}
+    times: dict[str, list[tuple[float, float]]] = {name: [] for name in changes}
     with (
         clean_exit(),
         Cluster(config) as cluster,
         cluster.client() as client,
-        ThreadPoolExecutor(len(STREAMS)) as pool,
+        ThreadPoolExecutor(len(REQUESTS)) as pool,
     ):
         is_over = threading.Event()
-        expected = [answer(client, each) for each in STREAMS]
+        references = [generate_token_ids(client, request) for request in REQUESTS]
         streams = [
-            pool.submit(repeat, client, *each, is_over)
-            for each in zip(STREAMS, expected, strict=True)
+            pool.submit(repeat_request, client, request, expected, is_over)
+            for request, expected in zip(REQUESTS, references, strict=True)
         ]
         try:
-            for name, (contexts, counter) in list(ways.items()) * arguments.repeats:
+            for name, (num_context, counter) in list(changes.items()) * arguments.repeats:
                 time.sleep(3)  # for the streams to spread over the workers
                 began = time.monotonic()
-                client.scale(context=contexts, generation=3 - contexts)
+                client.scale(context=num_context, generation=3 - num_context)
                 changed = time.monotonic()
-                wait_for_kv(client, counter)
+                wait_for_kv_transfer(client, counter)
                 times[name].append((changed - began, time.monotonic() - began))
         finally:
             is_over.set()
         outcomes = [outcome for stream in streams for outcome in stream.result()]
     print_header("Change", "With its drain, s", "Until a request has used a new link, s")
     for name, pairs in times.items():
-        print_row(name, *(median_and_range(each, digits=2) for each in zip(*pairs, strict=True)))
-    print(f"\n{outcomes.count(False)} of {len(outcomes)} answers differed")
+        columns = zip(*pairs, strict=True)
+        print_row(name, *(median_and_range(column, digits=2) for column in columns))
+    print(f"\n{outcomes.count(False)} of {len(outcomes)} outputs differed")
 
 
 if __name__ == "__main__":

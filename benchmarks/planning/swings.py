@@ -29,16 +29,16 @@ from orchestrator.supervision.autoscale_policy import INTERVAL_S, AutoscalePolic
 from orchestrator.supervision.resize import first_members, plan_resize
 from orchestrator.utils.gc_tuning import reduce_gc_pauses
 
-WORKERS = 8
-GPUS_EACH = 4
-KINDS = [RequestShape(4000, 40), RequestShape(200, 750)]  # each length varies by half of itself
-# the small keep every gap short, and the large make long ones rare
-MIXED_CHUNKS = [64, 96, 128, 256, 512, 2048, 8192]
+NUM_WORKERS = 8
+GPUS_PER_WORKER = 4
+KINDS = [RequestShape(4000, 40), RequestShape(200, 750)]  # each length varies by up to 50%
+# A small token budget keeps every gap short, and a large one makes long gaps rare.
+MIXED_MAX_NUM_TOKENS = [64, 96, 128, 256, 512, 2048, 8192]
 LOAD = 0.8  # of what the best split for the harder kind is estimated to carry
 
 
-class Outcome(NamedTuple):
-    within_limits: int
+class SimulationResult(NamedTuple):
+    within_limits: int  # a number of requests
     decisions: list[str]
 
 
@@ -51,9 +51,9 @@ class SimulatedAutoscaler:
         self._policy = AutoscalePolicy(cluster.config)
         self._changes: deque[tuple[str, Role]] = deque()
         self._decision: ScalingDecision | None = None
-        self._look()
+        self._poll()
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         cluster = self._cluster
         now = self._cluster.clock.now
         if not self._decision:
@@ -63,23 +63,23 @@ class SimulatedAutoscaler:
         if self._decision and not cluster.coming_roles:
             self._policy.on_done(self._decision, now)
             self._decision = None
-        cluster.clock.poll_after(INTERVAL_S, self._look)
+        cluster.clock.poll_after(INTERVAL_S, self._poll)
 
     def _decide(self, now: float) -> None:
+        """Asks the policy for a decision, and queues the role changes that it needs."""
         config = self._cluster.config
         workers = self._cluster.dispatcher.workers
-        counts = {role: sum(each.role is role for each in workers.values()) for role in Role}
-        self._decision = self._policy.decide(
-            counts, self._cluster.dispatcher.observer.demand.read(workers.values(), now), now
-        )
+        counts = {role: sum(worker.role is role for worker in workers.values()) for role in Role}
+        demand = self._cluster.dispatcher.observer.demand.read(workers.values(), now)
+        self._decision = self._policy.decide(counts, demand, now)
         if self._decision:
             self.decisions.append(f"At {now:.0f} s: {self._decision}")
             members = [
-                each._replace(role=workers[each.name].role) for each in first_members(config)
+                member._replace(role=workers[member.name].role) for member in first_members(config)
             ]
-            self._changes += plan_resize(
-                config, members, self._decision.applied_to(counts), lambda *_: True
-            ).new_roles.items()
+            new_counts = self._decision.applied_to(counts)
+            resize = plan_resize(config, members, new_counts, lambda *_: True)
+            self._changes += resize.new_roles.items()
 
 
 def swinging(
@@ -92,13 +92,13 @@ def swinging(
     shapes = []
     for phase in range(phases):
         kind = kinds[phase % len(kinds)]
-        own = [
+        phase_shapes = [
             RequestShape(vary(kind.input_tokens), vary(kind.output_tokens))
             for _ in range(round(rate * phase_s))
         ]
         shapes += [
-            replace(each, arrival_s=each.arrival_s + phase * phase_s)
-            for each in with_poisson_arrivals(own, rate, phase)
+            replace(shape, arrival_s=shape.arrival_s + phase * phase_s)
+            for shape in with_poisson_arrivals(phase_shapes, rate, phase)
         ]
     return shapes
 
@@ -109,20 +109,23 @@ def play(
     limits: LatencyLimits,
     layout: ClusterLayout,
     settings: dict[str, Any],
-) -> Outcome:
+) -> SimulationResult:
     """A request that has not ended a while after the last arrival is a miss."""
     with reduce_gc_pauses():
         replay = Replay(profile, layout, shapes, **settings)
         decisions = SimulatedAutoscaler(replay.cluster).decisions if "autoscale" in settings else []
-        longest_s = (
-            limits.ttft_ms / 1000
-            + max(each.output_tokens for each in shapes) * limits.gap_ms / 1000
-        )
+        max_output_tokens = max(shape.output_tokens for shape in shapes)
+        longest_s = limits.ttft_ms / 1000 + max_output_tokens * limits.gap_ms / 1000
         replay.clock.run_for(shapes[-1].arrival_s + longest_s)
-    ended = [each for each in replay.timelines if each.output_tokens == each.shape.output_tokens]
-    # A p95 gap overlooks one long wait for a generation worker, so no gap may be longer than the first token's limit.
-    fluent = [each for each in ended if 1000 * each.gaps_s.max(initial=0) <= limits.ttft_ms]
-    return Outcome(sum(map(limits.met_by, fluent)), decisions)
+    ended = [
+        timing for timing in replay.timelines if timing.output_tokens == timing.shape.output_tokens
+    ]
+    # A p95 gap overlooks one long wait for a generation worker, so in addition no gap may be longer
+    # than the first token's limit.
+    without_stall = [
+        timing for timing in ended if 1000 * timing.gaps_s.max(initial=0) <= limits.ttft_ms
+    ]
+    return SimulationResult(sum(map(limits.met_by, without_stall)), decisions)
 
 
 def main() -> None:
@@ -141,39 +144,47 @@ def main() -> None:
         help="divides the lengths, at a higher rate",
     )
     arguments = parser.parse_args()
-    kinds = [each.shrink(arguments.shrink) for each in KINDS]
+    kinds = [kind.shrink(arguments.shrink) for kind in KINDS]
     limits = LatencyLimits(arguments.ttft_ms, arguments.gap_ms)
     profile = estimate_profile("H100", "70B", MODELS["70B"])
-    [costs] = [each for each in profile.workers if each.devices == GPUS_EACH]
+    [costs] = [worker for worker in profile.workers if worker.devices == GPUS_PER_WORKER]
     profile = msgspec.structs.replace(profile, workers=(costs,))
     ranked = (
-        CandidateLayouts(profile, WORKERS * GPUS_EACH, TrafficModel([kind]), limits).ranked
+        CandidateLayouts(
+            profile, NUM_WORKERS * GPUS_PER_WORKER, TrafficModel([kind]), limits
+        ).ranked
         for kind in kinds
     )
-    best = [next(each for each in candidates if each.layout.is_split) for candidates in ranked]
-    rate = LOAD * min(each.estimate.goodput for each in best)
+    best_splits = [
+        next(candidate for candidate in candidates if candidate.layout.is_split)
+        for candidates in ranked
+    ]
+    rate = LOAD * min(candidate.estimate.goodput for candidate in best_splits)
     shapes = swinging(kinds, rate, arguments.phase_seconds, arguments.phases)
-    base = best[-1].layout
+    base = best_splits[-1].layout
     splits = [
         replace(
             base,
             pools=(
-                PoolLayout(Role.CONTEXT, count, costs),
-                PoolLayout(Role.GENERATION, WORKERS - count, costs),
+                PoolLayout(Role.CONTEXT, num_context, costs),
+                PoolLayout(Role.GENERATION, NUM_WORKERS - num_context, costs),
             ),
         )
-        for count in range(1, WORKERS)
+        for num_context in range(1, NUM_WORKERS)
     ]
     mixed = [
         ClusterLayout(
-            (PoolLayout(Role.MIXED, WORKERS, costs),), each, min(each, base.max_batch_size)
+            pools=(PoolLayout(Role.MIXED, NUM_WORKERS, costs),),
+            max_num_tokens=max_num_tokens,
+            max_batch_size=min(max_num_tokens, base.max_batch_size),
         )
-        for each in MIXED_CHUNKS
+        for max_num_tokens in MIXED_MAX_NUM_TOKENS
     ]
+    # The first run rebalances, starting from the even split. The other layouts are fixed.
     runs: list[tuple[ClusterLayout, dict[str, Any]]] = [
         (splits[len(splits) // 2], {"slo": vars(limits), "autoscale": {}})
     ]
-    runs += [(each, {"enable_metrics": False}) for each in splits + mixed]
+    runs += [(layout, {"enable_metrics": False}) for layout in splits + mixed]
     print(f"{len(shapes):,} requests, at {rate:.1f} a second", flush=True)
     with multiprocessing.Pool() as pool, clean_exit():
         outcomes = pool.starmap(partial(play, profile, shapes, limits), runs, chunksize=1)
@@ -181,10 +192,10 @@ def main() -> None:
     print_header("Layout", "Within the limits", "Goodput, requests/s", "Rebalancing's ratio to it")
     for (layout, settings), outcome in zip(runs, outcomes, strict=True):
         name = "Rebalanced" if "autoscale" in settings else layout.describe("cuda")
-        met = outcome.within_limits
-        goodput = met / (arguments.phase_seconds * arguments.phases)
-        ratio = outcomes[0].within_limits / max(met, 1)
-        print_row(name, f"{met / len(shapes):.0%}", f"{goodput:.1f}", f"{ratio:.2f}")
+        num_met = outcome.within_limits
+        goodput = num_met / (arguments.phase_seconds * arguments.phases)
+        ratio = outcomes[0].within_limits / max(num_met, 1)
+        print_row(name, f"{num_met / len(shapes):.0%}", f"{goodput:.1f}", f"{ratio:.2f}")
 
 
 if __name__ == "__main__":

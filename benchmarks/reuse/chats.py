@@ -16,22 +16,23 @@ from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.tables import print_header, print_row
 from orchestrator import Cluster
 
-MAX_LOCAL_LENGTH = 512
-MAX_ANSWER_TOKENS = 192
+MAX_LOCAL_PREFILL_LENGTH = 512
+MAX_OUTPUT_TOKENS = 192
 
 
 class Question(msgspec.Struct):
     turns: tuple[str, str]
 
 
-class Chat(NamedTuple):
-    answers: list[str]
-    prompt_tokens: int  # this and the rest are of the second turn
-    # after the longest prefix that it has in common with the first turn and its answer
-    new_tokens: int
-    computed: int
+class ChatResult(NamedTuple):
+    """A two-turn chat's outputs and token counts. The counts are the second turn's, unless named."""
+
+    outputs: list[str]
+    prompt_tokens: int
+    new_tokens: int  # after the longest prefix shared with the first turn's prompt and output
+    computed_tokens: int
     moved_bytes: int
-    computed_in_first: int
+    first_turn_computed_tokens: int
 
 
 def read_questions(path: Path) -> list[Question]:
@@ -43,20 +44,19 @@ def read_questions(path: Path) -> list[Question]:
         ) from error
 
 
-def hold_chat(client: Client, question: Question) -> Chat:
+def run_chat(client: Client, question: Question) -> ChatResult:
     messages: list[dict[str, str]] = []
     results: list[Result] = []
     for turn in question.turns:
         messages.append({"role": "user", "content": turn})
         sampling = SamplingConfig(temperature=0)
-        [response] = client.generate(
-            Request(
-                messages=messages,
-                max_tokens=MAX_ANSWER_TOKENS,
-                sampling=sampling,
-                include_input_in_output=True,
-            )
+        request = Request(
+            messages=messages,
+            max_tokens=MAX_OUTPUT_TOKENS,
+            sampling=sampling,
+            include_input_in_output=True,
         )
+        [response] = client.generate(request)
         assert response.result
         results.append(response.result)
         messages.append({"role": "assistant", "content": response.result.text})
@@ -68,35 +68,36 @@ def hold_chat(client: Client, question: Question) -> Chat:
         second.output_token_ids[0][: second.usage.prompt_tokens],
         strict=False,
     )
-    common = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-    return Chat(
-        answers=[first.text, second.text],
+    num_common = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    return ChatResult(
+        outputs=[first.text, second.text],
         prompt_tokens=second.usage.prompt_tokens,
-        new_tokens=second.usage.prompt_tokens - common,
-        computed=second.usage.prompt_tokens - second.usage.cached_tokens,
+        new_tokens=second.usage.prompt_tokens - num_common,
+        computed_tokens=second.usage.prompt_tokens - second.usage.cached_tokens,
         moved_bytes=second.usage.kv_bytes_moved,
-        computed_in_first=first.usage.prompt_tokens - first.usage.cached_tokens,
+        first_turn_computed_tokens=first.usage.prompt_tokens - first.usage.cached_tokens,
     )
 
 
-def hold_chats(
-    arguments: argparse.Namespace, questions: list[Question], max_local_length: int
-) -> list[Chat]:
+def run_chats(
+    arguments: argparse.Namespace, questions: list[Question], max_local_prefill_length: int
+) -> list[ChatResult]:
     settings = {
         "model": arguments.model,
         "port": 0,
         "grpc_port": 0,
         "generation_servers": {"num_instances": 2},
-        "conditional_disagg_config": {"max_local_prefill_length": max_local_length},
+        "conditional_disagg_config": {"max_local_prefill_length": max_local_prefill_length},
     }
     with (
         Cluster(settings) as cluster,
         cluster.client() as client,
         ThreadPoolExecutor(arguments.streams) as pool,
     ):
-        chats = list(pool.map(partial(hold_chat, client), questions))
+        chats = list(pool.map(partial(run_chat, client), questions))
         computed = sum(worker["prefill_tokens"] for worker in client.status()["workers"])
-    if computed != (missed := sum(chat.computed + chat.computed_in_first for chat in chats)):
+    missed = sum(chat.computed_tokens + chat.first_turn_computed_tokens for chat in chats)
+    if computed != missed:
         raise BenchmarkError(
             f"cached_tokens leave {missed} tokens to compute, and the workers computed {computed}"
         )
@@ -114,13 +115,15 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     with clean_exit():
-        if not (questions := read_questions(arguments.questions)):
+        questions = read_questions(arguments.questions)
+        if not questions:
             raise ConfigError(f"{arguments.questions} holds no chats")
         runs = {
-            length: hold_chats(arguments, questions, length) for length in (MAX_LOCAL_LENGTH, 0)
+            length: run_chats(arguments, questions, length)
+            for length in (MAX_LOCAL_PREFILL_LENGTH, 0)
         }
-        if len({str([chat.answers for chat in chats]) for chats in runs.values()}) > 1:
-            raise BenchmarkError("the answers depend on max_local_prefill_length")
+        if len({str([chat.outputs for chat in chats]) for chats in runs.values()}) > 1:
+            raise BenchmarkError("the outputs depend on max_local_prefill_length")
     print_header(
         "`max_local_prefill_length`",
         "Prompt tokens",
@@ -132,16 +135,17 @@ def main() -> None:
     for length, chats in runs.items():
         sums = (
             sum(getattr(chat, name) for chat in chats)
-            for name in ("prompt_tokens", "new_tokens", "computed")
+            for name in ("prompt_tokens", "new_tokens", "computed_tokens")
         )
-        within = sum(
-            chat.computed <= chat.new_tokens + KvCacheConfig.tokens_per_block for chat in chats
+        num_within_a_block = sum(
+            chat.computed_tokens <= chat.new_tokens + KvCacheConfig.tokens_per_block
+            for chat in chats
         )
         moved = sum(chat.moved_bytes for chat in chats)
         print_row(
             str(length),
             *(f"{total:,}" for total in sums),
-            f"{within} of {len(chats)}",
+            f"{num_within_a_block} of {len(chats)}",
             f"{moved / 1e6:.0f}",
         )
 

@@ -14,10 +14,10 @@ from orchestrator.cli.bench.workload import RandomPrompts, RequestShape
 
 SHAPE = RequestShape(input_tokens=2048, output_tokens=8)
 POOL_TOKENS = 2048 + 16  # so that each prompt evicts the one before it
-HIT_TOKENS = 2048 - 16
+HIT_TOKENS = 2048 - 16  # the prompt's last block is always computed
 
 
-def first_token_ms(client: Client, request: Request, cached_tokens: int) -> tuple[float, str]:
+def time_first_token(client: Client, request: Request, cached_tokens: int) -> tuple[float, str]:
     """And the whole answer."""
     began = time.perf_counter()
     timed = [(time.perf_counter(), response.result) for response in client.generate(request)]
@@ -28,16 +28,16 @@ def first_token_ms(client: Client, request: Request, cached_tokens: int) -> tupl
 
 
 def measure(client: Client, request: Request) -> list[float]:
-    computed = first_token_ms(client, request, cached_tokens=0)
-    first_token_ms(client, replace(request, cache_salt="evicts"), cached_tokens=0)
-    ways = [
-        computed,
-        first_token_ms(client, request, HIT_TOKENS),
-        first_token_ms(client, request, HIT_TOKENS),
-    ]
-    if len({answer for _, answer in ways}) > 1:
-        raise BenchmarkError("the answer depends on the cache")
-    return [ms for ms, _ in ways]
+    """Returns the first token's milliseconds when computed, from the host, and from the pool."""
+    computed = time_first_token(client, request, cached_tokens=0)
+    # With another salt this is a new prompt, which evicts the first one to the host tier.
+    time_first_token(client, replace(request, cache_salt="evicts"), cached_tokens=0)
+    from_host = time_first_token(client, request, cached_tokens=HIT_TOKENS)
+    from_pool = time_first_token(client, request, cached_tokens=HIT_TOKENS)
+    runs = [computed, from_host, from_pool]
+    if len({output for _, output in runs}) > 1:
+        raise BenchmarkError("the output depends on the cache")
+    return [ms for ms, _ in runs]
 
 
 def main() -> None:
@@ -59,15 +59,15 @@ def main() -> None:
     }
     prompts = RandomPrompts(seed=0)
     greedy = SamplingConfig(temperature=0)
-    request = Request(
+    template = Request(
         max_tokens=SHAPE.output_tokens, sampling=greedy, ignore_eos=True, streaming=True
     )
     with clean_exit(), Cluster(settings) as cluster, cluster.client() as client:
         requests = [
-            replace(request, input_token_ids=prompts.generate(SHAPE))
+            replace(template, input_token_ids=prompts.generate(SHAPE))
             for _ in range(1 + arguments.repeats)
         ]
-        _warm_up, *rows = (measure(client, each) for each in requests)
+        _warm_up, *rows = (measure(client, request) for request in requests)
     print_header(
         "Computed, ms", "From the host, ms", "From the pool, ms", "Computed / from the host"
     )

@@ -33,9 +33,9 @@ from orchestrator.utils.gc_tuning import reduce_gc_pauses
 PROMPT_TOKENS = 8000
 TOKENS_PER_BLOCK = 16
 POOL_BLOCKS = 30_000
-NUM_BLOCKS = PROMPT_TOKENS // TOKENS_PER_BLOCK
+PROMPT_BLOCKS = PROMPT_TOKENS // TOKENS_PER_BLOCK
 ROUNDS = 6
-IN_FLIGHT = 128
+MAX_IN_FLIGHT = 128
 LAYOUTS = {
     "32 + 32": {
         "context_servers": {"num_instances": 32},
@@ -43,13 +43,13 @@ LAYOUTS = {
     },
     "64 mixed": {"mixed_servers": {"num_instances": 64}},
 }
-# How many of a prompt's blocks the worker with each index has.
+# Each function gives how many of a prompt's blocks are cached on the worker with that index.
 CACHES: dict[str, Callable[[random.Random, int], int]] = {
     "Nowhere": lambda rng, index: 0,
     "A tenth everywhere, and all on two workers": lambda rng, index: (
-        NUM_BLOCKS // (1 if index % 32 == 7 else 10)
+        PROMPT_BLOCKS // (1 if index % 32 == 7 else 10)
     ),
-    "A random part on each worker": lambda rng, index: rng.randrange(NUM_BLOCKS),
+    "A random part on each worker": lambda rng, index: rng.randrange(PROMPT_BLOCKS),
 }
 
 
@@ -57,14 +57,14 @@ def _send_nothing(worker: WorkerRecord, command: object) -> None:
     pass
 
 
-class Rig:
+class RoutingRig:
     """A placer whose workers are never heard from, but for their caches."""
 
     def __init__(self, layout: dict[str, dict[str, int]]) -> None:
         self.rng = random.Random(0)
         config = load_config(layout)
-        process = WorkerInfo(max_seq_len=1 << 20, kv_format=KvFormat(TOKENS_PER_BLOCK))
-        self.workers = [WorkerRecord(name, role, process) for name, role, _ in config.workers()]
+        worker_info = WorkerInfo(max_seq_len=1 << 20, kv_format=KvFormat(TOKENS_PER_BLOCK))
+        self.workers = [WorkerRecord(name, role, worker_info) for name, role, _ in config.workers()]
         links = LinkManager(config.max_links, _send_nothing, time.monotonic)
         self._coordinator = PhaseCoordinator(config, links, _send_nothing, time.monotonic)
         self._coordinator.set_workers(self.workers)
@@ -81,26 +81,28 @@ class Rig:
         worker.stats = WorkerStats(num_kv_changes=worker.stats.num_kv_changes + len(changes))
         prefix_index.apply_report(WorkerReport([], worker.stats, changes), now=0)
 
-    def time_decisions(self, blocks_at: Callable[[random.Random, int], int]) -> list[float]:
+    def time_decisions(
+        self, count_cached_blocks: Callable[[random.Random, int], int]
+    ) -> list[float]:
         """In microseconds, each for a new prompt. Each round begins with other blocks in every pool."""
         times: list[float] = []
         for _ in range(ROUNDS):
-            req_states = [self._new_req_state() for _ in range(POOL_BLOCKS // NUM_BLOCKS)]
+            req_states = [self._new_req_state() for _ in range(POOL_BLOCKS // PROMPT_BLOCKS)]
             for index, worker in enumerate(self.workers):
-                parts = (
-                    each.prompt.hashes[TOKENS_PER_BLOCK][: blocks_at(self.rng, index)]
-                    for each in req_states
+                prefixes = (
+                    state.prompt.hashes[TOKENS_PER_BLOCK][: count_cached_blocks(self.rng, index)]
+                    for state in req_states
                 )
-                # copies, as from the wire
-                self.refill(worker, [bytes(bytearray(each)) for each in chain(*parts)])
+                # The hashes are copied, as they would be if they came from a worker.
+                self.refill(
+                    worker, [bytes(bytearray(block_hash)) for block_hash in chain(*prefixes)]
+                )
             times += map(self._time_start, req_states)
         return times
 
     def _new_req_state(self) -> RequestState:
-        new = build_new_request(
-            Request(),
-            TokenizedRequest(self.rng.choices(range(30000), k=PROMPT_TOKENS), max_tokens=8),
-        )
+        token_ids = self.rng.choices(range(30000), k=PROMPT_TOKENS)
+        new = build_new_request(Request(), TokenizedRequest(token_ids, max_tokens=8))
         new.prompt.compute_hashes([TOKENS_PER_BLOCK])
         key = RequestKey(self.rng.getrandbits(48), 0)
         return RequestState.from_new(new, key, owner=None, timeline=RequestTimeline(Arrival(0, 0)))
@@ -110,7 +112,7 @@ class Rig:
         self._coordinator.start(req_state)
         seconds = time.perf_counter() - began
         self._req_states.append(req_state)
-        if len(self._req_states) > IN_FLIGHT:
+        if len(self._req_states) > MAX_IN_FLIGHT:
             self._coordinator.withdraw(self._req_states.popleft())
         return 1e6 * seconds
 
@@ -120,12 +122,14 @@ def main() -> None:
         prog="python -m benchmarks.reuse.routing", description=__doc__
     ).parse_args()
     print_header("Workers", "The prompt is cached", "Median, µs", "p90, µs", "p99, µs")
-    for (name, layout), (cached, blocks_at) in product(LAYOUTS.items(), CACHES.items()):
+    for (name, layout), (cached, count_cached_blocks) in product(LAYOUTS.items(), CACHES.items()):
         with reduce_gc_pauses():
-            percentiles = statistics.quantiles(Rig(layout).time_decisions(blocks_at), n=100)
-        print_row(name, cached, *(f"{percentiles[each - 1]:.0f}" for each in (50, 90, 99)))
+            percentiles = statistics.quantiles(
+                RoutingRig(layout).time_decisions(count_cached_blocks), n=100
+            )
+        print_row(name, cached, *(f"{percentiles[percent - 1]:.0f}" for percent in (50, 90, 99)))
     print_header("Times that a pool has turned over", "Index, bytes a block")
-    rig = Rig(LAYOUTS["64 mixed"])
+    rig = RoutingRig(LAYOUTS["64 mixed"])
     tracemalloc.start()
     for turnovers in range(1, 101):
         rig.refill(rig.workers[0], [])

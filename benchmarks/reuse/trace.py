@@ -41,10 +41,10 @@ MODEL = {
 
 
 @dataclass(frozen=True)
-class Replay:
-    answers: list[list[int]]
+class TraceResult:
+    outputs: list[list[int]]
     cached_tokens: int
-    computed: list[int]  # by each context worker
+    computed_tokens: list[int]  # by each context worker
     first_token_ms: list[float]
     moved_bytes: int
 
@@ -53,7 +53,7 @@ async def send_all(
     address: str, requests: Sequence[Request], due_s: Sequence[float]
 ) -> list[Result]:
     async def send(request: Request) -> Result:
-        [response] = [each async for each in client.generate(request)]
+        [response] = [response async for response in client.generate(request)]
         assert response.result
         return response.result
 
@@ -66,9 +66,9 @@ async def send_all(
         return await asyncio.gather(*tasks)
 
 
-def replay(
+def replay_trace(
     model: str, router: str, pool_tokens: int, requests: Sequence[Request], due_s: Sequence[float]
-) -> Replay:
+) -> TraceResult:
     settings = {
         "model": model,
         "load_format": "dummy",
@@ -86,20 +86,23 @@ def replay(
         workers = client.status()["workers"]
     usages = [result.usage for result in results if result.usage]
     missed = sum(usage.prompt_tokens - usage.cached_tokens for usage in usages)
-    if missed != (computed := sum(worker["prefill_tokens"] for worker in workers)):
+    computed = sum(worker["prefill_tokens"] for worker in workers)
+    if missed != computed:
         raise BenchmarkError(
             f"cached_tokens leave {missed} tokens to compute, and the workers computed {computed}"
         )
-    return Replay(
-        answers=[result.output_token_ids[0] for result in results],
+    return TraceResult(
+        outputs=[result.output_token_ids[0] for result in results],
         cached_tokens=sum(usage.cached_tokens for usage in usages),
-        computed=[worker["prefill_tokens"] for worker in workers if worker["role"] == "context"],
+        computed_tokens=[
+            worker["prefill_tokens"] for worker in workers if worker["role"] == "context"
+        ],
         first_token_ms=[result.timings.first_token_ms or 0 for result in results if result.timings],
         moved_bytes=sum(usage.kv_bytes_moved for usage in usages),
     )
 
 
-def requests_of(shapes: Sequence[RequestShape]) -> list[Request]:
+def build_requests(shapes: Sequence[RequestShape]) -> list[Request]:
     prompts = RandomPrompts(seed=0)
     sampling = SamplingConfig(temperature=1, seed=0)
     return [
@@ -116,9 +119,14 @@ def requests_of(shapes: Sequence[RequestShape]) -> list[Request]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.reuse.trace", description=__doc__)
     parser.add_argument("trace", type=Path)
-    parser.add_argument("--limit", type=positive, help="only the first so many requests")
     parser.add_argument(
-        "--speed-up", type=positive, default=30, help="of the trace's clock; default: %(default)s"
+        "--limit", type=positive, help="the number of requests to replay, from the first"
+    )
+    parser.add_argument(
+        "--speed-up",
+        type=positive,
+        default=30,
+        help="how much faster than the trace's clock; default: %(default)s",
     )
     parser.add_argument("--routers", nargs="+", default=["kv_cache_aware", "round_robin"])
     arguments = parser.parse_args()
@@ -130,15 +138,16 @@ def main() -> None:
         reusable = count_reusable_tokens(shapes)
         if not reusable:
             raise BenchmarkError(f"no two prompts of {arguments.trace} have hash_ids in common")
-        requests = requests_of(shapes)
+        requests = build_requests(shapes)
         due_s = [shape.arrival_s / arguments.speed_up for shape in shapes]
         longest = (
             max(shape.input_tokens + shape.output_tokens for shape in shapes) + TOKENS_PER_BLOCK
         )
-        # a worker's share of the distinct tokens, and a third
+        # An ample pool has a context worker's share of the distinct tokens, and a third more.
         ample = (total - reusable) * 4 // 3 // CONTEXT_WORKERS
         print(
-            f"{len(shapes):,} requests with {total:,} prompt tokens, of which {reusable / total:.1%} are reusable."
+            f"{len(shapes):,} requests with {total:,} prompt tokens, "
+            f"of which {reusable / total:.1%} are reusable."
         )
         print_header(
             "Pool, tokens",
@@ -149,25 +158,24 @@ def main() -> None:
             "First token, ms",
         )
         first = None
-        for pool_tokens, router in product(
-            (max(ample, longest), max(ample // 10, longest)), arguments.routers
-        ):
-            run = replay(model, router, pool_tokens, requests, due_s)
+        pool_sizes = (max(ample, longest), max(ample // 10, longest))
+        for pool_tokens, router in product(pool_sizes, arguments.routers):
+            run = replay_trace(model, router, pool_tokens, requests, due_s)
             first = first or run
-            if run.answers != first.answers:
+            if run.outputs != first.outputs:
                 raise BenchmarkError(
-                    f"the answers differ with {router} and {pool_tokens} tokens a pool"
+                    f"the outputs differ with {router} and {pool_tokens} tokens a pool"
                 )
             print_row(
                 f"{pool_tokens:,}",
                 f"`{router}`",
                 f"{run.cached_tokens / reusable:.1%}",
-                f"{max(run.computed) / statistics.mean(run.computed):.2f}",
+                f"{max(run.computed_tokens) / statistics.mean(run.computed_tokens):.2f}",
                 f"{run.moved_bytes / 1e6:.0f}",
                 f"{statistics.median(run.first_token_ms):.0f}",
             )
         print(
-            "\nThe answers were identical, and cached_tokens agreed with what the workers computed."
+            "\nThe outputs were identical, and cached_tokens agreed with what the workers computed."
         )
 
 

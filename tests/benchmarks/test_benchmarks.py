@@ -12,10 +12,10 @@ import pytest
 from aiohttp import web
 
 from benchmarks import goodput, interference, machine, speed, startup
-from benchmarks.contenders import Contender, comparison_parser, started
+from benchmarks.contenders import Contender, build_comparison_parser, start_contenders
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import send_together
-from benchmarks.handoff import hand_off_of
+from benchmarks.handoff import compute_hand_off
 from benchmarks.rate_search import RateSearch
 from benchmarks.server import running
 from benchmarks.tables import median_and_range
@@ -37,7 +37,7 @@ def server():
         yield server
 
 
-def against(server, measure):
+def run_against(server, measure):
     async def run():
         async with server.serving():
             return await measure(server.url)
@@ -45,15 +45,15 @@ def against(server, measure):
     return simulate(run())
 
 
-def answered(sent_at, token_times, input_tokens=600, output_tokens=None, first_chunk_tokens=1):
+def make_timing(sent_at, token_times, input_tokens=600, output_tokens=None, first_chunk_tokens=1):
     shape = RequestShape(input_tokens, output_tokens or len(token_times))
     counts = {"output_tokens": shape.output_tokens, "first_chunk_tokens": first_chunk_tokens}
     return RequestTiming(shape, sent_at, token_times[-1], token_times, failure=None, **counts)
 
 
 def test_each_figure_divides_the_right_tokens_by_the_right_time():
-    early = answered(10, [12, 17], output_tokens=41)
-    late = answered(11, [12, 30], output_tokens=59)
+    early = make_timing(10, [12, 17], output_tokens=41)
+    late = make_timing(11, [12, 30], output_tokens=59)
     assert speed.decode_rate([early]) == 8
     assert speed.prefill_rate([early]) == 300
     assert speed.output_rate([late, early]) == 5
@@ -63,17 +63,19 @@ def test_each_figure_divides_the_right_tokens_by_the_right_time():
 def test_only_chunks_with_tokens_are_timed(tokens_per_chunk):
     async def send(url):
         async with connect(url) as endpoint:
-            sender = LoadGenerator(endpoint, RandomPrompts(0))
-            await sender.send_concurrently([RequestShape(30, 12)], 1)
-        return sender.timings
+            generator = LoadGenerator(endpoint, RandomPrompts(0))
+            await generator.send_concurrently([RequestShape(30, 12)], 1)
+        return generator.timings
 
-    timelines = against(MockServer(ttft_s=0.5, gap_s=0.5, tokens_per_chunk=tokens_per_chunk), send)
-    assert speed.prefill_rate(timelines) == pytest.approx(60)
-    assert speed.decode_rate(timelines) == pytest.approx(2 * tokens_per_chunk)
-    assert speed.output_rate(timelines) == pytest.approx(2 * tokens_per_chunk)
+    timings = run_against(
+        MockServer(ttft_s=0.5, gap_s=0.5, tokens_per_chunk=tokens_per_chunk), send
+    )
+    assert speed.prefill_rate(timings) == pytest.approx(60)
+    assert speed.decode_rate(timings) == pytest.approx(2 * tokens_per_chunk)
+    assert speed.output_rate(timings) == pytest.approx(2 * tokens_per_chunk)
 
 
-def test_an_answer_in_one_chunk_has_no_decode_rate(server):
+def test_an_output_in_one_chunk_has_no_decode_rate(server):
     server.tokens_per_chunk = 12
     with pytest.raises(BenchmarkError, match="at once"):
         speed.decode_rate(send_together(server.url, [RequestShape(30, 12)], seed=0))
@@ -107,12 +109,12 @@ def test_sides_take_turns_on_the_same_new_prompts_after_a_warm_up():
     ):
         contenders = [replace(BATON, url=baton.url), replace(PEER, url=peer.url)]
         bound = replace(speed.MEMORY, supply_per_s=lambda: len(bodies))
-        workload = speed.Workload(
+        workload = speed.SpeedWorkload(
             "Row", lambda done: done[0].output_tokens, RequestShape(40, 8), bound=bound
         )
         row = speed.measure(workload, contenders, 3, itertools.count())
 
-    assert list(row.figures.values()) == [[8, 8, 8], [8, 8, 8]]
+    assert list(row.rates.values()) == [[8, 8, 8], [8, 8, 8]]
     assert row.supplies == [4, 6, 8]
     assert [body["model"] for body in bodies] == [
         "baton",
@@ -133,9 +135,9 @@ def test_sides_take_turns_on_the_same_new_prompts_after_a_warm_up():
 
 
 def test_the_ratio_is_of_the_medians_and_to_the_best_peer():
-    row = speed.Row({BATON: [90, 30, 20], OTHER_PEER: [99, 5, 6], PEER: [40, 41, 10]}, [])
+    row = speed.SpeedRow({BATON: [90, 30, 20], OTHER_PEER: [99, 5, 6], PEER: [40, 41, 10]}, [])
     assert row.ratio() == "0.75"
-    assert median_and_range(row.figures[BATON]) == "30.0 (20.0 to 90.0)"
+    assert median_and_range(row.rates[BATON]) == "30.0 (20.0 to 90.0)"
 
 
 @pytest.mark.parametrize(("tied", "parameters"), [(True, 1000 + 80), (False, 1000 + 160)])
@@ -153,13 +155,13 @@ def test_the_limits_count_what_a_token_needs(tied, parameters):
         1000 + 80 + 7 * 60
     )
     assert machine.prefill_flops_per_token(spec, prompt_tokens=9) == 2 * (1000 + 5 * 120)
-    row = speed.Row({BATON: [60]}, [100 * 2 * (1000 + 80 + 96 * 60)])
-    assert speed.limit_cells(speed.WORKLOADS["one"], row, spec)[1] == "60% of 100.0"
+    row = speed.SpeedRow({BATON: [60]}, [100 * 2 * (1000 + 80 + 96 * 60)])
+    assert speed.format_limit_cells(speed.WORKLOADS["one"], row, spec)[1] == "60% of 100.0"
 
 
 def test_only_gaps_that_overlap_a_long_prefill_are_interference():
-    steady = answered(0, [1, 9.9, 10.4, 10.5, 11.2, 30])
-    trial = interference.trial_of([steady], [answered(10, [11, 20])])
+    steady = make_timing(0, [1, 9.9, 10.4, 10.5, 11.2, 30])
+    trial = interference.summarize_trial([steady], [make_timing(10, [11, 20])])
     assert (trial.max_gap_ms, trial.p99_gap_ms, trial.ttft_ms) == pytest.approx((700, 696, 1000))
 
 
@@ -168,15 +170,15 @@ class StallingServer(MockServer):
     """Decoding stands still while a long prompt is read."""
 
     prefill_s: float = 0
-    reading: asyncio.Lock = field(default_factory=asyncio.Lock)
+    prefill_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def before_first_token(self, body):
-        async with self.reading:
+        async with self.prefill_lock:
             await asyncio.sleep(self.prefill_s if len(body["prompt"]) > 1000 else 0)
 
     async def between_tokens(self):
         await asyncio.sleep(self.gap_s)
-        async with self.reading:
+        async with self.prefill_lock:
             pass
 
 
@@ -185,7 +187,7 @@ def test_interference_sees_a_stall_and_gives_up_on_a_server_that_falls_behind(
     prefill_s, long_prompts, ttft_ms
 ):
     server = StallingServer(gap_s=0.5, prefill_s=prefill_s)
-    trial = against(server, lambda url: interference.run_trial(url, (1, 2)))
+    trial = run_against(server, lambda url: interference.run_trial(url, (1, 2)))
     assert [len(body["prompt"]) for body in server.bodies] == [32] * 4 + [1024] * long_prompts
     assert trial.keeps_up == (prefill_s == 3)
     assert prefill_s <= trial.max_gap_ms / 1000 <= prefill_s + server.gap_s
@@ -194,20 +196,22 @@ def test_interference_sees_a_stall_and_gives_up_on_a_server_that_falls_behind(
 
 def test_a_failed_stream_ends_interference_with_one_message():
     with pytest.raises(SystemExit, match="HTTP 503"), clean_exit():
-        against(
+        run_against(
             MockServer(gap_s=0.5, faults={1: 503}), lambda url: interference.run_trial(url, (1, 2))
         )
 
 
 def test_interference_is_compared_with_the_smoothest_peer_that_keeps_up():
-    trial = interference.Trial(p99_gap_ms=200, max_gap_ms=300, ttft_ms=5000, keeps_up=True)
+    trial = interference.InterferenceTrial(
+        p99_gap_ms=200, max_gap_ms=300, ttft_ms=5000, keeps_up=True
+    )
     results = {
         BATON: [replace(trial, p99_gap_ms=20)],
         Contender("peer", "large", ""): [replace(trial, p99_gap_ms=900)],
         OTHER_PEER: [replace(trial, p99_gap_ms=100, keeps_up=False)],
         PEER: [trial],
     }
-    assert interference.baseline(results) == PEER
+    assert interference.choose_baseline(results) == PEER
 
 
 @pytest.mark.parametrize(
@@ -219,7 +223,7 @@ def test_the_rate_search_brackets_the_limit_from_either_side(start, tried):
     while not search.is_done:
         rates.append(search.rate)
         search.record(search.rate < 5)
-    assert (rates, search.highest_held, search.lowest_failed) == (tried, 4, 8)
+    assert (rates, search.highest_passed, search.lowest_failed) == (tried, 4, 8)
 
 
 def test_a_split_vote_gets_a_third_trial():
@@ -227,42 +231,42 @@ def test_a_split_vote_gets_a_third_trial():
     for passed in (False, True, True, True, False, False):
         assert not search.is_done
         search.record(passed)
-    assert (search.is_done, search.highest_held, search.lowest_failed) == (True, 1, 2)
+    assert (search.is_done, search.highest_passed, search.lowest_failed) == (True, 1, 2)
 
 
-def test_the_search_ends_if_no_rate_holds():
+def test_the_search_ends_if_no_rate_passes():
     search = RateSearch(1, step=2, repeats=1, max_rates=3)
     for _ in range(3):
         assert not search.is_done
         search.record(False)
-    assert (search.is_done, search.highest_held, search.lowest_failed) == (True, None, 0.25)
+    assert (search.is_done, search.highest_passed, search.lowest_failed) == (True, None, 0.25)
 
 
 @pytest.mark.parametrize(("refused", "sent"), [([3, 5], 20), ([3, 5, 6], 7)])
 def test_a_goodput_trial_stops_once_it_cannot_reach_nine_in_ten(refused, sent):
     server = MockServer(ttft_s=0.5, faults=dict.fromkeys(refused, 429))
     shapes = [RequestShape(5, 3, arrival_s=index) for index in range(20)]
-    ended = against(server, lambda url: goodput.run_trial(url, shapes, seed=0))
+    ended = run_against(server, lambda url: goodput.run_trial(url, shapes, seed=0))
     assert len(server.bodies) == sent
-    assert goodput.describe(ended).startswith(f"{len(refused)} of {sent} missed")
+    assert goodput.describe_trial(ended).startswith(f"{len(refused)} of {sent} missed")
 
 
 def test_each_server_gets_its_own_goodput(monkeypatch, capsys):
     async def trial(url, shapes, seed):
         rate = len(shapes) / shapes[-1].arrival_s
         assert len(shapes) >= 40
-        # the first arrives at 0, so the last is a pause short of a minute
+        # The first request arrives at 0, so the last comes one interval short of a minute.
         assert shapes[-1].arrival_s > 55
         misses = len(shapes) // 10 + (rate >= float(url))
-        return [answered(0, [9 if index < misses else 1]) for index in range(len(shapes))]
+        return [make_timing(0, [9 if index < misses else 1]) for index in range(len(shapes))]
 
     monkeypatch.setattr(goodput, "run_trial", trial)
     limits = {BATON: 12, PEER: 3, OTHER_PEER: 1.5}
     searches = {
-        replace(each, url=str(limit)): RateSearch(2, step=2, repeats=3)
-        for each, limit in limits.items()
+        replace(contender, url=str(limit)): RateSearch(2, step=2, repeats=3)
+        for contender, limit in limits.items()
     }
-    goodput.search(searches, [RequestShape(5, 3)], fewest_requests=40, seed=0)
+    goodput.run_searches(searches, [RequestShape(5, 3)], min_requests=40, seed=0)
     goodput.print_results(searches)
     assert capsys.readouterr().out.splitlines()[-3:] == [
         "| Baton | 8.00 | 16.00 | 4.00 | 2.00 |",
@@ -274,14 +278,14 @@ def test_each_server_gets_its_own_goodput(monkeypatch, capsys):
 def test_a_sample_has_the_mix_of_the_whole_trace_in_an_order_of_its_own():
     trace = [RequestShape(length, 1) for length in range(1000)]
     first, second = (
-        [shape.input_tokens for shape in goodput.sample(trace, 10, seed)] for seed in (0, 1)
+        [shape.input_tokens for shape in goodput.sample_trace(trace, 10, seed)] for seed in (0, 1)
     )
     assert sorted(first) == sorted(second) == list(range(50, 1000, 100))
     assert first != second
 
 
 def test_the_hand_off_is_counted_in_typical_decode_steps():
-    hand_off = hand_off_of(answered(0, [4, 4.1, 4.12, 4.14, 4.5]))
+    hand_off = compute_hand_off(make_timing(0, [4, 4.1, 4.12, 4.14, 4.5]))
     assert (hand_off.ttft_ms, hand_off.steps) == pytest.approx((4000, 5))
 
 
@@ -321,7 +325,7 @@ def test_filling_goes_on_until_every_pool_is_full_or_stops_growing():
 def test_candidates_that_cannot_be_started_are_refused(arguments, cause):
     with (
         pytest.raises(BenchmarkError, match=cause),
-        started(comparison_parser("x", None).parse_args(arguments), 0),
+        start_contenders(build_comparison_parser("x", None).parse_args(arguments), 0),
     ):
         pass
 
@@ -373,7 +377,7 @@ def test_a_server_and_its_children_run_only_in_their_turn_and_still_stop_tidily(
         contender = replace(PEER, server=server)
 
         def paused():
-            return [each.status() == psutil.STATUS_STOPPED for each in server.processes()]
+            return [process.status() == psutil.STATUS_STOPPED for process in server.processes()]
 
         for _ in range(2):
             with contender.turn():
