@@ -1,4 +1,7 @@
-"""Compares the throughput of streams that each have their own LoRA with that of as many on the base model."""
+"""Measures what LoRA costs in throughput, when every stream has an adapter of its own.
+
+The baseline is the same number of streams on the base model.
+"""
 
 import argparse
 import random
@@ -38,6 +41,7 @@ def measure_throughput(client: Client, requests: list[Request]) -> float:
 
 
 def compare(client: Client, num_streams: int, repeats: int) -> None:
+    """Prints a row for each of LENGTHS, with the throughput without adapters and with them."""
     rng = random.Random(0)
     sides = ([None] * num_streams, [Adapter(task_id=index) for index in range(num_streams)])
     print_header("Tokens in, out", "Base, tokens/s", "Adapters, tokens/s", "Ratio")

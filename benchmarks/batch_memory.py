@@ -1,4 +1,8 @@
-"""Measures the peak memory of `baton batch` for files of several sizes, against a server that computes nothing."""
+"""Measures the peak memory of `baton batch`, for input files of several sizes.
+
+The server is a stub that computes nothing. Each file is run twice, and the second run finds its
+output already complete.
+"""
 
 import argparse
 import json
@@ -23,6 +27,8 @@ SAMPLE_INTERVAL_S = 0.02
 
 
 class EchoServicer(BatonServicer):
+    """A stub of Baton's gRPC service that replies to each OpenAI call with the call's own body."""
+
     def GetCluster(self, call: pb.GetClusterRequest, context: object) -> pb.ClusterStatus:
         return pb.ClusterStatus(workers=[{"name": "mixed-0"}])
 
@@ -42,7 +48,11 @@ def write_input(path: Path, num_lines: int) -> None:
 
 
 def measure_peak_rss(command: list[str]) -> int:
-    """Sampled, because the peak that the kernel reports for a child starts at its parent's."""
+    """Runs the command, and returns its peak resident memory in bytes.
+
+    The memory is polled, because the peak that the kernel reports for a child starts at its
+    parent's.
+    """
     peak = 0
     with psutil.Popen(command, stdin=subprocess.DEVNULL) as process:
         while process.poll() is None:

@@ -1,4 +1,8 @@
-"""Kills, then freezes, the generation worker of a stream that runs through nginx with a short idle timeout."""
+"""Measures how long a stream through nginx pauses when its generation worker is killed or frozen.
+
+nginx has a short idle timeout, so a long pause survives only through Baton's keep-alive comments.
+The text must equal that of an undisturbed stream.
+"""
 
 import argparse
 import json
@@ -53,6 +57,8 @@ server {{
 
 @dataclass
 class SseStream:
+    """What a client read from one streamed completion: each chunk's text and time of arrival."""
+
     texts: list[str] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
     num_comments: int = 0  # SSE comment lines, which are keep-alives
@@ -61,7 +67,10 @@ class SseStream:
 
 @contextmanager
 def nginx(program: str, site: str) -> Iterator[int]:
-    """Yields the free port that takes the place of `LISTEN` in `site`, the inside of an http block."""
+    """Runs nginx in a temporary folder, and yields its port once it is listening.
+
+    `site` is the inside of an http block. Its `LISTEN` line is replaced by one with a free port.
+    """
     port = free_port()
     site = replace_once(site, LISTEN, f"listen 127.0.0.1:{port};")
     folders = " ".join(
@@ -86,6 +95,7 @@ def nginx(program: str, site: str) -> Iterator[int]:
 
 
 def replace_once(site: str, old: str, new: str) -> str:
+    """Replaces `old` in nginx's configuration, and raises unless it occurs exactly once."""
     if site.count(old) != 1:
         raise BenchmarkError(f"nginx's configuration must have `{old}` once")
     return site.replace(old, new)
@@ -99,6 +109,10 @@ def _is_listening(port: int) -> bool:
 def stream_through(
     port: int, fault: signal.Signals | None = None, pid: int = 0, body: Mapping[str, object] = BODY
 ) -> SseStream:
+    """Streams one completion through the proxy at `port`, until it ends or is cut off.
+
+    If `fault` is given, that signal is sent to `pid` after TOKENS_BEFORE_FAULT tokens.
+    """
     stream = SseStream()
     with (
         closing(HTTPConnection("127.0.0.1", port, timeout=WAIT_SECONDS)) as connection,
@@ -135,6 +149,7 @@ def wait_for_generation_worker(url: str, restarts: int) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments that this benchmark shares with benchmarks.switch."""
     parser.add_argument("nginx", metavar="NGINX", help="the program's path")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument(

@@ -1,4 +1,8 @@
-"""The servers that a benchmark compares: their arguments, and their turns on the machine."""
+"""The servers that a benchmark compares: their command-line arguments, start-up and turns.
+
+A comparison has two sides, Baton and a peer such as llama.cpp. A side can have several candidates,
+each with other flags. All stay up together, but only one runs at a time.
+"""
 
 import argparse
 import sys
@@ -18,6 +22,8 @@ SETTLE_SECONDS = 0.5  # a resumed server first runs its overdue timers
 
 @dataclass(frozen=True)
 class Contender:
+    """One server in a comparison: a side, with one candidate's flags."""
+
     side: str  # a key of SIDES
     flags: str
     url: str
@@ -29,7 +35,11 @@ class Contender:
 
     @contextmanager
     def turn(self) -> Iterator[str]:
-        """Between turns a server is paused: even an idle one takes CPU time from the one that is being measured."""
+        """Resumes the server and yields its URL, then pauses it again.
+
+        Even an idle server takes CPU time from the one that is being measured. A server that was
+        given by URL is never paused.
+        """
         if self.server:
             self.server.resume()
             time.sleep(SETTLE_SECONDS)
@@ -39,6 +49,7 @@ class Contender:
 
 
 def build_comparison_parser(module: str, description: str | None) -> argparse.ArgumentParser:
+    """Returns a parser with the arguments of `start_contenders`, `--repeats` and `--seed`."""
     parser = argparse.ArgumentParser(
         prog=f"python -m benchmarks.{module}", description=description, allow_abbrev=False
     )
@@ -71,25 +82,30 @@ def add_repeats(parser: argparse.ArgumentParser) -> None:
 
 
 def natural(text: str) -> int:
+    """Parses an argument that must be an integer of 0 or more."""
     if int(text) < 0:
         raise ValueError(text)
     return int(text)
 
 
 def positive(text: str) -> int:
+    """Parses an argument that must be an integer of 1 or more."""
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
 
 
 def seeds_from(seed: int) -> Iterator[int]:
-    """One for each set of prompts in a run. Runs with different seeds share none."""
+    """Returns a run's seeds, one for each set of prompts. Runs with different seeds share none."""
     return iter(range(seed << 32, (seed + 1) << 32))
 
 
 @contextmanager
 def start_contenders(arguments: argparse.Namespace, warm_up_seed: int) -> Iterator[list[Contender]]:
-    """Starts and warms each candidate in turn. A side that no argument names is left out."""
+    """Starts and warms up each candidate in turn, yields them all, and stops them on leaving.
+
+    A side that no argument names is left out.
+    """
     candidates = [(side, flags) for side in SIDES for flags in _candidate_flags(arguments, side)]
     if not candidates:
         raise BenchmarkError("name a server with --baton, or with a command or a URL; see --help")
@@ -111,7 +127,7 @@ def start_contenders(arguments: argparse.Namespace, warm_up_seed: int) -> Iterat
 
 
 def turn_order(contenders: Sequence[Contender], repeat: int) -> list[Contender]:
-    """Another goes first in each repeat."""
+    """Returns the contenders rotated, so that another one goes first in each repeat."""
     first = repeat % len(contenders)
     return [*contenders[first:], *contenders[:first]]
 
@@ -121,6 +137,7 @@ def filter_by_side(contenders: Sequence[Contender], side: str) -> list[Contender
 
 
 def _candidate_flags(arguments: argparse.Namespace, side: str) -> list[str]:
+    """Returns the flags of each distinct candidate of a side, or nothing if the side is unused."""
     flags = getattr(arguments, side)
     command = getattr(arguments, f"{side}_command")
     url = getattr(arguments, f"{side}_url")

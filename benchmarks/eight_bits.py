@@ -1,4 +1,8 @@
-"""What int8 weights and FP8 KV cost in perplexity, and save in memory and in transfer, on a split cluster."""
+"""Measures what int8 weights and an FP8 KV cache cost in perplexity, and what they save.
+
+The savings are in a worker's resident memory and in the KV bytes transferred, on a cluster with a
+context and a generation worker.
+"""
 
 import argparse
 import math
@@ -28,12 +32,15 @@ _VARIANTS: dict[str, dict[str, Any]] = {
 
 
 class VariantResult(NamedTuple):
+    """What was measured with one choice of quantisation."""
+
     perplexity: float
     resident_bytes: int  # of a worker that has not yet served
     kv_bytes_moved: int
 
 
 def measure(settings: dict[str, Any], passages: list[list[int]]) -> VariantResult:
+    """Starts a cluster with the settings, and scores the passages on it one at a time."""
     output = OutputConfig(prompt_log_probs=0)
     requests = [
         Request(input_token_ids=passage, max_tokens=2, ignore_eos=True, output=output)

@@ -1,4 +1,4 @@
-"""How a benchmark stops when its figures would be wrong."""
+"""The error that stops a benchmark whose figures would be wrong, and how it is reported."""
 
 import signal
 import sys
@@ -9,12 +9,15 @@ from baton.errors import BatonError
 
 
 class BenchmarkError(Exception):
-    """A server did not start, or did not do the work that it was asked for."""
+    """The error for a server that did not start, or did not do the work that it was asked for."""
 
 
 @contextmanager
 def clean_exit() -> Iterator[None]:
-    """Gives one message instead of a traceback. SIGTERM unwinds like Ctrl-C, so that servers are stopped."""
+    """Turns a BenchmarkError or BatonError into an exit with one message and no traceback.
+
+    It also makes SIGTERM unwind like Ctrl-C, so that the benchmark's servers are stopped.
+    """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

@@ -1,4 +1,8 @@
-"""The load generator of `baton bench`, held to exact work: a server that fails or skips any gives no figure."""
+"""Sends load with the generator of `baton bench`, and checks that the server did exactly that work.
+
+A server that fails a request, stops early or finds a prompt in its cache would look faster than it
+is, so it raises BenchmarkError and gives no figure.
+"""
 
 import asyncio
 from collections.abc import Sequence
@@ -19,7 +23,10 @@ HANG_UP_SECONDS = 1.5  # for a server to drop cancelled requests: llama.cpp look
 def send_together(
     url: str, shapes: Sequence[RequestShape], seed: int, added_tokens: int = 0
 ) -> list[RequestTiming]:
-    """`added_tokens` are those that the model itself adds to a prompt."""
+    """Sends a random prompt for each shape, all at once, and returns their checked timings.
+
+    `added_tokens` is the number of tokens that the model itself adds to a prompt.
+    """
 
     async def send() -> list[RequestTiming]:
         async with connect(url) as endpoint:
@@ -33,6 +40,7 @@ def send_together(
 
 
 def require_exact_work(url: str, timings: Sequence[RequestTiming], added_tokens: int = 0) -> None:
+    """Raises unless every request succeeded, with its shape's token counts and no cache hit."""
     for timing in timings:
         if timing.failure:
             raise BenchmarkError(f"a request to {url} failed: {timing.failure}")

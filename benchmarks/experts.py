@@ -1,4 +1,7 @@
-"""A CPU decode step of a mixture of experts, against that of a dense model with as many active weights."""
+"""Measures a CPU decode step of a mixture-of-experts (MoE) model, against a dense model's.
+
+The dense model has as many weights as the MoE model uses for one token. Both have random weights.
+"""
 
 import argparse
 import random

@@ -1,4 +1,9 @@
-"""Kills and freezes the workers of a 2 + 2 cluster: how long one stream pauses, and whether load survives many."""
+"""Measures recovery from killed and frozen workers, with 2 context and 2 generation workers.
+
+The first part times the pause in one stream whose worker fails. The second injects many faults
+under load, and counts failed requests and changed outputs. Every output is compared with that of
+one mixed worker.
+"""
 
 import argparse
 import asyncio
@@ -34,6 +39,7 @@ Case = tuple[Request, RecordedStream]  # a request, and its reference output fro
 
 
 def random_request(rng: random.Random, prompt_tokens: int) -> Request:
+    """Returns a streamed request that is greedy or seeded, so that its output is repeatable."""
     sampled = SamplingConfig(
         temperature=0.9, seed=rng.randrange(1000), repetition_penalty=1.2, frequency_penalty=0.3
     )
@@ -48,6 +54,7 @@ def random_request(rng: random.Random, prompt_tokens: int) -> Request:
 
 
 async def record_references(address: str, requests: list[Request]) -> list[Case]:
+    """Runs the requests one at a time, and pairs each with its output."""
     async with AsyncClient(address) as client:
         return [(request, await RecordedStream().run(client, request)) for request in requests]
 
@@ -57,7 +64,11 @@ def has_same_output(stream: RecordedStream, reference: RecordedStream) -> bool:
 
 
 async def time_pause(client: AsyncClient, case: Case, fault: str, salt: str) -> tuple[float, float]:
-    """The pause, and the time that the same tokens take as a new prompt."""
+    """Injects a fault into the worker of a running stream, and returns two times in seconds.
+
+    The first is the stream's longest pause. The second is the time to prefill the same tokens as a
+    new prompt, which recovery has to do too.
+    """
     request, reference = case
     known_token_ids = (request.input_token_ids or []) + reference.token_ids[:PAUSE_AFTER_TOKENS]
     await wait_until_idle(client)
@@ -93,6 +104,7 @@ async def measure_pauses(address: str, case: Case, repeats: int) -> None:
 async def inject_faults(
     client: AsyncClient, num_faults: int, rng: random.Random, counts: Counter[str]
 ) -> None:
+    """Kills or freezes random workers, adds to `counts`, and waits until all are back."""
     failed_pids: set[int] = set()
 
     def healthy(workers: WorkerStatuses) -> WorkerStatuses:
@@ -130,6 +142,11 @@ async def inject_faults(
 async def measure_under_load(
     address: str, cases: list[Case], arguments: argparse.Namespace
 ) -> bool:
+    """Injects faults while streams run, prints the counts, and returns whether the cluster passed.
+
+    It passes if no request failed, no output changed, and each fault led to exactly one
+    replacement.
+    """
     rng = random.Random(arguments.seed)
     salts = count()
     began_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""A server whose workers can be watched and struck, and the streams that run on it meanwhile."""
+"""Helpers for benchmarks that inject faults: start a server, poll its workers, and signal them."""
 
 import asyncio
 import os
@@ -24,7 +24,7 @@ WorkerStatuses = list[dict[str, Any]]
 
 @dataclass
 class RecordedStream:
-    """Filled in while it runs."""
+    """One streamed request's output and the times of its responses, filled in while it runs."""
 
     sent_at: float = field(default_factory=time.monotonic)
     token_ids: list[int] = field(default_factory=list)
@@ -32,6 +32,7 @@ class RecordedStream:
     times: list[float] = field(default_factory=list)
 
     async def run(self, client: AsyncClient, request: Request) -> "RecordedStream":
+        """Sends the request, records it to its end, and returns this stream."""
         async for response in client.generate(request):
             assert response.result  # `generate` raises errors
             self.token_ids += response.result.output_token_ids[0]
@@ -46,7 +47,7 @@ class RecordedStream:
 
 @contextmanager
 def serve_with_grpc(model: str, flags: str) -> Iterator[tuple[Server, str]]:
-    """Gives the server and its gRPC address."""
+    """Runs `baton serve`, and yields the server and its gRPC address."""
     port = free_port()
     with running(f"{BATON_COMMAND} {shlex.quote(model)} --grpc-port {port} {flags}") as server:
         yield server, f"127.0.0.1:{port}"
@@ -55,6 +56,10 @@ def serve_with_grpc(model: str, flags: str) -> Iterator[tuple[Server, str]]:
 async def wait_for_workers(
     client: AsyncClient, condition: Callable[[WorkerStatuses], bool], description: str
 ) -> WorkerStatuses:
+    """Polls the workers' statuses until `condition` holds, and returns them.
+
+    `description` states the condition, for the error after WAIT_LIMIT_SECONDS.
+    """
     deadline = time.monotonic() + WAIT_LIMIT_SECONDS
     while not condition(workers := (await client.status())["workers"]):
         if time.monotonic() > deadline:
@@ -66,6 +71,8 @@ async def wait_for_workers(
 
 
 async def wait_until_idle(client: AsyncClient) -> WorkerStatuses:
+    """Waits until every worker is ready with no KV block in use, and returns their statuses."""
+
     def is_idle(workers: WorkerStatuses) -> bool:
         return all(
             worker["state"] == "ready" and worker["kv_blocks"]["in_use"] == 0 for worker in workers
@@ -75,6 +82,7 @@ async def wait_until_idle(client: AsyncClient) -> WorkerStatuses:
 
 
 def inject_fault(worker: dict[str, Any], fault: str) -> None:
+    """Kills or freezes a worker's process, which must be on this machine."""
     if worker["pid"] <= 0:  # os.kill would signal this process's whole group
         raise BenchmarkError(f"{worker['name']} has no process")
     os.kill(worker["pid"], FAULTS[fault])

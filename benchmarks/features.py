@@ -1,4 +1,4 @@
-"""Measures what guided decoding costs a token, and how many blocks several sequences take."""
+"""Measures what guided decoding costs a token, and how many KV blocks `n=8` and 8 beams take."""
 
 import argparse
 import random
@@ -30,7 +30,10 @@ SCHEMA = {"type": "array", "items": ITEM_SCHEMA, "minItems": 50}  # so no output
 
 
 def time_per_token(client: Client, request: Request, num_streams: int) -> float:
-    """Each stream's, from its first token to its last; the median of the streams."""
+    """Runs the request in several streams at once, and returns their median seconds a token.
+
+    Each stream is timed from its first token to its last.
+    """
 
     def time_stream(seed: int) -> float:
         responses = client.generate(
@@ -72,7 +75,10 @@ def compare_guided_decoding(client: Client, repeats: int) -> None:
 
 
 def measure_peak_blocks(client: Client, sampling: SamplingConfig, seed: int) -> tuple[int, int]:
-    """Of the worker that generates, read after each response; and the KV bytes that were moved."""
+    """Returns the most KV blocks that one request used, and the KV bytes that it transferred.
+
+    The blocks are the generation worker's, read after each response.
+    """
     prompt = random.Random(seed).choices(range(100, 1000), k=1024)
     request = Request(
         input_token_ids=prompt, max_tokens=32, sampling=sampling, ignore_eos=True, streaming=True

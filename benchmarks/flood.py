@@ -1,4 +1,9 @@
-"""Times /health while thousands of connections arrive at once, some trickling, along with twenty 5 MB prompts."""
+"""Measures the latency of /health while thousands of connections arrive at once.
+
+Some connections ask for a short stream, some stay silent, some trickle their request, and twenty
+send prompts of 5 MB. It fails if a worker is declared dead, /health is slow, or a complete request
+gets no proper response.
+"""
 
 import argparse
 import asyncio
@@ -56,6 +61,8 @@ TINY_SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
 class Caller(NamedTuple):
+    """What one connection of the flood sends."""
+
     kind: str  # its name in the table
     at_once: bytes  # sent on connecting
     trickled: bytes = b""  # sent afterwards, at a byte a second
@@ -66,6 +73,8 @@ class Caller(NamedTuple):
 
 
 class Probe(NamedTuple):
+    """One timed GET that was sent during the flood."""
+
     sent_at: float
     latency_ms: float
     is_healthy: bool
@@ -78,7 +87,7 @@ def encode_post(path: str, body: dict[str, Any]) -> bytes:
 
 
 def build_large_bodies(rng: random.Random) -> list[tuple[str, str, dict[str, Any]]]:
-    """A name, a path and a body for each way to send a prompt of 5 MB."""
+    """Returns a name, a path and a body for each way to send a prompt of 5 MB."""
     text = " ".join(rng.choices(WORDS, k=LARGE_BYTES // 4))[:LARGE_BYTES]
 
     def chat(length: int, stride: int) -> dict[str, Any]:
@@ -98,6 +107,7 @@ def build_large_bodies(rng: random.Random) -> list[tuple[str, str, dict[str, Any
 
 
 def build_callers(num_connections: int) -> list[Caller]:
+    """Returns `num_connections` small callers and LARGE_PROMPTS large ones, shuffled."""
     rng = random.Random(0)
     large = [Caller(kind, encode_post(path, body)) for kind, path, body in build_large_bodies(rng)]
     padded = encode_post("/v1/completions", {"prompt": " " * 1000})
@@ -120,6 +130,7 @@ def build_callers(num_connections: int) -> list[Caller]:
 async def send_and_read(
     caller: Caller, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> str:
+    """Sends the caller's bytes, and returns the HTTP status or "closed by the server"."""
     writer.write(caller.at_once)
     status_line = asyncio.ensure_future(reader.readline())
     try:
@@ -137,7 +148,11 @@ async def send_and_read(
 
 
 async def flood(port: int, callers: list[Caller]) -> tuple[Counter[tuple[str, str]], float]:
-    """Every connection stays until all that expect an answer have one. Gives the outcomes, and when they all left."""
+    """Opens every connection at once, and returns their outcomes and the time when they closed.
+
+    The outcomes are counted by (kind of caller, outcome). All connections stay open until every
+    caller that expects a response has one, and for at least MIN_FLOOD_SECONDS.
+    """
     outcomes: Counter[tuple[str, str]] = Counter()
     writers = []
 
@@ -168,6 +183,7 @@ async def flood(port: int, callers: list[Caller]) -> tuple[Counter[tuple[str, st
 
 
 def probe_until_stopped(port: int, path: str, pipe: Connection) -> None:
+    """Times a GET of `path` again and again, until a message on `pipe` asks for the results."""
     probes = []
     with suppress(KeyboardInterrupt), closing(HTTPConnection(HOST, port, timeout=30)) as connection:
         pipe.send("ready")
@@ -186,7 +202,10 @@ def probe_until_stopped(port: int, path: str, pipe: Connection) -> None:
 
 @contextmanager
 def probing(port: int, path: str) -> Iterator[list[Probe]]:
-    """From a process of its own, which the crowd's work cannot delay. The list is filled on leaving."""
+    """Probes `path` for the length of the block, and yields a list that is filled on leaving.
+
+    The probes come from a process of their own, which the work of sending the flood cannot delay.
+    """
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=probe_until_stopped, args=(port, path, theirs), daemon=True)

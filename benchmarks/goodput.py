@@ -1,4 +1,8 @@
-"""Finds each server's goodput: the highest Poisson rate at which 90% of a trace's requests meet the limits."""
+"""Measures each server's goodput: the highest rate at which 90% of requests meet latency limits.
+
+The requests have the lengths of a trace, and Poisson arrivals. The limits are on the time to the
+first token and on the gaps between tokens.
+"""
 
 import asyncio
 import math
@@ -34,7 +38,10 @@ MIN_TRIAL_SECONDS = 60
 
 
 def sample_trace(trace: Sequence[RequestShape], num_requests: int, seed: int) -> list[RequestShape]:
-    """One request from each of `count` equal slices by prompt length, so that a few have the whole trace's mix."""
+    """Returns the middle request of each of `num_requests` equal slices of the trace, shuffled.
+
+    The slices are by prompt length, so that a few requests have the whole trace's mix.
+    """
     rng = random.Random(seed)
     by_length = sorted(trace, key=lambda shape: (shape.input_tokens, shape.output_tokens))
     middles = [
@@ -52,9 +59,10 @@ def allowed_misses(num_requests: int) -> int:
 
 
 async def run_trial(url: str, shapes: Sequence[RequestShape], seed: int) -> list[RequestTiming]:
-    """The requests that ended. Stops as soon as too many have missed a limit or failed.
+    """Sends the requests on their schedule, and returns the timings of those that ended.
 
-    An idle server's state does not change, so the time in which it would be idle is cut out of the arrivals.
+    It stops as soon as too many have missed a limit or failed. An idle server's state does not
+    change, so the time in which it would be idle is cut out of the arrivals.
     """
     num_misses = 0
 
@@ -103,7 +111,10 @@ def run_searches(
     min_requests: int,
     seed: int,
 ) -> None:
-    """Repeat N of a rate has the same requests and the same arrivals for every server."""
+    """Runs trials until every search is done, with the servers taking turns.
+
+    Repeat N of a rate has the same requests and the same arrivals for every server.
+    """
     prompt_seeds = seeds_from(seed)
     next(prompt_seeds)  # the warm-up has used this seed
     while not all(search.is_done for search in searches.values()):
@@ -150,6 +161,7 @@ def print_results(searches: dict[Contender, RateSearch]) -> None:
 
 
 def _starting_rates(arguments: Namespace, side: str) -> dict[tuple[str, str], float]:
+    """Returns the rate at which each candidate's search starts, by (side, flags)."""
     candidates = getattr(arguments, side) or [""]
     rates = getattr(arguments, f"{side}_rate")
     if len(rates) not in (1, len(candidates)) or not all(0 < rate < math.inf for rate in rates):

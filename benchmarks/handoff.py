@@ -1,4 +1,8 @@
-"""Measures the hand-off of a 2,048-token prompt: how many decode steps lie between its first two tokens."""
+"""Measures the hand-off from the context worker to the generation worker, for 2,048 prompt tokens.
+
+The figure is the gap between the first two output tokens, in decode steps. A hand-off that cost
+nothing would make it one step.
+"""
 
 import argparse
 import statistics
@@ -17,12 +21,15 @@ SHAPE = RequestShape(input_tokens=2048, output_tokens=32)
 
 @dataclass(frozen=True)
 class HandOff:
+    """The timing of one request around its hand-off."""
+
     ttft_ms: float
     gap_ms: float  # from the first token to the second
     step_ms: float  # the median of the later gaps
 
     @property
     def steps(self) -> float:
+        """The gap between the first two tokens, in decode steps."""
         return self.gap_ms / self.step_ms
 
 

@@ -1,4 +1,8 @@
-"""Measures how much one heavy call slows another caller, and how much memory it leaves behind."""
+"""Measures how much one heavy call slows another caller, and how much memory it leaves behind.
+
+A heavy call is one that costs the orchestrator much to admit or to respond to, such as 1,024
+prompts with a large grammar. The other caller repeats two small calls meanwhile.
+"""
 
 import argparse
 import json
@@ -38,12 +42,16 @@ _call_numbers = count()
 
 
 class HeavyCall(NamedTuple):
+    """One or more expensive HTTP requests, which are a row of the table."""
+
     name: str
     posts: list[tuple[str, Body]]  # paths and bodies, all sent at once
     timeout_s: float = 10.0  # the client hangs up after this long with no data
 
 
 class HeavyCallTrial(NamedTuple):
+    """The other caller's times during one heavy call, and how that call ended."""
+
     rounds: list[Round]
     statuses: set[str]  # of the heavy call
 
@@ -81,12 +89,13 @@ def build_heavy_calls() -> list[HeavyCall]:
 
 
 def log_probs_call() -> Body:
+    """Returns a small call with log-probs. Its prompt is new each time, so it is not cached."""
     prompt = f"{next(_call_numbers)}. A relay race is"
     return {"prompt": prompt, "n": 4, "logprobs": 20, "max_tokens": 16, "ignore_eos": True}
 
 
 def regex_call() -> Body:
-    """Its pattern is new each time, so that it has to be compiled."""
+    """Returns a small guided call. Its pattern is new each time, so it has to be compiled."""
     number = next(_call_numbers)
     return {
         "prompt": f"{number}. A relay race is",
@@ -127,7 +136,7 @@ def time_idle_rounds(server: Server) -> list[Round]:
 
 
 def compute_slowdowns(rounds: list[Round], idle_rounds: list[Round]) -> list[float]:
-    """Each call's time, divided by the median of its kind on the idle server."""
+    """Returns each call's time, divided by the median of its kind on the idle server."""
     medians = [statistics.median(times) for times in zip(*idle_rounds, strict=True)]
     return [
         seconds / median
@@ -154,6 +163,7 @@ def run_trial(server: Server, call: HeavyCall, head_start_s: float) -> HeavyCall
 
 
 def resident_mb(server: Server) -> dict[psutil.Process, float]:
+    """Returns the resident memory of each of the server's processes."""
     sizes = {}
     for process in server.processes():
         with suppress(psutil.NoSuchProcess):

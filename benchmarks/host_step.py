@@ -1,10 +1,11 @@
-"""Times the host's side of a GPU decode step: scheduling it, launching it and applying its tokens.
+"""Measures the host's side of a GPU decode step: scheduling, launching and applying its tokens.
 
     python -m benchmarks.standin_gpu --no-data python -m benchmarks.host_step
 
-The host prepares a step while the one before it runs, so it holds the device up only if it takes longer than that.
-The stand-in's own work on each torch call is counted too. The model has Llama-3-8B's shape with two layers, since
-a decode is one graph launch however many there are.
+With overlap scheduling, the host prepares a step while the one before it runs, so it holds the
+device up only if it takes longer than that. The stand-in GPU's own work on each torch call is
+counted too. The model has Llama-3-8B's shape with two layers, since a decode is one graph launch
+however many there are.
 """
 
 import random
@@ -33,6 +34,8 @@ _PENALIZED = replace(_PLAIN, repetition_penalty=1.05, presence_penalty=0.5, freq
 
 
 class DecodeCase(NamedTuple):
+    """A batch of decoding sequences, which is a row of the table."""
+
     num_sequences: int
     num_tokens: int  # a sequence's length halfway through the run; about half is the prompt
     has_penalties: bool
@@ -97,7 +100,7 @@ def main() -> None:
 
 
 def _start_decoding(case: DecodeCase, scheduler: Scheduler, runner: StepRunner) -> Scheduler:
-    """Adds the requests, and runs until all their tokens are computed."""
+    """Adds the case's requests, steps until all are decoding, and returns the scheduler."""
     rng = random.Random(0)
     sampling = _PENALIZED if case.has_penalties else _PLAIN
     length = case.num_tokens - _TURNS * _TOKENS_PER_TURN // 2
@@ -115,7 +118,7 @@ def _start_decoding(case: DecodeCase, scheduler: Scheduler, runner: StepRunner) 
 
 
 def _seconds_per_step(case: DecodeCase, scheduler: Scheduler, runner: StepRunner) -> float:
-    """A step's mean time over one turn, with a step always in flight."""
+    """Returns a step's mean time over one turn, with a step always in flight."""
     _launch_step(scheduler, runner)
     started = time.perf_counter()
     for _ in range(_STEPS_PER_TURN):

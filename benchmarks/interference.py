@@ -1,4 +1,7 @@
-"""Measures how long prompts hold up other streams: 4 steady streams, and a 1,024-token prompt every 8 s for 40 s."""
+"""Measures how much the prefill of long prompts delays other streams' tokens.
+
+Four steady streams decode, while a 1,024-token prompt arrives every 8 s for 40 s.
+"""
 
 import asyncio
 import statistics
@@ -37,6 +40,8 @@ POLL_SECONDS = 0.05
 
 @dataclass(frozen=True, kw_only=True)
 class InterferenceTrial:
+    """One trial's figures. The gaps are the steady streams', during long prompts' prefills."""
+
     p99_gap_ms: float
     max_gap_ms: float
     ttft_ms: float  # the median of the long prompts
@@ -52,6 +57,7 @@ class InterferenceTrial:
 def summarize_trial(
     steady: Sequence[RequestTiming], long: Sequence[RequestTiming]
 ) -> InterferenceTrial:
+    """Computes a trial's figures from the gaps that overlap a long prompt's prefill."""
     prefills = [(timing.sent_at, timing.token_times[0]) for timing in long]
     gaps = [
         after - before
@@ -70,6 +76,10 @@ def summarize_trial(
 
 
 async def run_trial(url: str, seeds: tuple[int, int]) -> InterferenceTrial:
+    """Starts the steady streams, and sends the long prompts once all of them are decoding.
+
+    `seeds` has the seed of the steady streams' prompts, and then that of the long prompts.
+    """
     async with connect(url) as endpoint:
         steady, long = (
             LoadGenerator(
@@ -93,7 +103,7 @@ async def run_trial(url: str, seeds: tuple[int, int]) -> InterferenceTrial:
 
 
 def _long_prompts(sent: Sequence[RequestTiming]) -> Iterator[RequestShape]:
-    """Ends early once the server is seen not to keep up."""
+    """Yields the long prompts' shapes, and stops early once the server is seen not to keep up."""
     for index in range(LONG_PROMPTS):
         if any(timing.token_times and timing.ttft_s >= PERIOD_SECONDS for timing in sent):
             return
@@ -112,6 +122,7 @@ async def _wait_for_next_tokens(streams: Sequence[RequestTiming]) -> None:
 
 
 def mostly_keeps_up(trials: Sequence[InterferenceTrial]) -> bool:
+    """Returns whether the server kept up in more than half of its trials."""
     return 2 * sum(trial.keeps_up for trial in trials) > len(trials)
 
 
@@ -120,7 +131,10 @@ def _median(trials: Sequence[InterferenceTrial], figure: str) -> float:
 
 
 def choose_baseline(results: dict[Contender, list[InterferenceTrial]]) -> Contender | None:
-    """The peer with the shortest gaps of those that keep up, which is the one with the smallest batch."""
+    """Returns the peer with the shortest gaps, of those that keep up.
+
+    In practice, that is the one with the smallest batch.
+    """
     peers = [
         peer for peer in filter_by_side(list(results), "peer") if mostly_keeps_up(results[peer])
     ]

@@ -1,4 +1,4 @@
-"""What this machine's cores can do at most, and what a model asks of them."""
+"""The two sides of a roofline: this machine's peak bandwidth and FLOP/s, and a model's needs."""
 
 import os
 import time
@@ -15,7 +15,10 @@ NUM_ATTEMPTS = 4
 
 
 def measure_read_bytes_per_s() -> float:
-    """The fastest of several ways to read a buffer on all cores, since which one wins depends on the machine."""
+    """Measures the memory bandwidth of all cores together.
+
+    It takes the fastest of several ways to read a buffer, since the winner depends on the machine.
+    """
     buffer = np.ones(READ_BYTES // 4, np.float32)
     if hasattr(os, "sched_getaffinity"):
         num_cores = len(os.sched_getaffinity(0))
@@ -32,19 +35,26 @@ def measure_read_bytes_per_s() -> float:
 
 
 def measure_matmul_flops_per_s() -> float:
-    """Of numpy's BLAS in float32, which is what the CPU kernels sum in."""
+    """Measures numpy's BLAS in float32, which is the type that the CPU kernels accumulate in."""
     matrix = np.ones((MATRIX_SIZE, MATRIX_SIZE), np.float32)
     return 2 * MATRIX_SIZE**3 / _shortest_time(np.matmul, matrix, matrix.copy())
 
 
 def decode_bytes(spec: ModelSpec, context_tokens: float, bytes_per_number: int) -> float:
-    """What a step must read: every matrix but the input embeddings, and the KV of all its streams' contexts."""
+    """Returns the bytes that a decode step must read.
+
+    These are every matrix but the input embeddings, and the KV of `context_tokens`, which is the
+    total over the step's sequences.
+    """
     kv = 2 * spec.num_layers * spec.num_kv_heads * spec.head_size * context_tokens
     return bytes_per_number * (_layer_parameters(spec) + spec.vocab_size * spec.hidden_size + kv)
 
 
 def prefill_flops_per_token(spec: ModelSpec, prompt_tokens: int) -> float:
-    """The layers' matrices and causal attention. Logits are computed for one token only, and so left out."""
+    """Returns the FLOPs a prompt token for the layers' matmuls and causal attention.
+
+    Logits are computed for one token only, and so are left out.
+    """
     attention = 2 * spec.num_layers * spec.num_heads * spec.head_size * (prompt_tokens + 1) / 2
     return 2 * (_layer_parameters(spec) + attention)
 

@@ -1,4 +1,7 @@
-"""Measures what metrics cost: in throughput while they are scraping, and in CPU time a step, which has less noise."""
+"""Measures what metrics cost, in throughput while /metrics is scraped and in CPU time a step.
+
+The CPU time is the less noisy of the two.
+"""
 
 import argparse
 import statistics
@@ -31,6 +34,8 @@ NUM_STEPS = 500
 
 @contextmanager
 def scraping(url: str) -> Iterator[None]:
+    """Reads /metrics from a thread every SCRAPE_INTERVAL_S, for the length of the block."""
+
     def scrape() -> None:
         while not done.wait(SCRAPE_INTERVAL_S):
             get_bytes(f"{url}/metrics")
@@ -48,7 +53,7 @@ def scraping(url: str) -> Iterator[None]:
 def measure_throughputs(
     workload: SpeedWorkload, sides: list[Contender], repeats: int, seeds: Iterator[int]
 ) -> list[list[float]]:
-    """For each side. The first has metrics."""
+    """Returns each side's throughput in each repeat. The first side has metrics, and is scraped."""
     figures: dict[Contender, list[float]] = {side: [] for side in sides}
     for repeat, seed in zip(range(repeats), seeds, strict=False):
         for side in turn_order(sides, repeat):
@@ -61,7 +66,10 @@ def measure_throughputs(
 
 
 def time_empty_step_us(num_streams: int, has_metrics: bool) -> float:
-    """Of one step that computes nothing, through a worker's core, the wire and the dispatcher."""
+    """Returns the CPU microseconds of a step that computes nothing.
+
+    The step goes through a worker's core, the encoding of its report, and the dispatcher.
+    """
     config = load_config({"mixed_servers": {"num_instances": 1}, "enable_metrics": has_metrics})
     [(name, role, _)] = config.workers()
     cache = KvCacheManager(num_blocks=num_streams * NUM_STEPS, tokens_per_block=16)
@@ -101,7 +109,7 @@ def main() -> None:
             with sides[-1].turn() as url:
                 send_together(url, WARM_UP, seed=0)
         print_header(
-            "SpeedWorkload",
+            "Workload",
             "With metrics",
             "Without",
             "Ratio",

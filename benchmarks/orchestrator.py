@@ -1,7 +1,8 @@
-"""Measures the orchestrator's CPU time for each token that it streams over HTTP, above an engine that computes nothing.
+"""Measures the orchestrator's CPU time for each token that it streams over HTTP.
 
-Each step gives every stream one token. Steps are paced, because an engine that ran ahead would let the orchestrator put
-several tokens into one write. The cost includes admitting the chat requests, with the model's template and tokenizer.
+The engine computes nothing, and each step gives every stream one token. Steps are paced, because an
+engine that ran ahead would let the orchestrator put several tokens into one write. The cost
+includes admitting the chat requests, with the model's template and tokenizer.
 """
 
 import argparse
@@ -23,6 +24,8 @@ STREAM_TIMEOUT_SECONDS = 600
 
 @dataclass(frozen=True)
 class StreamingRun:
+    """The totals of one run of many streams."""
+
     num_tokens: int
     num_reads: int  # the clients' socket reads, which are at most the orchestrator's writes
     seconds: float
@@ -30,7 +33,7 @@ class StreamingRun:
 
 
 class _RecordingProtocol(asyncio.Protocol):
-    """Only stores what it reads, to leave the cores to the server."""
+    """A client connection that only stores what it reads, to leave the cores to the server."""
 
     def __init__(self, request: bytes) -> None:
         self.reads: list[bytes] = []
@@ -49,6 +52,7 @@ class _RecordingProtocol(asyncio.Protocol):
 
 
 def measure(rig: Rig, num_streams: int, output_tokens: int, offered_rate: float) -> StreamingRun:
+    """Runs the streams together, while the engine offers `offered_rate` tokens a second in all."""
     rig.pace(num_streams / offered_rate)
     began_at = time.monotonic()
     cpu_before = _cpu_seconds(rig)
@@ -65,6 +69,8 @@ def measure(rig: Rig, num_streams: int, output_tokens: int, offered_rate: float)
 
 
 async def _read_streams(port: int, num_streams: int, output_tokens: int) -> list[list[bytes]]:
+    """Sends the chat requests at once, and returns each connection's raw reads."""
+
     async def read(index: int) -> list[bytes]:
         messages = [{"role": "user", "content": f"{index}. {PROMPT}"}]
         body = json.dumps(

@@ -1,4 +1,4 @@
-"""Offers a cluster many times the rate that it can sustain: does it keep its throughput, and refuse quickly?"""
+"""Measures a cluster's throughput, and how fast it refuses, at many times its peak rate."""
 
 import argparse
 import asyncio
@@ -25,6 +25,10 @@ CONCURRENCIES = (QUEUE_SIZE // 4, QUEUE_SIZE // 2, QUEUE_SIZE)
 async def send(
     url: str, seed: int, num_requests: int, *, concurrency: int = 0, rate: float = 0.0
 ) -> list[RequestTiming]:
+    """Sends the requests, `concurrency` at a time if that is given, and else at a Poisson `rate`.
+
+    Returns all their timings. A refusal is allowed, but any other failure raises.
+    """
     async with connect(url) as endpoint:
         generator = LoadGenerator(endpoint, RandomPrompts(seed))
         if concurrency:
@@ -47,6 +51,7 @@ def completed_per_second(timings: Sequence[RequestTiming]) -> float:
 
 
 def measure(url: str, factor: int, repeats: int) -> None:
+    """Finds the peak rate in a closed loop, offers `factor` times that, and prints both results."""
     seeds = seeds_from(0)
     send_together(url, WARM_UP, next(seeds))
 

@@ -1,7 +1,7 @@
-"""Makes varied pydantic models from a seed, and judges answers to their schemas.
+"""Generates varied pydantic models from a seed, and validates outputs against their schemas.
 
-The types are pydantic's documented ones, weighted roughly as applications use them. Some ask more of a value than
-their schema says.
+benchmarks.schemas and the tests of structured outputs use it. The types are pydantic's documented
+ones, weighted roughly as applications use them. Some ask more of a value than their schema says.
 """
 
 import datetime
@@ -95,16 +95,22 @@ _RARE_TYPES = [
 
 
 class Verdict(NamedTuple):
+    """The result of validating one output.
+
+    "Valid for the schema only" means that pydantic refused it for a rule that the schema lacks.
+    """
+
     kind: Literal["Valid", "Valid for the schema only", "Invalid"]
     cause: str = ""
 
 
 def varied_model(seed: int) -> type[BaseModel]:
+    """Returns a random pydantic model, which is always the same for one seed."""
     return _ModelGenerator(seed).model(depth=0)
 
 
 def judge(text: str, schema: dict[str, Any], model: type[BaseModel] | None = None) -> Verdict:
-    """Checks an answer with the jsonschema package, and with the model that the schema came from, if there is one."""
+    """Validates an output with jsonschema, and with the schema's pydantic model if there is one."""
     dialect = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
     validator = jsonschema.validators.extend(
         dialect, {"multipleOf": _check_multiple_of, "propertyNames": _check_property_names}
@@ -128,21 +134,32 @@ def judge(text: str, schema: dict[str, Any], model: type[BaseModel] | None = Non
 
 
 def _is_beyond_schema(error_type: str, location: tuple[int | str, ...]) -> bool:
-    """pydantic's schema for a Decimal is that of `float | str`, and for `dict[int, X]` that of `dict[str, X]`."""
+    """Returns whether a pydantic error is for a rule that the model's schema does not state.
+
+    pydantic's schema for a Decimal is that of `float | str`, and its schema for `dict[int, X]` is
+    that of `dict[str, X]`.
+    """
     return error_type == "decimal_parsing" or (
         error_type == "int_parsing" and location[-1:] == ("[key]",)
     )
 
 
 def _check_multiple_of(validator: Any, step: float, value: Any, schema: Any) -> list[Any]:
-    """jsonschema divides floats, and so finds that 0.07 is no multiple of 0.01."""
+    """Checks the `multipleOf` keyword in exact arithmetic.
+
+    jsonschema's own check divides floats, and so finds that 0.07 is no multiple of 0.01.
+    """
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         return [jsonschema.ValidationError(f"{value} is not a multiple of {step}")]
     return []
 
 
 def _check_property_names(validator: Any, names: Any, value: Any, schema: Any) -> Iterator[Any]:
-    """pydantic describes the keys of `dict[IntEnum, X]` as numbers, which no key is, and reads "1" as the key 1."""
+    """Checks the `propertyNames` keyword, and lets a key such as "1" pass as the number 1.
+
+    pydantic describes the keys of `dict[IntEnum, X]` as numbers, which no JSON key is, and reads
+    "1" as the key 1.
+    """
     if not validator.is_type(value, "object"):
         return
     for key in value:
@@ -153,6 +170,11 @@ def _check_property_names(validator: Any, names: Any, value: Any, schema: Any) -
 
 
 class _ModelGenerator:
+    """A seeded generator of pydantic models. Most methods return a random type of one kind.
+
+    Every choice comes from one random stream, so reordering any two changes the seed's model.
+    """
+
     def __init__(self, seed: int) -> None:
         self._rng = random.Random(seed)
         self._num_classes = 0
@@ -160,6 +182,7 @@ class _ModelGenerator:
     def model(
         self, depth: int, fields: dict[str, Any] | None = None, is_frozen: bool = False
     ) -> Any:
+        """Returns a model with `fields` and random others. A frozen model can be a set's item."""
         name = self._class_name("Model")
         fields = dict(fields or {})
         for field_name in self._rng.sample(_FIELD_NAMES, self._rng.randint(1, 3 if depth else 6)):
@@ -231,7 +254,11 @@ class _ModelGenerator:
         return self._rng.sample(_LABELS, self._rng.randint(2, 6))
 
     def _enum(self, is_key: bool = False) -> Any:
-        """pydantic reads no JSON key as a plain Enum of integers, not even the keys that it writes itself."""
+        """Returns an Enum of strings or of integers.
+
+        One of integers that keys a dict is an IntEnum. pydantic reads no JSON key as a plain Enum
+        of integers, not even the keys that it writes itself.
+        """
         values: Any = self._rng.choice([self._labels(), self._labels(), [1, 2, 10, 12]])
         base: Any = enum.IntEnum if is_key and isinstance(values[0], int) else enum.Enum
         return base(

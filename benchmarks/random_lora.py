@@ -1,4 +1,4 @@
-"""A seeded LoRA of all projections, as PEFT would save it."""
+"""Makes a seeded random LoRA adapter for all of a model's projections, as PEFT would save it."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,10 @@ from model_engine.loader.lora import tensor_names
 
 
 def random_lora(spec: ModelSpec, rank: int, seed: int, alpha: float = 1.0) -> tuple[bytes, bytes]:
-    """Its config and its weights. With `alpha` equal to the rank, it adds about as much as a matrix gives."""
+    """Returns the contents of an adapter's config file and of its weights file.
+
+    With `alpha` equal to the rank, the adapter's output is about as large as the base matrix's.
+    """
     generator = torch.Generator().manual_seed(seed)
     tensors = {}
     for layer in range(spec.num_layers):
@@ -26,6 +29,7 @@ def random_lora(spec: ModelSpec, rank: int, seed: int, alpha: float = 1.0) -> tu
 
 
 def save_files(folder: Path, config: bytes, weights: bytes) -> Path:
+    """Writes an adapter's two files into `folder`, and returns the folder."""
     folder.mkdir(exist_ok=True)
     (folder / CONFIG_FILE).write_bytes(config)
     (folder / WEIGHTS_FILE).write_bytes(weights)

@@ -1,4 +1,7 @@
-"""Finds the highest rate that a server sustains, a trial at a time, so that several searches can take turns."""
+"""The search for the highest request rate that a server sustains.
+
+The caller runs the trials one at a time, so that several servers' searches can take turns.
+"""
 
 from dataclasses import dataclass, field
 
@@ -7,9 +10,11 @@ MAX_RATES = 6
 
 @dataclass
 class RateSearch:
-    """Walks up or down from `start` by a factor of `step`, until a rate that holds is next to one that does not.
+    """One server's search, which ends when a rate that passes is next to one that fails.
 
-    A rate holds if the median of `repeats` trials passes, so it is left as soon as a majority is certain.
+    It walks up or down from `start` by factors of `step`, and gives up after `max_rates` rates. A
+    rate passes if most of its `repeats` trials do, so the search moves on as soon as that is
+    certain.
     """
 
     start: float
@@ -21,12 +26,12 @@ class RateSearch:
 
     @property
     def rate(self) -> float:
-        """Of the next trial."""
+        """The rate of the next trial."""
         return self._rate_at(self._level)
 
     @property
     def repeat(self) -> int:
-        """How many trials that rate has had."""
+        """The number of trials that the current rate has had."""
         return len(self._trials.get(self._level, []))
 
     @property
@@ -44,12 +49,14 @@ class RateSearch:
         )
 
     def record(self, passed: bool) -> None:
+        """Records a trial at the current rate, and moves to the next rate once it is decided."""
         self._trials.setdefault(self._level, []).append(passed)
         verdict = self._verdict(self._trials[self._level])
         if verdict is not None:
             self._level += 1 if verdict else -1
 
     def _verdict(self, trials: list[bool]) -> bool | None:
+        """Returns whether a rate with these trials passes, or None if that is still open."""
         if 2 * trials.count(True) > self.repeats:
             return True
         if 2 * trials.count(False) >= self.repeats:

@@ -1,4 +1,8 @@
-"""Asks for an answer to each of many JSON schemas, and checks the finished ones with jsonschema and pydantic."""
+"""Measures how often guided decoding gives valid JSON, over many JSON schemas.
+
+The schemas come from a file, or from generated pydantic models. Each output that finishes is
+validated with jsonschema, and with its pydantic model if it has one.
+"""
 
 import argparse
 import json
@@ -31,7 +35,10 @@ def generate_and_check(
     schema: dict[str, Any],
     model: type[BaseModel] | None,
 ) -> str:
-    """A model's schema is not put in the prompt, where it would take most of the run's time."""
+    """Generates one output for the schema, and returns which of VERDICTS it gets.
+
+    A pydantic model's schema is not put in the prompt, where it would take most of the run's time.
+    """
     if model:
         prompt = "Write a short JSON object."
     else:
@@ -59,14 +66,17 @@ def generate_and_check(
 
 
 def build_closing_bias(model: str) -> dict[int, float]:
-    """Favours the tokens that end a string, an array or an object, so that more answers finish and can be checked."""
+    """Returns a logit bias towards the tokens that end a string, an array or an object.
+
+    With it, more outputs finish and can be checked.
+    """
     endings = ('"', '",', '"]', '"}', "]", "],", "}", "},")
     tokenizer = AutoTokenizer.from_pretrained(model)
     return {tokenizer.encode(ending, add_special_tokens=False)[-1]: 4.0 for ending in endings}
 
 
 def read_schemas(path: Path) -> dict[int, dict[str, Any]]:
-    """By line number."""
+    """Reads a JSONL file's schemas, and returns them by line number."""
     try:
         lines = path.read_text("utf-8-sig").split("\n")
     except (OSError, UnicodeDecodeError) as error:

@@ -1,4 +1,4 @@
-"""Starts a server from a command line, and ends it with everything that it started."""
+"""Starts a server from a command line, and stops it along with every process that it started."""
 
 import json
 import os
@@ -29,11 +29,16 @@ POLL_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class Server:
+    """A server that a benchmark started. Its process leads a POSIX session of its own."""
+
     url: str
     process: subprocess.Popen[bytes]
 
     def processes(self) -> list[psutil.Process]:
-        """The server and its descendants. Those whose parent has died are found by their session."""
+        """Returns the server's live process and its descendants.
+
+        Those whose parent has died are found by their session ID.
+        """
         found: set[psutil.Process] = set()
         for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
@@ -48,7 +53,10 @@ class Server:
         self._signal_all(signal.SIGCONT)
 
     def stop(self, timeout: float = STOP_TIMEOUT_SECONDS) -> list[str]:
-        """Sends SIGTERM to the server alone. Kills and names whatever is still there after `timeout`."""
+        """Sends SIGTERM to the server alone, and waits for all its processes to end.
+
+        It kills those that are still there after `timeout`, and returns their names.
+        """
         self.resume()
         remaining = self.processes()
         self.process.terminate()
@@ -74,7 +82,7 @@ class Server:
 
 @contextmanager
 def running(command: str, shows_output: bool = False) -> Iterator[Server]:
-    """Runs `command --port N` on a free port, and yields once /health answers 200."""
+    """Runs `command --port N` on a free port, yields once /health gives 200, and then stops it."""
     port = free_port()
     with tempfile.TemporaryFile("a+", errors="replace") as log:
         output = None if shows_output else log
@@ -110,10 +118,12 @@ def get_json(url: str) -> Any:
 
 
 def workers(url: str) -> list[dict[str, Any]]:
+    """Fetches the status of each of a Baton server's workers."""
     return get_json(f"{url}/v1/cluster")["workers"]
 
 
 def get_bytes(url: str) -> bytes:
+    """Returns the body of a GET, ignoring any proxy that the environment names."""
     without_proxies = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with without_proxies.open(url, timeout=GET_TIMEOUT_SECONDS) as reply:
@@ -123,7 +133,7 @@ def get_bytes(url: str) -> bytes:
 
 
 def _wait_until_ready(server: Server) -> str | None:
-    """Returns what went wrong, if anything."""
+    """Polls /health until it gives 200. Returns what went wrong, or None if nothing did."""
     deadline = time.monotonic() + READY_TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         if server.process.poll() is not None:

@@ -1,4 +1,4 @@
-"""Sends a cluster many requests, a third of them cancelled, and measures how much its memory grows."""
+"""Measures how much a cluster's memory grows over many requests, a third of them cancelled."""
 
 import argparse
 import asyncio
@@ -22,7 +22,10 @@ CANCELLED_TOKENS = 200  # so that a request does not end before it is cancelled
 
 
 class SoakTraffic:
-    """Each request goes one of four ways: over HTTP, streamed over gRPC, enqueued, or phase by phase."""
+    """A load generator that sends each request in one of four ways.
+
+    The ways are over HTTP, streamed over gRPC, enqueued, and one phase at a time.
+    """
 
     def __init__(self, url: str, client: AsyncClient, session: aiohttp.ClientSession) -> None:
         self.counts: Counter[str] = Counter()
@@ -32,6 +35,7 @@ class SoakTraffic:
         self._rng = random.Random(0)
 
     async def send(self, numbers: range) -> None:
+        """Sends a request for each number, which decides its way and whether it is cancelled."""
         ways = [
             self._send_over_http,
             self._send_streamed,
@@ -98,7 +102,7 @@ class SoakTraffic:
 
 
 async def measure_idle_memory(server: Server, client: AsyncClient) -> dict[str, int]:
-    """Proportional set sizes, in bytes."""
+    """Waits until the cluster is idle, and returns its processes' PSS in bytes, by name."""
     names = {server.process.pid: "orchestrator"}
     names |= {worker["pid"]: worker["name"] for worker in await wait_until_idle(client)}
     sizes = {process.pid: process.memory_full_info().pss for process in server.processes()}
@@ -107,6 +111,7 @@ async def measure_idle_memory(server: Server, client: AsyncClient) -> dict[str, 
 
 
 async def measure(server: Server, address: str, num_requests: int) -> None:
+    """Prints the memory after a tenth of the requests, and after all of them."""
     num_warm_up = num_requests // 10
     async with AsyncClient(address) as client, aiohttp.ClientSession() as session:
         traffic = SoakTraffic(server.url, client, session)

@@ -1,4 +1,7 @@
-"""Compares Baton's speed with a peer's and with the machine's limits. All take turns, since timings drift."""
+"""Measures decode and prefill speed, against a peer server's and against the machine's limits.
+
+The servers take turns in every repeat, since a machine's speed drifts.
+"""
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -50,7 +53,7 @@ def output_rate(timings: list[RequestTiming]) -> float:
 
 @dataclass(frozen=True)
 class ResourceBound:
-    """A resource that limits a workload: how fast the machine supplies it, and how much one token takes."""
+    """A resource that limits a workload: the machine's supply of it, and one token's need."""
 
     unit: str
     supply_per_s: Callable[[], float]
@@ -73,6 +76,8 @@ ARITHMETIC = ResourceBound(
 
 @dataclass(frozen=True)
 class SpeedWorkload:
+    """The requests of one row of the table, and how their timings become tokens a second."""
+
     name: str
     compute_rate: Callable[[list[RequestTiming]], float]
     shape: RequestShape
@@ -98,12 +103,13 @@ WORKLOADS = {
 
 @dataclass(frozen=True)
 class SpeedRow:
-    """One value for each repeat."""
+    """One workload's measurements. Each list has a value for each repeat."""
 
     rates: dict[Contender, list[float]]
     supplies: list[float]  # of the workload's bound, a second; empty if it has none
 
     def best(self, side: str) -> float | None:
+        """Returns the highest median among a side's candidates, or None if it has none."""
         medians = [
             statistics.median(self.rates[contender])
             for contender in filter_by_side(list(self.rates), side)
@@ -111,6 +117,7 @@ class SpeedRow:
         return max(medians, default=None)
 
     def ratio(self) -> str:
+        """Formats Baton's best rate over the peer's, or returns "" if a side is missing."""
         baton = self.best("baton")
         peer = self.best("peer")
         return f"{baton / peer:.2f}" if baton and peer else ""
@@ -119,6 +126,7 @@ class SpeedRow:
 def measure(
     workload: SpeedWorkload, contenders: Sequence[Contender], repeats: int, seeds: Iterator[int]
 ) -> SpeedRow:
+    """Runs the workload on each server in turn, with the same new prompts in each repeat."""
     row = SpeedRow({contender: [] for contender in contenders}, [])
     for repeat in range(repeats):
         warm_up_seed = next(seeds)
@@ -138,7 +146,7 @@ def measure(
 def format_limit_cells(
     workload: SpeedWorkload, row: SpeedRow, spec: ModelSpec | None
 ) -> tuple[str, str]:
-    """The machine's limit, and the share of it that Baton reaches."""
+    """Formats the machine's supply, and the share of the resulting limit that Baton reaches."""
     if not workload.bound:
         return "", ""
     billions = [per_s / 1e9 for per_s in row.supplies]
@@ -151,7 +159,7 @@ def format_limit_cells(
 
 
 def _fetch_served_spec(baton: Contender) -> ModelSpec | None:
-    """None if the server gives the model another name."""
+    """Returns the spec of the server's model, or None if it is served under another name."""
     from orchestrator.hub.model_source import ModelSource
     from orchestrator.model.files import ModelFiles  # transformers takes seconds to load
 

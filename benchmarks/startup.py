@@ -1,4 +1,7 @@
-"""Measures a cluster's time to its first token, its memory and idle CPU, and whether SIGTERM ends all of it."""
+"""Measures a cluster's start-up time, its memory and idle CPU, and its shutdown on SIGTERM.
+
+It exits with status 1 if SIGTERM leaves any process behind.
+"""
 
 import argparse
 import sys
@@ -25,7 +28,10 @@ IDLE_SECONDS = 10
 
 @contextmanager
 def timed_start(command: str, ready_s: list[float], first_token_s: list[float]) -> Iterator[Server]:
-    """Appends how long it took until /health was 200, and until a request that was sent then had its first token."""
+    """Starts the server, appends its two start-up times to the lists, and yields it.
+
+    They are the times until /health gave 200, and until a request sent then had its first token.
+    """
     started_at = time.monotonic()  # the clock of asyncio, and so of a RequestTiming
     with running(command) as server:
         ready_s.append(time.monotonic() - started_at)
@@ -35,7 +41,7 @@ def timed_start(command: str, ready_s: list[float], first_token_s: list[float]) 
 
 
 def fetch_pool_shares(url: str) -> dict[str, float]:
-    """How much of each worker's pool holds KV."""
+    """Returns the share of each worker's KV pool that is in use or cached."""
     pools = {worker["name"]: worker["kv_blocks"] for worker in workers(url)}
     return {
         name: (blocks["in_use"] + blocks["cached"]) / blocks["total"]
@@ -44,7 +50,10 @@ def fetch_pool_shares(url: str) -> dict[str, float]:
 
 
 def fill_pools(url: str) -> dict[str, float]:
-    """A pool's pages take no memory until they are written, so this sends new prompts while any pool still grows."""
+    """Sends new prompts until each KV pool is full or stops growing, and returns their shares.
+
+    A pool's pages take no memory until they are written.
+    """
     shares = fetch_pool_shares(url)
     for seed in range(1, 1 + MAX_FILLING_ROUNDS):
         send_together(url, FILLING_LOAD, seed)
@@ -64,7 +73,7 @@ def describe_memory(server: Server) -> str:
 
 
 def measure_idle_cpu(server: Server) -> dict[str, float]:
-    """The share of one core that each worker uses, and all other processes together."""
+    """Returns the share of one core that each worker uses, and that all other processes do."""
     names = {worker["pid"]: worker["name"] for worker in workers(server.url)}
     time.sleep(SETTLE_SECONDS)
     before = _cpu_seconds(server)

@@ -1,4 +1,8 @@
-"""Moves clients from one cluster to another behind nginx: as for an upgrade, and by killing the orchestrator."""
+"""Counts the requests that are lost when nginx moves clients from one cluster to another.
+
+The first cluster is drained and stopped, as for an upgrade. In a second run, its orchestrator is
+killed. nginx has the configuration in cluster_configs/proxy.
+"""
 
 import argparse
 import json
@@ -37,6 +41,8 @@ STAGGER_SECONDS = 0.3  # or all requests would begin and end together
 
 @dataclass(frozen=True)
 class RequestOutcome:
+    """How one request through nginx ended, and when."""
+
     is_streamed: bool
     text: str | None  # None if the request failed or was cut off
     sent_at: float
@@ -66,7 +72,10 @@ def _whole_text(port: int) -> str | None:
 def switch_under_load(
     port: int, switch: Callable[[], None]
 ) -> tuple[list[RequestOutcome], float, float]:
-    """Every request's outcome, and when `switch` began and returned. No client tries a request twice."""
+    """Calls `switch` while clients send requests. No client retries a request.
+
+    Returns every request's outcome, and the times when `switch` began and returned.
+    """
     outcomes: list[RequestOutcome] = []
     stopping = threading.Event()
 
@@ -104,6 +113,10 @@ def count_prefill_tokens(server: Server) -> int:
 
 
 def measure(nginx_program: str, command: str, second: Server, is_planned: bool) -> None:
+    """Starts a first cluster, moves its clients to `second`, and prints a row.
+
+    A planned switch may lose no request. A kill may lose only those that were open at the time.
+    """
     grpc_port = free_port()
     with running(f"{command} --grpc-port {grpc_port}") as first:
         # At a lower log level, nginx would log each request that it passes to the second cluster.

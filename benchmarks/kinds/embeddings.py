@@ -1,4 +1,7 @@
-"""Embeds texts of mixed lengths with Baton, and with sentence-transformers, which sorts them into batches of 32."""
+"""Measures embedding throughput on texts of mixed lengths, against sentence-transformers.
+
+That library sorts the texts into batches of 32. The two embeddings of each text must agree.
+"""
 
 import base64
 import random
@@ -14,7 +17,7 @@ _MIN_COSINE = 0.9999
 
 
 def random_texts(words: list[str], num_texts: int, seed: int) -> list[str]:
-    """From 4 to 250 words, with as many in each doubling."""
+    """Returns texts of 4 to 250 words, whose lengths are log-uniform."""
     rng = random.Random(seed)
     return [
         " ".join(rng.choices(words, k=round(4 * (250 / 4) ** rng.random())))

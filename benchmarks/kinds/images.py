@@ -1,4 +1,7 @@
-"""Times the first token of a question about a new picture, and of a second question about the same one."""
+"""Measures the time to the first token for a question about a new image, and for a second one.
+
+The second question is about the same image, and so can reuse what the first one computed.
+"""
 
 import base64
 from io import BytesIO
@@ -21,7 +24,7 @@ def random_image_url(seed: int) -> str:
 
 
 def ask(url: str, image_url: str, question: str) -> int:
-    """Gives the number of cached tokens."""
+    """Asks a question about the image, and returns the number of cached prompt tokens."""
     content = [
         {"type": "image_url", "image_url": {"url": image_url}},
         {"type": "text", "text": question},

@@ -1,4 +1,4 @@
-"""Compares 16 streams from T5 with transformers' `generate` on a batch of the same lengths."""
+"""Measures T5's throughput on 16 streams, against transformers' `generate` on a batch like them."""
 
 import torch
 from transformers import AutoModelForSeq2SeqLM

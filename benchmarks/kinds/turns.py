@@ -1,4 +1,4 @@
-"""A Baton server and a library in this process take turns at the same work."""
+"""Helpers for benchmarks in which a Baton server and a library in this process take turns."""
 
 import argparse
 import json
@@ -34,6 +34,7 @@ def build_parser(module: str, description: str | None, model: str) -> argparse.A
 
 @contextmanager
 def serve_baton(arguments: argparse.Namespace) -> Iterator[Contender]:
+    """Starts Baton with the arguments' model and flags, and yields it as a contender."""
     # By default, torch would give the library only one thread of each physical core.
     torch.set_num_threads(psutil.cpu_count() or 1)
     with (
@@ -55,6 +56,7 @@ def post_json(url: str, body: dict[str, Any]) -> Any:
 
 
 def timed(work: Callable[..., T], *arguments: Any, **options: Any) -> tuple[float, T]:
+    """Calls `work`, and returns the seconds that it took and its result."""
     began = time.perf_counter()
     result = work(*arguments, **options)
     return time.perf_counter() - began, result

@@ -1,1 +1,5 @@
-"""The planner against real clusters, its curves for many GPUs, and rebalancing in its simulator."""
+"""Benchmarks of the planner (`baton plan`) and of rebalancing workers between the two roles.
+
+Read accuracy.py first, which checks the planner against real clusters. role_change.py also uses a
+real cluster. curves.py and swings.py only simulate.
+"""

@@ -1,4 +1,7 @@
-"""Holds the planner's predictions against real clusters on this machine, for the best split and mixed layouts."""
+"""Measures how well the planner predicts latency and goodput, on real clusters on this machine.
+
+For each workload, it runs the planner's best disaggregated (split) layout and its best mixed one.
+"""
 
 import argparse
 import asyncio
@@ -44,6 +47,8 @@ SEEDS = seeds_from(1)
 
 
 class LatencySummary(NamedTuple):
+    """A run's median latencies, and how many of its requests met the limits."""
+
     ttft_ms: float
     gap_ms: float
     within_limits: float  # a share of the requests
@@ -59,6 +64,7 @@ class LatencySummary(NamedTuple):
 def predict_latency(
     search: GoodputSearch, layout: ClusterLayout, shapes: list[RequestShape]
 ) -> LatencySummary:
+    """Runs the requests through the layout in the simulator."""
     replay = Replay(search.profile, layout, shapes)
     replay.clock.run_until_quiet()
     return LatencySummary.from_timings(replay.timelines, search.limits)
@@ -67,6 +73,8 @@ def predict_latency(
 def measure_latency(
     contender: Contender, shapes: list[RequestShape], limits: LatencyLimits
 ) -> LatencySummary:
+    """Runs the requests on a real cluster."""
+
     async def send(url: str) -> list[RequestTiming]:
         async with connect(url) as endpoint:
             generator = LoadGenerator(endpoint, RandomPrompts(next(SEEDS)))
@@ -82,7 +90,11 @@ def measure_latency(
 def measure_goodput(
     contender: Contender, search: GoodputSearch, rate: float, min_requests: int
 ) -> float:
-    """From the predicted rate, up while the limits hold or down until they do."""
+    """Returns the highest rate that was seen to meet the limits, or 0 if none did.
+
+    It starts from the predicted `rate`, and goes up while the limits are met or down until they
+    are.
+    """
     best = 0.0
     has_failed = False
     for _ in range(MAX_TRIALS):
@@ -99,6 +111,7 @@ def measure_goodput(
 
 
 def start_cluster(layout: ClusterLayout, device: str, model: str, cleanup: ExitStack) -> Contender:
+    """Starts and warms up a cluster with the layout. `cleanup` stops it."""
     path = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "cluster.yaml"
     path.write_text(yaml.safe_dump(layout.settings(device) | {"model": model}))
     server = cleanup.enter_context(running(f"{BATON_COMMAND} --config {shlex.quote(str(path))}"))

@@ -1,4 +1,7 @@
-"""Simulates goodput a GPU, split against mixed, from 8 to 512 GPUs. Nothing here is measured."""
+"""Simulates the goodput per GPU of disaggregated (split) and mixed layouts, on 8 to 512 GPUs.
+
+Nothing here is measured: step times are estimated from the GPU's data sheet.
+"""
 
 import argparse
 from pathlib import Path

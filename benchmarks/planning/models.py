@@ -1,4 +1,4 @@
-"""The shapes of models that are simulated, but never loaded."""
+"""The specs of the Llama 3 models that the planning benchmarks simulate, but never load."""
 
 from dataclasses import replace
 

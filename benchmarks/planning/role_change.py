@@ -1,4 +1,7 @@
-"""Times role changes on a real cluster under load, and counts the answers that they changed."""
+"""Measures how long a worker takes to change role, on a real cluster under load.
+
+It also counts the outputs that differ from those before any change.
+"""
 
 import argparse
 import threading
@@ -34,6 +37,7 @@ def generate_token_ids(client: Client, request: Request) -> object:
 def repeat_request(
     client: Client, request: Request, expected: object, is_over: threading.Event
 ) -> list[bool]:
+    """Sends the request until `is_over` is set, and returns whether each output was as expected."""
     outcomes = []
     while not is_over.is_set():
         outcomes.append(generate_token_ids(client, request) == expected)
@@ -41,7 +45,10 @@ def repeat_request(
 
 
 def wait_for_kv_transfer(client: Client, counter: str) -> None:
-    """Until the moved worker has used a link in its new role."""
+    """Sends short requests until the moved worker has used a link in its new role.
+
+    `counter` is the field of the worker's status that then grows.
+    """
 
     def moved_bytes() -> int:
         return next(

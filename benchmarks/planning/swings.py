@@ -1,4 +1,8 @@
-"""Simulates 8 workers on traffic that swings between long prompts and long answers: rebalanced, and every fixed way."""
+"""Simulates the goodput of rebalancing, on traffic that swings between long prompts and outputs.
+
+Eight workers that change roles are compared with every fixed split of them, and with mixed workers
+at several sizes of chunked prefill.
+"""
 
 import argparse
 import multiprocessing
@@ -38,12 +42,14 @@ LOAD = 0.8  # of what the best split for the harder kind is estimated to carry
 
 
 class SimulationResult(NamedTuple):
+    """How one layout did on the traffic, and what its autoscaler decided, if it had one."""
+
     within_limits: int  # a number of requests
     decisions: list[str]
 
 
 class SimulatedAutoscaler:
-    """Stands in for the autoscaler and the scaler. It only changes roles."""
+    """A stand-in for the autoscaler and the scaler, with the real policy. It only changes roles."""
 
     def __init__(self, cluster: SimulatedCluster) -> None:
         self.decisions: list[str] = []
@@ -54,6 +60,7 @@ class SimulatedAutoscaler:
         self._poll()
 
     def _poll(self) -> None:
+        """Makes a decision if none is under way, and carries it out one role change at a time."""
         cluster = self._cluster
         now = self._cluster.clock.now
         if not self._decision:
@@ -85,6 +92,8 @@ class SimulatedAutoscaler:
 def swinging(
     kinds: Sequence[RequestShape], rate: float, phase_s: float, phases: int
 ) -> list[RequestShape]:
+    """Returns requests at a Poisson `rate`, whose kind changes every `phase_s` seconds."""
+
     def vary(length: int) -> int:
         return round(length * rng.uniform(0.5, 1.5))
 
@@ -110,7 +119,11 @@ def play(
     layout: ClusterLayout,
     settings: dict[str, Any],
 ) -> SimulationResult:
-    """A request that has not ended a while after the last arrival is a miss."""
+    """Simulates the requests on a layout, with an autoscaler if `settings` has "autoscale".
+
+    A request is a miss if it has not ended by the time that the limits allow the longest output,
+    counted from the last arrival.
+    """
     with reduce_gc_pauses():
         replay = Replay(profile, layout, shapes, **settings)
         decisions = SimulatedAutoscaler(replay.cluster).decisions if "autoscale" in settings else []

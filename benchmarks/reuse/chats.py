@@ -1,4 +1,8 @@
-"""Counts what the second turn of real chats computes, against the tokens that follow its longest common prefix."""
+"""Measures how many prompt tokens the second turn of real chats computes, against how many are new.
+
+The new tokens are those after the longest prefix that the second prompt shares with the first turn.
+The chats run with conditional disaggregation and without it.
+"""
 
 import argparse
 from concurrent.futures import ThreadPoolExecutor
@@ -21,11 +25,13 @@ MAX_OUTPUT_TOKENS = 192
 
 
 class Question(msgspec.Struct):
+    """One line of the input file: the user's two turns."""
+
     turns: tuple[str, str]
 
 
 class ChatResult(NamedTuple):
-    """A two-turn chat's outputs and token counts. The counts are the second turn's, unless named."""
+    """A two-turn chat's outputs and counts. All counts but the last are the second turn's."""
 
     outputs: list[str]
     prompt_tokens: int
@@ -82,6 +88,7 @@ def run_chat(client: Client, question: Question) -> ChatResult:
 def run_chats(
     arguments: argparse.Namespace, questions: list[Question], max_local_prefill_length: int
 ) -> list[ChatResult]:
+    """Runs the chats on a new cluster, and checks `cached_tokens` against the workers' counts."""
     settings = {
         "model": arguments.model,
         "port": 0,

@@ -1,4 +1,7 @@
-"""Times the first token of a 2,048-token prompt that is computed, found on the host, or found in the pool."""
+"""Measures the time to the first token of a 2,048-token prompt whose KV is in the host tier.
+
+It is compared with the same prompt when it is computed, and when it is found in the KV pool.
+"""
 
 import argparse
 import time
@@ -18,7 +21,10 @@ HIT_TOKENS = 2048 - 16  # the prompt's last block is always computed
 
 
 def time_first_token(client: Client, request: Request, cached_tokens: int) -> tuple[float, str]:
-    """And the whole answer."""
+    """Returns the milliseconds to the first token, and the whole output as a string to compare.
+
+    It raises unless exactly `cached_tokens` of the prompt were cached.
+    """
     began = time.perf_counter()
     timed = [(time.perf_counter(), response.result) for response in client.generate(request)]
     results = [result for _, result in timed if result]

@@ -1,4 +1,8 @@
-"""Times the choice of both workers for an 8,000-token prompt among 64 with full caches, and weighs their index."""
+"""Measures how long cache-aware routing takes for an 8,000-token prompt among 64 workers.
+
+Every worker's cache is full. It also measures the memory of the orchestrator's prefix index, per
+block.
+"""
 
 import argparse
 import random
@@ -58,7 +62,7 @@ def _send_nothing(worker: WorkerRecord, command: object) -> None:
 
 
 class RoutingRig:
-    """A placer whose workers are never heard from, but for their caches."""
+    """A PhaseCoordinator with fake workers, which report nothing but their cached blocks."""
 
     def __init__(self, layout: dict[str, dict[str, int]]) -> None:
         self.rng = random.Random(0)
@@ -71,7 +75,7 @@ class RoutingRig:
         self._req_states: deque[RequestState] = deque()
 
     def refill(self, worker: WorkerRecord, hashes: list[BlockHash]) -> None:
-        """As if the pool had evicted all that it had, for these and as many others as fit."""
+        """Reports that the worker replaced all its blocks with `hashes` and random others."""
         hashes = hashes + [self.rng.randbytes(16) for _ in range(POOL_BLOCKS - len(hashes))]
         prefix_index = worker.load_estimate.prefix_index
         changes = [
@@ -84,7 +88,10 @@ class RoutingRig:
     def time_decisions(
         self, count_cached_blocks: Callable[[random.Random, int], int]
     ) -> list[float]:
-        """In microseconds, each for a new prompt. Each round begins with other blocks in every pool."""
+        """Returns the microseconds that routing took for each of many new prompts.
+
+        Each round begins with other blocks in every pool.
+        """
         times: list[float] = []
         for _ in range(ROUNDS):
             req_states = [self._new_req_state() for _ in range(POOL_BLOCKS // PROMPT_BLOCKS)]
@@ -108,6 +115,7 @@ class RoutingRig:
         return RequestState.from_new(new, key, owner=None, timeline=RequestTimeline(Arrival(0, 0)))
 
     def _time_start(self, req_state: RequestState) -> float:
+        """Routes one request, and returns the microseconds that it took."""
         began = time.perf_counter()
         self._coordinator.start(req_state)
         seconds = time.perf_counter() - began

@@ -1,4 +1,8 @@
-"""Replays a Mooncake trace through real workers with a tiny random model, and counts the hits under each router."""
+"""Measures each router's prefix-cache hit rate on a Mooncake trace.
+
+The trace is replayed through real workers with a tiny random model, with ample KV pools and with
+pools a tenth of that size.
+"""
 
 import argparse
 import asyncio
@@ -42,6 +46,8 @@ MODEL = {
 
 @dataclass(frozen=True)
 class TraceResult:
+    """What one replay of the trace gave."""
+
     outputs: list[list[int]]
     cached_tokens: int
     computed_tokens: list[int]  # by each context worker
@@ -52,6 +58,8 @@ class TraceResult:
 async def send_all(
     address: str, requests: Sequence[Request], due_s: Sequence[float]
 ) -> list[Result]:
+    """Sends each request at its time in `due_s`, and returns the results in order."""
+
     async def send(request: Request) -> Result:
         [response] = [response async for response in client.generate(request)]
         assert response.result
@@ -69,6 +77,7 @@ async def send_all(
 def replay_trace(
     model: str, router: str, pool_tokens: int, requests: Sequence[Request], due_s: Sequence[float]
 ) -> TraceResult:
+    """Runs the requests on a new cluster, and checks `cached_tokens` against workers' counts."""
     settings = {
         "model": model,
         "load_format": "dummy",

@@ -1,4 +1,8 @@
-"""Compares the speed of one stream on servers that speculate with that of the first candidate, which should not."""
+"""Measures how much speculative decoding speeds up one stream.
+
+Each candidate is compared with the first one, which should not use speculative decoding. All must
+give the same text.
+"""
 
 import json
 import time
@@ -77,7 +81,11 @@ def stream_chat(url: str, body: dict[str, Any]) -> tuple[str, DecodeStats]:
 def run_prompts(
     contenders: list[Contender], prompts: list[str], settings: dict[str, Any], repeat: int
 ) -> list[DecodeStats]:
-    """They take turns at each prompt, so that the machine's moods hit all alike."""
+    """Runs every prompt on every contender, and returns each contender's totals.
+
+    The contenders take turns at each prompt, so that a drift in the machine's speed affects all
+    alike.
+    """
     runs: dict[Contender, list[DecodeStats]] = {contender: [] for contender in contenders}
     for index, prompt in enumerate(prompts):
         body = settings | {

@@ -1,16 +1,18 @@
-"""Prompts whose answers repeat much of them, which is what prompt lookup is for."""
+"""Prompts whose outputs repeat much of the prompt, which is where prompt lookup helps."""
 
 _NOTICE = (
-    "The town library will be closed from Monday to Thursday while the roof is repaired. Books that are due in that "
-    "week can be returned to the box beside the main door, and nobody will be charged a fee. The reading group meets "
-    "at the school instead, at the usual time. Children who have signed up for the story hour will get a letter with "
-    "a new date. We thank you for your patience and look forward to seeing you again on Friday morning."
+    "The town library will be closed from Monday to Thursday while the roof is repaired. Books "
+    "that are due in that week can be returned to the box beside the main door, and nobody will be "
+    "charged a fee. The reading group meets at the school instead, at the usual time. Children who "
+    "have signed up for the story hour will get a letter with a new date. We thank you for your "
+    "patience and look forward to seeing you again on Friday morning."
 )
 _REPORT = (
-    "Our team went to the river on saturday to count birds. We seen twelve herons, four kingfishers and a large "
-    "flock of geese. The water was higher then last year, so two of the paths was closed. After lunch we walked to "
-    "the old mill, where a farmer showed us a nest of owls. Everyone agreed that the trip should be repeated in the "
-    "spring, when more birds are nesting and the days is longer."
+    "Our team went to the river on saturday to count birds. We seen twelve herons, four "
+    "kingfishers and a large flock of geese. The water was higher then last year, so two of the "
+    "paths was closed. After lunch we walked to the old mill, where a farmer showed us a nest of "
+    "owls. Everyone agreed that the trip should be repeated in the spring, when more birds are "
+    "nesting and the days is longer."
 )
 _FUNCTION = """def summarize(orders):
     total = 0
@@ -31,10 +33,11 @@ _SETTINGS = """{
   "log_level": "info"
 }"""
 _MINUTES = (
-    "The meeting began at nine. The budget for the new bridge was approved by seven votes to two. The mayor spoke "
-    "about the weather. The swimming pool will stay open until the end of September. A resident asked about parking. "
-    "The contract for street lighting was given to the lowest bidder. The next meeting will be held on the first "
-    "Tuesday of November in the town hall."
+    "The meeting began at nine. The budget for the new bridge was approved by seven votes to two. "
+    "The mayor spoke about the weather. The swimming pool will stay open until the end of "
+    "September. A resident asked about parking. The contract for street lighting was given to the "
+    "lowest bidder. The next meeting will be held on the first Tuesday of November in the town "
+    "hall."
 )
 _STOCK = """- oak table, 140 cm, 3 in stock, aisle 4
 - pine bookshelf, five shelves, 12 in stock, aisle 2

@@ -1,4 +1,4 @@
-"""The benchmarks' arithmetic, searches and checks, against mock servers. Nothing here depends on real time."""
+"""The benchmarks' arithmetic, searches and checks, against mock servers and not real time."""
 
 import asyncio
 import itertools
@@ -167,7 +167,7 @@ def test_only_gaps_that_overlap_a_long_prefill_are_interference():
 
 @dataclass
 class StallingServer(MockServer):
-    """Decoding stands still while a long prompt is read."""
+    """A mock server whose decoding stands still during the prefill of a long prompt."""
 
     prefill_s: float = 0
     prefill_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -291,7 +291,7 @@ def test_the_hand_off_is_counted_in_typical_decode_steps():
 
 @dataclass
 class ServerWithPools(MockServer):
-    """Each pool has a size, and a most that it keeps."""
+    """A mock server with KV pools, each given as (total blocks, the most that it caches)."""
 
     pools: dict = field(default_factory=dict)
 
@@ -358,7 +358,7 @@ def test_a_process_left_behind_is_named_and_ended():
 
 
 def _alive_after_a_wait(process):
-    """An orphan stays a zombie for as long as init takes to reap it."""
+    """Returns whether the process still runs. An orphan is a zombie until init reaps it."""
     psutil.wait_procs([process], timeout=2)
     return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
