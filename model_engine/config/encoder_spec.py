@@ -9,17 +9,18 @@ from model_engine.kernels.activation import Activation, Gate
 class EncoderSpec:
     num_layers: int
     intermediate_size: int
-    max_length: int  # of its output
-    activation: Activation = Activation.NONE  # also of a decoder that reads it
-    gate: Gate = Gate.NONE  # likewise
+    max_length: int  # the most rows that the encoder outputs
+    # The MLP has one of these two. In an encoder-decoder model, the decoder's MLP has the same.
+    activation: Activation = Activation.NONE
+    gate: Gate = Gate.NONE
 
 
 @dataclass(frozen=True, kw_only=True)
 class BertSpec(EncoderSpec):
     num_token_types: int
-    padding_id: int | None = None  # RoBERTa counts positions from just after it
-    num_labels: int = 0  # of its classifier
-    languages: tuple[str, ...] = ()  # that have an adapter
+    padding_id: int | None = None  # RoBERTa counts positions from just after this ID
+    num_labels: int = 0  # the classifier's outputs, or 0 if there is no classifier
+    languages: tuple[str, ...] = ()  # X-MOD has an adapter for each
     adapter_size: int = 0
 
     @property

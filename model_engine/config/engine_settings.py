@@ -27,17 +27,17 @@ class EngineSettings:
     max_num_tokens: int
     kv_cache: KvCacheConfig
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
-    vocabulary: Vocabulary | None = None  # without one, it follows no grammar
+    vocabulary: Vocabulary | None = None  # structured outputs need it
     post_processors: dict[str, str] = field(default_factory=dict)
     batched_post_processors: dict[str, str] = field(default_factory=dict)
     speculation: SpeculativeConfig | None = None
     draft: DraftFiles | None = None
     max_loras: int = 0
     max_lora_rank: int = 0
-    # or else a vision tower or an encoder is loaded when it is first needed
+    # If this is false, a vision encoder or other encoder is loaded when it is first needed.
     preloads_tower: bool = True
     debug: DebugConfig | None = None
-    device_share: float = 1.0  # of the layers' weights
+    device_share: float = 1.0  # the share of the layers' weights that stays on the device
 
     def without_drawing_rules(self) -> "EngineSettings":
         return replace(
@@ -50,7 +50,7 @@ class EngineSettings:
         )
 
     def of_draft(self, spec: ModelSpec, checkpoint: Path | None) -> "EngineSettings":
-        own = self.without_drawing_rules()
+        settings = self.without_drawing_rules()
         return replace(
-            own, spec=spec, checkpoint=checkpoint, max_loras=0, debug=None, device_share=1.0
+            settings, spec=spec, checkpoint=checkpoint, max_loras=0, debug=None, device_share=1.0
         )

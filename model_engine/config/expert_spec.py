@@ -13,9 +13,10 @@ class ExpertSpec:
     count: int
     per_token: int
     intermediate_size: int
-    normalizes: bool = True  # the chosen experts' shares
-    # repeated over the layers; the others have a plain MLP
+    renormalize: bool = True  # whether the chosen experts' weights are scaled to add up to 1
+    # This says which layers have experts, and is repeated over the layers. Others have a dense MLP.
     layer_pattern: tuple[bool, ...] = (True,)
+    # These are the checkpoint's names for the block, and an expert's gate, up and down projections.
     module: str = "mlp"
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
@@ -30,7 +31,7 @@ class ExpertSpec:
         return self.layer_pattern[layer % len(self.layer_pattern)]
 
 
-def experts_of(config: Any) -> ExpertSpec | None:
+def parse_expert_spec(config: Any) -> ExpertSpec | None:
     """`config` is a transformers config."""
     if config.model_type == "mixtral":
         return ExpertSpec(
@@ -50,7 +51,7 @@ def experts_of(config: Any) -> ExpertSpec | None:
         count=config.num_experts,
         per_token=config.num_experts_per_tok,
         intermediate_size=config.moe_intermediate_size,
-        normalizes=config.norm_topk_prob,
+        renormalize=config.norm_topk_prob,
         layer_pattern=tuple(
             layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0
             for layer in range(config.num_hidden_layers)

@@ -11,8 +11,8 @@ MEDUSA_FILE = "medusa_lm_head.safetensors"
 
 @dataclass(frozen=True)
 class MedusaSpec:
-    max_depth: int  # a head for each
-    num_blocks: int  # in each head
+    max_depth: int  # the number of heads, each of which proposes one position
+    num_blocks: int  # the residual blocks in each head
     num_parameters: int
 
 
@@ -30,15 +30,13 @@ class EagleSpec:
 HeadSpec = MedusaSpec | EagleSpec
 
 
-def count_feature_layers(spec: ModelSpec) -> int:
+def count_hidden_state_layers(spec: ModelSpec) -> int:
     return -(-spec.hidden_size // (2 * spec.num_kv_heads * spec.head_size))
 
 
 def with_room_for(spec: ModelSpec, drafts: Iterable[ModelSpec | HeadSpec]) -> ModelSpec:
-    """The features come first, and then EAGLE's own KV."""
-    kinds = {type(each) for each in drafts} - {ModelSpec}
-    return (
-        replace(spec, num_extra_layers=count_feature_layers(spec) + (EagleSpec in kinds))
-        if kinds
-        else spec
-    )
+    kinds = {type(draft) for draft in drafts} - {ModelSpec}
+    if not kinds:
+        return spec
+    num_eagle_layers = int(EagleSpec in kinds)
+    return replace(spec, num_extra_layers=count_hidden_state_layers(spec) + num_eagle_layers)

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from baton.errors import ConfigError
 from baton.messages import SlidingWindow
 from model_engine.config.encoder_spec import BertSpec, EncoderSpec, T5Spec, WhisperSpec
-from model_engine.config.expert_spec import ExpertSpec, experts_of
-from model_engine.config.rope import ROTARY_TYPES
+from model_engine.config.expert_spec import ExpertSpec, parse_expert_spec
+from model_engine.config.rope import ROPE_SCALINGS
 from model_engine.config.vision_spec import VisionSpec
 from model_engine.kernels.activation import Gate
 from model_engine.quantization.methods import Quantization, quantization_of
@@ -45,14 +45,14 @@ class ModelSpec:
     dtype: str
     encoder: EncoderSpec | None = None
     vision: VisionSpec | None = None
-    # The rest is for decoder-only models. This is transformers' `rope_parameters`.
+    # The fields from here on are for decoder-only models.
     rotary: dict[str, Any] = field(
         default_factory=lambda: {"rope_type": "default", "rope_theta": 10000}
     )
-    # M-RoPE: how many frequencies follow the position, the row and the column
+    # With M-RoPE, these count the frequencies that follow the position, the row and the column.
     rotary_sections: tuple[int, ...] = ()
     body: str = "model"  # the module that has the embeddings and the layers
-    num_extra_layers: int = 0  # of its widest cache group's blocks, for what a drafter needs
+    num_extra_layers: int = 0  # KV layers for Medusa or EAGLE, in the widest cache group
     experts: ExpertSpec | None = None
     quantization: Quantization | None = None
     tied_embeddings: bool = True
@@ -60,27 +60,27 @@ class ModelSpec:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
-    # Patterns are repeated over the layers.
+    # Each pattern is repeated over the layers.
     window_pattern: tuple[SlidingWindow | None, ...] = (None,)
-    local_pattern: tuple[bool, ...] = (False,)  # such layers are rotated by `local_rotary`
-    local_rotary: dict[str, Any] | None = None
+    local_pattern: tuple[bool, ...] = (False,)  # these layers use `local_rope_parameters`
+    local_rope_parameters: dict[str, Any] | None = None
     gate: Gate = Gate.SILU
     embedding_scale: float = 1.0
-    query_scale: float = 1.0  # besides the usual 1 / sqrt(head size); it needs `qk_norm`
+    query_scale: float = 1.0  # on top of 1 / sqrt(head_dim); applied only with `qk_norm`
     norm_offset: float = 0.0  # added to each norm's weight
-    norms_outputs: bool = False  # of attention and of the MLP, before they join the residual
+    has_sandwich_norms: bool = False  # whether attention's and the MLP's outputs are normalised too
 
     @property
     def kind(self) -> Kind:
         return _KINDS.get(type(self.encoder), "decoder")
 
-    def window_of(self, layer: int) -> SlidingWindow | None:
+    def get_window(self, layer: int) -> SlidingWindow | None:
         return self.window_pattern[layer % len(self.window_pattern)]
 
     def is_local(self, layer: int) -> bool:
         return self.local_pattern[layer % len(self.local_pattern)]
 
-    def experts_in(self, layer: int) -> ExpertSpec | None:
+    def get_experts(self, layer: int) -> ExpertSpec | None:
         return self.experts if self.experts and self.experts.has_layer(layer) else None
 
     @property
@@ -93,14 +93,13 @@ class ModelSpec:
 
     @property
     def layer_groups(self) -> list[list[int]]:
-        """The layers of each cache group. The blocks of a group have one lifetime."""
-        widest, *others = (
-            [at for at in range(self.num_layers) if self.window_of(at) == it] for it in self.windows
-        )
-        return [
-            [*widest, *range(self.num_layers, self.num_layers + self.num_extra_layers)],
-            *others,
+        layers = range(self.num_layers)
+        groups = [
+            [layer for layer in layers if self.get_window(layer) == window]
+            for window in self.windows
         ]
+        groups[0] += range(self.num_layers, self.num_layers + self.num_extra_layers)
+        return groups
 
     def narrowed(self, sizes: Sequence[int], sinks: int = 0) -> "ModelSpec":
         """No window grows, and one that spans all positions is none."""
@@ -110,18 +109,19 @@ class ModelSpec:
             )
         if len(sizes) > self.num_layers:
             raise ConfigError(
-                f"max_attention_window has {len(sizes)} sizes for the model's {self.num_layers} layers"
+                f"max_attention_window has {len(sizes)} sizes "
+                f"for the model's {self.num_layers} layers"
             )
-        own = (
-            self.window_of(layer) or SlidingWindow(self.max_positions)
+        model_windows = (
+            self.get_window(layer) or SlidingWindow(self.max_positions)
             for layer in range(self.num_layers)
         )
-        smaller = [
+        new_sizes = [
             min(window.size, size)
-            for window, size in zip(own, cycle(sizes or [self.max_positions]))
+            for window, size in zip(model_windows, cycle(sizes or [self.max_positions]))
         ]
         pattern = tuple(
-            SlidingWindow(size, sinks) if size < self.max_positions else None for size in smaller
+            SlidingWindow(size, sinks) if size < self.max_positions else None for size in new_sizes
         )
         if sinks and not any(pattern):
             raise ConfigError(
@@ -131,52 +131,49 @@ class ModelSpec:
 
     @property
     def projections(self) -> dict[str, tuple[int, int]]:
-        """Those that every layer has, with their outputs and inputs."""
-        hidden = self.hidden_size
-        inner = self.intermediate_size
-        queries = self.num_heads * self.head_size
-        keys = self.num_kv_heads * self.head_size
-        mlp = {
-            "mlp.gate_proj": (inner, hidden),
-            "mlp.up_proj": (inner, hidden),
-            "mlp.down_proj": (hidden, inner),
+        hidden_size = self.hidden_size
+        q_size = self.num_heads * self.head_size
+        kv_size = self.num_kv_heads * self.head_size
+        shapes = {
+            "self_attn.q_proj": (q_size, hidden_size),
+            "self_attn.k_proj": (kv_size, hidden_size),
+            "self_attn.v_proj": (kv_size, hidden_size),
+            "self_attn.o_proj": (hidden_size, q_size),
         }
-        return {
-            "self_attn.q_proj": (queries, hidden),
-            "self_attn.k_proj": (keys, hidden),
-            "self_attn.v_proj": (keys, hidden),
-            "self_attn.o_proj": (hidden, queries),
-            **({} if self.experts else mlp),
-        }
+        if not self.experts:
+            shapes["mlp.gate_proj"] = (self.intermediate_size, hidden_size)
+            shapes["mlp.up_proj"] = (self.intermediate_size, hidden_size)
+            shapes["mlp.down_proj"] = (hidden_size, self.intermediate_size)
+        return shapes
 
     def layer_parameters(self, rows: float = math.inf) -> int:
         """Of the layers' matrices: those that so many rows can expect to read, if experts are equally liked."""
         num_layers = self.num_layers + (self.encoder.num_layers if self.encoder else 0)
         shared = num_layers * sum(map(math.prod, self.projections.values()))
-        if (experts := self.experts) is None:
+        experts = self.experts
+        if experts is None:
             return shared
-        chosen = experts.count * (1 - (1 - experts.per_token / experts.count) ** rows)
-        mixed = experts.count + round(3 * chosen * experts.intermediate_size)
+        num_active = experts.count * (1 - (1 - experts.per_token / experts.count) ** rows)
+        # A width counts rows of `hidden_size`. The router has one row for each expert.
+        moe_width = experts.count + round(3 * num_active * experts.intermediate_size)
         widths = (
-            mixed if experts.has_layer(at) else 3 * self.intermediate_size
-            for at in range(num_layers)
+            moe_width if experts.has_layer(layer) else 3 * self.intermediate_size
+            for layer in range(num_layers)
         )
         return shared + self.hidden_size * sum(widths)
 
     @property
     def num_parameters(self) -> int:
-        """Of the matrices, which are nearly all of it."""
-        return self.layer_parameters() + self.hidden_size * self.vocab_size * (
-            1 if self.tied_embeddings else 2
-        )
+        num_tables = 1 if self.tied_embeddings else 2
+        return self.layer_parameters() + self.hidden_size * self.vocab_size * num_tables
 
-    def weight_bytes(self, number_bytes: int) -> int:
+    def weight_bytes(self, dtype_bytes: int) -> int:
         """Not counting scales. FP8 checkpoints leave the embeddings and the head as they are."""
         if self.quantization is None:
-            return self.num_parameters * number_bytes
-        in_layers = self.layer_parameters()
-        table_bytes = 1 if self.quantization.dtype == "int8" else number_bytes
-        return in_layers + (self.num_parameters - in_layers) * table_bytes
+            return self.num_parameters * dtype_bytes
+        layer_parameters = self.layer_parameters()
+        embedding_bytes = 1 if self.quantization.dtype == "int8" else dtype_bytes
+        return layer_parameters + (self.num_parameters - layer_parameters) * embedding_bytes
 
 
 def layer_name(index: int, body: str = "model") -> str:
@@ -184,43 +181,45 @@ def layer_name(index: int, body: str = "model") -> str:
 
 
 def require_supported_layers(raw_config: dict[str, Any]) -> None:
-    """Refuses, from config.json as it is, a model that the decoder would run wrongly."""
-    model_type = raw_config.get("model_type")
-    for key, known in {
-        "hidden_act": ("silu", "swish"),
-        "hidden_activation": ("gelu_pytorch_tanh",),
-    }.items():
-        if (key == "hidden_activation") == (model_type == "gemma3_text") and raw_config.get(
-            key, known[0]
-        ) not in known:
-            raise ConfigError(f"{key} {raw_config[key]} is not supported; Baton runs {known[0]}")
-    if unsupported := list(filter(raw_config.get, _UNSUPPORTED_KEYS)):
-        raise ConfigError(f"{unsupported[0]} is not supported")
+    if raw_config.get("model_type") == "gemma3_text":
+        key = "hidden_activation"
+        known = ["gelu_pytorch_tanh"]
+    else:
+        key = "hidden_act"
+        known = ["silu", "swish"]
+    if raw_config.get(key, known[0]) not in known:
+        raise ConfigError(f"{key} {raw_config[key]} is not supported; Baton runs {known[0]}")
+    for key in _UNSUPPORTED_KEYS:
+        if raw_config.get(key):
+            raise ConfigError(f"{key} is not supported")
     if raw_config.get("is_causal") is False:
         raise ConfigError(
-            "is_causal false is not supported; in Baton's decoders a token sees only those before it"
+            "is_causal false is not supported; "
+            "in Baton's decoders a token sees only those before it"
         )
 
 
-def spec_from_config(whole: Any) -> ModelSpec:
+def spec_from_config(full_config: Any) -> ModelSpec:
     """`whole` is a transformers config of a decoder-only model, which may have a vision tower too."""
-    config = whole.get_text_config()
+    config = full_config.get_text_config()
     family = config.model_type
     is_gemma = config.model_type == "gemma3_text"
-    # again, as transformers' models do: it now sees the top-level keys
+    # transformers' models call this a second time too, when it can see the top-level keys.
     config.standardize_rope_params()
-    rotary = _rotary(
+    rope_parameters = _parse_rope_parameters(
         config.rope_parameters["full_attention"] if is_gemma else config.rope_parameters, config
     )
     max_positions = config.max_position_embeddings
-    if rotary["rope_type"] == "yarn":
+    if rope_parameters["rope_type"] == "yarn":
         max_positions = max(
-            max_positions, int(rotary["original_max_position_embeddings"] * rotary["factor"])
+            max_positions,
+            int(rope_parameters["original_max_position_embeddings"] * rope_parameters["factor"]),
         )
-    slides = _sliding_layers(config)
+    sliding_layers = _find_sliding_layers(config)
     attention_bias = (
         family in ("llama", "qwen3", "qwen3_moe", "gemma3_text") and config.attention_bias
     )
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     spec = ModelSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -228,38 +227,40 @@ def spec_from_config(whole: Any) -> ModelSpec:
         num_layers=config.num_hidden_layers,
         num_heads=config.num_attention_heads,
         num_kv_heads=config.num_key_value_heads,
-        head_size=getattr(config, "head_dim", None)
-        or config.hidden_size // config.num_attention_heads,
+        head_size=head_dim,
         norm_epsilon=float(config.rms_norm_eps),
-        rotary=rotary,
+        rotary=rope_parameters,
         max_positions=max_positions,
-        dtype=str(whole.dtype or config.dtype or "float32").removeprefix("torch."),
-        experts=experts_of(config),
-        quantization=quantization_of(getattr(whole, "quantization_config", None)),
-        tied_embeddings=whole.tie_word_embeddings,
+        dtype=str(full_config.dtype or config.dtype or "float32").removeprefix("torch."),
+        experts=parse_expert_spec(config),
+        quantization=quantization_of(getattr(full_config, "quantization_config", None)),
+        tied_embeddings=full_config.tie_word_embeddings,
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
         mlp_bias=family == "llama" and config.mlp_bias,
         qk_norm=family in ("qwen3", "qwen3_moe", "gemma3_text"),
         window_pattern=tuple(
-            SlidingWindow(config.sliding_window) if each else None for each in slides
+            SlidingWindow(config.sliding_window) if is_sliding else None
+            for is_sliding in sliding_layers
         ),
     ).narrowed([])
     if not is_gemma:
         return spec
     return replace(
         spec,
-        local_pattern=slides,
-        local_rotary=_rotary(config.rope_parameters["sliding_attention"], config),
+        local_pattern=sliding_layers,
+        local_rope_parameters=_parse_rope_parameters(
+            config.rope_parameters["sliding_attention"], config
+        ),
         gate=Gate.GELU,
         embedding_scale=spec.hidden_size**0.5,
         query_scale=(spec.head_size / config.query_pre_attn_scalar) ** 0.5,
         norm_offset=1.0,
-        norms_outputs=True,
+        has_sandwich_norms=True,
     )
 
 
-def _sliding_layers(config: Any) -> tuple[bool, ...]:
+def _find_sliding_layers(config: Any) -> tuple[bool, ...]:
     """Says which layers have a sliding window, as a pattern that is repeated over the layers."""
     family = config.model_type
     has_window = family != "llama" and config.sliding_window is not None
@@ -269,22 +270,21 @@ def _sliding_layers(config: Any) -> tuple[bool, ...]:
         known = ["sliding_attention" if has_window else "full_attention"]
     if unknown := set(layer_types or ()).difference(known):
         raise ConfigError(
-            f"layer_types has {min(unknown)}, which is not supported; the layers of this {family} model "
-            f"can have only {' or '.join(known)}"
+            f"layer_types has {min(unknown)}, which is not supported; "
+            f"the layers of this {family} model can have only {' or '.join(known)}"
         )
     return tuple(has_window and kind == "sliding_attention" for kind in layer_types or known[:1])
 
 
-def _rotary(parameters: dict[str, Any], config: Any) -> dict[str, Any]:
-    rotary = dict(parameters)
-    if rotary["rope_type"] not in ROTARY_TYPES:
+def _parse_rope_parameters(parameters: dict[str, Any], config: Any) -> dict[str, Any]:
+    rope = dict(parameters)
+    if rope["rope_type"] not in ROPE_SCALINGS:
         raise ConfigError(
-            f"rotary scaling {rotary['rope_type']} is not supported; Baton has {', '.join(ROTARY_TYPES)}"
+            f"rotary scaling {rope['rope_type']} is not supported; "
+            f"Baton has {', '.join(ROPE_SCALINGS)}"
         )
-    if rotary.get("partial_rotary_factor", 1) != 1:
+    if rope.get("partial_rotary_factor", 1) != 1:
         raise ConfigError("partial_rotary_factor is not supported")
-    if rotary["rope_type"] == "yarn" and not rotary.get("factor"):
-        rotary["factor"] = (
-            config.max_position_embeddings / rotary["original_max_position_embeddings"]
-        )
-    return rotary
+    if rope["rope_type"] == "yarn" and not rope.get("factor"):
+        rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
+    return rope

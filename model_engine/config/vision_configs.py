@@ -10,7 +10,7 @@ from model_engine.config.model_spec import ModelSpec, require_supported_layers, 
 from model_engine.config.vision_spec import VisionSpec
 
 _TEXT_MODELS = ("llama", "mistral", "qwen2", "qwen3")
-_DEFAULT_SECTIONS = (16, 24, 24)
+_DEFAULT_MROPE_SECTION = (16, 24, 24)
 
 
 def require_supported_text_model(raw_config: dict[str, Any]) -> None:
@@ -18,43 +18,47 @@ def require_supported_text_model(raw_config: dict[str, Any]) -> None:
     require_supported_layers(raw_config.get("text_config") or {})
 
 
-def smolvlm_spec(config: Any) -> ModelSpec:
-    if (family := config.text_config.model_type) not in _TEXT_MODELS:
+def parse_smolvlm_config(config: Any) -> ModelSpec:
+    family = config.text_config.model_type
+    if family not in _TEXT_MODELS:
         raise ConfigError(
             f"the text model {family} is not supported; Baton runs {', '.join(_TEXT_MODELS)}"
         )
-    return replace(spec_from_config(config), body="model.text_model", vision=_vision_spec(config))
+    return replace(
+        spec_from_config(config), body="model.text_model", vision=_build_vision_spec(config)
+    )
 
 
-def qwen_vl_spec(config: Any) -> ModelSpec:
+def parse_qwen_vl_config(config: Any) -> ModelSpec:
     spec = spec_from_config(config)
-    sections = tuple(spec.rotary.get("mrope_section", _DEFAULT_SECTIONS))
+    sections = tuple(spec.rotary.get("mrope_section", _DEFAULT_MROPE_SECTION))
     if len(sections) != 3 or 2 * sum(sections) != spec.head_size:
         raise ConfigError(
-            f"mrope_section must be three numbers that add up to {spec.head_size // 2}, not {sections}"
+            f"mrope_section must be three numbers that add up to {spec.head_size // 2}, "
+            f"not {sections}"
         )
     return replace(
         spec,
         body="model.language_model",
         qkv_bias=True,
         rotary_sections=sections,
-        vision=_vision_spec(config),
+        vision=_build_vision_spec(config),
     )
 
 
-def _vision_spec(config: Any) -> VisionSpec:
+def _build_vision_spec(config: Any) -> VisionSpec:
     return VisionSpec(
         model_type=config.model_type,
         image_token_id=config.image_token_id,
         config=json.loads(config.to_json_string(use_diff=False)),
-        processor=_processor_settings(Path(config.name_or_path)),
+        processor=_read_processor_settings(Path(config.name_or_path)),
     )
 
 
-def _processor_settings(folder: Path) -> dict[str, Any] | None:
+def _read_processor_settings(folder: Path) -> dict[str, Any] | None:
     """Published models have a file for them, and transformers now saves them inside the whole processor's."""
-    whole, own = (
+    processor, preprocessor = (
         json.loads(path.read_bytes()) if path.exists() else None
         for path in (folder / "processor_config.json", folder / "preprocessor_config.json")
     )
-    return (whole or {}).get("image_processor", own)
+    return (processor or {}).get("image_processor", preprocessor)

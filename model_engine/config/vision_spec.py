@@ -8,8 +8,8 @@ from typing import Any
 class VisionSpec:
     model_type: str
     image_token_id: int
-    config: dict[str, Any] = field(repr=False)  # transformers', of the whole model
-    # the image processor's settings, if the folder has them
+    config: dict[str, Any] = field(repr=False)  # the whole model's transformers config
+    # These are the image processor's settings, if the model's folder has them.
     processor: dict[str, Any] | None = field(repr=False)
 
     @property

@@ -12,7 +12,8 @@ from model_engine.distributed.sharding import Shard, parts_of
 # The bytes that a rank must be spared for a second collective to repay its latency. An estimate:
 # NVLink moves this much in about the time that a small collective takes.
 _MIN_SAVED_BYTES = 2 << 20
-# of elements, so that slices are aligned and one compiled kernel sums any of them
+# A slice has a multiple of this many elements, so that slices are aligned and one compiled kernel
+# sums any of them.
 _SLICE_MULTIPLE = 16
 
 
@@ -38,24 +39,24 @@ class ProcessGroup(Protocol):
 
 class Communicator(NamedTuple):
     shard: Shard = Shard()
-    tensor_group: ProcessGroup | None = None
-    previous_stage: ProcessGroup | None = None  # that rank and this one
-    next_stage: ProcessGroup | None = None  # this rank and that one
-    sums_in_order: bool = True
+    tp_group: ProcessGroup | None = None
+    previous_stage: ProcessGroup | None = None  # the previous stage's rank, then this one
+    next_stage: ProcessGroup | None = None  # this rank, then the next stage's
+    sums_in_order: bool = True  # whether `all_reduce` is batch-invariant
 
     def launch_lock(self) -> AbstractContextManager[object]:
         """Hold this while replaying a CUDA graph, whose collectives bypass the group's own locking.
 
         It is not reentrant, so call no collective inside it. A rank's groups all share one lock.
         """
-        group = self.tensor_group or self.previous_stage or self.next_stage
+        group = self.tp_group or self.previous_stage or self.next_stage
         return group.launch_lock() if group else nullcontext()
 
     def warm_up(self, device: torch.device) -> None:
         """Makes the all-to-all's connections. NCCL would otherwise allocate them in the first large step."""
-        if self.tensor_group and self.sums_in_order and self.shard.tensor_size > 2:
+        if self.tp_group and self.sums_in_order and self.shard.tensor_size > 2:
             sent = torch.zeros(self.shard.tensor_size, device=device)
-            self.tensor_group.all_to_all(sent, torch.empty_like(sent))
+            self.tp_group.all_to_all(sent, torch.empty_like(sent))
 
     def sum(self, part: Tensor) -> Tensor:
         """An all-reduce over the tensor ranks. With `sums_in_order`, it adds in float32, in rank order.
@@ -63,61 +64,62 @@ class Communicator(NamedTuple):
         A library's all-reduce changes its order of sums with the tensor's size, and so with the batch.
         The two ways below give the same bits, so the choice between them may depend on the batch.
         """
-        assert self.tensor_group
+        assert self.tp_group
         if not self.sums_in_order:
-            self.tensor_group.all_reduce(part)
+            self.tp_group.all_reduce(part)
             return part
-        num_ranks = self.shard.tensor_size
-        gathered_bytes = (num_ranks - 1) * part.nbytes
-        sliced_bytes = 2 * gathered_bytes // num_ranks
+        tp_size = self.shard.tensor_size
+        gathered_bytes = (tp_size - 1) * part.nbytes
+        sliced_bytes = 2 * gathered_bytes // tp_size
         if gathered_bytes - sliced_bytes >= _MIN_SAVED_BYTES:
-            return self._sum_by_slices(part)
-        return _sum_in_order(self._gather(part))
+            return self._all_reduce_by_slices(part)
+        return _sum_in_order(self._all_gather_stacked(part))
 
-    def join_columns(self, part: Tensor, width: int) -> Tensor:
-        widths = [len(each) for each in parts_of(width, self.shard.tensor_size)]
-        parts = self._gather(functional.pad(part, (0, max(widths) - part.shape[1])))
-        return torch.cat([each[:, :own] for each, own in zip(parts, widths, strict=True)], dim=1)
+    def all_gather(self, part: Tensor, width: int) -> Tensor:
+        widths = [len(columns) for columns in parts_of(width, self.shard.tensor_size)]
+        parts = self._all_gather_stacked(functional.pad(part, (0, max(widths) - part.shape[1])))
+        unpadded = [padded[:, :size] for padded, size in zip(parts, widths, strict=True)]
+        return torch.cat(unpadded, dim=1)
 
     def take_from_leader(self, tensor: Tensor) -> None:
-        if self.tensor_group:
-            self.tensor_group.broadcast(tensor)
+        if self.tp_group:
+            self.tp_group.broadcast(tensor)
 
     def receive(self, hidden_states: Tensor) -> Tensor:
         assert self.previous_stage
         self.previous_stage.broadcast(hidden_states)
         return hidden_states
 
-    def pass_on(self, hidden_states: Tensor) -> Tensor:
+    def send_to_next_stage(self, hidden_states: Tensor) -> Tensor:
         """Nothing is left of them here."""
         assert self.next_stage
         self.next_stage.broadcast(hidden_states)
         return hidden_states[:, :0]
 
-    def _sum_by_slices(self, part: Tensor) -> Tensor:
+    def _all_reduce_by_slices(self, part: Tensor) -> Tensor:
         """Each rank sums one slice of all the parts, which moves as many bytes as a ring all-reduce."""
-        assert self.tensor_group
-        num_ranks = self.shard.tensor_size
+        assert self.tp_group
+        tp_size = self.shard.tensor_size
         flat = part.view(-1)
-        if padding := -len(flat) % (num_ranks * _SLICE_MULTIPLE):
+        if padding := -len(flat) % (tp_size * _SLICE_MULTIPLE):
             flat = functional.pad(flat, (0, padding))
-        sent = flat.view(num_ranks, -1)
+        sent = flat.view(tp_size, -1)
         received = torch.empty_like(sent)
-        self.tensor_group.all_to_all(sent, received)
-        total = self._gather(_sum_in_order(received))
+        self.tp_group.all_to_all(sent, received)
+        total = self._all_gather_stacked(_sum_in_order(received))
         return total.view(-1)[: part.numel()].view(part.shape)
 
-    def _gather(self, part: Tensor) -> Tensor:
-        assert self.tensor_group
+    def _all_gather_stacked(self, part: Tensor) -> Tensor:
+        assert self.tp_group
         parts = part.new_empty(self.shard.tensor_size, *part.shape)
-        self.tensor_group.all_gather(part, parts)
+        self.tp_group.all_gather(part, parts)
         return parts
 
 
 def _sum_in_order(parts: Tensor) -> Tensor:
     """Adds along the first axis in float32, first to last, and rounds once. It may overwrite `parts`."""
     if parts.is_cuda:
-        # a machine with no GPU may lack Triton
+        # This is imported late, because a machine with no GPU may lack Triton.
         from model_engine.kernels.cuda.ordered_sum import ordered_sum
 
         return ordered_sum(parts)

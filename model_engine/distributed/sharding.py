@@ -46,7 +46,7 @@ class Shard(NamedTuple):
 
     def local_spec(self, spec: ModelSpec) -> ModelSpec:
         """The shape of its own layers. It keeps all the cache groups, even those that it has no layer of."""
-        first = self.layers(spec).start
+        first_layer = self.layers(spec).start
         experts = spec.experts
         if experts:
             pattern = tuple(map(experts.has_layer, self.layers(spec)))
@@ -58,7 +58,7 @@ class Shard(NamedTuple):
         return replace(
             spec,
             window_pattern=tuple(
-                spec.window_of(first + at) for at in range(len(spec.window_pattern))
+                spec.get_window(first_layer + offset) for offset in range(len(spec.window_pattern))
             ),
             num_layers=len(self.layers(spec)),
             num_heads=len(self.part(spec.num_heads)),
@@ -67,13 +67,12 @@ class Shard(NamedTuple):
             experts=experts,
         )
 
-    def weight_bytes(self, spec: ModelSpec, number_bytes: int) -> int:
+    def weight_bytes(self, spec: ModelSpec, dtype_bytes: int) -> int:
         num_tables = (self.stage == 0) + self.is_last_stage
         num_tables = min(num_tables, 1) if spec.tied_embeddings else num_tables
         vocab_size = num_tables * len(self.part(spec.vocab_size))
-        return replace(
-            self.local_spec(spec), vocab_size=vocab_size, tied_embeddings=True
-        ).weight_bytes(number_bytes)
+        local_spec = replace(self.local_spec(spec), vocab_size=vocab_size, tied_embeddings=True)
+        return local_spec.weight_bytes(dtype_bytes)
 
 
 def parts_of(size: int, count: int) -> list[range]:
@@ -87,22 +86,25 @@ def require_divisible(spec: ModelSpec, tensor_size: int, num_stages: int) -> Non
         )
     if spec.num_extra_layers and tensor_size * num_stages > 1:
         raise ConfigError(
-            "with Medusa or Eagle, every worker has one rank: the only parallel size that works is 1"
+            "with Medusa or Eagle, every worker has one rank: "
+            "the only parallel size that works is 1"
         )
-    heads = spec.num_heads
-    kv_heads = spec.num_kv_heads
-    sizes = [
+    num_heads = spec.num_heads
+    num_kv_heads = spec.num_kv_heads
+    valid_sizes = [
         size
-        for size in range(1, heads + 1)
-        if heads % size == 0 and max(size, kv_heads) % min(size, kv_heads) == 0
+        for size in range(1, num_heads + 1)
+        if num_heads % size == 0 and max(size, num_kv_heads) % min(size, num_kv_heads) == 0
     ]
-    if tensor_size not in sizes:
+    if tensor_size not in valid_sizes:
         raise ConfigError(
-            f"tensor_parallel_size {tensor_size} does not divide the model's {heads} heads and {kv_heads} KV heads; "
-            f"the sizes that work are {', '.join(map(str, sizes))}"
+            f"tensor_parallel_size {tensor_size} does not divide the model's {num_heads} heads "
+            f"and {num_kv_heads} KV heads; "
+            f"the sizes that work are {', '.join(map(str, valid_sizes))}"
         )
     if num_stages > spec.num_layers:
         raise ConfigError(
-            f"pipeline_parallel_size {num_stages} is more than the model's {spec.num_layers} layers; "
+            f"pipeline_parallel_size {num_stages} is more than "
+            f"the model's {spec.num_layers} layers; "
             f"the sizes that work are 1 to {spec.num_layers}"
         )

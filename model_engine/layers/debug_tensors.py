@@ -28,13 +28,15 @@ class DebugTensorRecorder:
 
     def begin_step(self, **inputs: Tensor) -> None:
         if self.names:
-            self._steps.append((self._steps[-1][0] + 1 if self._steps else 0, defaultdict(list)))
+            number = self._steps[-1][0] + 1 if self._steps else 0
+            self._steps.append((number, defaultdict(list)))
             for name, tensor in inputs.items():
                 self(name, tensor)
 
     def __call__(self, name: str, tensor: Tensor) -> Tensor:
         if name in self.names:
-            self._steps[-1][1][name].append(tensor.to("cpu", copy=True))
+            _, tensors = self._steps[-1]
+            tensors[name].append(tensor.to("cpu", copy=True))
         return tensor
 
     def clear(self) -> None:

@@ -26,23 +26,21 @@ class Linear:
         self._matrix = loader.kernels.pack(weight, bias, gate, activation)
 
     @classmethod
-    def named(
+    def load(
         cls,
         loader: WeightLoader,
         names: Sequence[str],
         outputs: int,
         inputs: int,
         has_bias: bool = True,
-        **after: Any,
+        **gate_or_activation: Any,
     ) -> "Linear":
         """Projections of one input become one matrix."""
-        weight = torch.cat([loader.whole(f"{name}.weight", outputs, inputs) for name in names])
-        bias = (
-            torch.cat([loader.whole(f"{name}.bias", outputs) for name in names])
-            if has_bias
-            else None
-        )
-        return cls(loader, weight, bias, **after)
+        weight = torch.cat([loader.read_full(f"{name}.weight", outputs, inputs) for name in names])
+        bias = None
+        if has_bias:
+            bias = torch.cat([loader.read_full(f"{name}.bias", outputs) for name in names])
+        return cls(loader, weight, bias, **gate_or_activation)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self._kernels.linear(x, self._matrix, residual)
@@ -52,16 +50,13 @@ class LayerNorm:
     def __init__(self, loader: WeightLoader, name: str) -> None:
         self._kernels = loader.kernels
         self._epsilon = loader.spec.norm_epsilon
-        names = (
-            loader.first_of(f"{name}.{old}", f"{name}.{new}")
-            for old, new in (("gamma", "weight"), ("beta", "bias"))
-        )
-        self._weight, self._bias = (
-            loader.whole(each, loader.spec.hidden_size).to(
-                loader.kernels.device, torch.float32, copy=True
-            )
-            for each in names
-        )
+
+        def load(*names: str) -> Tensor:
+            vector = loader.read_full(loader.find_name(*names), loader.spec.hidden_size)
+            return vector.to(loader.kernels.device, torch.float32, copy=True)
+
+        self._weight = load(f"{name}.gamma", f"{name}.weight")
+        self._bias = load(f"{name}.beta", f"{name}.bias")
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._kernels.layer_norm(x, self._weight, self._bias, self._epsilon)
@@ -71,24 +66,25 @@ class SelfAttention:
     def __init__(
         self,
         loader: WeightLoader,
-        qkv: Linear,
-        output: Linear,
+        qkv_proj: Linear,
+        o_proj: Linear,
         is_causal: bool,
-        bias: Tensor | None = None,
+        position_bias: Tensor | None = None,
     ) -> None:
         self._kernels = loader.kernels
         self._spec = loader.spec
         self._is_causal = is_causal
-        self._qkv = qkv
-        self._output = output
-        self._bias = bias
+        self.qkv_proj = qkv_proj
+        self.o_proj = o_proj
+        self._position_bias = position_bias
 
-    def __call__(self, x: Tensor, residual: Tensor, cache: LayerCache) -> Tensor:
+    def __call__(self, hidden_states: Tensor, residual: Tensor, cache: LayerCache) -> Tensor:
         kernels = self._kernels
-        qkv = self._qkv(x).view(len(x), -1, self._spec.head_size)
+        qkv = self.qkv_proj(hidden_states).view(len(hidden_states), -1, self._spec.head_size)
         kernels.rotate_and_store(qkv, None, *cache)
         if self._is_causal:
-            return self._output(kernels.attend(qkv, *cache, bias=self._bias), residual)
-        return self._output(
-            kernels.attend_encoded(qkv, self._spec.num_heads, *cache, self._bias), residual
-        )
+            attn_output = kernels.attend(qkv, *cache, bias=self._position_bias)
+        else:
+            num_heads = self._spec.num_heads
+            attn_output = kernels.attend_encoded(qkv, num_heads, *cache, self._position_bias)
+        return self.o_proj(attn_output, residual)

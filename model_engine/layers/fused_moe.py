@@ -13,23 +13,23 @@ class FusedMoE:
         gate, up, down = spec.projections
         self._kernels = loader.kernels
         self._communicator = loader.communicator
-        self._router = loader.router(f"{name}.gate", spec.count)
-        self._router_config = RouterConfig(spec.per_token, spec.normalizes)
+        self.gate = loader.load_router(f"{name}.gate", spec.count)
+        self._router_config = RouterConfig(spec.per_token, spec.renormalize)
         experts = (f"{name}.experts.{index}" for index in range(spec.count))
-        modules = [(f"{each}.{gate}", f"{each}.{up}", f"{each}.{down}") for each in experts]
-        self._weights = loader.some_experts(modules, spec.intermediate_size)
+        modules = [(f"{expert}.{gate}", f"{expert}.{up}", f"{expert}.{down}") for expert in experts]
+        self._weights = loader.load_experts(modules, spec.intermediate_size)
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, attn_metadata: AttentionMetadata
+        self, hidden_states: Tensor, residual: Tensor | None, attn_metadata: AttentionMetadata
     ) -> Tensor:
         kernels = self._kernels
         communicator = self._communicator
+        # Only tensor rank 0 adds the residual, so that the all-reduce counts it once.
         residual = None if communicator.shard.tensor_rank else residual
-        part = kernels.fused_moe(
-            x, kernels.linear(x, self._router), self._router_config, *self._weights, residual
+        router_logits = kernels.linear(hidden_states, self.gate)
+        output = kernels.fused_moe(
+            hidden_states, router_logits, self._router_config, *self._weights, residual
         )
-        return (
-            kernels.run_eager(communicator.sum, part, x.shape[1])
-            if communicator.tensor_group
-            else part
-        )
+        if communicator.tp_group:
+            return kernels.run_eager(communicator.sum, output, hidden_states.shape[1])
+        return output

@@ -14,19 +14,19 @@ class RowParallelLinear:
     def __init__(self, loader: WeightLoader, name: str, inputs: int, has_bias: bool) -> None:
         self._kernels = loader.kernels
         self._communicator = loader.communicator
-        self._width = loader.spec.hidden_size
-        self._is_first = loader.shard.tensor_rank == 0
-        self._own = loader.row_parallel(name, self._width, inputs, has_bias and self._is_first)
+        self._hidden_size = loader.spec.hidden_size
+        self._is_first_rank = loader.shard.tensor_rank == 0
+        self._linear = loader.row_parallel(
+            name, self._hidden_size, inputs, has_bias and self._is_first_rank
+        )
 
     def __call__(
         self, x: Tensor, attn_metadata: AttentionMetadata, residual: Tensor | None
     ) -> Tensor:
-        product = self._own(x, attn_metadata, residual if self._is_first else None)
-        return (
-            self._kernels.run_eager(self._communicator.sum, product, self._width)
-            if self._communicator.tensor_group
-            else product
-        )
+        output = self._linear(x, attn_metadata, residual if self._is_first_rank else None)
+        if self._communicator.tp_group:
+            return self._kernels.run_eager(self._communicator.sum, output, self._hidden_size)
+        return output
 
 
 class VocabParallelEmbedding:
@@ -36,26 +36,24 @@ class VocabParallelEmbedding:
         self._kernels = loader.kernels
         self._communicator = loader.communicator
         self._spec = loader.spec
-        self._own = loader.shard.part(self._spec.vocab_size)
-        self._matrix = loader.some_tokens(name, self._own)
+        self._local_token_ids = loader.shard.part(self._spec.vocab_size)
+        self._matrix = loader.vocab_parallel(name, self._local_token_ids)
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        if self._communicator.tensor_group:
-            return self._kernels.run_eager(self._embed_together, token_ids, self._spec.hidden_size)
+        if self._communicator.tp_group:
+            return self._kernels.run_eager(self._embed_sharded, token_ids, self._spec.hidden_size)
         return self._kernels.embed(token_ids, self._matrix)
 
     def logits(self, x: Tensor) -> Tensor:
         logits = self._kernels.linear(x, self._matrix)
-        width = self._spec.vocab_size
-        if self._communicator.tensor_group:
-            logits = self._kernels.run_eager(
-                partial(self._communicator.join_columns, width=width), logits, width
-            )
+        vocab_size = self._spec.vocab_size
+        if self._communicator.tp_group:
+            all_gather = partial(self._communicator.all_gather, width=vocab_size)
+            logits = self._kernels.run_eager(all_gather, logits, vocab_size)
         return logits.float()
 
-    def _embed_together(self, token_ids: Tensor) -> Tensor:
-        rows = token_ids - self._own.start
-        own_rows = rows.clamp(0, len(self._own) - 1)
-        return self._communicator.sum(
-            self._kernels.embed(own_rows, self._matrix).masked_fill_((rows != own_rows)[:, None], 0)
-        )
+    def _embed_sharded(self, token_ids: Tensor) -> Tensor:
+        rows = token_ids - self._local_token_ids.start
+        local_rows = rows.clamp(0, len(self._local_token_ids) - 1)
+        embeddings = self._kernels.embed(local_rows, self._matrix)
+        return self._communicator.sum(embeddings.masked_fill_((rows != local_rows)[:, None], 0))

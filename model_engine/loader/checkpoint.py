@@ -12,42 +12,45 @@ from torch import Tensor
 
 from baton.errors import ConfigError
 
-# Gives the tensor with this Hugging Face name, which must have this shape.
+# A source of weights returns the tensor with a Hugging Face name, which must have the given shape.
 Weights = Callable[[str, tuple[int, ...]], Tensor]
 
 # transformers has moved Qwen2-VL's modules since its checkpoints were published.
 _OLDER_PREFIXES = {"model.language_model.": "model.", "model.visual.": "visual."}
 
-# Opening a file takes time for each tensor in it, and an expert model's files have thousands. But what has been read
-# stays in memory while the file is open. So it is opened anew once it has given this much for each.
+# Opening a file takes time for each tensor in it, and an MoE model's files have thousands. But what
+# has been read stays in memory while the file is open. So a file is reopened once this many bytes
+# have been read for each tensor that it has.
 _OPEN_BYTES_PER_TENSOR = 16 << 10
 
 
-class Header(NamedTuple):
+class TensorHeader(NamedTuple):
     """What a safetensors file says of a tensor."""
 
     shape: tuple[int, ...]
     dtype: str  # such as BF16 or F8_E4M3
 
 
-class _File:
+class _SafetensorsFile:
     def __init__(self, path: Path) -> None:
         self._handle: Any = safe_open(path, framework="pt")
-        self.path, self.names, self._bytes_given = path, set(self._handle.keys()), 0
+        self.path = path
+        self.names = set(self._handle.keys())
+        self._bytes_read = 0
 
-    def header(self, name: str) -> Header:
+    def header(self, name: str) -> TensorHeader:
         entry = (self._handle or safe_open(self.path, framework="pt")).get_slice(name)
-        return Header(tuple(entry.get_shape()), entry.get_dtype())
+        return TensorHeader(tuple(entry.get_shape()), entry.get_dtype())
 
-    def tensor(self, name: str) -> Tensor:
+    def read_tensor(self, name: str) -> Tensor:
         if self._handle is None:
             self._handle = safe_open(self.path, framework="pt")
-            self._bytes_given = 0
+            self._bytes_read = 0
         tensor = self._handle.get_tensor(name)
-        self._bytes_given += tensor.nbytes
-        if self._bytes_given > _OPEN_BYTES_PER_TENSOR * len(self.names):
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read > _OPEN_BYTES_PER_TENSOR * len(self.names):
             self._handle = None
-        # a vector may be kept as it is, and with it the file
+        # A model may keep a vector as it is, which would keep the whole file mapped.
         return tensor if tensor.ndim > 1 else tensor.clone()
 
 
@@ -56,13 +59,13 @@ class Checkpoint:
 
     def __init__(self, folder: Path, other: str | None = None) -> None:
         self._folder = folder
-        self._whole = other if other and (folder / other).exists() else "model.safetensors"
+        self._single_file = other if other and (folder / other).exists() else "model.safetensors"
         index = folder / "model.safetensors.index.json"
-        self._shards: dict[str, str] = {}
-        self._latest: _File | None = None
-        if not (folder / self._whole).exists():
+        self._weight_map: dict[str, str] = {}
+        self._open_file: _SafetensorsFile | None = None
+        if not (folder / self._single_file).exists():
             try:
-                self._shards = json.loads(index.read_bytes())["weight_map"]
+                self._weight_map = json.loads(index.read_bytes())["weight_map"]
             except FileNotFoundError:
                 raise ConfigError(
                     f"{folder} has neither model.safetensors nor {index.name}"
@@ -72,13 +75,16 @@ class Checkpoint:
 
     @property
     def paths(self) -> list[Path]:
-        return [self._folder / name for name in sorted(set(self._shards.values())) or [self._whole]]
+        return [
+            self._folder / name
+            for name in sorted(set(self._weight_map.values())) or [self._single_file]
+        ]
 
-    def header(self, name: str) -> Header:
+    def header(self, name: str) -> TensorHeader:
         """Describes a tensor that the checkpoint has, without reading its numbers."""
-        name = self._stored_name(name)
-        path = self._folder / self._shards.get(name, self._whole)
-        file = self._file(path)
+        name = self._resolve_name(name)
+        path = self._folder / self._weight_map.get(name, self._single_file)
+        file = self._open(path)
         if name not in file.names:
             raise ConfigError(
                 f"the index puts {name} in {path.name}, which lacks it: download the model again"
@@ -86,7 +92,7 @@ class Checkpoint:
         return file.header(name)
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and self._has(self._stored_name(name))
+        return isinstance(name, str) and self._has(self._resolve_name(name))
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self.stored(name, shape)
@@ -98,12 +104,12 @@ class Checkpoint:
 
     def stored(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         """In whatever dtype it has."""
-        name = self._stored_name(name)
-        if self._shards and name not in self._shards:
+        name = self._resolve_name(name)
+        if self._weight_map and name not in self._weight_map:
             raise ConfigError(f"the checkpoint in {self._folder} has no tensor {name}")
-        path = self._folder / self._shards.get(name, self._whole)
+        path = self._folder / self._weight_map.get(name, self._single_file)
         try:
-            tensor = self._file(path).tensor(name)
+            tensor = self._open(path).read_tensor(name)
         except (OSError, SafetensorError) as error:
             raise ConfigError(f"cannot read {name} from {path}: {error}") from error
         if shape and tensor.shape != shape:
@@ -112,30 +118,31 @@ class Checkpoint:
             )
         return tensor
 
-    def _stored_name(self, name: str) -> str:
+    def _resolve_name(self, name: str) -> str:
         for prefix, older in _OLDER_PREFIXES.items():
             if name.startswith(prefix) and not self._has(name):
                 return older + name.removeprefix(prefix)
         return name
 
     def _has(self, name: str) -> bool:
-        if self._shards:
-            return name in self._shards
+        if self._weight_map:
+            return name in self._weight_map
+        path = self._folder / self._single_file
         try:
-            return name in self._file(path := self._folder / self._whole).names
+            return name in self._open(path).names
         except (OSError, SafetensorError) as error:
             raise ConfigError(f"cannot read {path}: {error}") from error
 
-    def _file(self, path: Path) -> _File:
-        if self._latest is None or self._latest.path != path:
-            self._latest = _File(path)
-        return self._latest
+    def _open(self, path: Path) -> _SafetensorsFile:
+        if self._open_file is None or self._open_file.path != path:
+            self._open_file = _SafetensorsFile(path)
+        return self._open_file
 
 
 def random_weights(name: str, shape: tuple[int, ...], device: torch.device | str = "cpu") -> Tensor:
     """Seeded by name, so that every worker with the same kind of device gets the same model."""
     if name.lower().endswith("norm.weight"):
         return torch.ones(shape)
-    bound = (3 / shape[-1]) ** 0.5  # a product then keeps its input's variance
+    bound = (3 / shape[-1]) ** 0.5  # a matmul then keeps its input's variance
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     return torch.empty(shape, device=device).uniform_(-bound, bound, generator=generator)

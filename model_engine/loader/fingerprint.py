@@ -12,7 +12,7 @@ from torch import Tensor
 
 from baton.errors import ConfigError
 
-# by a tensor's name, and the first row and column of a part of it
+# The key is a tensor's name, and the first row and first column of the part that was read.
 Checksums = dict[tuple[str, int, int], int]
 
 _MODULUS = 1 << 16
@@ -25,10 +25,10 @@ def checksum(part: Tensor, rows: range) -> int:
     return int((row_sums * (2 * torch.arange(rows.start, rows.stop) + 1)).sum()) % _MODULUS
 
 
-def fingerprint(of_ranks: Iterable[Checksums]) -> str:
+def fingerprint(rank_checksums: Iterable[Checksums]) -> str:
     parts: Checksums = {}
     totals: Counter[str] = Counter()
-    for checksums in of_ranks:
+    for checksums in rank_checksums:
         for part, value in checksums.items():
             if parts.setdefault(part, value) != value:
                 raise ConfigError(f"its ranks have different weights for {part[0]}")

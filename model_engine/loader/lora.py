@@ -22,22 +22,22 @@ def tensor_names(module: str) -> tuple[str, str]:
     return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
 
 
-class Part(NamedTuple):
+class ProjectionShard(NamedTuple):
     """What a rank has of a projection."""
 
     module: str
     outputs: range
     inputs: range
 
-    def pair_from(self, tensors: dict[str, Tensor], scales: dict[str, float]) -> LoraPair | None:
+    def slice_lora(self, tensors: dict[str, Tensor], scales: dict[str, float]) -> LoraPair | None:
         if self.module not in scales:
             return None
-        down, up = (tensors[name].float() for name in tensor_names(self.module))
-        own_up = up[self.outputs.start : self.outputs.stop]
-        return down[:, self.inputs.start : self.inputs.stop], own_up * scales[self.module]
+        lora_a, lora_b = (tensors[name].float() for name in tensor_names(self.module))
+        local_b = lora_b[self.outputs.start : self.outputs.stop]
+        return lora_a[:, self.inputs.start : self.inputs.stop], local_b * scales[self.module]
 
 
-class Projection:
+class LinearWithLora:
     def __init__(self, kernels: Kernels, matrix: PackedWeight, bank: LoraBank | None) -> None:
         self._kernels = kernels
         self._matrix = matrix
@@ -46,28 +46,27 @@ class Projection:
     def __call__(
         self, x: Tensor, attn_metadata: AttentionMetadata, residual: Tensor | None = None
     ) -> Tensor:
-        return self._kernels.linear(
-            x, self._matrix, residual, (self._bank, attn_metadata) if self._bank else None
-        )
+        loras = (self._bank, attn_metadata) if self._bank else None
+        return self._kernels.linear(x, self._matrix, residual, loras)
 
 
-class Loras:
+class LoraManager:
     def __init__(self, kernels: Kernels, capacity: LoraCapacity) -> None:
         self._kernels = kernels
         self._capacity = capacity
-        self._banks: list[tuple[LoraBank, Sequence[Part]]] = []
+        self._banks: list[tuple[LoraBank, Sequence[ProjectionShard]]] = []
 
-    def projection(self, matrix: PackedWeight, parts: Sequence[Part]) -> Projection:
+    def wrap(self, matrix: PackedWeight, parts: Sequence[ProjectionShard]) -> LinearWithLora:
         if not self._capacity.num_slots:
-            return Projection(self._kernels, matrix, None)
+            return LinearWithLora(self._kernels, matrix, None)
         bank = self._kernels.new_lora_bank(
             self._capacity, len(parts[0].inputs), [len(part.outputs) for part in parts]
         )
         self._banks.append((bank, parts))
-        return Projection(self._kernels, matrix, bank)
+        return LinearWithLora(self._kernels, matrix, bank)
 
     def load(self, loads: Iterable[tuple[int, LoraWeights]]) -> None:
         for slot, lora in loads:
             tensors = safetensors.torch.load(lora.weights)
             for bank, parts in self._banks:
-                bank.fill(slot, [part.pair_from(tensors, lora.scales) for part in parts])
+                bank.fill(slot, [part.slice_lora(tensors, lora.scales) for part in parts])

@@ -4,11 +4,11 @@ import torch
 
 from baton.errors import ConfigError
 from model_engine.loader.checkpoint import Checkpoint
-from model_engine.quantization.methods import Block, Quantization
+from model_engine.quantization.methods import Quantization, ScaleBlock
 from model_engine.quantization.scaled_weight import FP8, ScaledWeight
 
 
-def read_scaled(
+def read_scaled_weight(
     checkpoint: Checkpoint, module: str, shape: tuple[int, int], fp8: Quantization
 ) -> ScaledWeight | None:
     """None for a module that the checkpoint has left in its own dtype."""
@@ -21,33 +21,36 @@ def read_scaled(
             )
         return None
     scales = checkpoint.stored(name)
-    if (
-        not scales.is_floating_point()
-        or not (scales.float().isfinite() & (scales.float() >= 0)).all()
-    ):
+    if not _are_valid_scales(scales):
         raise ConfigError(f"{name} must hold finite floats that are not negative")
-    grids = {_grid(block, shape): block for block in fp8.blocks}
-    grid = (
-        (1, 1)
-        if scales.numel() == 1
-        else (len(scales), 1)
-        if scales.ndim == 1
-        else tuple(scales.shape)
-    )
+    grids = {_scale_shape(block, shape): block for block in fp8.blocks}
+    grid = tuple(scales.shape)
+    if scales.numel() == 1:
+        grid = (1, 1)
+    elif scales.ndim == 1:
+        grid = (len(scales), 1)
     if grid not in grids:
         implied = " or ".join(map(str, grids))
         raise ConfigError(
             f"{name} has the shape {tuple(scales.shape)}, but quantization_config implies {implied}"
         )
-    outputs, inputs = _sizes(grids[grid], shape)
-    return ScaledWeight(
-        numbers, scales.float().view(grid)[torch.arange(shape[0]) // outputs], inputs
-    )
+    block_outputs, block_inputs = _resolve_block(grids[grid], shape)
+    row_scales = scales.float().view(grid)[torch.arange(shape[0]) // block_outputs]
+    return ScaledWeight(numbers, row_scales, block_inputs)
 
 
-def _sizes(block: Block, shape: tuple[int, int]) -> Block:
+def _are_valid_scales(scales: torch.Tensor) -> bool:
+    if not scales.is_floating_point():
+        return False
+    floats = scales.float()
+    return bool((floats.isfinite() & (floats >= 0)).all())
+
+
+def _resolve_block(block: ScaleBlock, shape: tuple[int, int]) -> ScaleBlock:
     return min(block[0] or shape[0], shape[0]), min(block[1] or shape[1], shape[1])
 
 
-def _grid(block: Block, shape: tuple[int, int]) -> tuple[int, ...]:
-    return tuple(-(-whole // size) for whole, size in zip(shape, _sizes(block, shape), strict=True))
+def _scale_shape(block: ScaleBlock, shape: tuple[int, int]) -> tuple[int, ...]:
+    return tuple(
+        -(-length // size) for length, size in zip(shape, _resolve_block(block, shape), strict=True)
+    )

@@ -12,15 +12,15 @@ from model_engine.kernels.activation import Gate
 from model_engine.kernels.interface import Kernels, LoraCapacity, PackedExpertWeights, PackedWeight
 from model_engine.loader.checkpoint import Checkpoint, Weights
 from model_engine.loader.fingerprint import Checksums, checksum
-from model_engine.loader.lora import Loras, Part, Projection
-from model_engine.loader.scaled_weights import read_scaled
+from model_engine.loader.lora import LinearWithLora, LoraManager, ProjectionShard
+from model_engine.loader.scaled_weights import read_scaled_weight
 from model_engine.loader.weight_streaming import WeightPlacer
 from model_engine.quantization.scaled_weight import (
     FP8,
     GROUP_STEP,
     ScaledWeight,
     Weight,
-    joined,
+    concat_weights,
     quantize,
 )
 
@@ -42,9 +42,9 @@ class WeightLoader:
         self.communicator = communicator
         self.shard = communicator.shard
         self.checksums: Checksums = {}
-        self.loras = Loras(kernels, lora_capacity)
+        self.loras = LoraManager(kernels, lora_capacity)
         self._weights = weights
-        self._coordinator = WeightPlacer(device_share)
+        self._placer = WeightPlacer(device_share)
 
     def column_parallel(
         self,
@@ -52,82 +52,81 @@ class WeightLoader:
         inputs: int,
         has_bias: bool = False,
         gate: Gate = Gate.NONE,
-    ) -> Projection:
-        """Projections of one input become one matrix, and so one kernel call. Each has a size and a rank's part."""
-        weight = _joined(
-            {
-                name: self._weight(name, (size, inputs), rows)
-                for name, (size, rows) in outputs.items()
-            }
-        )
-        biases = [
-            self._read(f"{name}.bias", (size,), rows)
+    ) -> LinearWithLora:
+        weights = {
+            name: self._load_weight(name, (size, inputs), rows)
             for name, (size, rows) in outputs.items()
-            if has_bias
-        ]
-        matrix = self._coordinator.place(
-            self.kernels.pack(weight, torch.cat(biases) if biases else None, gate)
-        )
-        return self.loras.projection(
-            matrix, [Part(name, rows, range(inputs)) for name, (_, rows) in outputs.items()]
-        )
+        }
+        weight = _concat_alike(weights)
+        bias = None
+        if has_bias:
+            bias = torch.cat(
+                [
+                    self._read(f"{name}.bias", (size,), rows)
+                    for name, (size, rows) in outputs.items()
+                ]
+            )
+        matrix = self._placer.place(self.kernels.pack(weight, bias, gate))
+        parts = [ProjectionShard(name, rows, range(inputs)) for name, (_, rows) in outputs.items()]
+        return self.loras.wrap(matrix, parts)
 
-    def row_parallel(self, name: str, outputs: int, inputs: int, has_bias: bool) -> Projection:
-        part = Part(name, range(outputs), self.shard.part(inputs))
-        weight = self._weight(name, (outputs, inputs), part.outputs, part.inputs)
+    def row_parallel(self, name: str, outputs: int, inputs: int, has_bias: bool) -> LinearWithLora:
+        part = ProjectionShard(name, range(outputs), self.shard.part(inputs))
+        weight = self._load_weight(name, (outputs, inputs), part.outputs, part.inputs)
         bias = self._read(f"{name}.bias", (outputs,), part.outputs) if has_bias else None
-        return self.loras.projection(
-            self._coordinator.place(self.kernels.pack(weight, bias)), [part]
-        )
+        matrix = self._placer.place(self.kernels.pack(weight, bias))
+        return self.loras.wrap(matrix, [part])
 
-    def some_experts(
+    def load_experts(
         self, modules: Iterable[tuple[str, str, str]], size: int
     ) -> tuple[PackedExpertWeights, PackedExpertWeights]:
-        """From each one's gate, up and down projections, the inner and outer weights. A rank has a part of each."""
-        width = self.spec.hidden_size
-        own = self.shard.part(size)
+        hidden_size = self.spec.hidden_size
+        local = self.shard.part(size)
         modules = list(modules)
-        inner = (
-            (gate, _joined({name: self._weight(name, (size, width), own) for name in (gate, up)}))
-            for gate, up, _ in modules
-        )
-        outer = (
-            (down, self._weight(down, (width, size), range(width), own)) for *_, down in modules
-        )
-        pack = self.kernels.pack_experts
-        place = self._coordinator.place
-        return place(pack(_stored_alike(inner), self.spec.gate)), place(pack(_stored_alike(outer)))
 
-    def router(self, name: str, num_experts: int) -> PackedWeight:
+        def load_gate_up(*names: str) -> Weight:
+            weights = {name: self._load_weight(name, (size, hidden_size), local) for name in names}
+            return _concat_alike(weights)
+
+        def load_down(name: str) -> Weight:
+            return self._load_weight(name, (hidden_size, size), range(hidden_size), local)
+
+        # These are lazy, so that each expert is read only as the back end packs it.
+        gate_ups = _require_quantized_alike(
+            (gate, load_gate_up(gate, up)) for gate, up, _ in modules
+        )
+        downs = _require_quantized_alike((down, load_down(down)) for _, _, down in modules)
+        gate_up_proj = self._placer.place(self.kernels.pack_experts(gate_ups, self.spec.gate))
+        down_proj = self._placer.place(self.kernels.pack_experts(downs))
+        return gate_up_proj, down_proj
+
+    def load_router(self, name: str, num_experts: int) -> PackedWeight:
         """It is small, and a rounding here changes whole experts, so it is never held in 8 bits."""
         shape = num_experts, self.spec.hidden_size
-        scaled = self._stored_scaled(name, shape)
+        scaled = self._read_fp8(name, shape)
         return self.kernels.pack(
-            scaled.to_floats() if scaled else self.whole(f"{name}.weight", *shape)
+            scaled.to_floats() if scaled else self.read_full(f"{name}.weight", *shape)
         )
 
-    def some_tokens(self, name: str, token_ids: range) -> PackedWeight:
+    def vocab_parallel(self, name: str, token_ids: range) -> PackedWeight:
         shape = self.spec.vocab_size, self.spec.hidden_size
-        return self.kernels.pack(self._weight(name, shape, token_ids, is_table=True))
+        return self.kernels.pack(self._load_weight(name, shape, token_ids, is_table=True))
 
-    def scales(self, name: str, size: int) -> Tensor:
-        weight = self._read(f"{name}.weight", (size,), range(size)).to(
-            self.kernels.device, torch.float32
-        )
-        return weight + self.spec.norm_offset
+    def read_norm_weight(self, name: str, size: int) -> Tensor:
+        weight = self._read(f"{name}.weight", (size,), range(size))
+        return weight.to(self.kernels.device, torch.float32) + self.spec.norm_offset
 
-    def whole(self, name: str, *shape: int) -> Tensor:
+    def read_full(self, name: str, *shape: int) -> Tensor:
         return self._read(name, shape, range(shape[0]))
 
-    def first_of(self, *names: str) -> str:
-        """The one that the checkpoint has, or else the last."""
-        weights = self._weights
-        return next(
-            (name for name in names if isinstance(weights, Checkpoint) and name in weights),
-            names[-1],
-        )
+    def find_name(self, *names: str) -> str:
+        if isinstance(self._weights, Checkpoint):
+            for name in names:
+                if name in self._weights:
+                    return name
+        return names[-1]
 
-    def untied_or(self, module: str, tied_to: str) -> str:
+    def resolve_tied(self, module: str, tied_to: str) -> str:
         """Names the module whose weight to load for `module`, which the config ties to another.
 
         As in transformers, the tie does not hold if the checkpoint has a different weight for `module`.
@@ -139,7 +138,7 @@ class WeightLoader:
         other = weights.stored(f"{tied_to}.weight")
         return tied_to if own.dtype == other.dtype and torch.equal(own, other) else module
 
-    def _weight(
+    def _load_weight(
         self,
         module: str,
         shape: tuple[int, int],
@@ -150,28 +149,27 @@ class WeightLoader:
         """Whole rows are quantized, so that the numbers are the same however the ranks divide them."""
         name = f"{module}.weight"
         quantization = self.spec.quantization
-        if scaled := self._stored_scaled(module, shape):
+        if scaled := self._read_fp8(module, shape):
             scaled = scaled.rows(rows)
             self.checksums[name, rows.start, 0] = checksum(scaled.numbers, rows)
             self.checksums[f"{module}.scales", rows.start, 0] = checksum(scaled.scales, rows)
         elif quantization and quantization.dtype == "int8":
             scaled = quantize(self._read(name, shape, rows), torch.int8, quantization.blocks[0][1])
-        # random ones
         elif quantization and not is_table and not isinstance(self._weights, Checkpoint):
-            scaled = quantize(
-                self._read(name, shape, rows), FP8, quantization.blocks[0][1] or shape[1]
-            )
+            # Dummy weights are quantised as an FP8 checkpoint's would be.
+            group = quantization.blocks[0][1] or shape[1]
+            scaled = quantize(self._read(name, shape, rows), FP8, group)
         else:
             return self._read(name, shape, rows, columns)
         scaled = scaled.columns(columns) if columns else scaled
         require_aligned_scales(name, scaled)
         return scaled
 
-    def _stored_scaled(self, module: str, shape: tuple[int, int]) -> ScaledWeight | None:
+    def _read_fp8(self, module: str, shape: tuple[int, int]) -> ScaledWeight | None:
         quantization = self.spec.quantization
         weights = self._weights
         if quantization and quantization.scale_name and isinstance(weights, Checkpoint):
-            return read_scaled(weights, module, shape, quantization)
+            return read_scaled_weight(weights, module, shape, quantization)
         return None
 
     def _read(
@@ -188,22 +186,24 @@ class WeightLoader:
 def require_aligned_scales(name: str, scaled: ScaledWeight) -> None:
     if scaled.scales.shape[1] > 1 and scaled.group % GROUP_STEP:
         raise ConfigError(
-            f"{name} would change scales every {scaled.group} inputs, and the kernels need a multiple of "
-            f"{GROUP_STEP}: its blocks, or tensor_parallel_size, must cut it at such multiples"
+            f"{name} would change scales every {scaled.group} inputs, "
+            f"and the kernels need a multiple of {GROUP_STEP}: "
+            "its blocks, or tensor_parallel_size, must cut it at such multiples"
         )
 
 
-def _joined(by_module: Mapping[str, Weight]) -> Weight:
-    return joined(list(_stored_alike(by_module.items())))
+def _concat_alike(by_module: Mapping[str, Weight]) -> Weight:
+    return concat_weights(list(_require_quantized_alike(by_module.items())))
 
 
-def _stored_alike(weights: Iterable[tuple[str, Weight]]) -> Iterator[Weight]:
+def _require_quantized_alike(weights: Iterable[tuple[str, Weight]]) -> Iterator[Weight]:
     groups: dict[int, str] = {}
     for module, weight in weights:
         groups.setdefault(weight.group if isinstance(weight, ScaledWeight) else 0, module)
         if len(groups) > 1:
             first, other = groups.values()
             raise ConfigError(
-                f"{first}.weight and {other}.weight are computed together, and must be quantized alike"
+                f"{first}.weight and {other}.weight are computed together, "
+                "and must be quantized alike"
             )
         yield weight

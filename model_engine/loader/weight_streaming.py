@@ -10,15 +10,16 @@ PackedT = TypeVar("PackedT")
 class WeightPlacer:
     def __init__(self, device_share: float) -> None:
         self._device_share = device_share
-        self._room = 0.0
+        self._free_bytes = 0.0
 
     def place(self, matrix: PackedT) -> PackedT:
         """Those so far never take more than their share of the device."""
         if self._device_share == 1:
             return matrix
         assert isinstance(matrix, DenseMatrix), "only a GPU's matrices are streamed"
-        self._room += self._device_share * (size := matrix.weight.nbytes)
-        if size > self._room:
+        size = matrix.weight.nbytes
+        self._free_bytes += self._device_share * size
+        if size > self._free_bytes:
             return matrix._replace(weight=matrix.weight.cpu().pin_memory())
-        self._room -= size
+        self._free_bytes -= size
         return matrix

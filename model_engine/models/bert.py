@@ -18,7 +18,7 @@ from model_engine.layers.encoder_layers import LayerNorm, Linear, SelfAttention
 from model_engine.loader.checkpoint import Weights
 from model_engine.loader.weight_loader import WeightLoader
 
-_WORDS = "embeddings.word_embeddings.weight"
+_WORD_EMBEDDINGS = "embeddings.word_embeddings.weight"
 
 
 class BertInput(NamedTuple):
@@ -32,42 +32,44 @@ class LanguageRun(NamedTuple):
 
 
 class BertMlp:
-    def __init__(self, loader: WeightLoader, inner_name: str, outer_name: str, size: int) -> None:
+    def __init__(self, loader: WeightLoader, up_name: str, down_name: str, size: int) -> None:
         assert loader.spec.encoder
-        width = loader.spec.hidden_size
-        self._inner = Linear.named(
-            loader, [inner_name], size, width, activation=loader.spec.encoder.activation
+        hidden_size = loader.spec.hidden_size
+        self.up_proj = Linear.load(
+            loader, [up_name], size, hidden_size, activation=loader.spec.encoder.activation
         )
-        self._outer = Linear.named(loader, [outer_name], width, size)
+        self.down_proj = Linear.load(loader, [down_name], hidden_size, size)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._outer(self._inner(x), x)
+        return self.down_proj(self.up_proj(x), x)
 
 
 class BertLayer:
-    def __init__(self, loader: WeightLoader, shape: BertSpec, name: str) -> None:
-        width = loader.spec.hidden_size
-        qkv = Linear.named(
-            loader,
-            [f"{name}.attention.self.{each}" for each in ("query", "key", "value")],
-            width,
-            width,
-        )
-        output = Linear.named(loader, [f"{name}.attention.output.dense"], width, width)
-        self._attention = SelfAttention(loader, qkv, output, is_causal=False)
+    def __init__(self, loader: WeightLoader, encoder_spec: BertSpec, name: str) -> None:
+        hidden_size = loader.spec.hidden_size
+        qkv_names = [f"{name}.attention.self.{part}" for part in ("query", "key", "value")]
+        qkv_proj = Linear.load(loader, qkv_names, hidden_size, hidden_size)
+        o_proj = Linear.load(loader, [f"{name}.attention.output.dense"], hidden_size, hidden_size)
+        self.self_attn = SelfAttention(loader, qkv_proj, o_proj, is_causal=False)
         self._attention_norm = LayerNorm(loader, f"{name}.attention.output.LayerNorm")
-        self._mlp = BertMlp(
-            loader, f"{name}.intermediate.dense", f"{name}.output.dense", shape.intermediate_size
+        self.mlp = BertMlp(
+            loader,
+            f"{name}.intermediate.dense",
+            f"{name}.output.dense",
+            encoder_spec.intermediate_size,
         )
         self._mlp_norm = LayerNorm(loader, f"{name}.output.LayerNorm")
-        adapters = [f"{name}.output.adapter_modules.{language}" for language in shape.languages]
+        adapters = [
+            f"{name}.output.adapter_modules.{language}" for language in encoder_spec.languages
+        ]
         self._adapters = [
-            BertMlp(loader, f"{each}.dense1", f"{each}.dense2", shape.adapter_size)
-            for each in adapters
+            BertMlp(loader, f"{adapter}.dense1", f"{adapter}.dense2", encoder_spec.adapter_size)
+            for adapter in adapters
         ]
 
     def __call__(self, x: Tensor, cache: LayerCache, runs: Sequence[LanguageRun]) -> Tensor:
-        x = self._mlp_norm(self._mlp(self._attention_norm(self._attention(x, x, cache))))
+        x = self._attention_norm(self.self_attn(x, x, cache))
+        x = self._mlp_norm(self.mlp(x))
         if not self._adapters:
             return x
         parts = zip(runs, x.split([run.num_rows for run in runs]), strict=True)
@@ -78,74 +80,73 @@ class BertLayer:
 
 class Bert:
     def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels) -> None:
-        shape = cast(BertSpec, spec.encoder)
+        encoder_spec = cast(BertSpec, spec.encoder)
         self.spec = spec
         self.kernels = kernels
         self.taps = DebugTensorRecorder()
-        self._shape = shape
+        self._encoder_spec = encoder_spec
         loader = WeightLoader(spec, weights, kernels)
-        width = spec.hidden_size
-        prefix = loader.first_of(f"bert.{_WORDS}", f"roberta.{_WORDS}", _WORDS).removesuffix(_WORDS)
+        hidden_size = spec.hidden_size
+        candidates = [prefix + _WORD_EMBEDDINGS for prefix in ("bert.", "roberta.", "")]
+        prefix = loader.find_name(*candidates).removesuffix(_WORD_EMBEDDINGS)
         sizes = {
             "word": spec.vocab_size,
-            "token_type": shape.num_token_types,
-            "position": shape.first_position + shape.max_length,
+            "token_type": encoder_spec.num_token_types,
+            "position": encoder_spec.first_position + encoder_spec.max_length,
         }
         self._tables = [
-            loader.whole(f"{prefix}embeddings.{kind}_embeddings.weight", size, width).to(
+            loader.read_full(f"{prefix}embeddings.{kind}_embeddings.weight", size, hidden_size).to(
                 kernels.device, copy=True
             )
             for kind, size in sizes.items()
         ]
         self._norm = LayerNorm(loader, f"{prefix}embeddings.LayerNorm")
-        self._layers = [
-            BertLayer(loader, shape, f"{prefix}encoder.layer.{index}")
-            for index in range(shape.num_layers)
+        self.layers = [
+            BertLayer(loader, encoder_spec, f"{prefix}encoder.layer.{index}")
+            for index in range(encoder_spec.num_layers)
         ]
-        if shape.num_labels:
-            is_bert = shape.padding_id is None
+        if encoder_spec.num_labels:
+            is_bert = encoder_spec.padding_id is None
             names = (
                 (f"{prefix}pooler.dense", "classifier")
                 if is_bert
                 else ("classifier.dense", "classifier.out_proj")
             )
-            self._pooler = Linear.named(loader, names[:1], width, width)
-            self._classifier = Linear.named(loader, names[1:], shape.num_labels, width)
+            self._pooler = Linear.load(loader, names[:1], hidden_size, hidden_size)
+            self._classifier = Linear.load(loader, names[1:], encoder_spec.num_labels, hidden_size)
         self.checksums = loader.checksums
         self.tap_names = [
             "token_ids",
             "positions",
             "embeddings",
-            *(f"layers.{at}" for at in range(shape.num_layers)),
+            *(f"layers.{index}" for index in range(encoder_spec.num_layers)),
         ]
 
     def hidden_states(self, texts: Sequence[BertInput], cache: LayerCache) -> Tensor:
         """Their rows, end to end."""
-        indices = upload(
-            np.concatenate(list(map(self._indices_of, texts)), axis=1), self.kernels.device
-        )
+        host_indices = np.concatenate(list(map(self._build_table_indices, texts)), axis=1)
+        indices = upload(host_indices, self.kernels.device)
         self.taps.begin_step(token_ids=indices[0], positions=indices[2])
         words, types, positions = (
             table[rows].float() for table, rows in zip(self._tables, indices, strict=True)
         )
-        x = self.taps(
-            "embeddings", self._norm((words + types + positions).to(self.kernels.activation_dtype))
-        )
+        embeddings = (words + types + positions).to(self.kernels.activation_dtype)
+        x = self.taps("embeddings", self._norm(embeddings))
         runs = [
             LanguageRun(language, sum(len(text.token_ids) for text in run))
             for language, run in groupby(texts, lambda text: text.pooling.language_index)
         ]
-        for index, layer in enumerate(self._layers):
+        for index, layer in enumerate(self.layers):
             x = self.taps(f"layers.{index}", layer(x, cache, runs))
         return x
 
     def classify(self, first_row: Tensor) -> Tensor:
         return self._classifier(self._pooler(first_row).tanh())
 
-    def _indices_of(self, text: BertInput) -> np.ndarray:
+    def _build_table_indices(self, text: BertInput) -> np.ndarray:
         """Into each of the tables."""
         token_ids = np.array(text.token_ids)
-        padding_id = self._shape.padding_id
+        padding_id = self._encoder_spec.padding_id
         if padding_id is None:
             positions = np.arange(len(token_ids))
         else:

@@ -22,7 +22,7 @@ from model_engine.layers.parallel import RowParallelLinear, VocabParallelEmbeddi
 from model_engine.layers.rotary_embedding import RotaryEmbedding
 from model_engine.loader.checkpoint import Weights
 from model_engine.loader.fingerprint import Checksums
-from model_engine.loader.lora import Loras
+from model_engine.loader.lora import LoraManager
 from model_engine.loader.weight_loader import NO_LORA_SLOTS, WeightLoader
 
 
@@ -32,7 +32,7 @@ class LanguageModel(Protocol):
     spec: ModelSpec
     kernels: Kernels
     communicator: Communicator
-    loras: Loras
+    loras: LoraManager
     checksums: Checksums
     taps: DebugTensorRecorder
     tap_names: list[str]
@@ -53,7 +53,7 @@ def decoder_tap_names(spec: ModelSpec) -> list[str]:
         "token_ids",
         "positions",
         "embeddings",
-        *(f"layers.{at}" for at in range(spec.num_layers)),
+        *(f"layers.{index}" for index in range(spec.num_layers)),
         "logits",
     ]
 
@@ -62,10 +62,10 @@ class RMSNorm:
     def __init__(self, loader: WeightLoader, name: str, size: int, scale: float = 1.0) -> None:
         self._kernels = loader.kernels
         self._epsilon = loader.spec.norm_epsilon
-        self._weight = loader.scales(name, size) * scale
+        self._weight = loader.read_norm_weight(name, size) * scale
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._kernels.rms_norm(x, self._weight, self._epsilon, residual)
+    def __call__(self, hidden_states: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._kernels.rms_norm(hidden_states, self._weight, self._epsilon, residual)
 
 
 class Attention:
@@ -73,74 +73,80 @@ class Attention:
         spec = loader.spec
         shard = loader.shard
         self._kernels = loader.kernels
-        self._head_size = spec.head_size
+        self._head_dim = spec.head_size
         self._window = window
-        own = shard.part(spec.num_heads)
-        own_kv = shard.kv_heads(spec)
-        queries, keys = (
-            (
-                count * spec.head_size,
-                range(heads.start * spec.head_size, heads.stop * spec.head_size),
-            )
-            for count, heads in ((spec.num_heads, own), (spec.num_kv_heads, own_kv))
-        )
-        outputs = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self._qkv = loader.column_parallel(outputs, spec.hidden_size, spec.qkv_bias)
-        self._output = RowParallelLinear(
+
+        def to_rows(heads: range) -> range:
+            return range(heads.start * spec.head_size, heads.stop * spec.head_size)
+
+        # Each is a projection's full output size, and this rank's rows of it.
+        q_rows = spec.num_heads * spec.head_size, to_rows(shard.part(spec.num_heads))
+        kv_rows = spec.num_kv_heads * spec.head_size, to_rows(shard.kv_heads(spec))
+        outputs = {f"{name}.q_proj": q_rows, f"{name}.k_proj": kv_rows, f"{name}.v_proj": kv_rows}
+        self.qkv_proj = loader.column_parallel(outputs, spec.hidden_size, spec.qkv_bias)
+        self.o_proj = RowParallelLinear(
             loader, f"{name}.o_proj", spec.num_heads * spec.head_size, spec.output_bias
         )
         self._head_norms = None
         if spec.qk_norm:
             self._head_norms = HeadNorms(
-                query_weight=loader.scales(f"{name}.q_norm", spec.head_size) * spec.query_scale,
-                key_weight=loader.scales(f"{name}.k_norm", spec.head_size),
+                query_weight=loader.read_norm_weight(f"{name}.q_norm", spec.head_size)
+                * spec.query_scale,
+                key_weight=loader.read_norm_weight(f"{name}.k_norm", spec.head_size),
                 epsilon=spec.norm_epsilon,
             )
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, cache: LayerCache
+        self, hidden_states: Tensor, residual: Tensor | None, cos_sin: Tensor, cache: LayerCache
     ) -> Tensor:
         kernels = self._kernels
-        qkv = self._qkv(x, cache.attn_metadata).view(len(x), -1, self._head_size)
-        kernels.rotate_and_store(qkv, cos_sin, cache.blocks, cache.attn_metadata, self._head_norms)
-        return self._output(
-            kernels.attend(qkv, cache.blocks, cache.attn_metadata, self._window),
-            cache.attn_metadata,
-            residual,
+        qkv = self.qkv_proj(hidden_states, cache.attn_metadata).view(
+            len(hidden_states), -1, self._head_dim
         )
+        kernels.rotate_and_store(qkv, cos_sin, cache.blocks, cache.attn_metadata, self._head_norms)
+        attn_output = kernels.attend(qkv, cache.blocks, cache.attn_metadata, self._window)
+        return self.o_proj(attn_output, cache.attn_metadata, residual)
 
 
 class GatedMlp:
     def __init__(self, loader: WeightLoader, name: str) -> None:
         spec = loader.spec
-        inner = spec.intermediate_size, loader.shard.part(spec.intermediate_size)
-        outputs = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        self._gate_up = loader.column_parallel(outputs, spec.hidden_size, spec.mlp_bias, spec.gate)
-        self._down = RowParallelLinear(
+        rows = spec.intermediate_size, loader.shard.part(spec.intermediate_size)
+        outputs = {f"{name}.gate_proj": rows, f"{name}.up_proj": rows}
+        self.gate_up_proj = loader.column_parallel(
+            outputs, spec.hidden_size, spec.mlp_bias, spec.gate
+        )
+        self.down_proj = RowParallelLinear(
             loader, f"{name}.down_proj", spec.intermediate_size, spec.mlp_bias
         )
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, attn_metadata: AttentionMetadata
+        self, hidden_states: Tensor, residual: Tensor | None, attn_metadata: AttentionMetadata
     ) -> Tensor:
-        return self._down(self._gate_up(x, attn_metadata), attn_metadata, residual)
+        return self.down_proj(
+            self.gate_up_proj(hidden_states, attn_metadata), attn_metadata, residual
+        )
 
 
 class DecoderLayer:
-    _MLP_NORM = "post_attention_layernorm"
+    _MLP_NORM = "post_attention_layernorm"  # the checkpoint's name for `pre_mlp_layernorm`
 
     def __init__(self, loader: WeightLoader, index: int) -> None:
         name = layer_name(index, loader.spec.body)
         self.is_local = loader.spec.is_local(index)
-        self._attention_norm = RMSNorm(loader, f"{name}.input_layernorm", loader.spec.hidden_size)
-        self._attention = Attention(loader, f"{name}.self_attn", loader.spec.window_of(index))
-        self._mlp_norm = RMSNorm(loader, f"{name}.{self._MLP_NORM}", loader.spec.hidden_size)
-        experts = loader.spec.experts_in(index)
-        self._mlp = FusedMoE(loader, name, experts) if experts else GatedMlp(loader, f"{name}.mlp")
+        self.input_layernorm = RMSNorm(loader, f"{name}.input_layernorm", loader.spec.hidden_size)
+        self.self_attn = Attention(loader, f"{name}.self_attn", loader.spec.get_window(index))
+        self.pre_mlp_layernorm = RMSNorm(
+            loader, f"{name}.{self._MLP_NORM}", loader.spec.hidden_size
+        )
+        experts = loader.spec.get_experts(index)
+        self.mlp = FusedMoE(loader, name, experts) if experts else GatedMlp(loader, f"{name}.mlp")
 
-    def __call__(self, x: Tensor, cos_sin: Tensor, cache: LayerCache) -> Tensor:
-        x = self._attention(self._attention_norm(x), x, cos_sin, cache)
-        return self._mlp(self._mlp_norm(x), x, cache.attn_metadata)
+    def __call__(self, hidden_states: Tensor, cos_sin: Tensor, cache: LayerCache) -> Tensor:
+        normed = self.input_layernorm(hidden_states)
+        hidden_states = self.self_attn(normed, hidden_states, cos_sin, cache)
+        normed = self.pre_mlp_layernorm(hidden_states)
+        return self.mlp(normed, hidden_states, cache.attn_metadata)
 
 
 class SandwichDecoderLayer(DecoderLayer):
@@ -150,14 +156,19 @@ class SandwichDecoderLayer(DecoderLayer):
 
     def __init__(self, loader: WeightLoader, index: int) -> None:
         super().__init__(loader, index)
-        self._after_attention, self._after_mlp = (
-            RMSNorm(loader, f"{layer_name(index)}.post_{part}_layernorm", loader.spec.hidden_size)
-            for part in ("attention", "feedforward")
+        name = layer_name(index)
+        size = loader.spec.hidden_size
+        self.post_attention_layernorm = RMSNorm(loader, f"{name}.post_attention_layernorm", size)
+        self.post_feedforward_layernorm = RMSNorm(
+            loader, f"{name}.post_feedforward_layernorm", size
         )
 
-    def __call__(self, x: Tensor, cos_sin: Tensor, cache: LayerCache) -> Tensor:
-        x = self._after_attention(self._attention(self._attention_norm(x), None, cos_sin, cache), x)
-        return self._after_mlp(self._mlp(self._mlp_norm(x), None, cache.attn_metadata), x)
+    def __call__(self, hidden_states: Tensor, cos_sin: Tensor, cache: LayerCache) -> Tensor:
+        # The residual is added after the second norm, so attention and the MLP are given none.
+        output = self.self_attn(self.input_layernorm(hidden_states), None, cos_sin, cache)
+        hidden_states = self.post_attention_layernorm(output, hidden_states)
+        output = self.mlp(self.pre_mlp_layernorm(hidden_states), None, cache.attn_metadata)
+        return self.post_feedforward_layernorm(output, hidden_states)
 
 
 class Decoder:
@@ -177,27 +188,28 @@ class Decoder:
         self.communicator = communicator
         loader = WeightLoader(spec, weights, kernels, communicator, lora_capacity, device_share)
         shard = communicator.shard
-        new_layer = SandwichDecoderLayer if spec.norms_outputs else DecoderLayer
-        embeddings = f"{spec.body}.embed_tokens"
+        layer_class = SandwichDecoderLayer if spec.has_sandwich_norms else DecoderLayer
+        embed_name = f"{spec.body}.embed_tokens"
         if spec.tied_embeddings:  # a checkpoint may keep the shared weight under either name
-            embeddings = loader.first_of(
-                f"{embeddings}.weight", "lm_head.weight", f"{embeddings}.weight"
+            embed_name = loader.find_name(
+                f"{embed_name}.weight", "lm_head.weight", f"{embed_name}.weight"
             )
-            embeddings = embeddings.removesuffix(".weight")
-        self._embeddings = VocabParallelEmbedding(loader, embeddings) if shard.stage == 0 else None
-        self._layers = [new_layer(loader, index) for index in shard.layers(spec)]
+            embed_name = embed_name.removesuffix(".weight")
+        self.embed_tokens = VocabParallelEmbedding(loader, embed_name) if shard.stage == 0 else None
+        self.layers = [layer_class(loader, index) for index in shard.layers(spec)]
         if shard.is_last_stage:
-            self._norm = RMSNorm(loader, f"{spec.body}.norm", spec.hidden_size)
-            head = loader.untied_or("lm_head", embeddings) if spec.tied_embeddings else "lm_head"
-            self._head = (
-                self._embeddings
-                if self._embeddings and head == embeddings
-                else VocabParallelEmbedding(loader, head)
+            self.norm = RMSNorm(loader, f"{spec.body}.norm", spec.hidden_size)
+            head_name = (
+                loader.resolve_tied("lm_head", embed_name) if spec.tied_embeddings else "lm_head"
             )
-        self._rotations = [
-            RotaryEmbedding(spec, each, kernels)
-            for each in (spec.rotary, spec.local_rotary)
-            if each
+            if self.embed_tokens and head_name == embed_name:
+                self.lm_head = self.embed_tokens
+            else:
+                self.lm_head = VocabParallelEmbedding(loader, head_name)
+        self._rotary_embs = [
+            RotaryEmbedding(spec, rope_parameters, kernels)
+            for rope_parameters in (spec.rotary, spec.local_rope_parameters)
+            if rope_parameters
         ]
         self.checksums = loader.checksums
         self.loras = loader.loras
@@ -213,34 +225,34 @@ class Decoder:
     ) -> Tensor:
         """A row whose token ID is INPUTS_EMBEDS_ID takes its embedding from `inputs_embeds`."""
         kernels = self.kernels
-        cos_sin = [rotation(positions) for rotation in self._rotations]
+        cos_sin = [rotary_emb(positions) for rotary_emb in self._rotary_embs]
         self.taps.begin_step(token_ids=token_ids, positions=positions)
-        if self._embeddings:
-            x = kernels.merge_inputs_embeds(
-                self._embeddings.embed(token_ids),
+        if self.embed_tokens:
+            hidden_states = kernels.merge_inputs_embeds(
+                self.embed_tokens.embed(token_ids),
                 self.spec.embedding_scale,
                 token_ids,
                 inputs_embeds,
             )
-            self.taps("embeddings", x)
+            self.taps("embeddings", hidden_states)
         else:
-            x = kernels.run_eager(self._receive, token_ids, self.spec.hidden_size)
-        for index, layer, cache in zip(
-            self.communicator.shard.layers(self.spec), self._layers, caches, strict=True
-        ):
-            x = self.taps(f"layers.{index}", layer(x, cos_sin[layer.is_local], cache))
-        return (
-            x
-            if self.communicator.shard.is_last_stage
-            else kernels.run_eager(self.communicator.pass_on, x, 0)
-        )
+            hidden_states = kernels.run_eager(
+                self._receive_hidden_states, token_ids, self.spec.hidden_size
+            )
+        shard = self.communicator.shard
+        for index, layer, cache in zip(shard.layers(self.spec), self.layers, caches, strict=True):
+            hidden_states = layer(hidden_states, cos_sin[layer.is_local], cache)
+            self.taps(f"layers.{index}", hidden_states)
+        if shard.is_last_stage:
+            return hidden_states
+        return kernels.run_eager(self.communicator.send_to_next_stage, hidden_states, 0)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         if not self.communicator.shard.is_last_stage:
             return hidden_states.float()
-        return self.taps("logits", self._head.logits(self._norm(hidden_states)))
+        return self.taps("logits", self.lm_head.logits(self.norm(hidden_states)))
 
-    def _receive(self, token_ids: Tensor) -> Tensor:
+    def _receive_hidden_states(self, token_ids: Tensor) -> Tensor:
         shape = len(token_ids), self.spec.hidden_size
         return self.communicator.receive(
             token_ids.new_empty(shape, dtype=self.kernels.activation_dtype)

@@ -23,24 +23,31 @@ class Eagle:
         spec = loader.spec
         self._kernels = loader.kernels
         self._model = model
-        self._join = Linear.named(loader, ["fc"], spec.hidden_size, 2 * spec.hidden_size, has_bias)
-        self._attention = Attention(loader, "layers.0.self_attn", None)
-        self._norm = RMSNorm(loader, "layers.0.post_attention_layernorm", spec.hidden_size)
-        self._mlp = GatedMlp(loader, "layers.0.mlp")
-        self._rotation = RotaryEmbedding(spec, spec.rotary, loader.kernels)
+        self.fc = Linear.load(loader, ["fc"], spec.hidden_size, 2 * spec.hidden_size, has_bias)
+        self.self_attn = Attention(loader, "layers.0.self_attn", window=None)
+        self.post_attention_layernorm = RMSNorm(
+            loader, "layers.0.post_attention_layernorm", spec.hidden_size
+        )
+        self.mlp = GatedMlp(loader, "layers.0.mlp")
+        self.rotary_emb = RotaryEmbedding(spec, spec.rotary, loader.kernels)
 
     def advance(
-        self, states: Tensor, token_ids: list[int], spans: Sequence[Span], kv: KvTensors
+        self, hidden_states: Tensor, token_ids: list[int], spans: Sequence[Span], kv: KvTensors
     ) -> Tensor:
         # No feature comes before the first token, so its place is empty, and is hidden as an encoder's would be.
+        # No hidden state comes before the first token, so its slot is empty. It is masked as an
+        # encoder's slot would be.
         attn_metadata = self._kernels.build_attn_metadata(
             [span._replace(num_encoded=1) for span in spans], kv.layout.tokens_per_block
         )
-        positions = [span.start + at - 1 for span in spans for at in range(span.length)]
-        ids, at = torch.tensor([token_ids, positions], device=self._kernels.device)
-        x = self._join(torch.cat([self._model.embed(ids), states], dim=1))
-        x = self._attention(x, x, self._rotation(at), LayerCache(kv.layers[-1][1], attn_metadata))
-        return self._mlp(self._norm(x), x, attn_metadata)
+        host_positions = [span.start + row - 1 for span in spans for row in range(span.length)]
+        input_ids, positions = torch.tensor(
+            [token_ids, host_positions], device=self._kernels.device
+        )
+        x = self.fc(torch.cat([self._model.embed(input_ids), hidden_states], dim=1))
+        _, blocks = kv.layers[-1]
+        x = self.self_attn(x, x, self.rotary_emb(positions), LayerCache(blocks, attn_metadata))
+        return self.mlp(self.post_attention_layernorm(x), x, attn_metadata)
 
-    def logits(self, states: Tensor, depth: int) -> Tensor:
-        return self._model.head(states)
+    def logits(self, hidden_states: Tensor, depth: int) -> Tensor:
+        return self._model.head(hidden_states)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from model_engine.config.head_specs import count_feature_layers
+from model_engine.config.head_specs import count_hidden_state_layers
 from model_engine.kernels.interface import Kernels, LayerCache
 from model_engine.kernels.upload import upload
 from model_engine.kv_cache.tensors import KvTensors
@@ -26,25 +26,25 @@ class FeatureDecoder(Decoder):
         caches: Sequence[LayerCache],
     ) -> Tensor:
         spec = self.spec
-        count = count_feature_layers(self.spec)
+        num_extra_layers = count_hidden_state_layers(self.spec)
         x = super().hidden_states(token_ids, positions, inputs_embeds, caches[: spec.num_layers])
-        features = self._norm(x)
-        width = 2 * spec.num_kv_heads * spec.head_size
-        if missing := count * width - spec.hidden_size:
-            features = self.kernels.run_eager(
-                lambda rows: functional.pad(rows, (0, missing)), features, count * width
+        normed = self.norm(x)
+        kv_width = 2 * spec.num_kv_heads * spec.head_size
+        if padding := num_extra_layers * kv_width - spec.hidden_size:
+            normed = self.kernels.run_eager(
+                lambda rows: functional.pad(rows, (0, padding)), normed, num_extra_layers * kv_width
             )
-        for at, cache in enumerate(caches[spec.num_layers :][:count]):
-            part = features[:, at * width : (at + 1) * width].contiguous()
+        for index, cache in enumerate(caches[spec.num_layers :][:num_extra_layers]):
+            part = normed[:, index * kv_width : (index + 1) * kv_width].contiguous()
             self.kernels.rotate_and_store(part.view(len(x), -1, spec.head_size), None, *cache)
         return x
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        assert self._embeddings
-        return self._embeddings.embed(token_ids)
+        assert self.embed_tokens
+        return self.embed_tokens.embed(token_ids)
 
-    def head(self, features: Tensor) -> Tensor:
-        return self._head.logits(features)
+    def head(self, hidden_states: Tensor) -> Tensor:
+        return self.lm_head.logits(hidden_states)
 
 
 class FeatureReader:
@@ -53,30 +53,24 @@ class FeatureReader:
         self._block_size = kv.layout.tokens_per_block
         self._kernels = kernels
         self._layers = [
-            blocks for _, blocks in kv.layers[spec.num_layers :][: count_feature_layers(spec)]
+            blocks for _, blocks in kv.layers[spec.num_layers :][: count_hidden_state_layers(spec)]
         ]
         in_slab = kernels.slab_order(self._block_size, spec.head_size).transpose(1, 0, 2)
         slabs = (
             np.arange(2 * spec.num_kv_heads).reshape(2, -1, 1) * self._block_size * spec.head_size
         )
-        # For each token of a block, where its numbers are.
-        self._offsets = torch.from_numpy(
-            (in_slab[:, :, None] + slabs).reshape(self._block_size, -1)
-        ).to(kv.device)
-        self._width = spec.hidden_size
+        # For each token of a block, these are the offsets of its elements within the block.
+        offsets = (in_slab[:, :, None] + slabs).reshape(self._block_size, -1)
+        self._offsets = torch.from_numpy(offsets).to(kv.device)
+        self._hidden_size = spec.hidden_size
 
     def __call__(self, sequences: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Tensor:
-        """For each, a block table and places."""
         size = self._block_size
-        found = [
-            (table[place // size], place % size) for table, places in sequences for place in places
+        locations = [
+            (table[slot // size], slot % size) for table, slots in sequences for slot in slots
         ]
-        blocks, tokens = upload(np.array(found, np.int64).T.ravel(), self._kernels.device).view(
-            2, -1
-        )
+        indices = upload(np.array(locations, np.int64).T.ravel(), self._kernels.device)
+        blocks, tokens = indices.view(2, -1)
         parts = [layer.flatten(1)[blocks[:, None], self._offsets[tokens]] for layer in self._layers]
-        return (
-            torch.cat(parts, dim=1)[:, : self._width]
-            .to(self._kernels.activation_dtype)
-            .contiguous()
-        )
+        hidden_states = torch.cat(parts, dim=1)[:, : self._hidden_size]
+        return hidden_states.to(self._kernels.activation_dtype).contiguous()

@@ -14,32 +14,29 @@ from model_engine.loader.weight_loader import WeightLoader
 
 class Medusa:
     def __init__(self, loader: WeightLoader, spec: MedusaSpec) -> None:
-        width = loader.spec.hidden_size
+        hidden_size = loader.spec.hidden_size
         vocab_size = loader.spec.vocab_size
-        prefix = loader.first_of("medusa_head.0.0.linear.weight", "0.0.linear.weight").removesuffix(
-            "0.0.linear.weight"
-        )
-        self._heads = [
-            (
-                [
-                    Linear.named(loader, [f"{prefix}{head}.{at}.linear"], width, width)
-                    for at in range(spec.num_blocks)
-                ],
-                Linear.named(
-                    loader, [f"{prefix}{head}.{spec.num_blocks}"], vocab_size, width, has_bias=False
-                ),
-            )
-            for head in range(spec.max_depth)
-        ]
+        first_weight = "0.0.linear.weight"
+        stored_name = loader.find_name(f"medusa_head.{first_weight}", first_weight)
+        prefix = stored_name.removesuffix(first_weight)
+        self._heads: list[tuple[list[Linear], Linear]] = []
+        for head in range(spec.max_depth):
+            blocks = [
+                Linear.load(loader, [f"{prefix}{head}.{block}.linear"], hidden_size, hidden_size)
+                for block in range(spec.num_blocks)
+            ]
+            lm_head_name = f"{prefix}{head}.{spec.num_blocks}"
+            lm_head = Linear.load(loader, [lm_head_name], vocab_size, hidden_size, has_bias=False)
+            self._heads.append((blocks, lm_head))
 
     def advance(
-        self, states: Tensor, token_ids: list[int], spans: Sequence[Span], kv: KvTensors
+        self, hidden_states: Tensor, token_ids: list[int], spans: Sequence[Span], kv: KvTensors
     ) -> Tensor:
         """Its heads do not see each other's guesses."""
-        return states
+        return hidden_states
 
-    def logits(self, states: Tensor, depth: int) -> Tensor:
-        blocks, vocabulary = self._heads[depth]
+    def logits(self, hidden_states: Tensor, depth: int) -> Tensor:
+        blocks, lm_head = self._heads[depth]
         for block in blocks:
-            states = states + functional.silu(block(states))
-        return vocabulary(states).float()
+            hidden_states = hidden_states + functional.silu(block(hidden_states))
+        return lm_head(hidden_states).float()

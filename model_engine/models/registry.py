@@ -4,12 +4,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from baton.errors import ConfigError
-from model_engine.config.encoder_configs import bert_spec, t5_spec, whisper_spec
+from model_engine.config.encoder_configs import (
+    parse_bert_config,
+    parse_t5_config,
+    parse_whisper_config,
+)
 from model_engine.config.model_spec import ModelSpec, require_supported_layers, spec_from_config
 from model_engine.config.vision_configs import (
-    qwen_vl_spec,
+    parse_qwen_vl_config,
+    parse_smolvlm_config,
     require_supported_text_model,
-    smolvlm_spec,
 )
 from model_engine.quantization.methods import quantization_of
 
@@ -17,76 +21,80 @@ from model_engine.quantization.methods import quantization_of
 _UNSUPPORTED_KEYS = ("per_layer_config", "transformers_weights")
 
 
-class Family(NamedTuple):
+class ModelFamily(NamedTuple):
     architectures: tuple[str, ...]
-    read: Callable[[Any], ModelSpec]  # from a transformers config
-    check: Callable[[dict[str, Any]], None] | None = None  # a decoder's config.json as it is
+    parse_config: Callable[[Any], ModelSpec]  # takes a transformers config
+    # This checks the raw config.json. Only decoder-only families have it.
+    check_raw_config: Callable[[dict[str, Any]], None] | None = None
 
 
-def _decoder(architecture: str) -> Family:
-    return Family((architecture,), spec_from_config, require_supported_layers)
+def _decoder_family(architecture: str) -> ModelFamily:
+    return ModelFamily((architecture,), spec_from_config, require_supported_layers)
 
 
-def _encoder(name: str) -> Family:
-    return Family(
-        (f"{name}Model", f"{name}ForSequenceClassification", f"{name}ForMaskedLM"), bert_spec
+def _encoder_family(name: str) -> ModelFamily:
+    return ModelFamily(
+        (f"{name}Model", f"{name}ForSequenceClassification", f"{name}ForMaskedLM"),
+        parse_bert_config,
     )
 
 
-def _with_vision(name: str, read: Callable[[Any], ModelSpec]) -> Family:
-    return Family((f"{name}ForConditionalGeneration",), read, require_supported_text_model)
+def _vision_family(name: str, parse_config: Callable[[Any], ModelSpec]) -> ModelFamily:
+    return ModelFamily(
+        (f"{name}ForConditionalGeneration",), parse_config, require_supported_text_model
+    )
 
 
 FAMILIES = {
-    "gemma3_text": _decoder("Gemma3ForCausalLM"),
-    "llama": _decoder("LlamaForCausalLM"),
-    # transformers takes a mistral with `layer_types` for this
-    "ministral": _decoder("MinistralForCausalLM"),
-    "mistral": _decoder("MistralForCausalLM"),
-    "mixtral": _decoder("MixtralForCausalLM"),
-    "qwen2": _decoder("Qwen2ForCausalLM"),
-    "qwen3": _decoder("Qwen3ForCausalLM"),
-    "qwen3_moe": _decoder("Qwen3MoeForCausalLM"),
-    "idefics3": _with_vision("Idefics3", smolvlm_spec),
-    "smolvlm": _with_vision("SmolVLM", smolvlm_spec),
-    "qwen2_vl": _with_vision("Qwen2VL", qwen_vl_spec),
-    "qwen2_5_vl": _with_vision("Qwen2_5_VL", qwen_vl_spec),
-    "bert": _encoder("Bert"),
-    "roberta": _encoder("Roberta"),
-    "xlm-roberta": _encoder("XLMRoberta"),
-    "xmod": _encoder("Xmod"),
-    "t5": Family(("T5ForConditionalGeneration", "T5WithLMHeadModel"), t5_spec),
-    "whisper": Family(("WhisperForConditionalGeneration",), whisper_spec),
+    "gemma3_text": _decoder_family("Gemma3ForCausalLM"),
+    "llama": _decoder_family("LlamaForCausalLM"),
+    # transformers loads a mistral config that has `layer_types` as this type.
+    "ministral": _decoder_family("MinistralForCausalLM"),
+    "mistral": _decoder_family("MistralForCausalLM"),
+    "mixtral": _decoder_family("MixtralForCausalLM"),
+    "qwen2": _decoder_family("Qwen2ForCausalLM"),
+    "qwen3": _decoder_family("Qwen3ForCausalLM"),
+    "qwen3_moe": _decoder_family("Qwen3MoeForCausalLM"),
+    "idefics3": _vision_family("Idefics3", parse_smolvlm_config),
+    "smolvlm": _vision_family("SmolVLM", parse_smolvlm_config),
+    "qwen2_vl": _vision_family("Qwen2VL", parse_qwen_vl_config),
+    "qwen2_5_vl": _vision_family("Qwen2_5_VL", parse_qwen_vl_config),
+    "bert": _encoder_family("Bert"),
+    "roberta": _encoder_family("Roberta"),
+    "xlm-roberta": _encoder_family("XLMRoberta"),
+    "xmod": _encoder_family("Xmod"),
+    "t5": ModelFamily(("T5ForConditionalGeneration", "T5WithLMHeadModel"), parse_t5_config),
+    "whisper": ModelFamily(("WhisperForConditionalGeneration",), parse_whisper_config),
 }
 
 
 def require_supported(raw_config: dict[str, Any]) -> None:
     """Refuses, from config.json as it is, a model that Baton would run wrongly."""
     model_type = raw_config.get("model_type")
-    named = raw_config.get("architectures")
+    architectures = raw_config.get("architectures")
     family = FAMILIES.get(model_type) if isinstance(model_type, str) else None
-    if family is None or (named and set(named).isdisjoint(family.architectures)):
-        known = (
-            family.architectures
-            if family
-            else [each.architectures[0] for each in FAMILIES.values()]
-        )
+    if family is None or (architectures and set(architectures).isdisjoint(family.architectures)):
+        first_names = [other.architectures[0] for other in FAMILIES.values()]
+        known = family.architectures if family else first_names
+        name = architectures[0] if architectures else model_type
         raise ConfigError(
-            f"the architecture {named[0] if named else model_type} is not supported; Baton runs {', '.join(known)}"
+            f"the architecture {name} is not supported; Baton runs {', '.join(known)}"
         )
     for section in (raw_config, raw_config.get("text_config") or {}):
-        if unsupported := list(filter(section.get, _UNSUPPORTED_KEYS)):
-            raise ConfigError(f"{unsupported[0]} is not supported")
-    if quantization_of(raw_config.get("quantization_config")) and not family.check:
+        for key in _UNSUPPORTED_KEYS:
+            if section.get(key):
+                raise ConfigError(f"{key} is not supported")
+    if quantization_of(raw_config.get("quantization_config")) and not family.check_raw_config:
         raise ConfigError("an FP8 checkpoint must be of a decoder-only model")
-    if family.check:
-        family.check(raw_config)
+    if family.check_raw_config:
+        family.check_raw_config(raw_config)
 
 
 def spec_of(config: Any) -> ModelSpec:
-    spec = FAMILIES[config.model_type].read(config)
+    spec = FAMILIES[config.model_type].parse_config(config)
     if spec.num_heads % spec.num_kv_heads:
         raise ConfigError(
-            f"num_attention_heads is {spec.num_heads}, which is no multiple of num_key_value_heads, {spec.num_kv_heads}"
+            f"num_attention_heads is {spec.num_heads}, "
+            f"which is no multiple of num_key_value_heads, {spec.num_kv_heads}"
         )
     return spec

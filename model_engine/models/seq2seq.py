@@ -24,16 +24,17 @@ _SCRATCH_BLOCK_SIZE = 16
 
 class AttentionWeights(NamedTuple):
     norm: Norm
-    projection: Callable[[str], Linear]  # of some of "qkv", joined, or of "o"
+    # This loads the projections whose letters it is given, fused: some of "qkv", or "o".
+    projection: Callable[[str], Linear]
 
 
 class MlpWeights(NamedTuple):
     norm: Norm
-    inner: Linear
-    outer: Linear
+    up_proj: Linear
+    down_proj: Linear
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.outer(self.inner(self.norm(x)), x)
+        return self.down_proj(self.up_proj(self.norm(x)), x)
 
 
 class Seq2SeqArchitecture(Protocol):
@@ -49,7 +50,7 @@ class Seq2SeqArchitecture(Protocol):
 
     def position_bias(self, stack: str) -> Tensor | None: ...
 
-    def load_encoder_front(self) -> Callable[[MultiModalItem], Tensor]:
+    def load_encoder_embedding(self) -> Callable[[MultiModalItem], Tensor]:
         """What gives the first layer its rows."""
 
     def blank_input(self) -> MultiModalItem:
@@ -65,62 +66,64 @@ class CrossAttention:
         self._kernels = loader.kernels
         self._spec = loader.spec
         self._norm = weights.norm
-        self._query = weights.projection("q")
-        self._output = weights.projection("o")
+        self.q_proj = weights.projection("q")
+        self.o_proj = weights.projection("o")
 
     def __call__(self, x: Tensor, cache: LayerCache) -> Tensor:
-        queries = self._query(self._norm(x)).view(len(x), -1, self._spec.head_size)
-        return self._output(self._kernels.attend_encoded(queries, self._spec.num_heads, *cache), x)
+        queries = self.q_proj(self._norm(x)).view(len(x), -1, self._spec.head_size)
+        return self.o_proj(self._kernels.attend_encoded(queries, self._spec.num_heads, *cache), x)
 
 
 class Seq2SeqLayer:
     def __init__(
-        self, dialect: Seq2SeqArchitecture, stack: str, index: int, bias: Tensor | None
+        self, architecture: Seq2SeqArchitecture, stack: str, index: int, bias: Tensor | None
     ) -> None:
-        loader = dialect.loader
-        decodes = stack == "decoder"
-        self._norm, projection = dialect.attention(stack, index, is_cross=False)
-        self._attention = SelfAttention(loader, projection("qkv"), projection("o"), decodes, bias)
-        self._cross = (
-            CrossAttention(loader, dialect.attention(stack, index, is_cross=True))
-            if decodes
-            else None
-        )
-        self._mlp = dialect.mlp(stack, index)
+        loader = architecture.loader
+        is_decoder = stack == "decoder"
+        self._norm, projection = architecture.attention(stack, index, is_cross=False)
+        self.self_attn = SelfAttention(loader, projection("qkv"), projection("o"), is_decoder, bias)
+        self.cross_attn: CrossAttention | None = None
+        if is_decoder:
+            weights = architecture.attention(stack, index, is_cross=True)
+            self.cross_attn = CrossAttention(loader, weights)
+        self.mlp = architecture.mlp(stack, index)
 
     def __call__(self, x: Tensor, cache: LayerCache) -> Tensor:
-        x = self._attention(self._norm(x), x, cache)
-        return self._mlp(self._cross(x, cache) if self._cross else x)
+        x = self.self_attn(self._norm(x), x, cache)
+        return self.mlp(self.cross_attn(x, cache) if self.cross_attn else x)
 
 
 class Encoder:
     """All that only a worker which reads prompts needs."""
 
-    def __init__(self, dialect: Seq2SeqArchitecture, layout: KvLayout, max_num_tokens: int) -> None:
-        spec = dialect.loader.spec
-        self._kernels = dialect.loader.kernels
+    def __init__(
+        self, architecture: Seq2SeqArchitecture, layout: KvLayout, max_num_tokens: int
+    ) -> None:
+        spec = architecture.loader.spec
+        self._kernels = architecture.loader.kernels
         assert spec.encoder
         self.max_length = spec.encoder.max_length
-        self.max_rows = max(max_num_tokens, self.max_length)  # of one batch
-        self.blank_input = dialect.blank_input()
-        self._front = dialect.load_encoder_front()
-        bias = dialect.position_bias("encoder")
-        self._layers = [
-            Seq2SeqLayer(dialect, "encoder", index, bias)
+        self.max_rows = max(max_num_tokens, self.max_length)  # in one batch
+        self.blank_input = architecture.blank_input()
+        self._embed = architecture.load_encoder_embedding()
+        bias = architecture.position_bias("encoder")
+        self.layers = [
+            Seq2SeqLayer(architecture, "encoder", index, bias)
             for index in range(spec.encoder.num_layers)
         ]
-        self._norm = dialect.final_norm("encoder")
-        self._keys_and_values = [
-            dialect.attention("decoder", at, True).projection("kv") for at in range(spec.num_layers)
+        self._norm = architecture.final_norm("encoder")
+        self._kv_projs = [
+            architecture.attention("decoder", index, is_cross=True).projection("kv")
+            for index in range(spec.num_layers)
         ]
         self._scratch = KvLayout(replace(spec, num_layers=1), layout.dtype, _SCRATCH_BLOCK_SIZE)
 
-    def __call__(self, media: Sequence[MultiModalItem]) -> list[Tensor]:
+    def __call__(self, mm_items: Sequence[MultiModalItem]) -> list[Tensor]:
         """Encodes each input, in batches of up to `max_rows`, since one step may begin any number of inputs."""
         outputs: list[Tensor] = []
         batch: list[Tensor] = []
         num_rows = 0
-        for rows in map(self._front, media):
+        for rows in map(self._embed, mm_items):
             if num_rows + len(rows) > self.max_rows and batch:
                 outputs += self.encode(batch)
                 batch = []
@@ -131,9 +134,8 @@ class Encoder:
 
     def encode(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Runs the layers on each input's rows, all in one batch."""
-        ends = list(
-            accumulate((-(-len(rows) // _SCRATCH_BLOCK_SIZE) for rows in inputs), initial=0)
-        )
+        num_blocks = (-(-len(rows) // _SCRATCH_BLOCK_SIZE) for rows in inputs)
+        ends = list(accumulate(num_blocks, initial=0))
         spans = [
             Span(0, len(rows), range(first, end), num_encoded=len(rows))
             for rows, first, end in zip(inputs, ends, ends[1:], strict=False)
@@ -141,40 +143,41 @@ class Encoder:
         [(_, blocks)] = KvTensors(self._scratch, ends[-1], self._kernels.device).layers
         x = torch.cat(list(inputs))
         cache = LayerCache(blocks, self._kernels.build_attn_metadata(spans, _SCRATCH_BLOCK_SIZE))
-        for layer in self._layers:
+        for layer in self.layers:
             x = layer(x, cache)
         return list(self._norm(x).split(list(map(len, inputs))))
 
     def store(self, rows: Tensor, spans: Sequence[Span], kv: KvTensors) -> None:
         """Writes every decoder layer's keys and values for these rows of its output."""
         attn_metadata = self._kernels.build_attn_metadata(spans, kv.layout.tokens_per_block)
-        head_size = kv.layout.spec.head_size
-        for projection, (_, blocks) in zip(self._keys_and_values, kv.layers, strict=True):
+        head_dim = kv.layout.spec.head_size
+        for projection, (_, blocks) in zip(self._kv_projs, kv.layers, strict=True):
             self._kernels.rotate_and_store(
-                projection(rows).view(len(rows), -1, head_size), None, blocks, attn_metadata
+                projection(rows).view(len(rows), -1, head_dim), None, blocks, attn_metadata
             )
 
 
 class CrossDecoder:
-    def __init__(self, dialect: Seq2SeqArchitecture) -> None:
-        loader = dialect.loader
-        self._dialect = dialect
+    def __init__(self, architecture: Seq2SeqArchitecture) -> None:
+        loader = architecture.loader
+        self._architecture = architecture
         self.taps = DebugTensorRecorder()
         self.spec = loader.spec
         self.kernels = loader.kernels
         self.communicator = loader.communicator
         self.loras = loader.loras
-        bias = dialect.position_bias("decoder")
-        self._layers = [
-            Seq2SeqLayer(dialect, "decoder", index, bias) for index in range(self.spec.num_layers)
+        bias = architecture.position_bias("decoder")
+        self.layers = [
+            Seq2SeqLayer(architecture, "decoder", index, bias)
+            for index in range(self.spec.num_layers)
         ]
-        self._norm = dialect.final_norm("decoder")
-        # without the encoder's, which not every worker loads
+        self._norm = architecture.final_norm("decoder")
+        # The copy leaves out the encoder's checksums, since not every worker loads the encoder.
         self.checksums = loader.checksums.copy()
         self.tap_names = decoder_tap_names(self.spec)
 
     def load_encoder(self, layout: KvLayout, max_num_tokens: int) -> Encoder:
-        return Encoder(self._dialect, layout, max_num_tokens)
+        return Encoder(self._architecture, layout, max_num_tokens)
 
     def hidden_states(
         self,
@@ -184,10 +187,10 @@ class CrossDecoder:
         caches: Sequence[LayerCache],
     ) -> Tensor:
         self.taps.begin_step(token_ids=token_ids, positions=positions)
-        x = self.taps("embeddings", self._dialect.embed(token_ids, positions))
-        for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
+        x = self.taps("embeddings", self._architecture.embed(token_ids, positions))
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             x = self.taps(f"layers.{index}", layer(x, cache))
         return x
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        return self.taps("logits", self._dialect.head(self._norm(hidden_states)).float())
+        return self.taps("logits", self._architecture.head(self._norm(hidden_states)).float())

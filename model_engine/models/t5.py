@@ -20,71 +20,72 @@ from model_engine.models.seq2seq import AttentionWeights, MlpWeights
 
 class T5:
     def __init__(self, loader: WeightLoader) -> None:
-        shape = cast(T5Spec, loader.spec.encoder)
+        encoder_spec = cast(T5Spec, loader.spec.encoder)
         self.loader = loader
         self._spec = loader.spec
-        self._shape = shape
+        self._encoder_spec = encoder_spec
         self._kernels = loader.kernels
         self._tables: dict[str, PackedWeight] = {}  # by the module that has the weight
-        self._table = self._token_table("decoder.embed_tokens")
-        self._head = self._token_table("lm_head")
+        self._embed_tokens = self._load_table("decoder.embed_tokens")
+        self._lm_head = self._load_table("lm_head")
 
     def attention(self, stack: str, layer: int, is_cross: bool) -> AttentionWeights:
         loader = self.loader
         spec = self._spec
         name = f"{stack}.block.{layer}.layer.{int(is_cross)}"
-        inner = spec.num_heads * spec.head_size
+        q_size = spec.num_heads * spec.head_size
         module = "EncDecAttention" if is_cross else "SelfAttention"
 
-        def weight(letter: str) -> Tensor:
-            shape = (spec.hidden_size, inner) if letter == "o" else (inner, spec.hidden_size)
-            numbers = loader.whole(f"{name}.{module}.{letter}.weight", *shape).float()
-            # undoes the scale that T5 lacks
-            return numbers * spec.head_size**0.5 if letter == "q" else numbers
+        def read_weight(letter: str) -> Tensor:
+            shape = (spec.hidden_size, q_size) if letter == "o" else (q_size, spec.hidden_size)
+            matrix = loader.read_full(f"{name}.{module}.{letter}.weight", *shape).float()
+            # T5 does not scale its scores, so this cancels the kernel's 1 / sqrt(head_dim).
+            return matrix * spec.head_size**0.5 if letter == "q" else matrix
+
+        def projection(letters: str) -> Linear:
+            return Linear(loader, torch.cat(list(map(read_weight, letters))), bias=None)
 
         norm = decoder.RMSNorm(loader, f"{name}.layer_norm", spec.hidden_size)
-        return AttentionWeights(
-            norm, lambda letters: Linear(loader, torch.cat(list(map(weight, letters))), None)
-        )
+        return AttentionWeights(norm, projection)
 
     def mlp(self, stack: str, layer: int) -> MlpWeights:
         loader = self.loader
-        shape = self._shape
-        width = self._spec.hidden_size
+        encoder_spec = self._encoder_spec
+        hidden_size = self._spec.hidden_size
         name = f"{stack}.block.{layer}.layer.{1 + (stack == 'decoder')}"
-        size = shape.intermediate_size
-        inner = [
-            f"{name}.DenseReluDense.{each}"
-            for each in (("wi_0", "wi_1") if shape.gate else ("wi",))
-        ]
+        size = encoder_spec.intermediate_size
+        up_modules = ("wi_0", "wi_1") if encoder_spec.gate else ("wi",)
+        up_names = [f"{name}.DenseReluDense.{module}" for module in up_modules]
         return MlpWeights(
-            decoder.RMSNorm(loader, f"{name}.layer_norm", width),
-            Linear.named(
+            decoder.RMSNorm(loader, f"{name}.layer_norm", hidden_size),
+            Linear.load(
                 loader,
-                inner,
+                up_names,
                 size,
-                width,
+                hidden_size,
                 has_bias=False,
-                gate=shape.gate,
-                activation=shape.activation,
+                gate=encoder_spec.gate,
+                activation=encoder_spec.activation,
             ),
-            Linear.named(loader, [f"{name}.DenseReluDense.wo"], width, size, has_bias=False),
+            Linear.load(loader, [f"{name}.DenseReluDense.wo"], hidden_size, size, has_bias=False),
         )
 
     def final_norm(self, stack: str) -> Norm:
-        scale = self._shape.output_scale if stack == "decoder" else 1.0
+        scale = self._encoder_spec.output_scale if stack == "decoder" else 1.0
         return decoder.RMSNorm(
             self.loader, f"{stack}.final_layer_norm", self._spec.hidden_size, scale
         )
 
     def position_bias(self, stack: str) -> Tensor:
         name = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-        by_bucket = self.loader.whole(name, self._shape.num_buckets, self._spec.num_heads)
-        buckets = _buckets(self._shape, looks_both_ways=stack == "encoder")
+        by_bucket = self.loader.read_full(
+            name, self._encoder_spec.num_buckets, self._spec.num_heads
+        )
+        buckets = _relative_position_buckets(self._encoder_spec, bidirectional=stack == "encoder")
         return by_bucket[buckets].T.to(self._kernels.device, torch.float32).contiguous()
 
-    def load_encoder_front(self) -> Callable[[MultiModalItem], Tensor]:
-        table = self._token_table("encoder.embed_tokens")
+    def load_encoder_embedding(self) -> Callable[[MultiModalItem], Tensor]:
+        table = self._load_table("encoder.embed_tokens")
 
         def embed(mm_item: MultiModalItem) -> Tensor:
             token_ids = np.frombuffer(mm_item.data, np.int32).astype(np.int64)
@@ -98,31 +99,30 @@ class T5:
         )
 
     def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
-        return self._kernels.embed(token_ids, self._table)
+        return self._kernels.embed(token_ids, self._embed_tokens)
 
     def head(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(x, self._head)
+        return self._kernels.linear(x, self._lm_head)
 
-    def _token_table(self, module: str) -> PackedWeight:
+    def _load_table(self, module: str) -> PackedWeight:
         """Gives the module's own table, or the one that all tied modules share."""
-        name = self.loader.untied_or(module, "shared")
+        name = self.loader.resolve_tied(module, "shared")
         if name not in self._tables:
-            self._tables[name] = self.loader.some_tokens(name, range(self._spec.vocab_size))
+            self._tables[name] = self.loader.vocab_parallel(name, range(self._spec.vocab_size))
         return self._tables[name]
 
 
-def _buckets(shape: T5Spec, looks_both_ways: bool) -> Tensor:
+def _relative_position_buckets(encoder_spec: T5Spec, bidirectional: bool) -> Tensor:
     """For each offset from a query to a key. Near ones have a bucket each, and far ones share on a log scale."""
-    offsets = torch.arange(-shape.max_distance, shape.max_distance + 1)
-    per_side = shape.num_buckets // (1 + looks_both_ways)
+    offsets = torch.arange(-encoder_spec.max_distance, encoder_spec.max_distance + 1)
+    buckets_per_side = encoder_spec.num_buckets // (1 + bidirectional)
     distances = offsets.abs()
-    num_near = per_side // 2
-    # In float32, since that decides on which side of a bucket's edge the trained model has a distance.
-    share = (distances.clamp(min=num_near).float() / num_near).log() / math.log(
-        shape.max_distance / num_near
+    max_exact = buckets_per_side // 2
+    # This is in float32, as in training, since rounding decides the bucket of a distance at an edge.
+    log_distances = (distances.clamp(min=max_exact).float() / max_exact).log()
+    share = log_distances / math.log(encoder_spec.max_distance / max_exact)
+    far = (max_exact + (share * (buckets_per_side - max_exact)).long()).clamp(
+        max=buckets_per_side - 1
     )
-    far = (num_near + (share * (per_side - num_near)).long()).clamp(max=per_side - 1)
-    return (
-        torch.where(distances < num_near, distances, far)
-        + per_side * (offsets > 0) * looks_both_ways
-    )
+    buckets = torch.where(distances < max_exact, distances, far)
+    return buckets + buckets_per_side * (offsets > 0) * bidirectional

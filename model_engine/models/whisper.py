@@ -15,7 +15,7 @@ from model_engine.layers.encoder_layers import LayerNorm, Linear, Norm
 from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models.seq2seq import AttentionWeights, MlpWeights
 
-_FILTER_LENGTH = 3
+_KERNEL_SIZE = 3
 _MODULES = {"q": "q_proj", "k": "k_proj", "v": "v_proj", "o": "out_proj"}
 
 
@@ -23,50 +23,59 @@ class Convolution:
     """As a product with each frame's neighbours, so that its order of sums is fixed too."""
 
     def __init__(
-        self, loader: WeightLoader, shape: WhisperSpec, name: str, inputs: int, stride: int
+        self, loader: WeightLoader, encoder_spec: WhisperSpec, name: str, inputs: int, stride: int
     ) -> None:
-        width = loader.spec.hidden_size
+        hidden_size = loader.spec.hidden_size
         self._stride = stride
-        weight = loader.whole(f"{name}.weight", width, inputs, _FILTER_LENGTH).flatten(1)
+        weight = loader.read_full(f"{name}.weight", hidden_size, inputs, _KERNEL_SIZE).flatten(1)
         self._linear = Linear(
-            loader, weight, loader.whole(f"{name}.bias", width), activation=shape.activation
+            loader,
+            weight,
+            loader.read_full(f"{name}.bias", hidden_size),
+            activation=encoder_spec.activation,
         )
 
     def __call__(self, frames: Tensor, residual: Tensor | None = None) -> Tensor:
-        neighbours = functional.pad(frames, (0, 0, 1, 1)).unfold(0, _FILTER_LENGTH, self._stride)
+        neighbours = functional.pad(frames, (0, 0, 1, 1)).unfold(0, _KERNEL_SIZE, self._stride)
         return self._linear(neighbours.flatten(1).contiguous(), residual)
 
 
 class Whisper:
     def __init__(self, loader: WeightLoader) -> None:
-        shape = cast(WhisperSpec, loader.spec.encoder)
+        encoder_spec = cast(WhisperSpec, loader.spec.encoder)
         self.loader = loader
         self._spec = loader.spec
-        self._shape = shape
+        self._encoder_spec = encoder_spec
         self._kernels = loader.kernels
         embeddings = "model.decoder.embed_tokens"
-        head = loader.untied_or("proj_out", embeddings)
+        head = loader.resolve_tied("proj_out", embeddings)
         token_ids = range(self._spec.vocab_size)
-        self._table = loader.some_tokens(embeddings, token_ids)
-        self._head = self._table if head == embeddings else loader.some_tokens(head, token_ids)
-        own = self._positions("decoder", self._spec.max_positions - shape.max_length)
-        # a warm-up uses every position
-        self._decoder_positions = functional.pad(own, (0, 0, 0, shape.max_length))
+        self._embed_tokens = loader.vocab_parallel(embeddings, token_ids)
+        self._lm_head = (
+            self._embed_tokens if head == embeddings else loader.vocab_parallel(head, token_ids)
+        )
+        positions = self._load_positions(
+            "decoder", self._spec.max_positions - encoder_spec.max_length
+        )
+        # The table is padded to `max_positions`, because a warm-up uses every position.
+        self._decoder_positions = functional.pad(positions, (0, 0, 0, encoder_spec.max_length))
 
     def attention(self, stack: str, layer: int, is_cross: bool) -> AttentionWeights:
         loader = self.loader
-        width = self._spec.hidden_size
+        hidden_size = self._spec.hidden_size
         name = f"model.{stack}.layers.{layer}.{'encoder_attn' if is_cross else 'self_attn'}"
 
         def projection(letters: str) -> Linear:
             weights = [
-                loader.whole(f"{name}.{_MODULES[each]}.weight", width, width) for each in letters
+                loader.read_full(f"{name}.{_MODULES[letter]}.weight", hidden_size, hidden_size)
+                for letter in letters
             ]
+            # The key projection has no bias.
             biases = [
-                weights[0].new_zeros(width)
-                if each == "k"
-                else loader.whole(f"{name}.{_MODULES[each]}.bias", width)
-                for each in letters
+                weights[0].new_zeros(hidden_size)
+                if letter == "k"
+                else loader.read_full(f"{name}.{_MODULES[letter]}.bias", hidden_size)
+                for letter in letters
             ]
             return Linear(loader, torch.cat(weights), torch.cat(biases))
 
@@ -75,12 +84,18 @@ class Whisper:
     def mlp(self, stack: str, layer: int) -> MlpWeights:
         loader = self.loader
         name = f"model.{stack}.layers.{layer}"
-        width = self._spec.hidden_size
-        size = self._spec.intermediate_size if stack == "decoder" else self._shape.intermediate_size
+        hidden_size = self._spec.hidden_size
+        size = (
+            self._spec.intermediate_size
+            if stack == "decoder"
+            else self._encoder_spec.intermediate_size
+        )
         return MlpWeights(
             LayerNorm(loader, f"{name}.final_layer_norm"),
-            Linear.named(loader, [f"{name}.fc1"], size, width, activation=self._shape.activation),
-            Linear.named(loader, [f"{name}.fc2"], width, size),
+            Linear.load(
+                loader, [f"{name}.fc1"], size, hidden_size, activation=self._encoder_spec.activation
+            ),
+            Linear.load(loader, [f"{name}.fc2"], hidden_size, size),
         )
 
     def final_norm(self, stack: str) -> Norm:
@@ -89,38 +104,41 @@ class Whisper:
     def position_bias(self, stack: str) -> None:
         return None
 
-    def load_encoder_front(self) -> Callable[[MultiModalItem], Tensor]:
+    def load_encoder_embedding(self) -> Callable[[MultiModalItem], Tensor]:
         loader = self.loader
-        shape = self._shape
+        encoder_spec = self._encoder_spec
         kernels = self._kernels
-        first = Convolution(loader, shape, "model.encoder.conv1", shape.num_mel_bins, stride=1)
-        second = Convolution(loader, shape, "model.encoder.conv2", self._spec.hidden_size, stride=2)
-        positions = self._positions("encoder", shape.max_length)
+        conv1 = Convolution(
+            loader, encoder_spec, "model.encoder.conv1", encoder_spec.num_mel_bins, stride=1
+        )
+        conv2 = Convolution(
+            loader, encoder_spec, "model.encoder.conv2", self._spec.hidden_size, stride=2
+        )
+        positions = self._load_positions("encoder", encoder_spec.max_length)
 
         def convolve(mm_item: MultiModalItem) -> Tensor:
-            frames = (
-                np.frombuffer(mm_item.data, np.float32).reshape(shape.num_mel_bins, -1).T.copy()
-            )
-            return second(
-                first(upload(frames, kernels.device).to(kernels.activation_dtype)), positions
-            )
+            log_mel = np.frombuffer(mm_item.data, np.float32).reshape(encoder_spec.num_mel_bins, -1)
+            frames = upload(log_mel.T.copy(), kernels.device).to(kernels.activation_dtype)
+            return conv2(conv1(frames), positions)
 
         return convolve
 
     def blank_input(self) -> MultiModalItem:
-        features = np.zeros((self._shape.num_mel_bins, self._shape.num_frames), np.float32)
+        features = np.zeros(
+            (self._encoder_spec.num_mel_bins, self._encoder_spec.num_frames), np.float32
+        )
         return MultiModalItem("features", features.tobytes(), digest=b"", prompt_ranges=())
 
     def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
         return self._kernels.add(
-            self._kernels.embed(token_ids, self._table), self._decoder_positions[positions]
+            self._kernels.embed(token_ids, self._embed_tokens), self._decoder_positions[positions]
         )
 
     def head(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(x, self._head)
+        return self._kernels.linear(x, self._lm_head)
 
-    def _positions(self, stack: str, count: int) -> Tensor:
-        table = self.loader.whole(
-            f"model.{stack}.embed_positions.weight", count, self._spec.hidden_size
+    def _load_positions(self, stack: str, num_positions: int) -> Tensor:
+        table = self.loader.read_full(
+            f"model.{stack}.embed_positions.weight", num_positions, self._spec.hidden_size
         )
         return table.to(self._kernels.device, self._kernels.activation_dtype, copy=True)

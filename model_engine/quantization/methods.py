@@ -5,16 +5,16 @@ from typing import Any, Literal
 
 from baton.errors import ConfigError
 
-ALL = 0  # of a weight's outputs or inputs
+ALL = 0  # in a ScaleBlock: all of a weight's outputs, or all of its inputs
 
-Block = tuple[int, int]  # how many outputs and inputs share a scale
+ScaleBlock = tuple[int, int]  # how many outputs and inputs share a scale
 
 
 @dataclass(frozen=True)
 class Quantization:
     dtype: Literal["int8", "fp8"]
-    blocks: tuple[Block, ...]  # a weight has one of them
-    scale_name: str = ""  # beside each weight in a checkpoint
+    blocks: tuple[ScaleBlock, ...]  # each weight uses one of these
+    scale_name: str = ""  # the checkpoint's name for a weight's scales, if it stores any
 
 
 INT8 = Quantization("int8", ((1, 64),))
@@ -27,59 +27,60 @@ def quantization_of(config: Any) -> Quantization | None:
         return None
     method = config.get("quant_method") if isinstance(config, dict) else None
     if method not in ("fp8", "compressed-tensors"):
-        raise _unsupported(f"the method {method}")
-    return _native(config) if method == "fp8" else _compressed(config)
+        raise _unsupported_error(f"the method {method}")
+    return _parse_fp8(config) if method == "fp8" else _parse_compressed_tensors(config)
 
 
-def _native(config: dict[str, Any]) -> Quantization:
+def _parse_fp8(config: dict[str, Any]) -> Quantization:
     for key, supported in {"fmt": "e4m3", "expert_dtype": "fp8"}.items():
         if config.get(key, supported) != supported:
-            raise _unsupported(f"fp8 with {key} {config[key]}")
+            raise _unsupported_error(f"fp8 with {key} {config[key]}")
     if config.get("weight_block_size") is None:
         return Quantization("fp8", ((ALL, ALL),), "weight_scale")
-    return Quantization("fp8", (_block(config, "weight_block_size"),), BLOCK_FP8.scale_name)
+    return Quantization("fp8", (_parse_block(config, "weight_block_size"),), BLOCK_FP8.scale_name)
 
 
-def _compressed(config: dict[str, Any]) -> Quantization:
+def _parse_compressed_tensors(config: dict[str, Any]) -> Quantization:
     if config.get("format") not in ("float-quantized", "naive-quantized"):
-        raise _unsupported(f"compressed-tensors in the format {config.get('format')}")
+        raise _unsupported_error(f"compressed-tensors in the format {config.get('format')}")
     if config.get("transform_config"):
-        raise _unsupported("compressed-tensors with a transform_config")
+        raise _unsupported_error("compressed-tensors with a transform_config")
     if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
-        raise _unsupported("compressed-tensors with a sparsity_config")
+        raise _unsupported_error("compressed-tensors with a sparsity_config")
     groups = (config.get("config_groups") or {}).values()
     schemes = [
         group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")
     ]
     if not schemes:
-        raise _unsupported("compressed-tensors with no weights in its config_groups")
-    return Quantization("fp8", tuple(map(_compressed_block, schemes)), "weight_scale")
+        raise _unsupported_error("compressed-tensors with no weights in its config_groups")
+    return Quantization("fp8", tuple(map(_parse_scheme, schemes)), "weight_scale")
 
 
-def _compressed_block(scheme: dict[str, Any]) -> Block:
+def _parse_scheme(scheme: dict[str, Any]) -> ScaleBlock:
     sign = "" if scheme.get("symmetric", True) else "asymmetric "
-    if (kind := f"{sign}{scheme.get('type', 'int')}{scheme.get('num_bits', 8)}") != "float8":
-        raise _unsupported(f"compressed-tensors with {kind} weights")
+    kind = f"{sign}{scheme.get('type', 'int')}{scheme.get('num_bits', 8)}"
+    if kind != "float8":
+        raise _unsupported_error(f"compressed-tensors with {kind} weights")
     match scheme.get("strategy"):
         case None | "tensor":
             return ALL, ALL
         case "channel":
             return 1, ALL
         case "block":
-            return _block(scheme, "block_structure")
+            return _parse_block(scheme, "block_structure")
         case other:
-            raise _unsupported(f"compressed-tensors with the strategy {other}")
+            raise _unsupported_error(f"compressed-tensors with the strategy {other}")
 
 
-def _block(config: dict[str, Any], key: str) -> Block:
+def _parse_block(config: dict[str, Any], key: str) -> ScaleBlock:
     match config.get(key):
         case [int(outputs), int(inputs)] if outputs > 0 and inputs > 0:
             return outputs, inputs
         case other:
-            raise _unsupported(f"no {key}" if other is None else f"the {key} {other}")
+            raise _unsupported_error(f"no {key}" if other is None else f"the {key} {other}")
 
 
-def _unsupported(what: str) -> ConfigError:
+def _unsupported_error(what: str) -> ConfigError:
     return ConfigError(
         f"quantization_config has {what}, which is not supported; "
         "Baton reads FP8 weights, with the method fp8 or compressed-tensors"

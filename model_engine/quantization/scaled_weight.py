@@ -10,7 +10,7 @@ from torch.nn import functional
 
 FP8 = torch.float8_e4m3fn
 LARGEST = {FP8: 448.0, torch.int8: 127.0}
-GROUP_STEP = 16  # the kernels change scales only after a multiple of so many inputs
+GROUP_STEP = 16  # the kernels change scales only after a multiple of this many inputs
 
 
 class ScaledWeight(NamedTuple):
@@ -25,10 +25,8 @@ class ScaledWeight(NamedTuple):
         return self.numbers.shape
 
     def to_floats(self) -> Tensor:
-        return (
-            self.numbers.float()
-            * self.scales.repeat_interleave(self.group, -1)[..., : self.shape[-1]]
-        )
+        scales = self.scales.repeat_interleave(self.group, -1)[..., : self.shape[-1]]
+        return self.numbers.float() * scales
 
     def rows(self, rows: range | Tensor) -> "ScaledWeight":
         index = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
@@ -57,12 +55,12 @@ def quantize(weight: Tensor, dtype: torch.dtype, group: int) -> ScaledWeight:
     groups = functional.pad(weight.float(), (0, -inputs % group)).unflatten(1, (-1, group))
     scales = groups.abs().amax(-1).clamp_(min=1e-30) / LARGEST[dtype]
     numbers = (groups / scales[..., None]).flatten(1)[:, :inputs]
-    return ScaledWeight(
-        (numbers if dtype.is_floating_point else numbers.round_()).to(dtype), scales, group
-    )
+    if not dtype.is_floating_point:
+        numbers.round_()
+    return ScaledWeight(numbers.to(dtype), scales, group)
 
 
-def joined(weights: Sequence[Weight]) -> Weight:
+def concat_weights(weights: Sequence[Weight]) -> Weight:
     """The outputs of each in turn. They must all be stored in one way."""
     scaled = [weight for weight in weights if isinstance(weight, ScaledWeight)]
     if not scaled:

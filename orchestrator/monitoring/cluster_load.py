@@ -14,9 +14,9 @@ class ClusterLoad(NamedTuple):
     waiting: int
     running_adapters: list[str]
     waiting_adapters: list[str]
-    kv_usage: float  # of the fuller side, since a request needs room on both
+    kv_usage: float  # of the fuller side, since a request needs blocks on both
     block_size: int
-    num_blocks: int  # of the workers that read prompts, whose caches a repeated prefix can hit
+    num_blocks: int  # on the workers that run prefill, whose prefix caches a prompt can hit
 
 
 def measure_load(dispatcher: Dispatcher) -> ClusterLoad:
@@ -24,16 +24,20 @@ def measure_load(dispatcher: Dispatcher) -> ClusterLoad:
     running: list[RequestState] = []
     waiting: list[RequestState] = []
     for req_state in dispatcher.req_states():
-        if req_state.stage is not RequestStage.BETWEEN_PHASES:
-            (waiting if _is_waiting(req_state) else running).append(req_state)
+        if req_state.stage is RequestStage.BETWEEN_PHASES:
+            continue
+        if _is_waiting(req_state):
+            waiting.append(req_state)
+        else:
+            running.append(req_state)
     workers = list(dispatcher.workers.values())
-    ready = [each for each in workers if each.state is WorkerState.READY]
+    ready = [worker for worker in workers if worker.state is WorkerState.READY]
     # While one side has no worker, the other does both phases.
-    context_side = [each for each in ready if each.role.runs_prefill] or ready
-    generation_side = [each for each in ready if each.role.runs_decode] or ready
-    block_size = min(each.process.tokens_per_block for each in context_side or workers)
-    num_tokens = sum(
-        each.stats.kv_blocks.total * each.process.tokens_per_block for each in context_side
+    context_side = [worker for worker in ready if worker.role.runs_prefill] or ready
+    generation_side = [worker for worker in ready if worker.role.runs_decode] or ready
+    block_size = min(worker.process.tokens_per_block for worker in context_side or workers)
+    pool_tokens = sum(
+        worker.stats.kv_blocks.total * worker.process.tokens_per_block for worker in context_side
     )
     return ClusterLoad(
         running=len(running),
@@ -42,7 +46,7 @@ def measure_load(dispatcher: Dispatcher) -> ClusterLoad:
         waiting_adapters=_adapter_names(waiting),
         kv_usage=max(_kv_usage(context_side), _kv_usage(generation_side)),
         block_size=block_size,
-        num_blocks=num_tokens // block_size,
+        num_blocks=pool_tokens // block_size,
     )
 
 
@@ -54,15 +58,18 @@ def _is_waiting(req_state: RequestState) -> bool:
 
 
 def _adapter_names(req_states: Sequence[RequestState]) -> list[str]:
-    return sorted(
-        {each.request.adapter for each in req_states if isinstance(each.request.adapter, str)}
-    )
+    adapters = (req_state.request.adapter for req_state in req_states)
+    return sorted({adapter for adapter in adapters if isinstance(adapter, str)})
 
 
 def _kv_usage(workers: Sequence[WorkerRecord]) -> float:
     """With no worker there is no room, and 0 would draw a gateway's traffic to a cluster that is down."""
     if not workers:
         return 1.0
-    in_use = sum(each.stats.kv_blocks.in_use * each.process.tokens_per_block for each in workers)
-    total = sum(each.stats.kv_blocks.total * each.process.tokens_per_block for each in workers)
+    in_use = sum(
+        worker.stats.kv_blocks.in_use * worker.process.tokens_per_block for worker in workers
+    )
+    total = sum(
+        worker.stats.kv_blocks.total * worker.process.tokens_per_block for worker in workers
+    )
     return in_use / (total or 1)

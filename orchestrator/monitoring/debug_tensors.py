@@ -15,9 +15,11 @@ class DebugTensors:
     def __init__(
         self, config: ClusterConfig, send: Callable[[str, list[WorkerCommand]], None]
     ) -> None:
-        self.enabled = {name: each.debug_config is not None for name, _, each in config.workers()}
+        self.enabled = {
+            name: worker.debug_config is not None for name, _, worker in config.workers()
+        }
         self._send = send
-        self._awaited: dict[str, asyncio.Future[bytes | None]] = {}
+        self._pending: dict[str, asyncio.Future[bytes | None]] = {}
 
     async def fetch(self, worker: WorkerRecord) -> bytes:
         name = worker.name
@@ -27,14 +29,15 @@ class DebugTensors:
             )
         if not worker.is_alive:
             raise UnavailableError(f"{name} is {worker.state}")
-        if name not in self._awaited:
-            self._awaited[name] = asyncio.get_running_loop().create_future()
+        if name not in self._pending:
+            self._pending[name] = asyncio.get_running_loop().create_future()
             self._send(name, [SendDebugTensors()])
-        if (tensors := await asyncio.shield(self._awaited[name])) is None:
+        tensors = await asyncio.shield(self._pending[name])
+        if tensors is None:
             raise UnavailableError(f"{name} ended before it had sent its tensors")
         return tensors
 
     def settle(self, worker_name: str, tensors: bytes | None) -> None:
         """With None once the worker has gone."""
-        if awaited := self._awaited.pop(worker_name, None):
-            awaited.set_result(tensors)
+        if future := self._pending.pop(worker_name, None):
+            future.set_result(tensors)

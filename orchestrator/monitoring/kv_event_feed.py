@@ -10,27 +10,27 @@ from baton.messages import KvChange
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 
 
-class _Buffer:
+class _EventBuffer:
     """One worker's changes for one reader."""
 
-    def __init__(self, worker: WorkerRecord, size: int, has_news: asyncio.Event) -> None:
+    def __init__(self, worker: WorkerRecord, size: int, has_events: asyncio.Event) -> None:
         self._worker = worker
-        self._size = size
-        self._has_news = has_news
+        self._max_size = size
+        self._has_events = has_events
         self._changes: deque[KvChange] = deque()
-        # goes first, and is as large as the pools make it
+        # The snapshot is read before the changes. Only the size of the worker's pools limits it.
         self._snapshot: deque[KvChange] = deque()
         self._needs_snapshot = True
         self._num_missed = 0
 
     def add(self, change: KvChange) -> None:
-        if self._num_missed or len(self._changes) == self._size:
+        if self._num_missed or len(self._changes) == self._max_size:
             self._num_missed += len(self._changes) + len(self._snapshot) + 1
             self._changes.clear()
             self._snapshot.clear()
         elif not self._needs_snapshot:
             self._changes.append(change)
-        self._has_news.set()
+        self._has_events.set()
 
     def take(self) -> KvEvent | None:
         if num_missed := self._num_missed:
@@ -40,10 +40,10 @@ class _Buffer:
         if self._needs_snapshot:
             self._snapshot = deque(self._worker.load_estimate.prefix_index.snapshot())
             self._needs_snapshot = False
-        waiting = self._snapshot or self._changes
-        return self._event_of(waiting.popleft()) if waiting else None
+        queue = self._snapshot or self._changes
+        return self._to_event(queue.popleft()) if queue else None
 
-    def _event_of(self, change: KvChange) -> KvEvent:
+    def _to_event(self, change: KvChange) -> KvEvent:
         name = self._worker.name
         process = self._worker.process
         if change.kind is KvEventKind.CREATED:
@@ -63,19 +63,19 @@ class _Buffer:
         )
 
 
-class KvReader:
-    def __init__(self, listening: ExitStack) -> None:
-        self._listening = listening
-        self._has_news = asyncio.Event()
-        self._buffers: deque[_Buffer] = deque()
+class KvEventReader:
+    def __init__(self, subscriptions: ExitStack) -> None:
+        self._subscriptions = subscriptions
+        self._has_events = asyncio.Event()
+        self._buffers: deque[_EventBuffer] = deque()
 
-    def listen_to(self, worker: WorkerRecord, buffer_size: int) -> None:
-        buffer = _Buffer(worker, buffer_size, self._has_news)
+    def subscribe(self, worker: WorkerRecord, buffer_size: int) -> None:
+        buffer = _EventBuffer(worker, buffer_size, self._has_events)
         listeners = worker.load_estimate.prefix_index.listeners
         listeners.append(buffer.add)
-        self._listening.callback(listeners.remove, buffer.add)
+        self._subscriptions.callback(listeners.remove, buffer.add)
         self._buffers.append(buffer)
-        self._has_news.set()
+        self._has_events.set()
 
     async def next(self) -> KvEvent:
         """The workers take turns."""
@@ -84,14 +84,14 @@ class KvReader:
                 self._buffers.rotate(-1)
                 if event := self._buffers[-1].take():
                     return event
-            self._has_news.clear()
-            await self._has_news.wait()
+            self._has_events.clear()
+            await self._has_events.wait()
 
 
 @contextmanager
-def reading(buffer_sizes: Mapping[WorkerRecord, int]) -> Iterator[KvReader]:
-    with ExitStack() as listening:
-        reader = KvReader(listening)
+def open_reader(buffer_sizes: Mapping[WorkerRecord, int]) -> Iterator[KvEventReader]:
+    with ExitStack() as subscriptions:
+        reader = KvEventReader(subscriptions)
         for worker, size in buffer_sizes.items():
-            reader.listen_to(worker, size)
+            reader.subscribe(worker, size)
         yield reader

@@ -13,8 +13,7 @@ from baton.errors import InvalidRequestError, OverloadedError
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.monitoring import kv_event_feed
-from orchestrator.monitoring.dashboard.model_task import ModelTask
-from orchestrator.monitoring.dashboard.snapshot import Dashboard
+from orchestrator.monitoring.dashboard.snapshot import Dashboard, ModelTask
 from orchestrator.monitoring.metrics import MAX_ITERATIONS
 from orchestrator.monitoring.prometheus import ClusterCollector
 from orchestrator.monitoring.recorder import Recorder
@@ -37,27 +36,29 @@ class Monitor:
     ) -> None:
         self._config = config
         self._dispatcher = dispatcher
-        self._measures = dispatcher.observer.measures
+        self._metrics = dispatcher.observer.measures
         self._model_name = model_name
         self._dashboard = Dashboard(config, dispatcher, task)
         self._buffer_sizes = {
-            name: each.kv_cache_config.event_buffer_max_size for name, _, each in config.workers()
+            name: worker.kv_cache_config.event_buffer_max_size
+            for name, _, worker in config.workers()
         }
-        # and the one worker that each asked for
-        self._readers: dict[kv_event_feed.KvReader, str | None] = {}
+        # Each reader maps to the one worker that it asked for, or to None if it asked for all.
+        self._readers: dict[kv_event_feed.KvEventReader, str | None] = {}
 
     def on_worker_added(self, worker: WorkerRecord, config: WorkerConfig) -> None:
-        self._buffer_sizes[worker.name] = size = config.kv_cache_config.event_buffer_max_size
-        for reader, wanted in self._readers.items():
-            if size and wanted in (None, worker.name):
-                reader.listen_to(worker, size)
+        size = config.kv_cache_config.event_buffer_max_size
+        self._buffer_sizes[worker.name] = size
+        for reader, worker_name in self._readers.items():
+            if size and worker_name in (None, worker.name):
+                reader.subscribe(worker, size)
 
     async def metrics(self) -> bytes | None:
         """In Prometheus's text format, unless they are off."""
-        if self._measures is None:
+        if self._metrics is None:
             return None
         collector = ClusterCollector(
-            self._config, self._dispatcher, self._measures, self._model_name
+            self._config, self._dispatcher, self._metrics, self._model_name
         )
         return await run_in_monitoring_pool(partial(generate_latest, collector))
 
@@ -69,18 +70,20 @@ class Monitor:
             )
         now = time.monotonic()
         offset_s = time.time() - time.monotonic()
-        workers = self._measures.workers if self._measures and num_iterations else {}
+        workers = self._metrics.workers if self._metrics and num_iterations else {}
         latest = {
-            name: list(measures.iterations)[-num_iterations:]
-            for name, measures in workers.items()
+            name: list(metrics.iterations)[-num_iterations:]
+            for name, metrics in workers.items()
             if name in self._dispatcher.workers
         }
         requests = [request_json(req_state, now) for req_state in self._dispatcher.req_states()]
-        iterations = await run_in_monitoring_pool(
-            lambda: [
+
+        def render_iterations() -> list[dict[str, Any]]:
+            return [
                 iteration_json(name, record, offset_s) for name in latest for record in latest[name]
             ]
-        )
+
+        iterations = await run_in_monitoring_pool(render_iterations)
         return {"iterations": iterations, "requests": requests}
 
     def dashboard(self, status: dict[str, Any]) -> dict[str, Any]:
@@ -88,18 +91,19 @@ class Monitor:
         return self._dashboard.snapshot(status, time.monotonic())
 
     @contextmanager
-    def kv_events(self, worker_name: str | None) -> Iterator[kv_event_feed.KvReader]:
+    def kv_events(self, worker_name: str | None) -> Iterator[kv_event_feed.KvEventReader]:
         workers = (
             [self._dispatcher.get_worker(worker_name)]
             if worker_name
             else self._dispatcher.workers.values()
         )
-        sizes = {worker: size for worker in workers if (size := self._buffer_sizes[worker.name])}
+        all_sizes = {worker: self._buffer_sizes[worker.name] for worker in workers}
+        sizes = {worker: size for worker, size in all_sizes.items() if size}
         if not sizes:
             raise InvalidRequestError("KV events are off, because event_buffer_max_size is 0")
         if len(self._readers) == MAX_KV_READERS:
             raise OverloadedError(f"KV events have {MAX_KV_READERS} readers, which is the limit")
-        with kv_event_feed.reading(sizes) as reader:
+        with kv_event_feed.open_reader(sizes) as reader:
             self._readers[reader] = worker_name or None
             try:
                 yield reader

@@ -17,13 +17,13 @@ from orchestrator.monitoring.cluster_load import ClusterLoad, measure_load
 from orchestrator.monitoring.metrics import ClusterMetrics, Histogram, WorkerMetrics
 
 _Family = type[CounterMetricFamily | GaugeMetricFamily | HistogramMetricFamily]
-_Row = tuple[_Family, str, str, Any]
+_Sample = tuple[_Family, str, str, Any]  # a metric's type, name, help text and value
 _COUNTER = CounterMetricFamily
 _GAUGE = GaugeMetricFamily
 _HISTOGRAM = HistogramMetricFamily
 
 
-def _of_cluster(measures: ClusterMetrics, load: ClusterLoad) -> list[_Row]:
+def _cluster_samples(metrics: ClusterMetrics, load: ClusterLoad) -> list[_Sample]:
     """vLLM's gauges must be among these: the Kubernetes inference gateway reads only the first series of each."""
     return [
         (
@@ -45,66 +45,66 @@ def _of_cluster(measures: ClusterMetrics, load: ClusterLoad) -> list[_Row]:
             "Share of the fuller side's pools in use, from 0 to 1",
             load.kv_usage,
         ),
-        (_COUNTER, "prompt_tokens", "Prompt tokens, cached or not", measures.prompt_tokens),
+        (_COUNTER, "prompt_tokens", "Prompt tokens, cached or not", metrics.prompt_tokens),
         (
             _COUNTER,
             "prompt_tokens_cached",
             "Prompt tokens that did not have to be computed",
-            measures.cached_tokens,
+            metrics.cached_tokens,
         ),
-        (_COUNTER, "generation_tokens", "Generated tokens", measures.output_tokens),
-        (_COUNTER, "kv_transfer_bytes", "KV bytes of finished transfers", measures.transfer_bytes),
+        (_COUNTER, "generation_tokens", "Generated tokens", metrics.output_tokens),
+        (_COUNTER, "kv_transfer_bytes", "KV bytes of finished transfers", metrics.transfer_bytes),
         (
             _HISTOGRAM,
             "kv_transfer_seconds",
             "From a transfer's first grant to its last block",
-            measures.transfers,
+            metrics.transfers,
         ),
         (
             _HISTOGRAM,
             "time_to_first_token_seconds",
             "From arrival to the first token",
-            measures.first_token,
+            metrics.first_token,
         ),
         (
             _HISTOGRAM,
             "inter_token_latency_seconds",
             "Gaps between a request's tokens",
-            measures.gaps,
+            metrics.gaps,
         ),
         (
             _HISTOGRAM,
             "request_time_per_output_token_seconds",
             "Each request's mean gap",
-            measures.per_token,
+            metrics.time_per_output_token,
         ),
-        (_HISTOGRAM, "e2e_request_latency_seconds", "From arrival to the end", measures.whole),
+        (_HISTOGRAM, "e2e_request_latency_seconds", "From arrival to the end", metrics.e2e_latency),
         (
             _HISTOGRAM,
             "request_queue_time_seconds",
             "From arrival to a place in a batch",
-            measures.queued,
+            metrics.queued,
         ),
         (
             _HISTOGRAM,
             "request_prefill_time_seconds",
             "From a place in a batch to the first token",
-            measures.prefill,
+            metrics.prefill,
         ),
         (
             _HISTOGRAM,
             "request_decode_time_seconds",
             "From the first token to the last",
-            measures.decode,
+            metrics.decode,
         ),
-        (_HISTOGRAM, "request_prompt_tokens", "Lengths of prompts", measures.prompt_lengths),
-        (_HISTOGRAM, "request_generation_tokens", "Lengths of answers", measures.output_lengths),
+        (_HISTOGRAM, "request_prompt_tokens", "Lengths of prompts", metrics.prompt_lengths),
+        (_HISTOGRAM, "request_generation_tokens", "Lengths of answers", metrics.output_lengths),
     ]
 
 
-def _of_worker(
-    worker: WorkerRecord, measures: WorkerMetrics, is_cluster_draining: bool
-) -> list[_Row]:
+def _worker_samples(
+    worker: WorkerRecord, metrics: WorkerMetrics, is_cluster_draining: bool
+) -> list[_Sample]:
     stats = worker.stats
     requests = stats.requests
     blocks = stats.kv_blocks
@@ -132,7 +132,12 @@ def _of_worker(
             "Requests that hold KV for another worker or await it",
             requests.transfer,
         ),
-        (_COUNTER, "num_preemptions", "Requests paused for lack of blocks", measures.pauses),
+        (
+            _COUNTER,
+            "num_preemptions",
+            "Requests paused for lack of blocks",
+            metrics.num_preemptions,
+        ),
         (_GAUGE, "worker_kv_cache_usage_perc", "Share of the pool in use, from 0 to 1", kv_usage),
         (_GAUGE, "kv_cached_blocks", "Free blocks that a prompt can hit", blocks.cached),
         (
@@ -145,13 +150,13 @@ def _of_worker(
             _COUNTER,
             "prefix_cache_queries",
             "Tokens looked up in the prefix cache",
-            measures.queried_tokens,
+            metrics.queried_tokens,
         ),
         (
             _COUNTER,
             "prefix_cache_hits",
             "Tokens found in the prefix cache, on either tier",
-            measures.hit_tokens,
+            metrics.hit_tokens,
         ),
         (
             _COUNTER,
@@ -180,9 +185,9 @@ def _of_worker(
             "GPU memory that torch holds for the worker",
             stats.memory.gpu_bytes,
         ),
-        (_HISTOGRAM, "iteration_seconds", "Duration of a step", measures.step_seconds),
-        (_HISTOGRAM, "iteration_batch_size", "Sequences in a step", measures.step_sequences),
-        (_HISTOGRAM, "iteration_tokens", "Tokens in a step", measures.step_tokens),
+        (_HISTOGRAM, "iteration_seconds", "Duration of a step", metrics.step_seconds),
+        (_HISTOGRAM, "iteration_batch_size", "Sequences in a step", metrics.step_sequences),
+        (_HISTOGRAM, "iteration_tokens", "Tokens in a step", metrics.step_tokens),
     ]
 
 
@@ -193,43 +198,45 @@ class ClusterCollector(Collector):
         self,
         config: ClusterConfig,
         dispatcher: Dispatcher,
-        measures: ClusterMetrics,
+        metrics: ClusterMetrics,
         model_name: str,
     ) -> None:
         self._dispatcher = dispatcher
-        self._measures = measures
+        self._metrics = metrics
         self._model_name = model_name
         self._prefix = config.metrics_prefix
         self._max_loras = config.max_loras
         self._load = measure_load(dispatcher)
 
     def collect(self) -> Iterator[Metric]:
-        measures = self._measures
-        families = dict[str, Any]()
+        metrics = self._metrics
+        families: dict[str, Any] = {}
 
-        def add(row: _Row, **labels: str) -> None:
-            kind, name, meaning, value = row
+        def add(sample: _Sample, **labels: str) -> None:
+            kind, name, help_text, value = sample
             if name not in families:
-                families[name] = kind(self._prefix + name, meaning, labels=["model_name", *labels])
+                families[name] = kind(
+                    self._prefix + name, help_text, labels=["model_name", *labels]
+                )
             _add_sample(families[name].add_metric, [self._model_name, *labels.values()], value)
 
-        def add_each(name: str, meaning: str, label: str, counts: Mapping[str, int]) -> None:
+        def add_by_label(name: str, help_text: str, label: str, counts: Mapping[str, int]) -> None:
             for key, count in counts.items():
-                add((_COUNTER, name, meaning, count), **{label: key})
+                add((_COUNTER, name, help_text, count), **{label: key})
 
-        add_each(
-            "request_success", "Requests that have ended", "finished_reason", measures.finished
+        add_by_label(
+            "request_success", "Requests that have ended", "finished_reason", metrics.finished
         )
-        add_each(
+        add_by_label(
             "requests_dropped",
             "Requests that were refused or cut short",
             "reason",
-            measures.dropped,
+            metrics.dropped,
         )
-        add_each("failovers", "Requests that started again", "cause", measures.failovers)
+        add_by_label("failovers", "Requests that started again", "cause", metrics.failovers)
         load = self._load
-        for row in _of_cluster(measures, load):
-            add(row)
+        for sample in _cluster_samples(metrics, load):
+            add(sample)
         add(
             (_GAUGE, "cache_config_info", "The pools that hold prompts, in its labels", 1),
             block_size=str(load.block_size),
@@ -248,8 +255,10 @@ class ClusterCollector(Collector):
                 waiting_lora_adapters=",".join(load.waiting_adapters),
             )
         for name, worker in self._dispatcher.workers.items():
-            for row in _of_worker(worker, measures.workers[name], self._dispatcher.is_draining):
-                add(row, worker=name, role=worker.role.value)
+            for sample in _worker_samples(
+                worker, metrics.workers[name], self._dispatcher.is_draining
+            ):
+                add(sample, worker=name, role=worker.role.value)
         return iter(families.values())
 
 
@@ -258,8 +267,7 @@ def _add_sample(
 ) -> None:
     if isinstance(value, Histogram):
         bounds = [*map(floatToGoString, value.bounds), "+Inf"]
-        add_metric(
-            labels, list(zip(bounds, accumulate(value.counts.copy()), strict=True)), value.total
-        )
+        buckets = list(zip(bounds, accumulate(value.counts.copy()), strict=True))
+        add_metric(labels, buckets, value.total)
     else:
         add_metric(labels, value)

@@ -20,9 +20,9 @@ from orchestrator.dispatch.timeline import INTERRUPTIONS, Phase
 from orchestrator.monitoring.demand import DemandMeter, SteadyDemandMeter
 from orchestrator.monitoring.history import History
 from orchestrator.monitoring.metrics import ClusterMetrics, WorkerMetrics
-from orchestrator.monitoring.summary import is_decode_stalled, is_pausing
+from orchestrator.monitoring.summary import is_decode_stalled, is_in_long_gap
 
-Trace = Callable[[RequestState, str, float], None]  # gets what `Recorder.on_end` gets
+Trace = Callable[[RequestState, str, float], None]  # takes the arguments of `Recorder.on_end`
 
 _SILENT_AFTER_S = 3.0  # six heartbeats
 _REFUSALS: dict[type[BatonError], str] = {
@@ -33,18 +33,16 @@ _REFUSALS: dict[type[BatonError], str] = {
 
 class Recorder(DispatchObserver):
     def __init__(self, config: ClusterConfig) -> None:
-        self.measures = (
-            ClusterMetrics(name for name, _, _ in config.workers())
-            if config.enable_metrics
-            else None
-        )
+        self.measures: ClusterMetrics | None = None
+        if config.enable_metrics:
+            self.measures = ClusterMetrics(name for name, _, _ in config.workers())
         self._slo = config.slo or SloConfig()
         self.demand = DemandMeter(self._slo, (config.autoscale or AutoscaleConfig()).window_seconds)
         self.steady_demand = SteadyDemandMeter(self._slo)
         self.history = History(self._slo)
         self._last_report_at: dict[str, float] = {}  # by worker; heartbeats count
         self.trace: Trace | None = None
-        self._logs_all = config.log_requests
+        self._log_requests = config.log_requests
 
     def is_silent(self, worker: WorkerRecord, now: float) -> bool:
         """Whether requests wait for a worker that has stopped reporting, but does not count as dead yet."""
@@ -74,24 +72,25 @@ class Recorder(DispatchObserver):
         self, req_state: RequestState, worker: WorkerRecord, event: ProgressEvent, now: float
     ) -> None:
         timeline = req_state.timeline
-        measures = self.measures.workers[worker.name] if self.measures else None
+        metrics = self.measures.workers[worker.name] if self.measures else None
         match event:
             case Admitted():
-                if measures:
-                    measures.on_admitted(event, timeline.is_preempted)
+                if metrics:
+                    metrics.on_admitted(event, timeline.is_preempted)
                 if timeline.first_scheduled is None:
                     timeline.first_scheduled = now
                 if timeline.is_preempted or not timeline.is_scheduled:
-                    timeline.prefill_position = min(
-                        event.cached_tokens, len(req_state.tokenized.prompt_token_ids)
-                    )
+                    num_prompt_tokens = len(req_state.tokenized.prompt_token_ids)
+                    timeline.prefill_position = min(event.cached_tokens, num_prompt_tokens)
                 timeline.is_scheduled = True
                 timeline.is_preempted = False
                 timeline.allocated_blocks += event.num_new_blocks
                 if worker is req_state.context and timeline.first_token is None:
                     timeline.enter(Phase.PREFILL, now)
                 if worker is req_state.generation:
-                    _enter_generation_phase(req_state, _phase_once_admitted(req_state, event), now)
+                    _enter_generation_phase(
+                        req_state, _phase_after_admission(req_state, event), now
+                    )
             case PrefillProgress():
                 timeline.prefill_position = event.position
                 timeline.last_progress = now
@@ -101,34 +100,34 @@ class Recorder(DispatchObserver):
                 timeline.is_preempted = True
                 timeline.prefill_position = 0
                 timeline.interrupt(Phase.PREEMPTED, now)
-                if measures:
-                    measures.pauses += 1
+                if metrics:
+                    metrics.num_preemptions += 1
 
     def on_token(self, req_state: RequestState, position: int, now: float) -> None:
         timeline = req_state.timeline
-        measures = self.measures
+        metrics = self.measures
         if timeline.last_token is None:
             self._on_first_token(req_state, now)
         elif position:
-            self._on_decoded(req_state, now)
+            self._on_decode_token(req_state, now)
         if position > timeline.last_position and timeline.last_token is not None:
-            # The gap of several sequences is that of the one in front.
+            # With several sequences, only the one that is furthest ahead counts a gap.
             timeline.last_position = position
             timeline.gaps.append(now - timeline.last_token)
-            if measures:
-                measures.gaps.add(now - timeline.last_token)
+            if metrics:
+                metrics.gaps.observe(now - timeline.last_token)
         timeline.last_token = now
         timeline.prefill_position = req_state.prompt.length
         timeline.last_progress = now
-        # an encoder's one token only says that its output is complete
-        if measures and not req_state.tokenized.pooling:
-            measures.output_tokens += (
+        # A pooling request's one token only says that its output is complete.
+        if metrics and not req_state.tokenized.pooling:
+            metrics.output_tokens += (
                 req_state.tokenized.num_sequences if req_state.tokenized.beam_settings else 1
             )
 
     def on_transfer_granted(self, req_state: RequestState, now: float) -> None:
         timeline = req_state.timeline
-        # the second is a later try's
+        # If an earlier transfer has ended, this grant begins that of a later attempt.
         if timeline.transfer_start is None or timeline.transfer_end is not None:
             timeline.transfer_start = now
             timeline.transfer_end = None
@@ -137,9 +136,9 @@ class Recorder(DispatchObserver):
     def on_kv_received(self, req_state: RequestState, num_bytes: int, now: float) -> None:
         req_state.timeline.transfer_end = now
         _enter_generation_phase(req_state, Phase.DECODE, now)
-        self.history.on_landed(req_state, num_bytes, now)
+        self.history.on_kv_received(req_state, num_bytes, now)
         if self.measures:
-            self.measures.transfers.add_span(req_state.timeline.transfer_start, now)
+            self.measures.transfers.observe_span(req_state.timeline.transfer_start, now)
             self.measures.transfer_bytes += num_bytes
 
     def on_failover(self, req_state: RequestState, cause: str, details: str, now: float) -> None:
@@ -151,8 +150,9 @@ class Recorder(DispatchObserver):
 
     def on_held_back(self, req_state: RequestState, now: float) -> None:
         """The request leaves its workers to give other callers their turn."""
-        if self.measures and req_state.timeline.is_scheduled and (worker := req_state.running_on):
-            self.measures.workers[worker.name].pauses += 1
+        worker = req_state.running_on
+        if self.measures and req_state.timeline.is_scheduled and worker:
+            self.measures.workers[worker.name].num_preemptions += 1
         has_begun = req_state.timeline.first_scheduled is not None
         req_state.timeline.end_attempt(Phase.PREEMPTED if has_begun else Phase.QUEUE, now)
 
@@ -163,43 +163,44 @@ class Recorder(DispatchObserver):
             self.measures.on_end(req_state, ending, now)
         if self.trace:
             self.trace(req_state, ending, now)
-        if self._logs_all or (ending == "timed_out" and now < req_state.deadline):
+        if self._log_requests or (ending == "timed_out" and now < req_state.deadline):
             _log_end(req_state, ending, now)
 
     def _on_first_token(self, req_state: RequestState, now: float) -> None:
         assert req_state.context
         timeline = req_state.timeline
-        size = req_state.context.process.tokens_per_block
+        tokens_per_block = req_state.context.process.tokens_per_block
         timeline.first_token = now
-        timeline.reused_blocks = req_state.cached_tokens // size
-        timeline.missed_blocks = -(-req_state.prompt.length // size) - timeline.reused_blocks
+        timeline.reused_blocks = req_state.cached_tokens // tokens_per_block
+        timeline.missed_blocks = (
+            -(-req_state.prompt.length // tokens_per_block) - timeline.reused_blocks
+        )
         if not req_state.history.is_finished:
             timeline.enter(timeline.generation_phase, now)
         if self.measures:
             self.measures.on_first_token(req_state)
-            self.demand.on_prompt()
-            self.steady_demand.on_prompt()
+            self.demand.on_prefill_done()
+            self.steady_demand.on_prefill_done()
 
-    def _on_decoded(self, req_state: RequestState, now: float) -> None:
+    def _on_decode_token(self, req_state: RequestState, now: float) -> None:
         """Ends the wait for a token after the first, before the timeline has that token."""
         timeline = req_state.timeline
-        if is_pausing(req_state, self._slo, now):
+        if is_in_long_gap(req_state, self._slo, now):
             timeline.has_had_long_gap = True
             if is_decode_stalled(timeline, self._slo, now):
                 timeline.interrupt(Phase.STALLED, now)
         timeline.generation_phase = Phase.DECODE
-        # a step that was under way can still give a preempted request a token
+        # A step that was under way can still give a preempted request a token.
         if not timeline.is_preempted:
             timeline.enter(Phase.DECODE, now)
 
 
-def _phase_once_admitted(req_state: RequestState, admitted: Admitted) -> Phase:
+def _phase_after_admission(req_state: RequestState, admitted: Admitted) -> Phase:
     """What the generation worker does first for a request that it has given blocks."""
-    if req_state.generation is req_state.context or admitted.cached_tokens >= len(
-        req_state.tokenized.prompt_token_ids
-    ):
+    is_all_cached = admitted.cached_tokens >= len(req_state.tokenized.prompt_token_ids)
+    if req_state.generation is req_state.context or is_all_cached:
         return Phase.DECODE
-    # with no KV to pull, it computes the prompt
+    # With no KV to pull, the generation worker computes the prompt itself.
     return Phase.TRANSFER if req_state.may_be_held else Phase.PREFILL
 
 
@@ -215,6 +216,7 @@ def _log_end(req_state: RequestState, ending: str, now: float) -> None:
     usage = req_state.usage()
     timeline = req_state.timeline
     first_ms = timeline.ms_until(timeline.first_token)
+    worker_names = dict.fromkeys(filter(None, (usage.context_worker, usage.generation_worker)))
     log_request(
         logging.INFO,
         req_state,
@@ -225,6 +227,5 @@ def _log_end(req_state: RequestState, ending: str, now: float) -> None:
         usage.cached_tokens,
         usage.output_tokens,
         "" if first_ms is None else f" (the first after {first_ms:.0f} ms)",
-        " and ".join(dict.fromkeys(filter(None, (usage.context_worker, usage.generation_worker))))
-        or "no worker",
+        " and ".join(worker_names) or "no worker",
     )

@@ -36,11 +36,11 @@ def iteration_json(
 
 def request_json(req_state: RequestState, now: float) -> dict[str, Any]:
     timeline = req_state.timeline
-    start = req_state.timeline.transfer_start
-    end = req_state.timeline.transfer_end
+    start = timeline.transfer_start
+    end = timeline.transfer_end
     return {
         "global_id": req_state.key.global_id,
-        "stage": _stage_of(req_state),
+        "stage": _describe_stage(req_state),
         "age_ms": timeline.ms_until(now),
         "context_worker": req_state.context.name if req_state.context else "",
         "generation_worker": req_state.generation.name if req_state.generation else "",
@@ -53,21 +53,18 @@ def request_json(req_state: RequestState, now: float) -> dict[str, Any]:
     }
 
 
-def _stage_of(req_state: RequestState) -> str:
-    if req_state.stage is RequestStage.BETWEEN_PHASES:
+def _describe_stage(req_state: RequestState) -> str:
+    stage = req_state.stage
+    timeline = req_state.timeline
+    if stage is RequestStage.BETWEEN_PHASES:
         return "between_phases"
-    if req_state.stage is RequestStage.UNASSIGNED or not req_state.timeline.is_scheduled:
+    if stage is RequestStage.UNASSIGNED or not timeline.is_scheduled:
         return "queued"
-    if (
-        req_state.stage is RequestStage.CONTEXT
-        or req_state.timeline.prefill_position < req_state.prompt.length
-    ):
+    if stage is RequestStage.CONTEXT or timeline.prefill_position < req_state.prompt.length:
         return "context"
-    # even with no transfer, if the prompt was cached there
-    if req_state.timeline.generation_phase is Phase.DECODE:
+    # A request decodes with no transfer if its generation worker had the prompt cached.
+    if timeline.generation_phase is Phase.DECODE:
         return "generation"
-    return (
-        "transfer"
-        if req_state.may_be_held or req_state.stage is RequestStage.AWAITING_LINK
-        else "generation"
-    )
+    if req_state.may_be_held or stage is RequestStage.AWAITING_LINK:
+        return "transfer"
+    return "generation"

@@ -8,7 +8,7 @@ from baton.config import SloConfig
 from orchestrator.dispatch.request_state import RequestState
 from orchestrator.dispatch.timeline import INTERRUPTIONS, Phase, RequestTimeline
 
-_TAIL = 0.95
+_TAIL_QUANTILE = 0.95
 
 
 class PhaseSpan(NamedTuple):
@@ -21,7 +21,7 @@ class PhaseSpan(NamedTuple):
 
 class RequestSummary(NamedTuple):
     global_id: int
-    until: float
+    as_of: float  # when the summary was made, which for an ended request is its end
     ending: str | None  # None while it is in flight
     workers: list[str]
     prompt_tokens: int
@@ -29,44 +29,45 @@ class RequestSummary(NamedTuple):
     failovers: int
     spans: list[PhaseSpan]
     first_token_s: float | None
-    tail_gap_s: float | None
+    tail_gap_s: float | None  # the p95 of its inter-token gaps
     longest_gap_s: float | None
-    misses: list[str]  # of "first_token", "gap", "pause" and "failed"
+    misses: list[str]  # any of "first_token", "gap", "pause" and "failed"
 
     @property
-    def is_judged(self) -> bool:
+    def counts_for_slo(self) -> bool:
         """One that its client gave up in good time, or allotted too little time, is neither a success nor a miss."""
-        return bool(self.misses) or (
-            self.first_token_s is not None and self.ending not in ("cancelled", "timed_out")
-        )
+        if self.misses:
+            return True
+        return self.first_token_s is not None and self.ending not in ("cancelled", "timed_out")
 
 
-def summarise(
+def summarize_request(
     req_state: RequestState, ending: str | None, slo: SloConfig, now: float
 ) -> RequestSummary:
     timeline = req_state.timeline
-    waited_s = _or(timeline.first_token, now) - timeline.arrival.at
-    tail_gap_s = tail_of(timeline.gaps) if timeline.gaps else None
+    waited_s = _time_or(timeline.first_token, now) - timeline.arrival.at
+    tail_gap_s = p95(timeline.gaps) if timeline.gaps else None
+    longest_gap_s = None
+    if timeline.last_token is not None:
+        longest_gap_s = max([now - timeline.last_token, *timeline.gaps])
     misses = {
-        "first_token": is_late(timeline, slo, now),
+        "first_token": missed_ttft(timeline, slo, now),
         "gap": 1000 * (tail_gap_s or 0) > slo.gap_ms,
-        "pause": timeline.has_had_long_gap or is_pausing(req_state, slo, now),
+        "pause": timeline.has_had_long_gap or is_in_long_gap(req_state, slo, now),
         "failed": has_failed(req_state, ending, now),
     }
     return RequestSummary(
         global_id=req_state.key.global_id,
-        until=now,
+        as_of=now,
         ending=ending,
         workers=[worker.name for worker in dict.fromkeys(req_state.workers)],
         prompt_tokens=len(req_state.tokenized.prompt_token_ids),
         output_tokens=req_state.history.count_tokens(),
         failovers=len(timeline.failovers),
-        spans=_spans(req_state, slo, now),
+        spans=_build_spans(req_state, slo, now),
         first_token_s=None if timeline.first_token is None else waited_s,
         tail_gap_s=tail_gap_s,
-        longest_gap_s=None
-        if timeline.last_token is None
-        else max([now - timeline.last_token, *timeline.gaps]),
+        longest_gap_s=longest_gap_s,
         misses=[name for name, is_missed in misses.items() if is_missed],
     )
 
@@ -76,9 +77,9 @@ def has_failed(req_state: RequestState, ending: str | None, now: float) -> bool:
     return ending == "error" or (ending == "timed_out" and now < req_state.deadline)
 
 
-def is_late(timeline: RequestTimeline, slo: SloConfig, now: float) -> bool:
+def missed_ttft(timeline: RequestTimeline, slo: SloConfig, now: float) -> bool:
     """Whether the first token came, or can only come, after its limit."""
-    return 1000 * (_or(timeline.first_token, now) - timeline.arrival.at) > slo.ttft_ms
+    return 1000 * (_time_or(timeline.first_token, now) - timeline.arrival.at) > slo.ttft_ms
 
 
 def is_stalled(req_state: RequestState, slo: SloConfig, now: float) -> bool:
@@ -86,7 +87,7 @@ def is_stalled(req_state: RequestState, slo: SloConfig, now: float) -> bool:
     timeline = req_state.timeline
     if timeline.last_token is None:
         return False
-    # its client decides when the second phase begins
+    # The client of a context-only request decides when its generation phase begins.
     if req_state.context_phase_params is not None and not timeline.last_position:
         return False
     return _is_too_long(now - timeline.last_token, slo)
@@ -97,7 +98,7 @@ def is_decode_stalled(timeline: RequestTimeline, slo: SloConfig, now: float) -> 
     return timeline.phase is Phase.DECODE and _is_too_long(now - timeline.last_progress, slo)
 
 
-def is_pausing(req_state: RequestState, slo: SloConfig, now: float) -> bool:
+def is_in_long_gap(req_state: RequestState, slo: SloConfig, now: float) -> bool:
     """Whether the present gap is a miss by itself. A p95 hides one gap of any length in an answer of 22 tokens."""
     timeline = req_state.timeline
     if timeline.last_token is None or 1000 * (now - timeline.last_token) <= slo.gap_ms:
@@ -105,10 +106,10 @@ def is_pausing(req_state: RequestState, slo: SloConfig, now: float) -> bool:
     return timeline.phase in INTERRUPTIONS or is_stalled(req_state, slo, now)
 
 
-def tail_of(gaps: Sequence[float]) -> float:
+def p95(gaps: Sequence[float]) -> float:
     """The 95th percentile, interpolated as `baton bench` does."""
     ordered = sorted(gaps)
-    below, fraction = divmod(_TAIL * (len(ordered) - 1), 1)
+    below, fraction = divmod(_TAIL_QUANTILE * (len(ordered) - 1), 1)
     neighbours = ordered[int(below) : int(below) + 2]
     return neighbours[0] + fraction * (neighbours[-1] - neighbours[0])
 
@@ -117,7 +118,7 @@ def _is_too_long(silence_s: float, slo: SloConfig) -> bool:
     return 1000 * silence_s > max(slo.ttft_ms, slo.gap_ms)
 
 
-def _spans(req_state: RequestState, slo: SloConfig, now: float) -> list[PhaseSpan]:
+def _build_spans(req_state: RequestState, slo: SloConfig, now: float) -> list[PhaseSpan]:
     """The phases in order, and then the part of a long prompt's transfer that overlapped its prefill."""
     timeline = req_state.timeline
     arrival = timeline.arrival.at
@@ -127,7 +128,7 @@ def _spans(req_state: RequestState, slo: SloConfig, now: float) -> list[PhaseSpa
     changes.append((timeline.phase, now))
     spans = [(phase.value, start, end) for (phase, start), (_, end) in pairwise(changes)]
     if timeline.transfer_start is not None:
-        overlap_end = min(_or(timeline.first_token, now), _or(timeline.transfer_end, now))
+        overlap_end = min(_time_or(timeline.first_token, now), _time_or(timeline.transfer_end, now))
         spans.append(("early transfer", timeline.transfer_start, overlap_end))
     return [
         PhaseSpan(phase, start - arrival, end - arrival)
@@ -136,5 +137,5 @@ def _spans(req_state: RequestState, slo: SloConfig, now: float) -> list[PhaseSpa
     ]
 
 
-def _or(moment: float | None, otherwise: float) -> float:
-    return otherwise if moment is None else moment
+def _time_or(timestamp: float | None, otherwise: float) -> float:
+    return otherwise if timestamp is None else timestamp

@@ -38,8 +38,8 @@ class Tracer:
         usage = req_state.usage()
         arrival = req_state.timeline.arrival
 
-        def nanoseconds(moment: float) -> int:
-            return round(1e9 * arrival.unix_time) + round(1e9 * (moment - arrival.at))
+        def to_unix_ns(timestamp: float) -> int:
+            return round(1e9 * arrival.unix_time) + round(1e9 * (timestamp - arrival.at))
 
         parent = TraceContextTextMapPropagator().extract({"traceparent": arrival.trace_parent})
         attributes = {
@@ -52,11 +52,11 @@ class Tracer:
             "gen_ai.usage.output_tokens": usage.output_tokens,
         }
         root = self._tracer.start_span(
-            "request", parent, trace.SpanKind.SERVER, start_time=nanoseconds(arrival.at)
+            "request", parent, trace.SpanKind.SERVER, start_time=to_unix_ns(arrival.at)
         )
         root.set_attributes(attributes)  # type: ignore[arg-type]
-        for moment, details in timeline.failovers:
-            root.add_event("failover", {"baton.cause": details}, nanoseconds(moment))
+        for timestamp, details in timeline.failovers:
+            root.add_event("failover", {"baton.cause": details}, to_unix_ns(timestamp))
         if has_failed(req_state, ending, now):
             root.set_status(trace.StatusCode.ERROR)
         decodes_from = timeline.first_token if timeline.last_position else None
@@ -69,10 +69,10 @@ class Tracer:
         for name, (start, end, worker) in phases.items():
             if start is not None:
                 span = self._tracer.start_span(
-                    name, trace.set_span_in_context(root), start_time=nanoseconds(start)
+                    name, trace.set_span_in_context(root), start_time=to_unix_ns(start)
                 )
                 span.set_attributes(
                     {"baton.global_id": req_state.key.global_id, "baton.worker": worker}
                 )
-                span.end(nanoseconds(now if end is None else end))
-        root.end(nanoseconds(now))
+                span.end(to_unix_ns(now if end is None else end))
+        root.end(to_unix_ns(now))

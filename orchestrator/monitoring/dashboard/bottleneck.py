@@ -7,15 +7,15 @@ from typing import Literal, NamedTuple
 from baton.config import Role
 from orchestrator.monitoring.demand import Demand
 
-_NEGLIGIBLE = 0.05  # of a worker
-# an overloaded side stays so down to this, or a load near 1 would flip the verdict
+_NEGLIGIBLE = 0.05  # a share of one worker
+# A side stays overloaded until its load falls to this, or a load near 1 would flip the verdict.
 _RELIEVED_LOAD = 0.8
 
 
 class PhaseLoad(NamedTuple):
     role: Role
-    needed: float
-    ready: float  # with its share of the mixed workers
+    needed: float  # in workers
+    ready: float  # its ready workers, with its share of the mixed ones
     was_overloaded: bool = False
 
     @property
@@ -57,36 +57,41 @@ def find_bottleneck(
             "enable_metrics is false, so workers do not time their steps.",
         )
     if is_idle:
-        return Bottleneck("quiet", "Idle", "No request is in flight.", _sides(Demand(0, 0), ready))
+        no_loads = _compute_loads(Demand(0, 0), ready)
+        return Bottleneck("quiet", "Idle", "No request is in flight.", no_loads)
     sides = tuple(
         side._replace(was_overloaded=side.role in overloaded_before)
-        for side in _sides(demand, ready)
+        for side in _compute_loads(demand, ready)
     )
-    return _of_mixed(demand, sides[0], generates) if len(sides) == 1 else _of_two_sides(sides)
+    if len(sides) == 1:
+        return _describe_one_side(demand, sides[0], generates)
+    return _describe_two_sides(sides)
 
 
 def is_negligible(demand: Demand) -> bool:
     return sum(demand) < _NEGLIGIBLE
 
 
-def _sides(demand: Demand, ready: Counter[Role]) -> tuple[PhaseLoad, ...]:
+def _compute_loads(demand: Demand, ready: Counter[Role]) -> tuple[PhaseLoad, ...]:
     """Mixed workers beside others count where they are needed: they even out the two loads as far as they can."""
     total = sum(demand)
-    mixed = ready[Role.MIXED]
+    num_mixed = ready[Role.MIXED]
     if set(ready) == {Role.MIXED}:
-        return (PhaseLoad(Role.MIXED, total, mixed),)
+        return (PhaseLoad(Role.MIXED, total, num_mixed),)
     context_share = demand.context / total if total else 0.5
-    reading = min(max(context_share * ready.total() - ready[Role.CONTEXT], 0), mixed)
+    mixed_for_context = min(max(context_share * ready.total() - ready[Role.CONTEXT], 0), num_mixed)
+    context_workers = ready[Role.CONTEXT] + mixed_for_context
+    generation_workers = ready[Role.GENERATION] + num_mixed - mixed_for_context
     return (
-        PhaseLoad(Role.CONTEXT, demand.context, ready[Role.CONTEXT] + reading),
-        PhaseLoad(Role.GENERATION, demand.generation, ready[Role.GENERATION] + mixed - reading),
+        PhaseLoad(Role.CONTEXT, demand.context, context_workers),
+        PhaseLoad(Role.GENERATION, demand.generation, generation_workers),
     )
 
 
-def _of_mixed(demand: Demand, side: PhaseLoad, generates: bool) -> Bottleneck:
+def _describe_one_side(demand: Demand, side: PhaseLoad, generates: bool) -> Bottleneck:
     detail = (
-        f"Each does both phases, so there are no sides. Prefill needs {demand.context:.1f} workers, "
-        f"and decode {demand.generation:.1f}."
+        "Each does both phases, so there are no sides. "
+        f"Prefill needs {demand.context:.1f} workers, and decode {demand.generation:.1f}."
     )
     if not generates:
         detail = "The model generates nothing, so every worker does the same work."
@@ -95,13 +100,12 @@ def _of_mixed(demand: Demand, side: PhaseLoad, generates: bool) -> Bottleneck:
     return Bottleneck("good", "The workers have room", detail, (side,))
 
 
-def _of_two_sides(sides: tuple[PhaseLoad, ...]) -> Bottleneck:
+def _describe_two_sides(sides: tuple[PhaseLoad, ...]) -> Bottleneck:
     lighter, heavier = sorted(sides, key=lambda side: (side.is_overloaded, side.load))
     is_even = heavier.load - lighter.load < _NEGLIGIBLE
     if lighter.is_overloaded:
-        detail = "The cluster needs more workers" + (
-            "." if is_even else f", {heavier.role} workers most."
-        )
+        which = "" if is_even else f", {heavier.role} workers most"
+        detail = f"The cluster needs more workers{which}."
         return Bottleneck("bad", "Both sides are overloaded", detail, sides)
     if heavier.is_overloaded:
         detail = f"It needs more workers to keep the limits. The {lighter.role} side has room."

@@ -6,16 +6,16 @@ from orchestrator.dispatch.routing.worker_record import WorkerState
 from orchestrator.monitoring.dashboard.bottleneck import Bottleneck, find_bottleneck, is_negligible
 from orchestrator.monitoring.recorder import Recorder
 
-_MEMORY_S = 30.0  # a verdict older than this says nothing about the present load
+_MAX_VERDICT_AGE_S = 30.0  # a verdict older than this says nothing about the present load
 
 
 def has_drained(dispatcher: Dispatcher[Recorder]) -> bool:
     """Whether a draining cluster has no request left, on any worker's card either."""
-    are_idle = all(each.is_idle for each in dispatcher.workers.values() if each.is_alive)
+    are_idle = all(worker.is_idle for worker in dispatcher.workers.values() if worker.is_alive)
     return dispatcher.is_draining and not dispatcher.num_running and are_idle
 
 
-class Headline:
+class HeadlineWriter:
     """Remembers which sides were overloaded, so that a load near 100% does not flip the verdict."""
 
     def __init__(self, dispatcher: Dispatcher[Recorder], generates: bool) -> None:
@@ -26,64 +26,45 @@ class Headline:
 
     def read(self, num_stalled: int, recent_trouble: str, now: float) -> Bottleneck:
         """`recent_trouble` is a sentence that turns a good verdict into a warning, or empty."""
-        verdict = self._bottleneck(now)
+        verdict = self._update_bottleneck(now)
         if self._dispatcher.is_draining:
             state = "has drained" if has_drained(self._dispatcher) else "is draining"
-            return Bottleneck(
-                "warning",
-                f"The cluster {state}",
-                "It takes no new requests until the drain is undone.",
-            )
+            detail = "It takes no new requests until the drain is undone."
+            return Bottleneck("warning", f"The cluster {state}", detail)
         if verdict.level == "bad":
             return verdict
         workers = self._dispatcher.workers.values()
-        down = [each.name for each in workers if each.last_death and not each.is_alive]
+        down = [worker.name for worker in workers if worker.last_death and not worker.is_alive]
         if down:
             headline = f"{down[0]} is down" if len(down) == 1 else f"{len(down)} workers are down"
-            return Bottleneck(
-                "bad", headline, "The others serve until a replacement is ready.", verdict.sides
-            )
+            detail = "The others serve until a replacement is ready."
+            return Bottleneck("bad", headline, detail, verdict.sides)
         if num_stalled:
-            headline = (
-                "1 stream is stalled" if num_stalled == 1 else f"{num_stalled} streams are stalled"
-            )
-            return Bottleneck(
-                "bad",
-                headline,
-                "No token has come for longer than a first one may take.",
-                verdict.sides,
-            )
-        silent = [each.name for each in workers if self._dispatcher.observer.is_silent(each, now)]
+            subject = "1 stream is" if num_stalled == 1 else f"{num_stalled} streams are"
+            detail = "No token has come for longer than a first one may take."
+            return Bottleneck("bad", f"{subject} stalled", detail, verdict.sides)
+        recorder = self._dispatcher.observer
+        silent = [worker.name for worker in workers if recorder.is_silent(worker, now)]
         if silent:
-            headline = (
-                f"{silent[0]} is silent"
-                if len(silent) == 1
-                else f"{len(silent)} workers are silent"
-            )
-            return Bottleneck(
-                "bad",
-                headline,
-                "Requests wait, and move after worker_timeout_seconds.",
-                verdict.sides,
-            )
+            subject = f"{silent[0]} is" if len(silent) == 1 else f"{len(silent)} workers are"
+            detail = "Requests wait, and move after worker_timeout_seconds."
+            return Bottleneck("bad", f"{subject} silent", detail, verdict.sides)
         if recent_trouble:
             return verdict._replace(level="warning", detail=f"{verdict.detail} {recent_trouble}")
         return verdict
 
-    def _bottleneck(self, now: float) -> Bottleneck:
+    def _update_bottleneck(self, now: float) -> Bottleneck:
         recorder = self._dispatcher.observer
         workers = self._dispatcher.workers.values()
-        demand = (
-            recorder.steady_demand.read(workers, now, self._dispatcher.held_back())
-            if recorder.measures
-            else None
-        )
-        # By the short window, which sees sooner that the traffic has stopped.
-        is_idle = not self._dispatcher.num_running and is_negligible(
-            recorder.demand.read(workers, now)
-        )
-        ready_roles = [each.role for each in workers if each.state is WorkerState.READY]
-        overloaded_before = self._overloaded if now - self._read_at <= _MEMORY_S else set()
+        demand = None
+        if recorder.measures:
+            demand = recorder.steady_demand.read(workers, now, self._dispatcher.held_back())
+        is_idle = False
+        if not self._dispatcher.num_running:
+            # This uses the short window, which sees sooner that the traffic has stopped.
+            is_idle = is_negligible(recorder.demand.read(workers, now))
+        ready_roles = [worker.role for worker in workers if worker.state is WorkerState.READY]
+        overloaded_before = self._overloaded if now - self._read_at <= _MAX_VERDICT_AGE_S else set()
         verdict = find_bottleneck(demand, ready_roles, is_idle, overloaded_before, self._generates)
         self._overloaded = {side.role for side in verdict.sides if side.is_overloaded}
         self._read_at = now

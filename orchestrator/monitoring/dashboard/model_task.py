@@ -1,14 +1,3 @@
-"""What the served model is for, which decides the parts of the page."""
+"""The service imports `model_task` from here. It is defined in `snapshot.py`."""
 
-from typing import TYPE_CHECKING, Literal
-
-if TYPE_CHECKING:
-    from orchestrator.inputs.input_processor import InputProcessor
-
-ModelTask = Literal["generate", "embed", "score", "transcribe"]
-
-
-def model_task(input_processor: "InputProcessor") -> ModelTask:
-    if input_processor.pooling_processor:
-        return "score" if input_processor.pooling_processor.scores_by_default else "embed"
-    return "transcribe" if input_processor.limits.kind == "speech_to_text" else "generate"
+from orchestrator.monitoring.dashboard.snapshot import model_task  # noqa: F401

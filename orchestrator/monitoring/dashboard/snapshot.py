@@ -3,29 +3,39 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from baton.config import ClusterConfig
 from orchestrator.dispatch.dispatcher import Dispatcher
-from orchestrator.monitoring.dashboard.headline import Headline, has_drained
-from orchestrator.monitoring.dashboard.model_task import ModelTask
-from orchestrator.monitoring.history import MAX_KEPT, History, TransferRecord
+from orchestrator.monitoring.dashboard.headline import HeadlineWriter, has_drained
+from orchestrator.monitoring.history import MAX_HISTORY, History, TransferRecord
 from orchestrator.monitoring.recorder import Recorder
 from orchestrator.monitoring.status_table import display_state
 from orchestrator.monitoring.summary import (
     RequestSummary,
-    is_late,
-    is_pausing,
+    is_in_long_gap,
     is_stalled,
-    summarise,
+    missed_ttft,
+    summarize_request,
 )
 
-WINDOW_S = 60.0
-MAX_ROWS = 16  # of the timeline
-MAX_PAIRS = 32  # more lines than that cannot be told apart
-_SHOWN_OF_STATUS = ("name", "role", "node", "requests", "restarts", "last_death", "kv_blocks")
+if TYPE_CHECKING:
+    from orchestrator.inputs.input_processor import InputProcessor
+
+WINDOW_S = 60.0  # how far back the latency and transfer panels look
+MAX_TIMELINE_ROWS = 16
+MAX_PAIRS = 32  # pairs of workers in the transfer panel; more lines cannot be told apart
+_STATUS_KEYS = ("name", "role", "node", "requests", "restarts", "last_death", "kv_blocks")
 
 Json = dict[str, Any]
+ModelTask = Literal["generate", "embed", "score", "transcribe"]
+
+
+def model_task(input_processor: "InputProcessor") -> ModelTask:
+    """Returns what the served model is for, which decides the panels that the page shows."""
+    if input_processor.pooling_processor:
+        return "score" if input_processor.pooling_processor.scores_by_default else "embed"
+    return "transcribe" if input_processor.limits.kind == "speech_to_text" else "generate"
 
 
 class Dashboard:
@@ -37,29 +47,29 @@ class Dashboard:
         self._has_default_limits = config.slo is None
         self._dispatcher = dispatcher
         self._task = task
-        self._headline = Headline(dispatcher, generates=task not in ("embed", "score"))
+        self._headline = HeadlineWriter(dispatcher, generates=task not in ("embed", "score"))
 
     def snapshot(self, status: Json, now: float) -> Json:
         """`status` is that of `/v1/cluster`. The page makes rates of the `counters` and of each worker's `busy_s`."""
         dispatcher = self._dispatcher
         history = dispatcher.observer.history
-        measures = dispatcher.observer.measures
+        metrics = dispatcher.observer.measures
         slo = history.slo
-        counters = measures and {
-            "prompt_tokens": measures.prompt_tokens,
-            "output_tokens": measures.output_tokens,
-            "finished": measures.finished["stop"] + measures.finished["length"],
-            "refused": measures.dropped["overloaded"] + measures.dropped["unavailable"],
+        counters = metrics and {
+            "prompt_tokens": metrics.prompt_tokens,
+            "output_tokens": metrics.output_tokens,
+            "finished": metrics.finished["stop"] + metrics.finished["length"],
+            "refused": metrics.dropped["overloaded"] + metrics.dropped["unavailable"],
         }
-        ended = [each for each in history.requests if now - each.until <= WINDOW_S]
+        ended = [request for request in history.requests if now - request.as_of <= WINDOW_S]
         held_back = set(dispatcher.held_back())
         num_stalled = sum(
             is_stalled(req_state, slo, now)
             for req_state in dispatcher.req_states()
             if req_state not in held_back
         )
-        latency = _latency(ended, _count_missed_in_flight(dispatcher, now), now)
-        trouble = _waiting_for_turns(len(held_back)) or _recent_trouble(ended, latency)
+        latency = _latency_json(ended, _count_missed_in_flight(dispatcher, now), now)
+        trouble = _describe_held_back(len(held_back)) or _describe_recent_trouble(ended, latency)
         verdict = self._headline.read(num_stalled, trouble, now)
         sides = [
             side._asdict() | {"load": side.load, "is_overloaded": side.is_overloaded}
@@ -81,17 +91,17 @@ class Dashboard:
             "stalled": num_stalled,
             "counters": counters,
             "bottleneck": verdict._asdict() | {"sides": sides},
-            "workers": [_worker(each, dispatcher, now) for each in status["workers"]],
-            "transfers": _transfers(history, now),
+            "workers": [_worker_json(worker, dispatcher, now) for worker in status["workers"]],
+            "transfers": _transfers_json(history, now),
             "latency": latency,
-            "timeline": list(map(_row, _timeline(dispatcher, now))),
+            "timeline": list(map(_timeline_row_json, _select_timeline_requests(dispatcher, now))),
         }
 
 
-def _worker(status: Json, dispatcher: Dispatcher[Recorder], now: float) -> Json:
+def _worker_json(status: Json, dispatcher: Dispatcher[Recorder], now: float) -> Json:
     """`counts` and `busy_s` are None while the worker is being added, and if there are no metrics."""
-    shown = {key: status[key] for key in _SHOWN_OF_STATUS}
-    shown |= {
+    card = {key: status[key] for key in _STATUS_KEYS}
+    card |= {
         "state": display_state(status, dispatcher.is_draining),
         "deaths": 0,
         "counts": None,
@@ -99,46 +109,45 @@ def _worker(status: Json, dispatcher: Dispatcher[Recorder], now: float) -> Json:
     }
     worker = dispatcher.workers.get(status["name"])
     if worker is None:
-        return shown
-    shown["deaths"] = worker.deaths
+        return card
+    card["deaths"] = worker.deaths
     recorder = dispatcher.observer
     if recorder.is_silent(worker, now):
-        shown["state"] = "silent"
+        card["state"] = "silent"
     if recorder.measures:
         counts = worker.stats.requests
         running = counts.context + counts.generation
-        shown["counts"] = {
+        card["counts"] = {
             "running": running,
             "transfer": counts.transfer,
             "waiting": counts.queued,
         }
-        shown["busy_s"] = recorder.measures.workers[worker.name].step_seconds.total
-    return shown
+        card["busy_s"] = recorder.measures.workers[worker.name].step_seconds.total
+    return card
 
 
-def _transfers(history: History, now: float) -> Json:
-    recent = [each for each in history.transfers if now - each.landed_at <= WINDOW_S]
+def _transfers_json(history: History, now: float) -> Json:
+    recent = [transfer for transfer in history.transfers if now - transfer.received_at <= WINDOW_S]
     by_pair: dict[tuple[str, str], list[TransferRecord]] = defaultdict(list)
-    for each in recent:
-        by_pair[each.sender, each.receiver].append(each)
+    for transfer in recent:
+        by_pair[transfer.sender, transfer.receiver].append(transfer)
     pairs: list[Json] = [
-        {"from": sender, "to": receiver} | _totals(own)
-        for (sender, receiver), own in by_pair.items()
+        {"from": sender, "to": receiver} | _transfer_totals(transfers)
+        for (sender, receiver), transfers in by_pair.items()
     ]
-    return _totals(recent) | {
-        "window_s": now - recent[0].landed_at if len(recent) == MAX_KEPT else WINDOW_S,
+    return _transfer_totals(recent) | {
+        "window_s": now - recent[0].received_at if len(recent) == MAX_HISTORY else WINDOW_S,
         "num_pairs": len(pairs),
         "pairs": sorted(pairs, key=lambda pair: -pair["bytes"])[:MAX_PAIRS],
     }
 
 
-def _totals(transfers: Sequence[TransferRecord]) -> Json:
+def _transfer_totals(transfers: Sequence[TransferRecord]) -> Json:
+    total_delay_s = sum(transfer.delay_s for transfer in transfers)
     return {
         "count": len(transfers),
-        "bytes": sum(each.num_bytes for each in transfers),
-        "mean_ms": _ms(sum(each.delay_s for each in transfers) / len(transfers))
-        if transfers
-        else None,
+        "bytes": sum(transfer.num_bytes for transfer in transfers),
+        "mean_ms": _ms(total_delay_s / len(transfers)) if transfers else None,
     }
 
 
@@ -147,24 +156,28 @@ def _count_missed_in_flight(dispatcher: Dispatcher[Recorder], now: float) -> int
     slo = dispatcher.observer.history.slo
     return sum(
         req_state.timeline.has_had_long_gap
-        or is_late(req_state.timeline, slo, now)
-        or is_pausing(req_state, slo, now)
+        or missed_ttft(req_state.timeline, slo, now)
+        or is_in_long_gap(req_state, slo, now)
         for req_state in dispatcher.req_states()
     )
 
 
-def _latency(ended: Sequence[RequestSummary], num_missed_in_flight: int, now: float) -> Json:
-    judged = [each for each in ended if each.is_judged]
+def _latency_json(ended: Sequence[RequestSummary], num_missed_in_flight: int, now: float) -> Json:
+    counted = [request for request in ended if request.counts_for_slo]
     return {
-        "window_s": now - ended[0].until if len(ended) == MAX_KEPT else WINDOW_S,
-        "judged": len(judged) + num_missed_in_flight,
-        "within": sum(not each.misses for each in judged),
-        "first_tokens": _chart([(now - each.until, each.first_token_s) for each in judged]),
-        "tail_gaps": _chart([(now - each.until, each.tail_gap_s) for each in judged]),
+        "window_s": now - ended[0].as_of if len(ended) == MAX_HISTORY else WINDOW_S,
+        "judged": len(counted) + num_missed_in_flight,
+        "within": sum(not request.misses for request in counted),
+        "first_tokens": _chart_json(
+            [(now - request.as_of, request.first_token_s) for request in counted]
+        ),
+        "tail_gaps": _chart_json(
+            [(now - request.as_of, request.tail_gap_s) for request in counted]
+        ),
     }
 
 
-def _chart(ages_and_seconds: Sequence[tuple[float, float | None]]) -> Json:
+def _chart_json(ages_and_seconds: Sequence[tuple[float, float | None]]) -> Json:
     """A point is the seconds since a request ended, and its figure in milliseconds."""
     known = [(age_s, seconds) for age_s, seconds in ages_and_seconds if seconds is not None]
     return {
@@ -173,39 +186,41 @@ def _chart(ages_and_seconds: Sequence[tuple[float, float | None]]) -> Json:
     }
 
 
-def _waiting_for_turns(count: int) -> str:
+def _describe_held_back(count: int) -> str:
     if count == 1:
         return "1 prompt of a list waits for its turn."
     return f"{count} prompts of lists wait for their turn." if count else ""
 
 
-def _recent_trouble(ended: Sequence[RequestSummary], latency: Json) -> str:
+def _describe_recent_trouble(ended: Sequence[RequestSummary], latency: Json) -> str:
     """A sentence on what has gone wrong lately though the workers have room, or an empty string."""
     for miss, words in (("failed", "failed"), ("pause", "paused in mid-answer")):
-        count = sum(miss in each.misses for each in ended)
+        count = sum(miss in request.misses for request in ended)
         if count:
             return f"{count} recent {'request' if count == 1 else 'requests'} {words}."
-    return (
-        "Most recent requests missed a limit." if latency["within"] < latency["judged"] / 2 else ""
-    )
+    if latency["within"] < latency["judged"] / 2:
+        return "Most recent requests missed a limit."
+    return ""
 
 
-def _timeline(dispatcher: Dispatcher[Recorder], now: float) -> list[RequestSummary]:
+def _select_timeline_requests(dispatcher: Dispatcher[Recorder], now: float) -> list[RequestSummary]:
     """Newest first. Of many in flight it takes an even sample, because the newest alone would all be queued."""
     history = dispatcher.observer.history
     req_states = dispatcher.req_states()
-    num_live = min(len(req_states), max(MAX_ROWS // 2, MAX_ROWS - len(history.requests)))
+    max_live = max(MAX_TIMELINE_ROWS // 2, MAX_TIMELINE_ROWS - len(history.requests))
+    num_live = min(len(req_states), max_live)
+    sampled = [req_states[row * len(req_states) // num_live] for row in range(num_live)]
     live = [
-        summarise(req_states[row * len(req_states) // num_live], None, history.slo, now)
-        for row in range(num_live)
+        summarize_request(req_state, ending=None, slo=history.slo, now=now) for req_state in sampled
     ]
-    ended = list(history.requests)[num_live - MAX_ROWS :] if num_live < MAX_ROWS else []
+    max_ended = MAX_TIMELINE_ROWS - num_live
+    ended = list(history.requests)[-max_ended:] if max_ended else []
     return sorted(
-        live + ended, key=lambda each: (each.ending is None, each.global_id), reverse=True
+        live + ended, key=lambda request: (request.ending is None, request.global_id), reverse=True
     )
 
 
-def _row(request: RequestSummary) -> Json:
+def _timeline_row_json(request: RequestSummary) -> Json:
     return {
         "global_id": str(request.global_id),
         "ending": request.ending,

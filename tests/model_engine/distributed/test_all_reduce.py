@@ -37,7 +37,7 @@ def on_every_rank(function, *arguments):
 
 
 @pytest.fixture(scope="module")
-def new_ranks():
+def make_communicators():
     @cache
     def groups(size):
         transport = GlooTransport("127.0.0.1")
@@ -45,13 +45,13 @@ def new_ranks():
         return on_every_rank(lambda rank: transport.join_group(address, rank, size), range(size))
 
     yield lambda size: [
-        Communicator(Shard(size, 1, rank), CountingGroup(each))
-        for rank, each in enumerate(groups(size))
+        Communicator(Shard(size, 1, rank), CountingGroup(group))
+        for rank, group in enumerate(groups(size))
     ]
     groups.cache_clear()
 
 
-def uneven_parts(size, rows, dtype):
+def order_sensitive_parts(size, rows, dtype):
     """Large numbers that cancel, so that any other order of sums gives other bits."""
     parts = torch.randn(size, rows, WIDTH, generator=torch.Generator().manual_seed(size))
     parts[0] *= 4096
@@ -60,7 +60,7 @@ def uneven_parts(size, rows, dtype):
     return parts.to(dtype)
 
 
-def summed_by_numpy(parts):
+def sum_with_numpy(parts):
     return torch.from_numpy(np.add.accumulate(parts.float().numpy())[-1]).to(parts.dtype)
 
 
@@ -69,23 +69,25 @@ def summed_by_numpy(parts):
     [(3, 801, torch.float32), (4, 701, torch.float16), (8, 201, torch.bfloat16)],
     ids=str,
 )
-def test_large_and_small_batches_give_the_bits_of_a_sum_in_rank_order(new_ranks, size, rows, dtype):
-    ranks = new_ranks(size)
-    parts = uneven_parts(size, rows, dtype)
-    expected = summed_by_numpy(parts)
-    assert not torch.equal(summed_by_numpy(parts.roll(1, 0)), expected)
+def test_large_and_small_batches_give_the_bits_of_a_sum_in_rank_order(
+    make_communicators, size, rows, dtype
+):
+    communicators = make_communicators(size)
+    parts = order_sensitive_parts(size, rows, dtype)
+    expected = sum_with_numpy(parts)
+    assert not torch.equal(sum_with_numpy(parts.roll(1, 0)), expected)
     for num_rows in (rows, FEW_ROWS):
-        for total in on_every_rank(Communicator.sum, ranks, parts[:, :num_rows].clone()):
+        for total in on_every_rank(Communicator.sum, communicators, parts[:, :num_rows].clone()):
             assert torch.equal(total.view(torch.uint8), expected[:num_rows].view(torch.uint8))
 
-    *large, small = ranks[0].tensor_group.calls
+    *large, small = communicators[0].tp_group.calls
     ring_bytes = 2 * (size - 1) * parts[0].nbytes / size
     assert sum(num_bytes for _, num_bytes in large) == pytest.approx(ring_bytes, rel=0.001)
     assert small == ("all_gather", (size - 1) * parts[0, :FEW_ROWS].nbytes)
 
 
-def test_two_ranks_always_gather_since_that_moves_no_more(new_ranks):
-    ranks = new_ranks(2)
-    on_every_rank(Communicator.warm_up, ranks, ["cpu"] * 2)
-    on_every_rank(Communicator.sum, ranks, torch.zeros(2, 2000, WIDTH))
-    assert [name for name, _ in ranks[0].tensor_group.calls] == ["all_gather"]
+def test_two_ranks_always_gather_since_that_moves_no_more(make_communicators):
+    communicators = make_communicators(2)
+    on_every_rank(Communicator.warm_up, communicators, ["cpu"] * 2)
+    on_every_rank(Communicator.sum, communicators, torch.zeros(2, 2000, WIDTH))
+    assert [name for name, _ in communicators[0].tp_group.calls] == ["all_gather"]

@@ -21,7 +21,7 @@ from model_engine.models.registry import require_supported, spec_of
 from tests.support.engine_harness import Harness, load_decoder, random_prompt, read_spec
 from tests.support.paths import ROOT
 
-UP = "model.layers.1.mlp.up_proj.weight"
+UP_PROJ = "model.layers.1.mlp.up_proj.weight"
 
 
 @pytest.fixture
@@ -127,9 +127,9 @@ def test_windows_and_the_length_limit_follow_the_config(family, settings, window
 
 def test_missing_tensor_is_named(folder):
     tensors = load_file(folder / "model.safetensors")
-    del tensors[UP]
+    del tensors[UP_PROJ]
     save_file(tensors, folder / "model.safetensors")
-    with pytest.raises(ConfigError, match=UP):
+    with pytest.raises(ConfigError, match=UP_PROJ):
         load_decoder(folder, torch.bfloat16)
 
 
@@ -159,33 +159,36 @@ def test_broken_shards_are_refused(sharded_folder):
         load_decoder(
             sharded_folder, torch.bfloat16, spec=replace(read_spec(sharded_folder), num_layers=3)
         )
-    (sharded_folder / shards[UP]).unlink()
-    with pytest.raises(ConfigError, match=shards[UP]):
+    (sharded_folder / shards[UP_PROJ]).unlink()
+    with pytest.raises(ConfigError, match=shards[UP_PROJ]):
         load_decoder(sharded_folder, torch.bfloat16)
     index.write_text("{")
     with pytest.raises(ConfigError, match="not a safetensors index"):
         load_decoder(sharded_folder, torch.bfloat16)
 
 
-def test_dummy_weights_give_the_same_answer_on_every_load(llama_folder):
-    def answer(global_seed):
+def test_dummy_weights_give_the_same_output_on_every_load(llama_folder):
+    def generate(global_seed):
         torch.manual_seed(global_seed)
         decoder = Decoder(
             read_spec(llama_folder), random_weights, CpuKernels(torch.bfloat16, threads=1)
         )
         return Harness(decoder).generate([TokenizedRequest(random_prompt(20), max_tokens=12)])[0]
 
-    first = answer(1)
-    second = answer(2)
+    first = generate(1)
+    second = generate(2)
     assert torch.equal(first.log_probs, second.log_probs)
     assert len(set(first.token_ids)) > 1
 
 
 def test_dummy_weights_are_the_same_in_another_process():
-    script = f"from model_engine.loader.checkpoint import random_weights; print(random_weights('{UP}', (2, 3)).tolist())"
+    script = (
+        "from model_engine.loader.checkpoint import random_weights; "
+        f"print(random_weights('{UP_PROJ}', (2, 3)).tolist())"
+    )
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT)
     assert (
         json.loads(printed)
-        == random_weights(UP, (2, 3)).tolist()
+        == random_weights(UP_PROJ, (2, 3)).tolist()
         != random_weights("another", (2, 3)).tolist()
     )

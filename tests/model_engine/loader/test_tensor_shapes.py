@@ -39,13 +39,14 @@ T5_SIZES = {
     "num_decoder_layers": 2,
 }
 WHISPER = {
-    **{
-        "d_model": 32,
-        "encoder_attention_heads": 2,
-        "decoder_attention_heads": 2,
-        "num_mel_bins": 10,
-    },
-    **{"encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 48, "decoder_ffn_dim": 40},
+    "d_model": 32,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 2,
+    "num_mel_bins": 10,
+    "encoder_layers": 1,
+    "decoder_layers": 2,
+    "encoder_ffn_dim": 48,
+    "decoder_ffn_dim": 40,
 }
 
 
@@ -78,23 +79,25 @@ def spec_for(family, settings):
         ("whisper", WHISPER),
     ],
 )
-def test_of_each_family(family, settings):
+def test_the_listed_shapes_are_those_that_each_family_loads(family, settings):
     spec = spec_for(family, settings)
     loaded = RecordedWeights()
     if spec.kind in ("decoder", "encoder"):
         (Decoder if spec.kind == "decoder" else Bert)(spec, loaded, KERNELS)
     else:
-        dialect = (T5 if family == "t5" else Whisper)(WeightLoader(spec, loaded, KERNELS))
-        CrossDecoder(dialect).load_encoder(KvLayout(spec, torch.float32, 16), 16)
+        architecture = (T5 if family == "t5" else Whisper)(WeightLoader(spec, loaded, KERNELS))
+        CrossDecoder(architecture).load_encoder(KvLayout(spec, torch.float32, 16), 16)
     assert dict(tensor_shapes(spec, ())) == loaded
 
 
-def test_of_heads():
+def test_the_listed_shapes_are_those_that_draft_heads_load():
     spec = spec_for("llama", DECODER)
     medusa = MedusaSpec(max_depth=3, num_blocks=2, num_parameters=0)
-    Medusa(WeightLoader(spec, loaded := RecordedWeights(), KERNELS), medusa)
+    loaded = RecordedWeights()
+    Medusa(WeightLoader(spec, loaded, KERNELS), medusa)
     assert dict(head_shapes(medusa, spec, ())) == loaded
 
     eagle = EagleSpec(replace(spec, num_layers=1, qkv_bias=True), has_bias=True)
-    Eagle(WeightLoader(eagle.layer, loaded := RecordedWeights(), KERNELS), eagle.has_bias, None)
+    loaded = RecordedWeights()
+    Eagle(WeightLoader(eagle.layer, loaded, KERNELS), eagle.has_bias, model=None)
     assert dict(head_shapes(eagle, spec, ())) == loaded

@@ -23,7 +23,7 @@ BACK_ENDS = {
 }
 
 
-def scaled(rope_type, **parameters):
+def rope_scaling(rope_type, **parameters):
     return {
         "rope_parameters": {
             "rope_type": rope_type,
@@ -35,7 +35,7 @@ def scaled(rope_type, **parameters):
 
 
 def yarn(**parameters):
-    return scaled("yarn", original_max_position_embeddings=128, **parameters)
+    return rope_scaling("yarn", original_max_position_embeddings=128, **parameters)
 
 
 VARIANTS = {
@@ -44,10 +44,10 @@ VARIANTS = {
     "attention biases": ("llama", {"attention_bias": True}),
     "mlp biases": ("llama", {"mlp_bias": True}),
     "no grouped heads": ("llama", {"num_key_value_heads": 4, "rms_norm_eps": 0.01}),
-    "linear scaling": ("llama", scaled("linear")),
+    "linear scaling": ("llama", rope_scaling("linear")),
     "llama3 scaling": (
         "llama",
-        scaled(
+        rope_scaling(
             "llama3",
             original_max_position_embeddings=128,
             low_freq_factor=1.0,
@@ -91,17 +91,16 @@ VARIANTS = {
 
 def assert_agrees_with_transformers(folder, kernels, spec=None):
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    tasks = [
+    requests = [
         TokenizedRequest(random_prompt(length, seed=length), max_tokens=16)
         for length in (1, 23, 100)
     ]
-    answers = Harness(
-        load_decoder(folder, torch.float32, kernels, spec), torch.float32, chunk=40
-    ).generate(tasks)
-    for tokenized, answer in zip(tasks, answers, strict=True):
-        expected = oracle_log_probs(oracle, tokenized.prompt_token_ids, answer.token_ids)
-        assert answer.token_ids == expected.argmax(-1).tolist()
-        torch.testing.assert_close(answer.log_probs, expected, rtol=0, atol=2e-4)
+    decoder = load_decoder(folder, torch.float32, kernels, spec)
+    completions = Harness(decoder, torch.float32, chunk=40).generate(requests)
+    for tokenized, completion in zip(requests, completions, strict=True):
+        expected = oracle_log_probs(oracle, tokenized.prompt_token_ids, completion.token_ids)
+        assert completion.token_ids == expected.argmax(-1).tolist()
+        torch.testing.assert_close(completion.log_probs, expected, rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)

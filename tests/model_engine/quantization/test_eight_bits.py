@@ -35,14 +35,14 @@ from tests.support.models import MIXTRAL, QWEN_MOE, save_tiny_model
 from tests.support.pipeline import TINY_SPEC
 
 KERNELS = CpuKernels(torch.float32, threads=2)
-DOWN = "model.layers.1.mlp.down_proj"
+DOWN_PROJ = "model.layers.1.mlp.down_proj"
 
 
 def assert_agrees(decoder, oracle):
     tokenized = TokenizedRequest(random_prompt(60), max_tokens=12)
-    [answer] = Harness(decoder, torch.float32, chunk=25).generate([tokenized])
-    expected = oracle_log_probs(oracle, tokenized.prompt_token_ids, answer.token_ids)
-    torch.testing.assert_close(answer.log_probs, expected, rtol=0, atol=2e-4)
+    [completion] = Harness(decoder, torch.float32, chunk=25).generate([tokenized])
+    expected = oracle_log_probs(oracle, tokenized.prompt_token_ids, completion.token_ids)
+    torch.testing.assert_close(completion.log_probs, expected, rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("stored_as", [FP8, torch.int8], ids=str)
@@ -87,7 +87,7 @@ def test_embeddings_head_and_router_may_be_in_fp8_too(tmp_path):
 def test_int8_agrees_with_transformers_on_weights_that_torch_has_rounded(tmp_path):
     folder = save_tiny_model(tmp_path, "llama", intermediate_size=128, tie_word_embeddings=True)
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    for weight in (each.data for each in oracle.parameters() if each.ndim == 2):
+    for weight in (parameter.data for parameter in oracle.parameters() if parameter.ndim == 2):
         groups = weight.view(-1, 64)
         steps = groups.abs().amax(1, keepdim=True) / 127
         groups.copy_((groups / steps).round() * steps)
@@ -122,47 +122,52 @@ def test_weights_stay_in_8_bits(llama_folder, tmp_path):
         load_decoder(fp8, torch.bfloat16),
         load_decoder(llama_folder, torch.bfloat16, spec=int8),
     ):
-        assert decoder._layers[0]._mlp._gate_up._matrix.numbers.nbytes == 2 * 112 * 64
+        assert decoder.layers[0].mlp.gate_up_proj._matrix.numbers.nbytes == 2 * 112 * 64
 
 
 @pytest.mark.parametrize(
-    ("name", "change", "said"),
+    ("name", "change", "message"),
     [
-        ("weight_scale_inv", None, f"{DOWN}.weight_scale_inv"),
+        ("weight_scale_inv", None, f"{DOWN_PROJ}.weight_scale_inv"),
         (
             "weight_scale_inv",
-            lambda it: it.T.contiguous(),
-            rf"{DOWN}.weight_scale_inv has the shape \(4, 2\).*\(2, 4\)",
+            lambda tensor: tensor.T.contiguous(),
+            rf"{DOWN_PROJ}.weight_scale_inv has the shape \(4, 2\).*\(2, 4\)",
         ),
         (
             "weight_scale_inv",
-            lambda it: it[0, :1].clone(),
-            rf"{DOWN}.weight_scale_inv has the shape \(1,\)",
+            lambda tensor: tensor[0, :1].clone(),
+            rf"{DOWN_PROJ}.weight_scale_inv has the shape \(1,\)",
         ),
         (
             "weight_scale_inv",
-            lambda it: it * torch.nan,
-            f"{DOWN}.weight_scale_inv must hold finite floats",
+            lambda tensor: tensor * torch.nan,
+            f"{DOWN_PROJ}.weight_scale_inv must hold finite floats",
         ),
         (
             "weight_scale_inv",
-            lambda it: it.to(torch.uint8),
-            f"{DOWN}.weight_scale_inv must hold finite floats",
+            lambda tensor: tensor.to(torch.uint8),
+            f"{DOWN_PROJ}.weight_scale_inv must hold finite floats",
         ),
-        ("weight", lambda it: it.bfloat16(), f"{DOWN}.weight is torch.bfloat16"),
-        ("weight", lambda it: it.view(torch.float8_e5m2), f"{DOWN}.weight is torch.float8_e5m2"),
+        ("weight", lambda tensor: tensor.bfloat16(), f"{DOWN_PROJ}.weight is torch.bfloat16"),
+        (
+            "weight",
+            lambda tensor: tensor.view(torch.float8_e5m2),
+            f"{DOWN_PROJ}.weight is torch.float8_e5m2",
+        ),
     ],
 )
 def test_missing_or_misshapen_scales_are_refused_by_the_tensors_name(
-    llama_folder, tmp_path, name, change, said
+    llama_folder, tmp_path, name, change, message
 ):
     fp8, _ = save_fp8(llama_folder, tmp_path, "block-scaled")
     tensors = load_file(fp8 / "model.safetensors")
-    old = tensors.pop(f"{DOWN}.{name}")
+    old = tensors.pop(f"{DOWN_PROJ}.{name}")
     save_file(
-        tensors | ({f"{DOWN}.{name}": change(old)} if change else {}), fp8 / "model.safetensors"
+        tensors | ({f"{DOWN_PROJ}.{name}": change(old)} if change else {}),
+        fp8 / "model.safetensors",
     )
-    with pytest.raises(ConfigError, match=said):
+    with pytest.raises(ConfigError, match=message):
         load_decoder(fp8, torch.float32)
 
 
@@ -208,7 +213,7 @@ def test_any_other_quantization_config_is_refused_by_name(config, named):
         require_supported({"model_type": "llama", "quantization_config": config})
 
 
-def test_settings_that_cannot_be_are_refused(llama_folder, tmp_path):
+def test_unsupported_quantization_settings_are_refused(llama_folder, tmp_path):
     int8 = load_config({"quantization": "int8"})
     fp8_kv = load_config({"kv_cache_config": {"dtype": "fp8"}})
     with pytest.raises(ConfigError, match="is in FP8 already"):

@@ -25,11 +25,11 @@ from baton.messages import (
 from orchestrator.dispatch.routing.worker_record import WorkerRecord, WorkerState
 from orchestrator.dispatch.timeline import Arrival
 from orchestrator.monitoring.dashboard.bottleneck import find_bottleneck
-from orchestrator.monitoring.dashboard.snapshot import MAX_ROWS, WINDOW_S
+from orchestrator.monitoring.dashboard.snapshot import MAX_TIMELINE_ROWS, WINDOW_S
 from orchestrator.monitoring.demand import Demand
-from orchestrator.monitoring.history import MAX_KEPT
+from orchestrator.monitoring.history import MAX_HISTORY
 from orchestrator.monitoring.status_table import format_status_table
-from orchestrator.monitoring.summary import tail_of
+from orchestrator.monitoring.summary import p95
 from tests.support.dispatching import requests
 from tests.support.watching import ADMITTED, KEY, Watched, streaming
 
@@ -97,7 +97,7 @@ def test_a_repeated_prompt_decodes_as_soon_as_the_generation_worker_admits_it():
     ]
 
 
-def test_a_prompt_that_is_computed_again_for_lack_of_a_link_is_drawn_as_prefill():
+def test_a_prompt_that_is_recomputed_for_lack_of_a_link_shows_as_prefill():
     cluster = Watched()
     cluster.submit(requests(1))
     cluster.play(("context-0", ADMITTED), ("context-0", 0))
@@ -107,7 +107,7 @@ def test_a_prompt_that_is_computed_again_for_lack_of_a_link_is_drawn_as_prefill(
 
 
 @pytest.mark.parametrize(("phase", "seconds"), [("failover", 1), ("preempted", 1), ("stalled", 5)])
-def test_a_pause_is_drawn_from_the_last_token_and_is_a_miss_whatever_the_p95(phase, seconds):
+def test_a_long_gap_shows_from_the_last_token_and_is_a_miss_whatever_the_p95(phase, seconds):
     cluster = streaming()
     worker, attempt = ("mixed-1", 1) if phase == "failover" else ("mixed-0", 0)
     cluster.wait(seconds / 2)
@@ -130,14 +130,14 @@ def test_a_pause_is_drawn_from_the_last_token_and_is_a_miss_whatever_the_p95(pha
         (phase, 3, resumed),
         ("decode", resumed, resumed + 1),
     ]
-    shown = cluster.snapshot()
-    [row] = shown["timeline"]
+    snapshot = cluster.snapshot()
+    [row] = snapshot["timeline"]
     assert (row["misses"], row["longest_gap_ms"]) == (["pause"], 1000 * seconds)
-    assert (shown["latency"]["judged"], shown["latency"]["within"]) == (1, 0)
-    assert shown["bottleneck"]["level"] == ("bad" if phase == "failover" else "warning")
+    assert (snapshot["latency"]["judged"], snapshot["latency"]["within"]) == (1, 0)
+    assert snapshot["bottleneck"]["level"] == ("bad" if phase == "failover" else "warning")
 
 
-def test_a_failover_within_the_limits_is_drawn_but_is_no_miss():
+def test_a_failover_within_the_limits_shows_but_is_no_miss():
     cluster = streaming()
     cluster.drain("mixed-0")
     cluster.stream("mixed-1", [65], attempt=1)
@@ -148,10 +148,14 @@ def test_a_failover_within_the_limits_is_drawn_but_is_no_miss():
 def test_a_frozen_worker_shows_before_it_counts_as_dead_and_its_death_stays_on_its_card():
     cluster = streaming()
     cluster.wait(4)
-    shown = cluster.snapshot()
+    snapshot = cluster.snapshot()
     assert cluster.spans()[-1] == ("stalled", 3, 7)
-    assert (shown["stalled"], shown["latency"]["judged"], shown["latency"]["within"]) == (1, 1, 0)
-    assert [each["state"] for each in shown["workers"]] == ["silent", "ready"]
+    assert (snapshot["stalled"], snapshot["latency"]["judged"], snapshot["latency"]["within"]) == (
+        1,
+        1,
+        0,
+    )
+    assert [card["state"] for card in snapshot["workers"]] == ["silent", "ready"]
     assert cluster.verdict() == ("bad", "1 stream is stalled")
 
     cluster.on_worker_lost("mixed-0", "no heartbeat")
@@ -171,7 +175,7 @@ def test_a_worker_that_freezes_in_a_prefill_is_the_headline_until_it_reports():
     cluster.report("generation-0")
     assert cluster.verdict() == ("bad", "context-0 is silent")
     cluster.report("context-0")
-    # the first token is late by now
+    # The first token is late by now.
     assert cluster.verdict() == ("warning", "Both sides have room")
 
 
@@ -180,8 +184,8 @@ def test_a_client_that_waits_between_the_phases_is_no_stall():
     cluster.submit(requests(1, type=RequestType.CONTEXT_ONLY))
     cluster.play(("context-0", ADMITTED), ("context-0", 0))
     cluster.wait(20)
-    shown = cluster.snapshot()
-    assert (shown["stalled"], shown["timeline"][0]["misses"]) == (0, [])
+    snapshot = cluster.snapshot()
+    assert (snapshot["stalled"], snapshot["timeline"][0]["misses"]) == (0, [])
 
 
 def test_a_request_whose_allotted_time_ends_is_no_success():
@@ -189,15 +193,15 @@ def test_a_request_whose_allotted_time_ends_is_no_success():
     cluster.submit(requests(1, allotted_time_ms=2050))
     cluster.play(("context-0", ADMITTED), ("context-0", 0))
     cluster.wait(0.06)
-    shown = cluster.snapshot()
-    assert (shown["timeline"][0]["ending"], shown["latency"]["within"]) == ("timed_out", 0)
+    snapshot = cluster.snapshot()
+    assert (snapshot["timeline"][0]["ending"], snapshot["latency"]["within"]) == ("timed_out", 0)
 
 
 @pytest.mark.parametrize("seconds", [[0.1, 0.3], [0.4, 0.1, 2.0, 0.2], [0.3, 0.1, 0.2]])
-def test_the_median(seconds):
+def test_the_charts_have_the_median_latencies(seconds):
     cluster = Watched()
-    for each in seconds:
-        cluster.answer(each, [each / 10])
+    for first_token_s in seconds:
+        cluster.answer(first_token_s, [first_token_s / 10])
     latency = cluster.snapshot()["latency"]
     assert latency["first_tokens"]["median_ms"] == pytest.approx(1000 * np.median(seconds))
     assert latency["tail_gaps"]["median_ms"] == pytest.approx(100 * np.median(seconds))
@@ -219,7 +223,7 @@ def test_a_card_counts_every_request_of_its_worker():
 def test_the_workers_of_a_draining_cluster_say_when_they_have_drained():
     cluster = streaming()
     cluster.drain_all()
-    assert [each["state"] for each in cluster.snapshot()["workers"]] == ["draining", "drained"]
+    assert [card["state"] for card in cluster.snapshot()["workers"]] == ["draining", "drained"]
     assert cluster.verdict() == ("warning", "The cluster is draining")
     assert "The cluster is draining" in format_status_table(cluster.status())
     cluster.finish("mixed-0", 65)
@@ -229,7 +233,7 @@ def test_the_workers_of_a_draining_cluster_say_when_they_have_drained():
     assert (table.count(" drained"), "ready" in table) == (3, False)
 
 
-def test_a_list_that_gives_way_is_waiting_and_not_stalled_and_counts_as_demand():
+def test_held_back_prompts_are_waiting_and_not_stalled_and_count_as_demand():
     cluster = Watched(mixed_servers={"num_instances": 1})
     cluster.submit_paced(requests(100, max_tokens=200), None, Arrival(0.0, 0.0))
     cluster.sent()
@@ -246,16 +250,19 @@ def test_a_list_that_gives_way_is_waiting_and_not_stalled_and_counts_as_demand()
         )
         cluster.token("mixed-0", position, 1)
         cluster.token("mixed-0", position, 2)
-    shown = cluster.snapshot()
-    assert (shown["stalled"], cluster.observer.measures.workers["mixed-0"].pauses) == (0, 98)
-    assert "98 prompts of lists wait for their turn" in shown["bottleneck"]["detail"]
+    snapshot = cluster.snapshot()
+    assert (snapshot["stalled"], cluster.observer.measures.workers["mixed-0"].num_preemptions) == (
+        0,
+        98,
+    )
+    assert "98 prompts of lists wait for their turn" in snapshot["bottleneck"]["detail"]
     workers = cluster.workers.values()
     meter = cluster.observer.demand
     waiting = meter.read(workers, cluster.now, cluster.held_back())
     assert waiting.generation == pytest.approx(3 * meter.read(workers, cluster.now).generation)
 
 
-def levels_under(loads, seed):
+def headline_levels(loads, seed):
     """The headline's level each second, as prompts come at random, one a second, with that second's load."""
     cluster = Watched(slo={"ttft_ms": 60_000})
     rng = random.Random(seed)
@@ -266,13 +273,13 @@ def levels_under(loads, seed):
         while next_prompt_at < second + 1:
             cluster.now = next_prompt_at
             tokens += 100
-            # a worker that is 85% busy is fully loaded
+            # A worker that is 85% busy is fully loaded.
             step = IterationStats(0.85 * load, 1, 100, 8, 256)
             cluster.on_report(
                 "context-0", WorkerReport([], WorkerStats(prefill_tokens=tokens), iteration=step)
             )
-            cluster.observer.demand.on_prompt()
-            cluster.observer.steady_demand.on_prompt()
+            cluster.observer.demand.on_prefill_done()
+            cluster.observer.steady_demand.on_prefill_done()
             next_prompt_at += rng.expovariate(1)
         cluster.now = second + 1
         levels.append(cluster.verdict()[0])
@@ -281,12 +288,12 @@ def levels_under(loads, seed):
 
 @pytest.mark.parametrize("load", [0.5, 0.7, 0.85, 1.0, 1.3])
 def test_the_headline_holds_under_steady_load(load):
-    levels = levels_under([load] * 330, seed=1)[30:]
+    levels = headline_levels([load] * 330, seed=1)[30:]
     assert sum(before != after for before, after in pairwise(levels)) <= 4  # in five minutes
 
 
 def test_the_headline_follows_a_load_that_really_changes():
-    levels = levels_under([2] * 60 + [0.3] * 120 + [2] * 30, seed=1)
+    levels = headline_levels([2] * 60 + [0.3] * 120 + [2] * 30, seed=1)
     assert [levels[second] for second in (10, 59, 150, 179, 209)] == [
         "bad",
         "bad",
@@ -326,15 +333,15 @@ def test_a_model_that_generates_nothing_has_one_load():
 def test_a_request_is_held_to_both_limits(first_token_s, gaps_s, misses):
     cluster = Watched(slo={"ttft_ms": 500, "gap_ms": 50})
     cluster.answer(first_token_s, gaps_s)
-    shown = cluster.snapshot()
-    assert shown["limits"] == {"ttft_ms": 500, "gap_ms": 50, "are_defaults": False}
-    assert shown["timeline"][0]["misses"] == misses
-    assert (shown["latency"]["judged"], shown["latency"]["within"]) == (1, 0 if misses else 1)
+    snapshot = cluster.snapshot()
+    assert snapshot["limits"] == {"ttft_ms": 500, "gap_ms": 50, "are_defaults": False}
+    assert snapshot["timeline"][0]["misses"] == misses
+    assert (snapshot["latency"]["judged"], snapshot["latency"]["within"]) == (1, 0 if misses else 1)
 
 
 @given(st.lists(st.floats(0, 100), min_size=1, max_size=60))
 def test_the_tail_of_the_gaps_is_that_of_baton_bench(gaps):
-    assert tail_of(gaps) == pytest.approx(np.percentile(gaps, 95))
+    assert p95(gaps) == pytest.approx(np.percentile(gaps, 95))
 
 
 def test_a_failure_is_a_miss_and_a_cancel_only_if_it_was_late_already():
@@ -346,20 +353,27 @@ def test_a_failure_is_a_miss_and_a_cancel_only_if_it_was_late_already():
     cluster.submit(requests(1))
     cluster.acknowledge()
     cluster.on_worker_lost("context-0", "killed")
-    shown = cluster.snapshot()
-    assert [row["misses"] for row in shown["timeline"]] == [["failed"], ["first_token"], []]
-    assert (shown["latency"]["judged"], shown["latency"]["within"]) == (2, 0)
+    snapshot = cluster.snapshot()
+    assert [row["misses"] for row in snapshot["timeline"]] == [["failed"], ["first_token"], []]
+    assert (snapshot["latency"]["judged"], snapshot["latency"]["within"]) == (2, 0)
 
 
 def test_heavy_traffic_shortens_the_window_and_the_timeline_samples_it():
     cluster = Watched()
-    for _ in range(MAX_KEPT + 5):
+    for _ in range(MAX_HISTORY + 5):
         cluster.answer(0.01, [])
     cluster.submit(requests(800))
-    shown = cluster.snapshot()
-    assert (shown["latency"]["judged"], round(shown["latency"]["window_s"])) == (MAX_KEPT, 10)
-    live = [int(row["global_id"]) for row in shown["timeline"] if row["ending"] is None]
-    assert (len(shown["timeline"]), len(live), live[0] - live[-1]) == (MAX_ROWS, MAX_ROWS // 2, 700)
+    snapshot = cluster.snapshot()
+    assert (snapshot["latency"]["judged"], round(snapshot["latency"]["window_s"])) == (
+        MAX_HISTORY,
+        10,
+    )
+    live = [int(row["global_id"]) for row in snapshot["timeline"] if row["ending"] is None]
+    assert (len(snapshot["timeline"]), len(live), live[0] - live[-1]) == (
+        MAX_TIMELINE_ROWS,
+        MAX_TIMELINE_ROWS // 2,
+        700,
+    )
 
 
 def test_workers_go_by_their_present_role_and_only_ready_ones_bear_load():
@@ -370,28 +384,32 @@ def test_workers_go_by_their_present_role_and_only_ready_ones_bear_load():
         "context-0",
         WorkerReport([], WorkerStats(prefill_tokens=9), iteration=IterationStats(4.5, 1, 9, 8, 64)),
     )
-    shown = cluster.snapshot(WorkerRecord("mixed-0", Role.MIXED, state=WorkerState.STARTING))
-    assert [(each["role"], each["state"], each["busy_s"]) for each in shown["workers"]] == [
+    snapshot = cluster.snapshot(WorkerRecord("mixed-0", Role.MIXED, state=WorkerState.STARTING))
+    assert [(card["role"], card["state"], card["busy_s"]) for card in snapshot["workers"]] == [
         ("context", "ready", 4.5),
         ("generation", "ready", 0),
         ("context", "drained", 0),
         ("generation", "ready", 0),
         ("mixed", "starting", None),
     ]
-    assert [side["ready"] for side in shown["bottleneck"]["sides"]] == [1, 2]
-    assert shown["bottleneck"]["headline"] == "Context is the bottleneck"
+    assert [side["ready"] for side in snapshot["bottleneck"]["sides"]] == [1, 2]
+    assert snapshot["bottleneck"]["headline"] == "Context is the bottleneck"
 
 
 def test_without_metrics_there_are_latencies_but_no_loads():
     cluster = Watched(enable_metrics=False)
     cluster.answer(1, [0.01])
-    shown = cluster.snapshot()
-    assert (shown["counters"], shown["workers"][0]["busy_s"], shown["latency"]["within"]) == (
+    snapshot = cluster.snapshot()
+    assert (
+        snapshot["counters"],
+        snapshot["workers"][0]["busy_s"],
+        snapshot["latency"]["within"],
+    ) == (
         None,
         None,
         1,
     )
-    assert "enable_metrics is false" in shown["bottleneck"]["detail"]
+    assert "enable_metrics is false" in snapshot["bottleneck"]["detail"]
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ from tests.support.pipeline import new_request
 KEY = RequestKey(1, 0)
 
 
-class Monitored(ScriptedCluster):
+class MonitoredCluster(ScriptedCluster):
     def __init__(self, **settings):
         super().__init__(settings)
         self.monitor = Monitor(load_config(settings), self, model_name='a "model"\n')
@@ -55,11 +55,13 @@ class Monitored(ScriptedCluster):
 
     def series(self, name):
         families = text_string_to_metric_families(asyncio.run(self.monitor.metrics()).decode())
-        return [each for family in families for each in family.samples if each.name == name]
+        return [sample for family in families for sample in family.samples if sample.name == name]
 
     def metric(self, name, **labels):
         """The value of the only series that has these labels."""
-        [sample] = [each for each in self.series(name) if labels.items() <= each.labels.items()]
+        [sample] = [
+            sample for sample in self.series(name) if labels.items() <= sample.labels.items()
+        ]
         assert sample.labels["model_name"] == 'a "model"\n'
         return sample.value
 
@@ -70,10 +72,10 @@ class Monitored(ScriptedCluster):
         )
 
 
-def test_a_requests_way_shows_in_its_stats_its_timings_and_the_metrics():
-    cluster = Monitored()
+def test_a_requests_progress_shows_in_its_stats_its_timings_and_the_metrics():
+    cluster = MonitoredCluster()
     cluster.submit(requests(1, prompt=range(10), max_tokens=3, return_timings=True))
-    way = [cluster.request_stats()]
+    history = [cluster.request_stats()]
     for worker, event in [
         ("context-0", Admitted(KEY, waited_s=1, num_tokens=10, cached_tokens=2, num_new_blocks=8)),
         ("context-0", PrefillProgress(KEY, 6)),
@@ -93,9 +95,12 @@ def test_a_requests_way_shows_in_its_stats_its_timings_and_the_metrics():
         ("generation-0", BlocksAdded(KEY, 1)),
     ]:
         cluster.wait(1)
-        cluster.token(worker, event) if isinstance(event, int) else cluster.report(worker, event)
-        way.append(cluster.request_stats())
-    assert list(dict.fromkeys(way)) == [
+        if isinstance(event, int):
+            cluster.token(worker, event)
+        else:
+            cluster.report(worker, event)
+        history.append(cluster.request_stats())
+    assert list(dict.fromkeys(history)) == [
         ("queued", 0, False, None),
         ("context", 2, False, None),
         ("context", 6, False, None),
@@ -134,7 +139,7 @@ def test_a_requests_way_shows_in_its_stats_its_timings_and_the_metrics():
 
 def test_refusals_and_failovers_are_counted_and_the_log_names_the_request(caplog):
     caplog.set_level(logging.INFO, "baton")
-    cluster = Monitored(
+    cluster = MonitoredCluster(
         max_queue_size=1, max_request_tries=2, metrics_prefix="vllm:", log_requests=True
     )
     cluster.submit(requests(1))
@@ -145,8 +150,8 @@ def test_refusals_and_failovers_are_counted_and_the_log_names_the_request(caplog
         cluster.on_worker_lost(cluster.req_states()[0].context.name, "100% killed")
     assert cluster.metric("vllm:failovers_total", cause="worker_lost") == 1
     assert [
-        cluster.metric("vllm:requests_dropped_total", reason=each)
-        for each in ("overloaded", "error")
+        cluster.metric("vllm:requests_dropped_total", reason=reason)
+        for reason in ("overloaded", "error")
     ] == [1, 1]
     assert [(record.global_id, record.getMessage()[:31]) for record in caplog.records] == [
         (1, "Request 1 starts again: context"),
@@ -162,14 +167,14 @@ def gateway_view(cluster):
 
 def test_a_gateway_gets_one_series_of_each_of_vllms_gauges():
     sides = {"context_servers": {"num_instances": 1}, "generation_servers": {"num_instances": 2}}
-    cluster = Monitored(metrics_prefix="vllm:", lora_config={"max_loras": 2}, **sides)
+    cluster = MonitoredCluster(metrics_prefix="vllm:", lora_config={"max_loras": 2}, **sides)
     cluster.submit(requests(1, adapter="sql") + requests(1) + requests(2, adapter="poems"))
     for global_id in (1, 2):
         cluster.report(
             "context-0",
             Admitted(RequestKey(global_id, 0), 0, num_tokens=2, cached_tokens=0, num_new_blocks=1),
         )
-    cluster.token("context-0", 0, global_id=2)  # it now waits for room at its generation worker
+    cluster.token("context-0", 0, global_id=2)  # it now waits for its generation worker's blocks
     for name, blocks, counts in [
         (
             "context-0",
@@ -184,9 +189,17 @@ def test_a_gateway_gets_one_series_of_each_of_vllms_gauges():
     assert cluster.metric("vllm:cache_config_info", block_size="1", num_gpu_blocks="100") == 1
     adapters = {"max_lora": "2", "running_lora_adapters": "sql", "waiting_lora_adapters": "poems"}
     assert cluster.metric("vllm:lora_requests_info", **adapters) > 1e9
-    assert [each.value for each in cluster.series("vllm:worker_num_requests_running")] == [1, 0, 0]
-    assert [each.value for each in cluster.series("vllm:worker_num_requests_waiting")] == [2, 1, 1]
-    assert [each.value for each in cluster.series("vllm:worker_kv_cache_usage_perc")] == [
+    assert [sample.value for sample in cluster.series("vllm:worker_num_requests_running")] == [
+        1,
+        0,
+        0,
+    ]
+    assert [sample.value for sample in cluster.series("vllm:worker_num_requests_waiting")] == [
+        2,
+        1,
+        1,
+    ]
+    assert [sample.value for sample in cluster.series("vllm:worker_kv_cache_usage_perc")] == [
         0.1,
         0.9,
         0.1,
@@ -198,21 +211,21 @@ def test_a_gateway_gets_one_series_of_each_of_vllms_gauges():
 
 
 def test_no_worker_is_ready_while_the_cluster_drains():
-    cluster = Monitored()
+    cluster = MonitoredCluster()
     assert cluster.metric("baton_worker_ready", worker="context-0") == 1
     cluster.drain_all()
-    assert {each.value for each in cluster.series("baton_worker_ready")} == {0}
+    assert {sample.value for sample in cluster.series("baton_worker_ready")} == {0}
 
 
 def test_a_request_that_never_leaves_the_queue_counts_in_the_queue_time():
-    cluster = Monitored()
+    cluster = MonitoredCluster()
     cluster.submit(requests(1, allotted_time_ms=9000))
     cluster.wait(9)
     assert cluster.metric("baton_request_queue_time_seconds_sum") == 9
 
 
 def test_an_embedding_generates_no_token_and_is_not_cut_short():
-    cluster = Monitored()
+    cluster = MonitoredCluster()
     cluster.submit([new_request(TokenizedRequest([1, 2, 3], 1, pooling=PoolingParams("mean")))])
     cluster.report("context-0", Token(KEY, 0, 0, 0, FinishReason.LENGTH))
     assert [cluster.metric(f"baton_{name}_tokens_total") for name in ("prompt", "generation")] == [
@@ -223,7 +236,7 @@ def test_an_embedding_generates_no_token_and_is_not_cut_short():
 
 
 def test_the_stats_show_a_cached_prompt_decoding_and_not_in_transfer():
-    cluster = Monitored()
+    cluster = MonitoredCluster()
     cluster.submit(requests(1))
     cluster.report(
         "context-0", Admitted(KEY, waited_s=0, num_tokens=2, cached_tokens=0, num_new_blocks=1)
@@ -237,21 +250,21 @@ def test_the_stats_show_a_cached_prompt_decoding_and_not_in_transfer():
 
 def test_a_slow_reader_is_told_what_it_missed_and_then_gets_all_that_is_there():
     async def read():
-        cluster = Monitored(kv_cache_config={"event_buffer_max_size": 3})
+        cluster = MonitoredCluster(kv_cache_config={"event_buffer_max_size": 3})
         cluster.store(0)
         with (
             cluster.monitor.kv_events("context-0") as slow,
             cluster.monitor.kv_events("context-0") as quick,
         ):
-            heard = {reader: [await reader.next() for _ in range(2)] for reader in (slow, quick)}
+            received = {reader: [await reader.next() for _ in range(2)] for reader in (slow, quick)}
             for number in range(1, 6):
                 cluster.store(number)
-                heard[quick].append(await quick.next())
-            heard[slow] += [await slow.next() for _ in range(3)]
+                received[quick].append(await quick.next())
+            received[slow] += [await slow.next() for _ in range(3)]
         assert cluster.workers["context-0"].load_estimate.prefix_index.listeners == []
         return [
-            [(each.kind, each.num_missed, list(b"".join(each.block_hashes))) for each in events]
-            for events in heard.values()
+            [(event.kind, event.num_missed, list(b"".join(event.block_hashes))) for event in events]
+            for events in received.values()
         ]
 
     slow, quick = asyncio.run(read())
@@ -265,7 +278,7 @@ def test_a_slow_reader_is_told_what_it_missed_and_then_gets_all_that_is_there():
 
 
 def test_readers_are_limited_and_what_is_off_says_so():
-    monitor = Monitored(
+    monitor = MonitoredCluster(
         context_servers={"kv_cache_config": {"event_buffer_max_size": 0}}, enable_metrics=False
     ).monitor
     assert asyncio.run(monitor.metrics()) is None
