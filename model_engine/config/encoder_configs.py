@@ -1,4 +1,4 @@
-"""From the transformers configs of models that have an encoder to their specs."""
+"""Turns the transformers configs of BERT-like, T5 and Whisper models into specs."""
 
 from typing import Any
 
@@ -26,6 +26,7 @@ _XMOD_LAYOUT = {
 
 
 def parse_bert_config(config: Any) -> ModelSpec:
+    """Returns the spec of a BERT, RoBERTa, XLM-RoBERTa or X-MOD model."""
     is_xmod = config.model_type == "xmod"
     _require_values(config, {"position_embedding_type": "absolute", "is_decoder": False})
     if is_xmod:
@@ -45,7 +46,7 @@ def parse_bert_config(config: Any) -> ModelSpec:
         languages=tuple(map(str, config.languages)) if is_xmod else (),
         adapter_size=config.hidden_size // config.adapter_reduction_factor if is_xmod else 0,
     )
-    return _build_model_spec(
+    return _build_spec(
         config,
         encoder,
         # This counts layers of KV. No layer reads another's, so they all reuse the same blocks.
@@ -67,7 +68,7 @@ def parse_t5_config(config: Any) -> ModelSpec:
         max_distance=config.relative_attention_max_distance,
         output_scale=config.d_model**-0.5 if config.scale_decoder_outputs else 1.0,
     )
-    return _build_model_spec(
+    return _build_spec(
         config,
         encoder,
         num_layers=config.num_decoder_layers,
@@ -79,7 +80,11 @@ def parse_t5_config(config: Any) -> ModelSpec:
 
 
 def _parse_t5_mlp(config: Any) -> dict[str, Any]:
-    """transformers derives these two keys from `feed_forward_proj`, unless config.json has them itself."""
+    """Returns the `gate` or the `activation` of a T5Spec, as a keyword argument.
+
+    transformers derives the two keys that are read here from `feed_forward_proj`, unless
+    config.json has them itself.
+    """
     known = _GATES if config.is_gated_act else _ACTIVATIONS
     if config.dense_act_fn not in known:
         raise ConfigError(
@@ -102,7 +107,7 @@ def parse_whisper_config(config: Any) -> ModelSpec:
         activation=_look_up(config, "activation_function", {"gelu": Activation.GELU}),
         num_mel_bins=config.num_mel_bins,
     )
-    return _build_model_spec(
+    return _build_spec(
         config,
         encoder,
         num_layers=config.decoder_layers,
@@ -113,7 +118,7 @@ def parse_whisper_config(config: Any) -> ModelSpec:
     )
 
 
-def _build_model_spec(
+def _build_spec(
     config: Any,
     encoder: EncoderSpec,
     *,
@@ -146,6 +151,7 @@ def _build_model_spec(
 
 
 def _look_up(config: Any, key: str, known: dict[str, Any]) -> Any:
+    """Returns the entry of `known` for the config's value of `key`, or raises ConfigError."""
     value = getattr(config, key)
     if value not in known:
         raise ConfigError(f"{key} {value} is not supported; Baton runs {', '.join(known)}")
@@ -153,6 +159,7 @@ def _look_up(config: Any, key: str, known: dict[str, Any]) -> Any:
 
 
 def _require_values(config: Any, settings: dict[str, Any]) -> None:
+    """Raises ConfigError if the config gives one of these keys another value."""
     for key, wanted in settings.items():
         value = getattr(config, key, wanted)
         if value != wanted:

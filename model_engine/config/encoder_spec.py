@@ -1,4 +1,4 @@
-"""The shape of a stack of layers with two-way attention. Its heads and width are those of its ModelSpec."""
+"""The specs of encoders: stacks of layers with bidirectional attention."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from model_engine.kernels.activation import Activation, Gate
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderSpec:
+    """An encoder's shape. Its heads and hidden size are those of the ModelSpec that holds it."""
+
     num_layers: int
     intermediate_size: int
     max_length: int  # the most rows that the encoder outputs
@@ -17,6 +19,8 @@ class EncoderSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class BertSpec(EncoderSpec):
+    """The encoder of a BERT-like model, which has no decoder."""
+
     num_token_types: int
     padding_id: int | None = None  # RoBERTa counts positions from just after this ID
     num_labels: int = 0  # the classifier's outputs, or 0 if there is no classifier
@@ -30,6 +34,8 @@ class BertSpec(EncoderSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class T5Spec(EncoderSpec):
+    """T5's encoder, with the relative position buckets and the scale of the decoder's output."""
+
     num_buckets: int
     max_distance: int
     output_scale: float
@@ -37,8 +43,11 @@ class T5Spec(EncoderSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class WhisperSpec(EncoderSpec):
+    """Whisper's audio encoder."""
+
     num_mel_bins: int
 
     @property
     def num_frames(self) -> int:
+        """The number of mel frames in one input. A strided convolution halves it."""
         return 2 * self.max_length

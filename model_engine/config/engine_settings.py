@@ -1,4 +1,4 @@
-"""All that an engine is built from."""
+"""The settings that a rank builds its model, KV cache and scheduler from."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,12 +11,19 @@ from model_engine.structured_outputs.grammar import Vocabulary
 
 
 class DraftFiles(NamedTuple):
+    """A draft model, or Medusa or EAGLE heads: the spec, and the folder of its weights."""
+
     spec: ModelSpec | HeadSpec
     checkpoint: Path | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
+    """Everything that an engine is built from. vLLM's counterpart is VllmConfig.
+
+    The orchestrator's `build_worker_settings` fills it in from the cluster's config.
+    """
+
     spec: ModelSpec
     checkpoint: Path | None  # None for random weights
     device: str
@@ -40,6 +47,10 @@ class EngineSettings:
     device_share: float = 1.0  # the share of the layers' weights that stays on the device
 
     def without_drawing_rules(self) -> "EngineSettings":
+        """Returns the settings for a model that only runs forward passes, as a follower's does.
+
+        They have no grammars, logits post-processors or draft model, and preload no encoder.
+        """
         return replace(
             self,
             vocabulary=None,
@@ -50,6 +61,7 @@ class EngineSettings:
         )
 
     def of_draft(self, spec: ModelSpec, checkpoint: Path | None) -> "EngineSettings":
+        """Returns the settings for this engine's draft model."""
         settings = self.without_drawing_rules()
         return replace(
             settings, spec=spec, checkpoint=checkpoint, max_loras=0, debug=None, device_share=1.0

@@ -1,4 +1,4 @@
-"""The shape of a mixture of experts."""
+"""The spec of a mixture of experts (MoE), and how it is read from a transformers config."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,8 @@ MAX_EXPERTS = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertSpec:
+    """The shape of a model's MoE layers. A router sends each token to `top_k` experts."""
+
     count: int
     per_token: int
     intermediate_size: int
@@ -28,11 +30,12 @@ class ExpertSpec:
             )
 
     def has_layer(self, layer: int) -> bool:
+        """Returns whether the layer with this index is an MoE layer."""
         return self.layer_pattern[layer % len(self.layer_pattern)]
 
 
 def parse_expert_spec(config: Any) -> ExpertSpec | None:
-    """`config` is a transformers config."""
+    """Returns the ExpertSpec of a transformers config, or None for a dense model."""
     if config.model_type == "mixtral":
         return ExpertSpec(
             count=config.num_local_experts,

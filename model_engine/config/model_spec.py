@@ -1,4 +1,8 @@
-"""A model's shape as plain data, so that workers need not import transformers."""
+"""ModelSpec, a model's shape as plain data, and how a decoder's is read from its config.
+
+The orchestrator reads the transformers config, so that workers need not import transformers.
+`models/registry.py` chooses the function that reads each family's config.
+"""
 
 import math
 from collections.abc import Sequence
@@ -33,6 +37,11 @@ _UNIFORM_FAMILIES = ("llama", "mistral", "mixtral", "qwen3_moe")
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
+    """A model's architecture: its sizes, and the flags by which the families differ.
+
+    In an encoder-decoder model, `num_layers` and `intermediate_size` are the decoder's.
+    """
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -75,17 +84,20 @@ class ModelSpec:
         return _KINDS.get(type(self.encoder), "decoder")
 
     def get_window(self, layer: int) -> SlidingWindow | None:
+        """Returns the layer's sliding window, or None if it has full attention."""
         return self.window_pattern[layer % len(self.window_pattern)]
 
     def is_local(self, layer: int) -> bool:
+        """Returns whether the layer uses `local_rope_parameters`, as Gemma's sliding layers do."""
         return self.local_pattern[layer % len(self.local_pattern)]
 
     def get_experts(self, layer: int) -> ExpertSpec | None:
+        """Returns the layer's MoE spec, or None if it has a dense MLP."""
         return self.experts if self.experts and self.experts.has_layer(layer) else None
 
     @property
     def windows(self) -> list[SlidingWindow | None]:
-        """Of each cache group, the widest first."""
+        """The sliding window of each cache group, the widest first. None is full attention."""
         return sorted(
             set(self.window_pattern),
             key=lambda window: -window.size if window else -self.max_positions,
@@ -93,6 +105,7 @@ class ModelSpec:
 
     @property
     def layer_groups(self) -> list[list[int]]:
+        """The layers of each cache group. They share a window, so their blocks share a lifetime."""
         layers = range(self.num_layers)
         groups = [
             [layer for layer in layers if self.get_window(layer) == window]
@@ -102,7 +115,11 @@ class ModelSpec:
         return groups
 
     def narrowed(self, sizes: Sequence[int], sinks: int = 0) -> "ModelSpec":
-        """No window grows, and one that spans all positions is none."""
+        """Returns the spec with `max_attention_window` and `sink_token_length` applied.
+
+        `sizes` is repeated over the layers. No window grows, and one that spans all positions
+        becomes None.
+        """
         if self.encoder and (sizes or sinks):
             raise ConfigError(
                 "max_attention_window and sink_token_length are for decoder-only models"
@@ -131,6 +148,7 @@ class ModelSpec:
 
     @property
     def projections(self) -> dict[str, tuple[int, int]]:
+        """The (outputs, inputs) of each projection that every layer has, by module name."""
         hidden_size = self.hidden_size
         q_size = self.num_heads * self.head_size
         kv_size = self.num_kv_heads * self.head_size
@@ -147,7 +165,11 @@ class ModelSpec:
         return shapes
 
     def layer_parameters(self, rows: float = math.inf) -> int:
-        """Of the layers' matrices: those that so many rows can expect to read, if experts are equally liked."""
+        """Counts the parameters of the layers' matrices that a step of `rows` tokens reads.
+
+        With experts, that is an expected value, for a router that favours none. By default it
+        counts them all.
+        """
         num_layers = self.num_layers + (self.encoder.num_layers if self.encoder else 0)
         shared = num_layers * sum(map(math.prod, self.projections.values()))
         experts = self.experts
@@ -164,11 +186,15 @@ class ModelSpec:
 
     @property
     def num_parameters(self) -> int:
+        """The number of parameters in the matrices, which are nearly all of the model."""
         num_tables = 1 if self.tied_embeddings else 2
         return self.layer_parameters() + self.hidden_size * self.vocab_size * num_tables
 
     def weight_bytes(self, dtype_bytes: int) -> int:
-        """Not counting scales. FP8 checkpoints leave the embeddings and the head as they are."""
+        """Returns the size of the weights, not counting quantisation scales.
+
+        FP8 checkpoints leave the embeddings and the LM head unquantised.
+        """
         if self.quantization is None:
             return self.num_parameters * dtype_bytes
         layer_parameters = self.layer_parameters()
@@ -177,10 +203,12 @@ class ModelSpec:
 
 
 def layer_name(index: int, body: str = "model") -> str:
+    """Returns a decoder layer's module name in the checkpoint."""
     return f"{body}.layers.{index}"
 
 
 def require_supported_layers(raw_config: dict[str, Any]) -> None:
+    """Raises ConfigError if the raw config.json has settings that Decoder would run wrongly."""
     if raw_config.get("model_type") == "gemma3_text":
         key = "hidden_activation"
         known = ["gelu_pytorch_tanh"]
@@ -200,11 +228,14 @@ def require_supported_layers(raw_config: dict[str, Any]) -> None:
 
 
 def spec_from_config(full_config: Any) -> ModelSpec:
-    """`whole` is a transformers config of a decoder-only model, which may have a vision tower too."""
+    """Returns the spec for the transformers config of a decoder-only model.
+
+    Of a vision-language model, it reads only the text model.
+    """
     config = full_config.get_text_config()
     family = config.model_type
     is_gemma = config.model_type == "gemma3_text"
-    # transformers' models call this a second time too, when it can see the top-level keys.
+    # Like transformers' models, this standardises again, now that the top-level keys are set.
     config.standardize_rope_params()
     rope_parameters = _parse_rope_parameters(
         config.rope_parameters["full_attention"] if is_gemma else config.rope_parameters, config
@@ -277,6 +308,7 @@ def _find_sliding_layers(config: Any) -> tuple[bool, ...]:
 
 
 def _parse_rope_parameters(parameters: dict[str, Any], config: Any) -> dict[str, Any]:
+    """Returns a checked copy of the RoPE parameters, with YaRN's `factor` filled in."""
     rope = dict(parameters)
     if rope["rope_type"] not in ROPE_SCALINGS:
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""Rotary position tables, with the long-context scalings."""
+"""The cosine and sine table of rotary position embeddings (RoPE), with long-context scaling."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ RopeParameters = dict[str, Any]  # transformers' `rope_parameters`
 def build_cos_sin_cache(
     parameters: RopeParameters, head_dim: int, num_positions: int
 ) -> np.ndarray:
-    """Float32 [positions, 2, head size / 2]: cosines, then sines."""
+    """Returns float32 [positions, 2, head_dim / 2]: each position's cosines, then its sines."""
     frequencies = float(parameters["rope_theta"]) ** (-np.arange(0, head_dim, 2) / head_dim)
     slowed_share, amplitude = ROPE_SCALINGS[parameters["rope_type"]](frequencies, parameters)
     frequencies *= 1 - slowed_share + slowed_share / parameters.get("factor", 1)

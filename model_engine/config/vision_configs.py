@@ -1,4 +1,4 @@
-"""Reads the configs of models that put a vision tower in front of a decoder."""
+"""Turns the transformers configs of vision-language models into specs."""
 
 import json
 from dataclasses import replace
@@ -14,11 +14,13 @@ _DEFAULT_MROPE_SECTION = (16, 24, 24)
 
 
 def require_supported_text_model(raw_config: dict[str, Any]) -> None:
+    """Applies `require_supported_layers` to a raw config.json, and to its `text_config`."""
     require_supported_layers(raw_config)
     require_supported_layers(raw_config.get("text_config") or {})
 
 
 def parse_smolvlm_config(config: Any) -> ModelSpec:
+    """Returns the spec of a SmolVLM or Idefics3 model."""
     family = config.text_config.model_type
     if family not in _TEXT_MODELS:
         raise ConfigError(
@@ -30,6 +32,7 @@ def parse_smolvlm_config(config: Any) -> ModelSpec:
 
 
 def parse_qwen_vl_config(config: Any) -> ModelSpec:
+    """Returns the spec of a Qwen2-VL or Qwen2.5-VL model, which use M-RoPE."""
     spec = spec_from_config(config)
     sections = tuple(spec.rotary.get("mrope_section", _DEFAULT_MROPE_SECTION))
     if len(sections) != 3 or 2 * sum(sections) != spec.head_size:
@@ -56,7 +59,11 @@ def _build_vision_spec(config: Any) -> VisionSpec:
 
 
 def _read_processor_settings(folder: Path) -> dict[str, Any] | None:
-    """Published models have a file for them, and transformers now saves them inside the whole processor's."""
+    """Returns the image processor's settings, or None if the folder has none.
+
+    Published models have them in preprocessor_config.json, but transformers now saves them inside
+    processor_config.json.
+    """
     processor, preprocessor = (
         json.loads(path.read_bytes()) if path.exists() else None
         for path in (folder / "processor_config.json", folder / "preprocessor_config.json")

@@ -1,4 +1,4 @@
-"""A vision tower's description as plain data, which is all that a worker's node may have besides the weights."""
+"""The spec of a vision encoder."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class VisionSpec:
+    """What a worker builds a vision encoder from. Its node may have only this and the weights."""
+
     model_type: str
     image_token_id: int
     config: dict[str, Any] = field(repr=False)  # the whole model's transformers config
@@ -14,5 +16,5 @@ class VisionSpec:
 
     @property
     def is_tiled(self) -> bool:
-        """Whether the tower sees squares of one size, as SmolVLM's does, or a whole picture, as Qwen2-VL's does."""
+        """Whether the encoder takes square tiles (SmolVLM), and not whole images (Qwen2-VL)."""
         return self.model_type in ("idefics3", "smolvlm")

@@ -1,1 +1,4 @@
-"""Tensor and pipeline parallelism: each rank's shard, and the collectives between ranks."""
+"""Tensor and pipeline parallelism: each rank's shard, and the collectives between ranks.
+
+Read `sharding.py` first. Starting and driving the ranks is the job of `worker_process/ranks/`.
+"""

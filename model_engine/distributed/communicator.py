@@ -1,4 +1,8 @@
-"""What a rank exchanges with the other ranks of its worker during a step."""
+"""The collectives that a rank runs with the other ranks of its worker during a step.
+
+vLLM's counterparts are GroupCoordinator and `tensor_model_parallel_all_reduce`. The all-reduce here
+can add in a fixed order, which keeps outputs batch-invariant.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
@@ -18,9 +22,13 @@ _SLICE_MULTIPLE = 16
 
 
 class ProcessGroup(Protocol):
-    """Every member makes the same calls in the same order, with contiguous tensors of the same shape."""
+    """A group of ranks and its collectives, over gloo or NCCL.
 
-    def all_gather(self, part: Tensor, parts: Tensor) -> None: ...
+    Every member makes the same calls in the same order, with contiguous tensors of the same shape.
+    """
+
+    def all_gather(self, part: Tensor, parts: Tensor) -> None:
+        """Fills row i of `parts` with member i's `part`."""
 
     def all_to_all(self, sent: Tensor, received: Tensor) -> None:
         """Exchanges rows among the members.
@@ -28,16 +36,22 @@ class ProcessGroup(Protocol):
         Both have a row for each member. Row i is sent to member i, or received from it.
         """
 
-    def all_reduce(self, tensor: Tensor) -> None: ...
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Sums the members' tensors in place, in whatever order the library chooses."""
 
     def broadcast(self, tensor: Tensor) -> None:
-        """From its first member."""
+        """Overwrites every member's tensor with the first member's."""
 
     def launch_lock(self) -> AbstractContextManager[object]:
-        """The lock that orders this group's launches with all others on the device."""
+        """Returns the lock that orders this group's launches with all others on the device."""
 
 
 class Communicator(NamedTuple):
+    """One rank's shard, with its tensor-parallel group and its neighbours in the pipeline.
+
+    A group is None if there is no other rank to talk to.
+    """
+
     shard: Shard = Shard()
     tp_group: ProcessGroup | None = None
     previous_stage: ProcessGroup | None = None  # the previous stage's rank, then this one
@@ -45,7 +59,7 @@ class Communicator(NamedTuple):
     sums_in_order: bool = True  # whether `all_reduce` is batch-invariant
 
     def launch_lock(self) -> AbstractContextManager[object]:
-        """Hold this while replaying a CUDA graph, whose collectives bypass the group's own locking.
+        """Returns the lock to hold while replaying a CUDA graph, which bypasses a group's locking.
 
         It is not reentrant, so call no collective inside it. A rank's groups all share one lock.
         """
@@ -53,16 +67,17 @@ class Communicator(NamedTuple):
         return group.launch_lock() if group else nullcontext()
 
     def warm_up(self, device: torch.device) -> None:
-        """Makes the all-to-all's connections. NCCL would otherwise allocate them in the first large step."""
+        """Makes the all-to-all's connections, which NCCL would allocate in the first large step."""
         if self.tp_group and self.sums_in_order and self.shard.tensor_size > 2:
             sent = torch.zeros(self.shard.tensor_size, device=device)
             self.tp_group.all_to_all(sent, torch.empty_like(sent))
 
     def sum(self, part: Tensor) -> Tensor:
-        """An all-reduce over the tensor ranks. With `sums_in_order`, it adds in float32, in rank order.
+        """Sums `part` over the tensor ranks: with `sums_in_order`, in float32 and in rank order.
 
-        A library's all-reduce changes its order of sums with the tensor's size, and so with the batch.
-        The two ways below give the same bits, so the choice between them may depend on the batch.
+        A library's all-reduce changes its order of sums with the tensor's size, and so with the
+        batch. The two ordered ways below give the same bits, so the choice between them may depend
+        on the batch.
         """
         assert self.tp_group
         if not self.sums_in_order:
@@ -76,28 +91,34 @@ class Communicator(NamedTuple):
         return _sum_in_order(self._all_gather_stacked(part))
 
     def all_gather(self, part: Tensor, width: int) -> Tensor:
+        """Concatenates the tensor ranks' columns into `width` columns. The parts may be uneven."""
         widths = [len(columns) for columns in parts_of(width, self.shard.tensor_size)]
         parts = self._all_gather_stacked(functional.pad(part, (0, max(widths) - part.shape[1])))
         unpadded = [padded[:, :size] for padded, size in zip(parts, widths, strict=True)]
         return torch.cat(unpadded, dim=1)
 
     def take_from_leader(self, tensor: Tensor) -> None:
+        """Overwrites `tensor` with that of tensor rank 0."""
         if self.tp_group:
             self.tp_group.broadcast(tensor)
 
     def receive(self, hidden_states: Tensor) -> Tensor:
+        """Fills `hidden_states` from the previous pipeline stage, and returns it."""
         assert self.previous_stage
         self.previous_stage.broadcast(hidden_states)
         return hidden_states
 
     def send_to_next_stage(self, hidden_states: Tensor) -> Tensor:
-        """Nothing is left of them here."""
+        """Sends `hidden_states` down the pipeline, and returns its rows with no columns."""
         assert self.next_stage
         self.next_stage.broadcast(hidden_states)
         return hidden_states[:, :0]
 
     def _all_reduce_by_slices(self, part: Tensor) -> Tensor:
-        """Each rank sums one slice of all the parts, which moves as many bytes as a ring all-reduce."""
+        """Has each rank sum one slice of all the parts, and then gathers the sums.
+
+        That moves as many bytes as a ring all-reduce.
+        """
         assert self.tp_group
         tp_size = self.shard.tensor_size
         flat = part.view(-1)
@@ -110,6 +131,7 @@ class Communicator(NamedTuple):
         return total.view(-1)[: part.numel()].view(part.shape)
 
     def _all_gather_stacked(self, part: Tensor) -> Tensor:
+        """Returns every tensor rank's `part`, stacked along a new first axis."""
         assert self.tp_group
         parts = part.new_empty(self.shard.tensor_size, *part.shape)
         self.tp_group.all_gather(part, parts)
@@ -117,7 +139,10 @@ class Communicator(NamedTuple):
 
 
 def _sum_in_order(parts: Tensor) -> Tensor:
-    """Adds along the first axis in float32, first to last, and rounds once. It may overwrite `parts`."""
+    """Adds along the first axis in float32, first to last, and rounds once.
+
+    It may overwrite `parts`.
+    """
     if parts.is_cuda:
         # This is imported late, because a machine with no GPU may lack Triton.
         from model_engine.kernels.cuda.ordered_sum import ordered_sum

@@ -1,4 +1,4 @@
-"""Which part of a model each rank of a worker has."""
+"""How tensor parallelism and pipeline parallelism shard a model among a worker's ranks."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,7 +8,11 @@ from model_engine.config.model_spec import ModelSpec
 
 
 class Shard(NamedTuple):
-    """Rank 0 leads: the first tensor rank of the last stage, where tokens are drawn. Stages count back from it."""
+    """One rank's place in a worker of `tp_size` times `pp_size` ranks, and its part of the model.
+
+    Rank 0, the leader, is the first tensor rank of the *last* stage, because tokens are sampled
+    there. Higher ranks have earlier stages.
+    """
 
     tensor_size: int = 1
     num_stages: int = 1
@@ -27,25 +31,31 @@ class Shard(NamedTuple):
         return self.rank < self.tensor_size
 
     def with_peers(self) -> list["Shard"]:
-        """Those of all the worker's ranks, in order."""
+        """Returns the shards of all the worker's ranks, in rank order."""
         return [self._replace(rank=rank) for rank in range(self.tensor_size * self.num_stages)]
 
     def part(self, size: int) -> range:
-        """Of a dimension that the tensor ranks divide."""
+        """Returns this rank's range of a dimension that the tensor ranks shard."""
         return parts_of(size, self.tensor_size)[self.tensor_rank]
 
     def kv_heads(self, spec: ModelSpec) -> range:
-        """Where ranks outnumber them, several ranks have the same one."""
+        """Returns this rank's KV heads. With more ranks than KV heads, a head is replicated."""
         heads = self.part(spec.num_kv_heads)
         return heads or range(heads.start, heads.start + 1)
 
     def layers(self, spec: ModelSpec) -> range:
-        """If they do not come out even, the last stage has fewer, because it also has the head."""
+        """Returns this stage's layers.
+
+        If they do not divide evenly, the last stage has fewer, because it also has the LM head.
+        """
         from_end = parts_of(spec.num_layers, self.num_stages)[self.rank // self.tensor_size]
         return range(spec.num_layers - from_end.stop, spec.num_layers - from_end.start)
 
     def local_spec(self, spec: ModelSpec) -> ModelSpec:
-        """The shape of its own layers. It keeps all the cache groups, even those that it has no layer of."""
+        """Returns the spec of this rank's own layers and heads.
+
+        It keeps all the cache groups, even those of which the rank has no layer.
+        """
         first_layer = self.layers(spec).start
         experts = spec.experts
         if experts:
@@ -68,6 +78,7 @@ class Shard(NamedTuple):
         )
 
     def weight_bytes(self, spec: ModelSpec, dtype_bytes: int) -> int:
+        """Returns the size of this rank's weights, with any embeddings and LM head that it has."""
         num_tables = (self.stage == 0) + self.is_last_stage
         num_tables = min(num_tables, 1) if spec.tied_embeddings else num_tables
         vocab_size = num_tables * len(self.part(spec.vocab_size))
@@ -76,10 +87,12 @@ class Shard(NamedTuple):
 
 
 def parts_of(size: int, count: int) -> list[range]:
+    """Splits `range(size)` into `count` consecutive ranges, as evenly as possible."""
     return [range(size * index // count, size * (index + 1) // count) for index in range(count)]
 
 
 def require_divisible(spec: ModelSpec, tensor_size: int, num_stages: int) -> None:
+    """Raises ConfigError unless the model can be sharded with these parallel sizes."""
     if spec.encoder and tensor_size * num_stages > 1:
         raise ConfigError(
             "an encoder runs on one rank: leave out tensor_parallel_size and pipeline_parallel_size"

@@ -1,4 +1,4 @@
-"""The pieces that models with an encoder are made of. They have neither adapters nor other ranks."""
+"""Layers with neither LoRA nor tensor parallelism, for models with an encoder and draft heads."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +14,8 @@ Norm = Callable[[Tensor], Tensor]
 
 
 class Linear:
+    """An unsharded linear layer, which can fuse a gate or an activation, and a residual."""
+
     def __init__(
         self,
         loader: WeightLoader,
@@ -35,7 +37,7 @@ class Linear:
         has_bias: bool = True,
         **gate_or_activation: Any,
     ) -> "Linear":
-        """Projections of one input become one matrix."""
+        """Loads the named modules, which share an input, as one matrix. Each has `outputs` rows."""
         weight = torch.cat([loader.read_full(f"{name}.weight", outputs, inputs) for name in names])
         bias = None
         if has_bias:
@@ -47,6 +49,8 @@ class Linear:
 
 
 class LayerNorm:
+    """Layer normalisation. Older checkpoints call its weight and bias `gamma` and `beta`."""
+
     def __init__(self, loader: WeightLoader, name: str) -> None:
         self._kernels = loader.kernels
         self._epsilon = loader.spec.norm_epsilon
@@ -63,6 +67,8 @@ class LayerNorm:
 
 
 class SelfAttention:
+    """Self-attention without RoPE: bidirectional in an encoder, and causal in a decoder."""
+
     def __init__(
         self,
         loader: WeightLoader,

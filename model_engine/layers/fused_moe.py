@@ -1,4 +1,4 @@
-"""An MLP that is a mixture of experts. Each tensor rank has a part of every expert, so all are equally busy."""
+"""The mixture-of-experts (MoE) layer."""
 
 from torch import Tensor
 
@@ -8,6 +8,12 @@ from model_engine.loader.weight_loader import WeightLoader
 
 
 class FusedMoE:
+    """A router and its experts, in place of a decoder layer's MLP.
+
+    Each tensor rank has a shard of every expert, so all ranks are equally busy. There is no expert
+    parallelism.
+    """
+
     def __init__(self, loader: WeightLoader, layer_name: str, spec: ExpertSpec) -> None:
         name = f"{layer_name}.{spec.module}"
         gate, up, down = spec.projections

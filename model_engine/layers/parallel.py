@@ -1,4 +1,8 @@
-"""The parts of a model whose result needs every tensor rank. With one rank they are plain kernel calls."""
+"""The tensor-parallel layers that end in a collective. With one rank they are plain kernel calls.
+
+A column-parallel layer needs no collective, so it has no class here: see
+`WeightLoader.column_parallel`.
+"""
 
 from functools import partial
 
@@ -9,7 +13,10 @@ from model_engine.loader.weight_loader import WeightLoader
 
 
 class RowParallelLinear:
-    """Each rank has some of its inputs. The first adds the bias and the residual to its product."""
+    """A linear layer that is sharded by input, and all-reduces its output of `hidden_size`.
+
+    Only tensor rank 0 adds the bias and the residual, so that the sum has them once.
+    """
 
     def __init__(self, loader: WeightLoader, name: str, inputs: int, has_bias: bool) -> None:
         self._kernels = loader.kernels
@@ -30,7 +37,10 @@ class RowParallelLinear:
 
 
 class VocabParallelEmbedding:
-    """The embeddings or the head. Each rank has the rows of some tokens."""
+    """An embedding table or an LM head that is sharded by token.
+
+    It is vLLM's ParallelLMHead too.
+    """
 
     def __init__(self, loader: WeightLoader, name: str) -> None:
         self._kernels = loader.kernels
@@ -45,6 +55,7 @@ class VocabParallelEmbedding:
         return self._kernels.embed(token_ids, self._matrix)
 
     def logits(self, x: Tensor) -> Tensor:
+        """Returns float32 logits over the whole vocabulary, on every tensor rank."""
         logits = self._kernels.linear(x, self._matrix)
         vocab_size = self._spec.vocab_size
         if self._communicator.tp_group:
@@ -53,6 +64,7 @@ class VocabParallelEmbedding:
         return logits.float()
 
     def _embed_sharded(self, token_ids: Tensor) -> Tensor:
+        """Looks up this rank's tokens, zeroes the other tokens' rows, and all-reduces."""
         rows = token_ids - self._local_token_ids.start
         local_rows = rows.clamp(0, len(self._local_token_ids) - 1)
         embeddings = self._kernels.embed(local_rows, self._matrix)

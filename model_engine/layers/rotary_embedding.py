@@ -1,4 +1,4 @@
-"""The cosines and sines that a step's rows are rotated by."""
+"""Rotary position embeddings (RoPE and M-RoPE)."""
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from model_engine.positions import COLUMN_SHIFT, MAX_GRID_SIDE, ROW_SHIFT
 
 
 class RotaryEmbedding:
+    """Looks up the cosines and sines for a step's positions. `rotate_and_store` applies them."""
+
     def __init__(self, spec: ModelSpec, parameters: RopeParameters, kernels: Kernels) -> None:
         self._kernels = kernels
         self._head_dim = spec.head_size
@@ -24,7 +26,11 @@ class RotaryEmbedding:
         return cos_sin.view(len(positions), 2, -1)
 
     def _mrope_cos_sin(self, packed: Tensor) -> Tensor:
-        """M-RoPE: some frequencies follow the position, and the others add the row or the column to it."""
+        """Returns M-RoPE's cosines and sines, for positions packed as `positions.py` describes.
+
+        The first section of frequencies follows the position. The other two add the image patch's
+        row or column to it.
+        """
         packed = packed.clamp(min=0)  # a CUDA graph's unused rows have -1
         position = packed % (1 << ROW_SHIFT)
         row = (packed >> ROW_SHIFT) % MAX_GRID_SIDE

@@ -32,6 +32,8 @@ class TensorHeader(NamedTuple):
 
 
 class _SafetensorsFile:
+    """One memory-mapped safetensors file, which is reopened now and then to release memory."""
+
     def __init__(self, path: Path) -> None:
         self._handle: Any = safe_open(path, framework="pt")
         self.path = path
@@ -55,7 +57,10 @@ class _SafetensorsFile:
 
 
 class Checkpoint:
-    """A folder with model.safetensors, or with shards and their index. It may have an `other` file instead."""
+    """The weights in a folder: model.safetensors, or shards and their index.
+
+    If the folder has a file with the name `other`, that file is read instead.
+    """
 
     def __init__(self, folder: Path, other: str | None = None) -> None:
         self._folder = folder
@@ -75,13 +80,11 @@ class Checkpoint:
 
     @property
     def paths(self) -> list[Path]:
-        return [
-            self._folder / name
-            for name in sorted(set(self._weight_map.values())) or [self._single_file]
-        ]
+        names = sorted(set(self._weight_map.values())) or [self._single_file]
+        return [self._folder / name for name in names]
 
     def header(self, name: str) -> TensorHeader:
-        """Describes a tensor that the checkpoint has, without reading its numbers."""
+        """Describes a tensor that the checkpoint has, without reading its data."""
         name = self._resolve_name(name)
         path = self._folder / self._weight_map.get(name, self._single_file)
         file = self._open(path)
@@ -95,6 +98,7 @@ class Checkpoint:
         return isinstance(name, str) and self._has(self._resolve_name(name))
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Returns an unquantised tensor. This makes a Checkpoint a source of `Weights`."""
         tensor = self.stored(name, shape)
         if tensor.itemsize == 1:
             raise ConfigError(
@@ -103,7 +107,7 @@ class Checkpoint:
         return tensor
 
     def stored(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
-        """In whatever dtype it has."""
+        """Returns a tensor in whatever dtype it has, after checking any `shape` that is given."""
         name = self._resolve_name(name)
         if self._weight_map and name not in self._weight_map:
             raise ConfigError(f"the checkpoint in {self._folder} has no tensor {name}")
@@ -119,6 +123,7 @@ class Checkpoint:
         return tensor
 
     def _resolve_name(self, name: str) -> str:
+        """Returns the name that this checkpoint uses for a tensor, which may be an older one."""
         for prefix, older in _OLDER_PREFIXES.items():
             if name.startswith(prefix) and not self._has(name):
                 return older + name.removeprefix(prefix)
@@ -140,7 +145,10 @@ class Checkpoint:
 
 
 def random_weights(name: str, shape: tuple[int, ...], device: torch.device | str = "cpu") -> Tensor:
-    """Seeded by name, so that every worker with the same kind of device gets the same model."""
+    """Returns a dummy tensor, for `load_format: dummy`.
+
+    It is seeded by its name, so every worker with the same kind of device gets the same model.
+    """
     if name.lower().endswith("norm.weight"):
         return torch.ones(shape)
     bound = (3 / shape[-1]) ** 0.5  # a matmul then keeps its input's variance

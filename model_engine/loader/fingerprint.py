@@ -1,6 +1,7 @@
-"""Names a model's weights by their content, alike however they are divided among ranks.
+"""The weights fingerprint: a digest of a model's weights that is the same for any sharding.
 
-It tells checkpoints apart that were mixed up by accident. It is no defence against one that was made to match.
+Workers compare fingerprints before they exchange KV. That catches checkpoints that were mixed up by
+accident. It is no defence against one that was made to match.
 """
 
 import hashlib
@@ -19,13 +20,18 @@ _MODULUS = 1 << 16
 
 
 def checksum(part: Tensor, rows: range) -> int:
-    """The parts' checksums add up to the whole tensor's. A row's factor is odd, so no change to one word is lost."""
+    """Returns the checksum of a part of a tensor, which has these `rows` of the whole.
+
+    The parts' checksums add up to the whole tensor's. A row's factor is odd, so no change to one
+    word is lost.
+    """
     words = part.view(torch.int8 if part.itemsize == 1 else torch.int16)
     row_sums = words.view(len(rows), -1).sum(1, dtype=torch.int16).cpu()
     return int((row_sums * (2 * torch.arange(rows.start, rows.stop) + 1)).sum()) % _MODULUS
 
 
 def fingerprint(rank_checksums: Iterable[Checksums]) -> str:
+    """Digests all ranks' checksums. Raises ConfigError if two ranks differ on the same part."""
     parts: Checksums = {}
     totals: Counter[str] = Counter()
     for checksums in rank_checksums:

@@ -1,4 +1,4 @@
-"""Puts a rank's part of each adapter beside the matrices that it changes."""
+"""LoRA on a rank: each adapter's shard is kept beside the matrices that it changes."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -18,18 +18,19 @@ from model_engine.kernels.interface import (
 
 
 def tensor_names(module: str) -> tuple[str, str]:
-    """As PEFT saves A and B."""
+    """Returns the names under which PEFT saves a module's A and B."""
     return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
 
 
 class ProjectionShard(NamedTuple):
-    """What a rank has of a projection."""
+    """The rows (outputs) and columns (inputs) that a rank has of one projection."""
 
     module: str
     outputs: range
     inputs: range
 
     def slice_lora(self, tensors: dict[str, Tensor], scales: dict[str, float]) -> LoraPair | None:
+        """Returns this shard of an adapter's A and scaled B, or None if it has no such module."""
         if self.module not in scales:
             return None
         lora_a, lora_b = (tensors[name].float() for name in tensor_names(self.module))
@@ -38,6 +39,8 @@ class ProjectionShard(NamedTuple):
 
 
 class LinearWithLora:
+    """A linear layer that also applies each row's LoRA adapter, if it has a bank of them."""
+
     def __init__(self, kernels: Kernels, matrix: PackedWeight, bank: LoraBank | None) -> None:
         self._kernels = kernels
         self._matrix = matrix
@@ -51,12 +54,15 @@ class LinearWithLora:
 
 
 class LoraManager:
+    """A model's LoRA banks, one for each linear layer. The scheduler assigns their slots."""
+
     def __init__(self, kernels: Kernels, capacity: LoraCapacity) -> None:
         self._kernels = kernels
         self._capacity = capacity
         self._banks: list[tuple[LoraBank, Sequence[ProjectionShard]]] = []
 
     def wrap(self, matrix: PackedWeight, parts: Sequence[ProjectionShard]) -> LinearWithLora:
+        """Returns the layer for a matrix that fuses `parts`, with a new bank if LoRA is enabled."""
         if not self._capacity.num_slots:
             return LinearWithLora(self._kernels, matrix, None)
         bank = self._kernels.new_lora_bank(
@@ -66,6 +72,7 @@ class LoraManager:
         return LinearWithLora(self._kernels, matrix, bank)
 
     def load(self, loads: Iterable[tuple[int, LoraWeights]]) -> None:
+        """Copies each adapter into its slot, in every bank."""
         for slot, lora in loads:
             tensors = safetensors.torch.load(lora.weights)
             for bank, parts in self._banks:

@@ -11,7 +11,7 @@ from model_engine.quantization.scaled_weight import FP8, ScaledWeight
 def read_scaled_weight(
     checkpoint: Checkpoint, module: str, shape: tuple[int, int], fp8: Quantization
 ) -> ScaledWeight | None:
-    """None for a module that the checkpoint has left in its own dtype."""
+    """Returns a module's FP8 weight, or None if the checkpoint has left it unquantised."""
     numbers = checkpoint.stored(f"{module}.weight", shape)
     name = f"{module}.{fp8.scale_name}"
     if numbers.dtype != FP8:
@@ -47,10 +47,12 @@ def _are_valid_scales(scales: torch.Tensor) -> bool:
 
 
 def _resolve_block(block: ScaleBlock, shape: tuple[int, int]) -> ScaleBlock:
+    """Returns the block's real size in a weight of this shape, where it may say ALL."""
     return min(block[0] or shape[0], shape[0]), min(block[1] or shape[1], shape[1])
 
 
 def _scale_shape(block: ScaleBlock, shape: tuple[int, int]) -> tuple[int, ...]:
+    """Returns the shape of the tensor of scales, which has one for each block."""
     return tuple(
         -(-length // size) for length, size in zip(shape, _resolve_block(block, shape), strict=True)
     )

@@ -1,6 +1,7 @@
-"""Lists the tensors that each kind of model loads, so that a checkpoint can be checked from its headers alone.
+"""The names and shapes of the tensors that each kind of model loads.
 
-A vision tower's are left out, because only transformers' modules know them.
+With these, the orchestrator checks a checkpoint from its headers alone. A vision encoder's tensors
+are left out, because only transformers' modules know them.
 """
 
 from collections.abc import Container, Iterator
@@ -14,7 +15,11 @@ Shapes = Iterator[tuple[str, tuple[int, ...]]]  # each tensor's name and shape
 
 
 def tensor_shapes(spec: ModelSpec, stored: Container[str]) -> Shapes:
-    """`stored` has the checkpoint's names, which decide where a tensor may have one of several."""
+    """Lists a model's tensors.
+
+    `stored` has the checkpoint's names. They decide for a tensor that may have one of several
+    names.
+    """
     match spec.encoder:
         case BertSpec() as encoder:
             return _bert_shapes(spec, encoder, stored)
@@ -58,7 +63,7 @@ def _decoder_shapes(spec: ModelSpec, stored: Container[str]) -> Shapes:
 
 
 def _decoder_layer_shapes(spec: ModelSpec, layer: str, index: int) -> Shapes:
-    """Lists what EAGLE's layer has too."""
+    """Lists a layer's attention, its MLP and the norm between them. EAGLE's layer has no more."""
     hidden_size = spec.hidden_size
     for letter in "qkvo":
         module = f"self_attn.{letter}_proj"

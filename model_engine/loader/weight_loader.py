@@ -1,4 +1,8 @@
-"""Reads a rank's part of named tensors into the form that the kernels want."""
+"""WeightLoader: reads a rank's shard of each weight, and packs it for the kernel back end.
+
+In vLLM, each layer class has a `weight_loader` that does this. Here a layer asks for its weights as
+it is built, so the sharding of ColumnParallelLinear and RowParallelLinear is in this file.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -28,6 +32,12 @@ NO_LORA_SLOTS = LoraCapacity()
 
 
 class WeightLoader:
+    """What a model's layers are built from: its spec, its weights, the kernels and the shard.
+
+    It records a checksum of all that it reads, for the weights fingerprint. `device_share` is the
+    share of the layers' matrices that stays on the device.
+    """
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -53,6 +63,12 @@ class WeightLoader:
         has_bias: bool = False,
         gate: Gate = Gate.NONE,
     ) -> LinearWithLora:
+        """Loads a linear layer that is sharded by output, as vLLM's ColumnParallelLinear is.
+
+        `outputs` maps each module's name to its full output size and this rank's rows. The modules
+        share an input, and are fused into one matrix and so one kernel call, as in
+        QKVParallelLinear and MergedColumnParallelLinear.
+        """
         weights = {
             name: self._load_weight(name, (size, inputs), rows)
             for name, (size, rows) in outputs.items()
@@ -60,17 +76,16 @@ class WeightLoader:
         weight = _concat_alike(weights)
         bias = None
         if has_bias:
-            bias = torch.cat(
-                [
-                    self._read(f"{name}.bias", (size,), rows)
-                    for name, (size, rows) in outputs.items()
-                ]
-            )
+            biases = [
+                self._read(f"{name}.bias", (size,), rows) for name, (size, rows) in outputs.items()
+            ]
+            bias = torch.cat(biases)
         matrix = self._placer.place(self.kernels.pack(weight, bias, gate))
         parts = [ProjectionShard(name, rows, range(inputs)) for name, (_, rows) in outputs.items()]
         return self.loras.wrap(matrix, parts)
 
     def row_parallel(self, name: str, outputs: int, inputs: int, has_bias: bool) -> LinearWithLora:
+        """Loads a linear layer that is sharded by input. RowParallelLinear adds the all-reduce."""
         part = ProjectionShard(name, range(outputs), self.shard.part(inputs))
         weight = self._load_weight(name, (outputs, inputs), part.outputs, part.inputs)
         bias = self._read(f"{name}.bias", (outputs,), part.outputs) if has_bias else None
@@ -80,6 +95,11 @@ class WeightLoader:
     def load_experts(
         self, modules: Iterable[tuple[str, str, str]], size: int
     ) -> tuple[PackedExpertWeights, PackedExpertWeights]:
+        """Loads this rank's shard of every expert, and returns `gate_up_proj` and `down_proj`.
+
+        `modules` names each expert's gate, up and down projections. `size` is an expert's full
+        intermediate size.
+        """
         hidden_size = self.spec.hidden_size
         local = self.shard.part(size)
         modules = list(modules)
@@ -101,7 +121,10 @@ class WeightLoader:
         return gate_up_proj, down_proj
 
     def load_router(self, name: str, num_experts: int) -> PackedWeight:
-        """It is small, and a rounding here changes whole experts, so it is never held in 8 bits."""
+        """Loads an MoE router, whole and never in 8 bits.
+
+        It is small, and a rounding error in it changes which experts are chosen.
+        """
         shape = num_experts, self.spec.hidden_size
         scaled = self._read_fp8(name, shape)
         return self.kernels.pack(
@@ -109,17 +132,21 @@ class WeightLoader:
         )
 
     def vocab_parallel(self, name: str, token_ids: range) -> PackedWeight:
+        """Loads these tokens' rows of an embedding table or an LM head."""
         shape = self.spec.vocab_size, self.spec.hidden_size
         return self.kernels.pack(self._load_weight(name, shape, token_ids, is_table=True))
 
     def read_norm_weight(self, name: str, size: int) -> Tensor:
+        """Returns an RMS norm's weight on the device, in float32, with `norm_offset` added."""
         weight = self._read(f"{name}.weight", (size,), range(size))
         return weight.to(self.kernels.device, torch.float32) + self.spec.norm_offset
 
     def read_full(self, name: str, *shape: int) -> Tensor:
+        """Returns a whole tensor, neither sharded nor packed."""
         return self._read(name, shape, range(shape[0]))
 
     def find_name(self, *names: str) -> str:
+        """Returns the first of these tensor names that the checkpoint has, or else the last."""
         if isinstance(self._weights, Checkpoint):
             for name in names:
                 if name in self._weights:
@@ -129,7 +156,8 @@ class WeightLoader:
     def resolve_tied(self, module: str, tied_to: str) -> str:
         """Names the module whose weight to load for `module`, which the config ties to another.
 
-        As in transformers, the tie does not hold if the checkpoint has a different weight for `module`.
+        As in transformers, the tie does not hold if the checkpoint has a different weight for
+        `module`.
         """
         weights = self._weights
         if not isinstance(weights, Checkpoint) or f"{module}.weight" not in weights:
@@ -146,7 +174,11 @@ class WeightLoader:
         columns: range | None = None,
         is_table: bool = False,
     ) -> Weight:
-        """Whole rows are quantized, so that the numbers are the same however the ranks divide them."""
+        """Returns a shard of a module's weight, quantised if the spec says so.
+
+        Whole rows are quantised before columns are cut, so that the values are the same for any
+        sharding. `is_table` marks an embedding table or an LM head.
+        """
         name = f"{module}.weight"
         quantization = self.spec.quantization
         if scaled := self._read_fp8(module, shape):
@@ -166,6 +198,7 @@ class WeightLoader:
         return scaled
 
     def _read_fp8(self, module: str, shape: tuple[int, int]) -> ScaledWeight | None:
+        """Returns a module's whole weight if the checkpoint stores it in FP8, or else None."""
         quantization = self.spec.quantization
         weights = self._weights
         if quantization and quantization.scale_name and isinstance(weights, Checkpoint):
@@ -175,7 +208,10 @@ class WeightLoader:
     def _read(
         self, name: str, shape: tuple[int, ...], rows: range, columns: range | None = None
     ) -> Tensor:
-        """A checkpoint's tensors are mapped, so the other ranks' rows are never read."""
+        """Returns a shard of a tensor, and records its checksum.
+
+        A checkpoint's tensors are memory-mapped, so the other ranks' rows are never read.
+        """
         part = self._weights(name, shape)[rows.start : rows.stop]
         if columns:
             part = part[:, columns.start : columns.stop].contiguous()
@@ -184,6 +220,7 @@ class WeightLoader:
 
 
 def require_aligned_scales(name: str, scaled: ScaledWeight) -> None:
+    """Raises ConfigError if a weight's scale groups have a size that the kernels cannot run."""
     if scaled.scales.shape[1] > 1 and scaled.group % GROUP_STEP:
         raise ConfigError(
             f"{name} would change scales every {scaled.group} inputs, "
@@ -197,6 +234,7 @@ def _concat_alike(by_module: Mapping[str, Weight]) -> Weight:
 
 
 def _require_quantized_alike(weights: Iterable[tuple[str, Weight]]) -> Iterator[Weight]:
+    """Yields the modules' weights, and raises ConfigError at one whose scale group differs."""
     groups: dict[int, str] = {}
     for module, weight in weights:
         groups.setdefault(weight.group if isinstance(weight, ScaledWeight) else 0, module)

@@ -1,4 +1,7 @@
-"""Weight streaming: some of the layers' matrices stay on the host, and cross the bus in every step."""
+"""Weight streaming: some matrices stay in host memory, and cross the bus in every step.
+
+The setting is `gpu_weights_percent`.
+"""
 
 from typing import TypeVar
 
@@ -8,12 +11,17 @@ PackedT = TypeVar("PackedT")
 
 
 class WeightPlacer:
+    """Chooses, matrix by matrix as they load, which stay on the device."""
+
     def __init__(self, device_share: float) -> None:
         self._device_share = device_share
         self._free_bytes = 0.0
 
     def place(self, matrix: PackedT) -> PackedT:
-        """Those so far never take more than their share of the device."""
+        """Returns the matrix as it is, or with its weight moved to pinned host memory.
+
+        The device never has more than `device_share` of the bytes that have been placed so far.
+        """
         if self._device_share == 1:
             return matrix
         assert isinstance(matrix, DenseMatrix), "only a GPU's matrices are streamed"

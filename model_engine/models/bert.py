@@ -22,16 +22,22 @@ _WORD_EMBEDDINGS = "embeddings.word_embeddings.weight"
 
 
 class BertInput(NamedTuple):
+    """One tokenised text of a batch."""
+
     token_ids: list[int]
     pooling: PoolingParams
 
 
 class LanguageRun(NamedTuple):
+    """Consecutive rows of a batch that use the same X-MOD language adapter."""
+
     language: int
     num_rows: int
 
 
 class BertMlp:
+    """A two-layer MLP with a residual connection. X-MOD's language adapters have this form too."""
+
     def __init__(self, loader: WeightLoader, up_name: str, down_name: str, size: int) -> None:
         assert loader.spec.encoder
         hidden_size = loader.spec.hidden_size
@@ -45,6 +51,8 @@ class BertMlp:
 
 
 class BertLayer:
+    """A post-norm encoder layer, followed in X-MOD by each row's language adapter."""
+
     def __init__(self, loader: WeightLoader, encoder_spec: BertSpec, name: str) -> None:
         hidden_size = loader.spec.hidden_size
         qkv_names = [f"{name}.attention.self.{part}" for part in ("query", "key", "value")]
@@ -79,6 +87,8 @@ class BertLayer:
 
 
 class Bert:
+    """An encoder-only model, for embeddings and scores."""
+
     def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels) -> None:
         encoder_spec = cast(BertSpec, spec.encoder)
         self.spec = spec
@@ -123,7 +133,7 @@ class Bert:
         ]
 
     def hidden_states(self, texts: Sequence[BertInput], cache: LayerCache) -> Tensor:
-        """Their rows, end to end."""
+        """Returns the last layer's hidden states for all the texts' tokens, end to end."""
         host_indices = np.concatenate(list(map(self._build_table_indices, texts)), axis=1)
         indices = upload(host_indices, self.kernels.device)
         self.taps.begin_step(token_ids=indices[0], positions=indices[2])
@@ -141,10 +151,11 @@ class Bert:
         return x
 
     def classify(self, first_row: Tensor) -> Tensor:
+        """Returns the classifier's logits for the hidden state of a text's first token."""
         return self._classifier(self._pooler(first_row).tanh())
 
     def _build_table_indices(self, text: BertInput) -> np.ndarray:
-        """Into each of the tables."""
+        """Returns [3, tokens]: the indices into the word, token type and position embeddings."""
         token_ids = np.array(text.token_ids)
         padding_id = self._encoder_spec.padding_id
         if padding_id is None:

@@ -1,4 +1,8 @@
-"""The decoder of Llama, Mistral, Mixtral, Qwen and Gemma, written against the kernel interface."""
+"""The decoder of Llama, Mistral, Mixtral, Qwen and Gemma, written against the kernel interface.
+
+The families differ only by flags in ModelSpec. Where a layer takes a `residual`, its last kernel
+adds that to the output.
+"""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -27,7 +31,7 @@ from model_engine.loader.weight_loader import NO_LORA_SLOTS, WeightLoader
 
 
 class LanguageModel(Protocol):
-    """What a runner drives."""
+    """A model that a ModelRunner can step: a Decoder, or an encoder-decoder model's decoder."""
 
     spec: ModelSpec
     kernels: Kernels
@@ -43,12 +47,15 @@ class LanguageModel(Protocol):
         positions: Tensor,
         inputs_embeds: Tensor,
         caches: Sequence[LayerCache],
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Runs the layers on a step's rows, storing their KV. The final norm is not applied."""
 
-    def logits(self, hidden_states: Tensor) -> Tensor: ...
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """Applies the final norm and the LM head, and returns float32 logits."""
 
 
 def decoder_tap_names(spec: ModelSpec) -> list[str]:
+    """Returns the names that `debug_tensor_names` may list for a decoder."""
     return [
         "token_ids",
         "positions",
@@ -59,6 +66,8 @@ def decoder_tap_names(spec: ModelSpec) -> list[str]:
 
 
 class RMSNorm:
+    """RMS normalisation, with a constant `scale` folded into its weight."""
+
     def __init__(self, loader: WeightLoader, name: str, size: int, scale: float = 1.0) -> None:
         self._kernels = loader.kernels
         self._epsilon = loader.spec.norm_epsilon
@@ -69,6 +78,8 @@ class RMSNorm:
 
 
 class Attention:
+    """Causal grouped-query attention over the paged KV cache, for this rank's heads."""
+
     def __init__(self, loader: WeightLoader, name: str, window: SlidingWindow | None) -> None:
         spec = loader.spec
         shard = loader.shard
@@ -89,26 +100,24 @@ class Attention:
         )
         self._head_norms = None
         if spec.qk_norm:
-            self._head_norms = HeadNorms(
-                query_weight=loader.read_norm_weight(f"{name}.q_norm", spec.head_size)
-                * spec.query_scale,
-                key_weight=loader.read_norm_weight(f"{name}.k_norm", spec.head_size),
-                epsilon=spec.norm_epsilon,
-            )
+            q_norm = loader.read_norm_weight(f"{name}.q_norm", spec.head_size) * spec.query_scale
+            k_norm = loader.read_norm_weight(f"{name}.k_norm", spec.head_size)
+            self._head_norms = HeadNorms(q_norm, k_norm, spec.norm_epsilon)
 
     def __call__(
         self, hidden_states: Tensor, residual: Tensor | None, cos_sin: Tensor, cache: LayerCache
     ) -> Tensor:
         kernels = self._kernels
-        qkv = self.qkv_proj(hidden_states, cache.attn_metadata).view(
-            len(hidden_states), -1, self._head_dim
-        )
+        qkv = self.qkv_proj(hidden_states, cache.attn_metadata)
+        qkv = qkv.view(len(hidden_states), -1, self._head_dim)
         kernels.rotate_and_store(qkv, cos_sin, cache.blocks, cache.attn_metadata, self._head_norms)
         attn_output = kernels.attend(qkv, cache.blocks, cache.attn_metadata, self._window)
         return self.o_proj(attn_output, cache.attn_metadata, residual)
 
 
 class GatedMlp:
+    """A gated MLP, such as SwiGLU. The kernel of `gate_up_proj` applies the gate."""
+
     def __init__(self, loader: WeightLoader, name: str) -> None:
         spec = loader.spec
         rows = spec.intermediate_size, loader.shard.part(spec.intermediate_size)
@@ -123,12 +132,13 @@ class GatedMlp:
     def __call__(
         self, hidden_states: Tensor, residual: Tensor | None, attn_metadata: AttentionMetadata
     ) -> Tensor:
-        return self.down_proj(
-            self.gate_up_proj(hidden_states, attn_metadata), attn_metadata, residual
-        )
+        gated = self.gate_up_proj(hidden_states, attn_metadata)
+        return self.down_proj(gated, attn_metadata, residual)
 
 
 class DecoderLayer:
+    """A pre-norm transformer layer: attention, and then an MLP or a mixture of experts."""
+
     _MLP_NORM = "post_attention_layernorm"  # the checkpoint's name for `pre_mlp_layernorm`
 
     def __init__(self, loader: WeightLoader, index: int) -> None:
@@ -150,7 +160,7 @@ class DecoderLayer:
 
 
 class SandwichDecoderLayer(DecoderLayer):
-    """Gemma's, with a norm on either side of each part."""
+    """Gemma's layer, which has a norm both before and after attention and the MLP."""
 
     _MLP_NORM = "pre_feedforward_layernorm"
 
@@ -172,7 +182,10 @@ class SandwichDecoderLayer(DecoderLayer):
 
 
 class Decoder:
-    """One rank's part. Before the last stage, hidden states and logits have their rows but no columns."""
+    """One rank's shard of a decoder-only model. vLLM's counterpart is LlamaForCausalLM.
+
+    Before the last pipeline stage, hidden states and logits have their rows but no columns.
+    """
 
     def __init__(
         self,
@@ -223,7 +236,10 @@ class Decoder:
         inputs_embeds: Tensor,
         caches: Sequence[LayerCache],
     ) -> Tensor:
-        """A row whose token ID is INPUTS_EMBEDS_ID takes its embedding from `inputs_embeds`."""
+        """Runs this stage's layers on a step's rows, storing their KV.
+
+        A row whose token ID is INPUTS_EMBEDS_ID takes its embedding from `inputs_embeds`.
+        """
         kernels = self.kernels
         cos_sin = [rotary_emb(positions) for rotary_emb in self._rotary_embs]
         self.taps.begin_step(token_ids=token_ids, positions=positions)

@@ -1,4 +1,4 @@
-"""EAGLE (Li et al., 2024): one decoder layer predicts a token's feature from its embedding and the feature before."""
+"""The EAGLE draft head for speculative decoding (Li et al., 2024)."""
 
 from collections.abc import Sequence
 
@@ -15,8 +15,11 @@ from model_engine.models.hidden_states import FeatureDecoder
 
 
 class Eagle:
-    """Its KV is the last layer of the model's blocks. A place's depends only on the tokens up to it, so sequences that
-    share a block write the same there. No step of the model reads that layer.
+    """A decoder layer that predicts a token's hidden state from its embedding and the last state.
+
+    Its KV is the last layer of the target model's blocks, which no step of that model reads. A
+    slot's KV depends only on the tokens up to it, so sequences that share a block write the same
+    there.
     """
 
     def __init__(self, loader: WeightLoader, has_bias: bool, model: FeatureDecoder) -> None:
@@ -34,7 +37,7 @@ class Eagle:
     def advance(
         self, hidden_states: Tensor, token_ids: list[int], spans: Sequence[Span], kv: KvTensors
     ) -> Tensor:
-        # No feature comes before the first token, so its place is empty, and is hidden as an encoder's would be.
+        """Returns each token's predicted hidden state, given that of the token before it."""
         # No hidden state comes before the first token, so its slot is empty. It is masked as an
         # encoder's slot would be.
         attn_metadata = self._kernels.build_attn_metadata(
@@ -50,4 +53,5 @@ class Eagle:
         return self.mlp(self.post_attention_layernorm(x), x, attn_metadata)
 
     def logits(self, hidden_states: Tensor, depth: int) -> Tensor:
+        """Returns draft logits from the target model's LM head, whatever the depth."""
         return self._model.head(hidden_states)

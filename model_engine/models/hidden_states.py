@@ -1,6 +1,7 @@
-"""A token's *feature* is what the model's head reads. Medusa and EAGLE guess from features.
+"""Stores each token's final hidden state in the KV cache, for Medusa and EAGLE to draft from.
 
-They are kept in further layers of the token's KV block, so they are reused, transferred and recovered as KV is.
+The hidden state is the LM head's input, which the EAGLE paper calls a *feature*. It is kept in
+extra layers of the token's KV block, so it is reused, transferred and recovered as KV is.
 """
 
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ from model_engine.models.decoder import Decoder
 
 
 class FeatureDecoder(Decoder):
+    """A Decoder that also writes its normalised hidden states to the extra KV layers."""
+
     def hidden_states(
         self,
         token_ids: Tensor,
@@ -30,7 +33,8 @@ class FeatureDecoder(Decoder):
         x = super().hidden_states(token_ids, positions, inputs_embeds, caches[: spec.num_layers])
         normed = self.norm(x)
         kv_width = 2 * spec.num_kv_heads * spec.head_size
-        if padding := num_extra_layers * kv_width - spec.hidden_size:
+        padding = num_extra_layers * kv_width - spec.hidden_size
+        if padding:
             normed = self.kernels.run_eager(
                 lambda rows: functional.pad(rows, (0, padding)), normed, num_extra_layers * kv_width
             )
@@ -44,10 +48,13 @@ class FeatureDecoder(Decoder):
         return self.embed_tokens.embed(token_ids)
 
     def head(self, hidden_states: Tensor) -> Tensor:
+        """Returns the logits of hidden states that have had the final norm already."""
         return self.lm_head.logits(hidden_states)
 
 
 class FeatureReader:
+    """Reads the stored hidden states back from the KV blocks."""
+
     def __init__(self, kv: KvTensors, kernels: Kernels) -> None:
         spec = kv.layout.spec
         self._block_size = kv.layout.tokens_per_block
@@ -65,6 +72,7 @@ class FeatureReader:
         self._hidden_size = spec.hidden_size
 
     def __call__(self, sequences: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Tensor:
+        """Returns a hidden state for each slot. A sequence is a block table and a list of slots."""
         size = self._block_size
         locations = [
             (table[slot // size], slot % size) for table, slots in sequences for slot in slots

@@ -1,4 +1,4 @@
-"""Medusa (Cai et al., 2024): from one feature, the k-th head says which token comes k places after the next."""
+"""The Medusa draft heads for speculative decoding (Cai et al., 2024)."""
 
 from collections.abc import Sequence
 
@@ -13,6 +13,8 @@ from model_engine.loader.weight_loader import WeightLoader
 
 
 class Medusa:
+    """Heads that all read one hidden state. The k-th predicts the k-th token after the next."""
+
     def __init__(self, loader: WeightLoader, spec: MedusaSpec) -> None:
         hidden_size = loader.spec.hidden_size
         vocab_size = loader.spec.vocab_size
@@ -32,10 +34,11 @@ class Medusa:
     def advance(
         self, hidden_states: Tensor, token_ids: list[int], spans: Sequence[Span], kv: KvTensors
     ) -> Tensor:
-        """Its heads do not see each other's guesses."""
+        """Returns the hidden states unchanged, since no head sees another's draft tokens."""
         return hidden_states
 
     def logits(self, hidden_states: Tensor, depth: int) -> Tensor:
+        """Returns the draft logits of the head at this depth."""
         blocks, lm_head = self._heads[depth]
         for block in blocks:
             hidden_states = hidden_states + functional.silu(block(hidden_states))

@@ -1,4 +1,4 @@
-"""The families of models that Baton runs, by config.json's `model_type`."""
+"""The model registry: the families that Baton runs, by config.json's `model_type`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,6 +22,8 @@ _UNSUPPORTED_KEYS = ("per_layer_config", "transformers_weights")
 
 
 class ModelFamily(NamedTuple):
+    """One `model_type`: the architectures that it may name, and how its config is read."""
+
     architectures: tuple[str, ...]
     parse_config: Callable[[Any], ModelSpec]  # takes a transformers config
     # This checks the raw config.json. Only decoder-only families have it.
@@ -69,7 +71,7 @@ FAMILIES = {
 
 
 def require_supported(raw_config: dict[str, Any]) -> None:
-    """Refuses, from config.json as it is, a model that Baton would run wrongly."""
+    """Raises ConfigError if the raw config.json is of a model that Baton would run wrongly."""
     model_type = raw_config.get("model_type")
     architectures = raw_config.get("architectures")
     family = FAMILIES.get(model_type) if isinstance(model_type, str) else None
@@ -91,6 +93,7 @@ def require_supported(raw_config: dict[str, Any]) -> None:
 
 
 def spec_of(config: Any) -> ModelSpec:
+    """Returns the ModelSpec for the transformers config of a supported model."""
     spec = FAMILIES[config.model_type].parse_config(config)
     if spec.num_heads % spec.num_kv_heads:
         raise ConfigError(

@@ -1,6 +1,8 @@
-"""Encoder-decoder models. The keys and values of cross-attention lie in a sequence's first places, before its own.
+"""Encoder-decoder models, such as T5 and Whisper.
 
-So they are cached, shared, evicted and transferred as any other KV is. Only attention tells the two kinds apart.
+The keys and values of cross-attention are in a sequence's first KV slots, before its own. So they
+are cached, shared, evicted and transferred as any other KV is. Only attention tells the two kinds
+apart.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,12 +25,16 @@ _SCRATCH_BLOCK_SIZE = 16
 
 
 class AttentionWeights(NamedTuple):
+    """An attention block's input norm, and a loader of its projections."""
+
     norm: Norm
     # This loads the projections whose letters it is given, fused: some of "qkv", or "o".
     projection: Callable[[str], Linear]
 
 
 class MlpWeights(NamedTuple):
+    """A pre-norm MLP block with a residual connection."""
+
     norm: Norm
     up_proj: Linear
     down_proj: Linear
@@ -38,7 +44,10 @@ class MlpWeights(NamedTuple):
 
 
 class Seq2SeqArchitecture(Protocol):
-    """What sets a family apart. `stack` is "encoder" or "decoder"."""
+    """What differs between encoder-decoder families: weight names, norms and positions.
+
+    `stack` is "encoder" or "decoder".
+    """
 
     loader: WeightLoader
 
@@ -48,20 +57,25 @@ class Seq2SeqArchitecture(Protocol):
 
     def final_norm(self, stack: str) -> Norm: ...
 
-    def position_bias(self, stack: str) -> Tensor | None: ...
+    def position_bias(self, stack: str) -> Tensor | None:
+        """Returns the relative position bias that `attend` takes, if the family has one."""
 
     def load_encoder_embedding(self) -> Callable[[MultiModalItem], Tensor]:
-        """What gives the first layer its rows."""
+        """Loads the function that turns an encoder input into the first layer's rows."""
 
     def blank_input(self) -> MultiModalItem:
-        """A valid input for the encoder, to warm it up with."""
+        """Returns a valid input to warm the encoder up with."""
 
-    def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor: ...
+    def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        """Returns the decoder's input embeddings."""
 
-    def head(self, x: Tensor) -> Tensor: ...
+    def head(self, x: Tensor) -> Tensor:
+        """Applies the LM head."""
 
 
 class CrossAttention:
+    """A decoder layer's attention to the encoder's output, whose KV `Encoder.store` has cached."""
+
     def __init__(self, loader: WeightLoader, weights: AttentionWeights) -> None:
         self._kernels = loader.kernels
         self._spec = loader.spec
@@ -75,6 +89,8 @@ class CrossAttention:
 
 
 class Seq2SeqLayer:
+    """A pre-norm layer of either stack. Only a decoder's has cross-attention."""
+
     def __init__(
         self, architecture: Seq2SeqArchitecture, stack: str, index: int, bias: Tensor | None
     ) -> None:
@@ -94,7 +110,10 @@ class Seq2SeqLayer:
 
 
 class Encoder:
-    """All that only a worker which reads prompts needs."""
+    """The encoder, and the decoder's cross-attention K and V projections.
+
+    Only a worker that runs prefill needs them.
+    """
 
     def __init__(
         self, architecture: Seq2SeqArchitecture, layout: KvLayout, max_num_tokens: int
@@ -119,7 +138,7 @@ class Encoder:
         self._scratch = KvLayout(replace(spec, num_layers=1), layout.dtype, _SCRATCH_BLOCK_SIZE)
 
     def __call__(self, mm_items: Sequence[MultiModalItem]) -> list[Tensor]:
-        """Encodes each input, in batches of up to `max_rows`, since one step may begin any number of inputs."""
+        """Encodes each input, in batches of up to `max_rows`, since a step may have any number."""
         outputs: list[Tensor] = []
         batch: list[Tensor] = []
         num_rows = 0
@@ -148,7 +167,7 @@ class Encoder:
         return list(self._norm(x).split(list(map(len, inputs))))
 
     def store(self, rows: Tensor, spans: Sequence[Span], kv: KvTensors) -> None:
-        """Writes every decoder layer's keys and values for these rows of its output."""
+        """Writes each decoder layer's cross-attention KV for these rows of the encoder's output."""
         attn_metadata = self._kernels.build_attn_metadata(spans, kv.layout.tokens_per_block)
         head_dim = kv.layout.spec.head_size
         for projection, (_, blocks) in zip(self._kv_projs, kv.layers, strict=True):
@@ -158,6 +177,8 @@ class Encoder:
 
 
 class CrossDecoder:
+    """The decoder of an encoder-decoder model. It implements LanguageModel."""
+
     def __init__(self, architecture: Seq2SeqArchitecture) -> None:
         loader = architecture.loader
         self._architecture = architecture

@@ -1,4 +1,4 @@
-"""T5's names, and its relative positions."""
+"""T5: its weight names and its relative position bias. `seq2seq.py` runs it."""
 
 import math
 from collections.abc import Callable
@@ -19,6 +19,8 @@ from model_engine.models.seq2seq import AttentionWeights, MlpWeights
 
 
 class T5:
+    """The Seq2SeqArchitecture of T5."""
+
     def __init__(self, loader: WeightLoader) -> None:
         encoder_spec = cast(T5Spec, loader.spec.encoder)
         self.loader = loader
@@ -105,7 +107,7 @@ class T5:
         return self._kernels.linear(x, self._lm_head)
 
     def _load_table(self, module: str) -> PackedWeight:
-        """Gives the module's own table, or the one that all tied modules share."""
+        """Returns the module's own embedding table, or the one that all tied modules share."""
         name = self.loader.resolve_tied(module, "shared")
         if name not in self._tables:
             self._tables[name] = self.loader.vocab_parallel(name, range(self._spec.vocab_size))
@@ -113,16 +115,18 @@ class T5:
 
 
 def _relative_position_buckets(encoder_spec: T5Spec, bidirectional: bool) -> Tensor:
-    """For each offset from a query to a key. Near ones have a bucket each, and far ones share on a log scale."""
+    """Returns the bucket of each offset from a query to a key, up to `max_distance` either way.
+
+    Near offsets have a bucket each, and far ones share buckets on a log scale.
+    """
     offsets = torch.arange(-encoder_spec.max_distance, encoder_spec.max_distance + 1)
     buckets_per_side = encoder_spec.num_buckets // (1 + bidirectional)
     distances = offsets.abs()
     max_exact = buckets_per_side // 2
-    # This is in float32, as in training, since rounding decides the bucket of a distance at an edge.
+    # This is in float32, as in training: rounding decides the bucket of a distance at an edge.
     log_distances = (distances.clamp(min=max_exact).float() / max_exact).log()
     share = log_distances / math.log(encoder_spec.max_distance / max_exact)
-    far = (max_exact + (share * (buckets_per_side - max_exact)).long()).clamp(
-        max=buckets_per_side - 1
-    )
+    far = max_exact + (share * (buckets_per_side - max_exact)).long()
+    far = far.clamp(max=buckets_per_side - 1)
     buckets = torch.where(distances < max_exact, distances, far)
     return buckets + buckets_per_side * (offsets > 0) * bidirectional

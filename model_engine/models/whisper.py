@@ -1,4 +1,4 @@
-"""Whisper's names, and the convolutions in front of its encoder."""
+"""Whisper: its weight names and the convolutions before its encoder. `seq2seq.py` runs it."""
 
 from collections.abc import Callable
 from typing import cast
@@ -20,7 +20,7 @@ _MODULES = {"q": "q_proj", "k": "k_proj", "v": "v_proj", "o": "out_proj"}
 
 
 class Convolution:
-    """As a product with each frame's neighbours, so that its order of sums is fixed too."""
+    """A 1-D convolution, as a matmul over each frame's neighbours so that it is batch-invariant."""
 
     def __init__(
         self, loader: WeightLoader, encoder_spec: WhisperSpec, name: str, inputs: int, stride: int
@@ -41,6 +41,8 @@ class Convolution:
 
 
 class Whisper:
+    """The Seq2SeqArchitecture of Whisper."""
+
     def __init__(self, loader: WeightLoader) -> None:
         encoder_spec = cast(WhisperSpec, loader.spec.encoder)
         self.loader = loader

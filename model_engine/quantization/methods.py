@@ -1,4 +1,4 @@
-"""The ways of keeping weights in 8 bits, and which of them a `quantization_config` means."""
+"""The 8-bit weight formats, and how a checkpoint's `quantization_config` selects one."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,6 +12,8 @@ ScaleBlock = tuple[int, int]  # how many outputs and inputs share a scale
 
 @dataclass(frozen=True)
 class Quantization:
+    """An 8-bit weight format: its dtype, and which weights share a scale."""
+
     dtype: Literal["int8", "fp8"]
     blocks: tuple[ScaleBlock, ...]  # each weight uses one of these
     scale_name: str = ""  # the checkpoint's name for a weight's scales, if it stores any
@@ -22,7 +24,7 @@ BLOCK_FP8 = Quantization("fp8", ((128, 128),), "weight_scale_inv")
 
 
 def quantization_of(config: Any) -> Quantization | None:
-    """From config.json's `quantization_config`."""
+    """Parses config.json's `quantization_config`. Returns None for an unquantised model."""
     if not config:
         return None
     method = config.get("quant_method") if isinstance(config, dict) else None
@@ -57,6 +59,7 @@ def _parse_compressed_tensors(config: dict[str, Any]) -> Quantization:
 
 
 def _parse_scheme(scheme: dict[str, Any]) -> ScaleBlock:
+    """Returns the scale block of the `weights` scheme of a compressed-tensors config group."""
     sign = "" if scheme.get("symmetric", True) else "asymmetric "
     kind = f"{sign}{scheme.get('type', 'int')}{scheme.get('num_bits', 8)}"
     if kind != "float8":

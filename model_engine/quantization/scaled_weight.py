@@ -1,4 +1,4 @@
-"""Weights and KV in 8 bits."""
+"""ScaledWeight, an 8-bit weight with its scales, and the functions that quantise to 8 bits."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,10 @@ GROUP_STEP = 16  # the kernels change scales only after a multiple of this many 
 
 
 class ScaledWeight(NamedTuple):
-    """Each output has a scale for every `group` inputs. The last group may be shorter."""
+    """A quantised matrix. Each output has a scale for every `group` inputs.
+
+    The last group may be shorter.
+    """
 
     numbers: Tensor  # int8 or FP8 [outputs, inputs]
     scales: Tensor  # float32 [outputs, groups]
@@ -25,10 +28,12 @@ class ScaledWeight(NamedTuple):
         return self.numbers.shape
 
     def to_floats(self) -> Tensor:
+        """Returns the dequantised weight, in float32."""
         scales = self.scales.repeat_interleave(self.group, -1)[..., : self.shape[-1]]
         return self.numbers.float() * scales
 
     def rows(self, rows: range | Tensor) -> "ScaledWeight":
+        """Returns these rows (outputs), with their scales."""
         index = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
         return ScaledWeight(
             self.numbers.view(torch.int8)[index].view(self.numbers.dtype),
@@ -37,7 +42,10 @@ class ScaledWeight(NamedTuple):
         )
 
     def columns(self, columns: range) -> "ScaledWeight":
-        """Where the cut falls inside a group, the groups get smaller, and repeat their scales."""
+        """Returns these columns (inputs), with their scales.
+
+        If the cut falls inside a group, the groups get smaller and repeat their scales.
+        """
         start = columns.start
         stop = columns.stop
         is_one_group = start // self.group == (stop - 1) // self.group
@@ -50,7 +58,7 @@ Weight = Tensor | ScaledWeight
 
 
 def quantize(weight: Tensor, dtype: torch.dtype, group: int) -> ScaledWeight:
-    """To the nearest, with each group's largest number at the end of the range."""
+    """Quantises by rounding to nearest, scaling each group's largest magnitude to the dtype's."""
     inputs = weight.shape[1]
     groups = functional.pad(weight.float(), (0, -inputs % group)).unflatten(1, (-1, group))
     scales = groups.abs().amax(-1).clamp_(min=1e-30) / LARGEST[dtype]
@@ -61,7 +69,7 @@ def quantize(weight: Tensor, dtype: torch.dtype, group: int) -> ScaledWeight:
 
 
 def concat_weights(weights: Sequence[Weight]) -> Weight:
-    """The outputs of each in turn. They must all be stored in one way."""
+    """Concatenates weights along their outputs. They must all be quantised alike, or none."""
     scaled = [weight for weight in weights if isinstance(weight, ScaledWeight)]
     if not scaled:
         return torch.cat([weight for weight in weights if isinstance(weight, Tensor)])
@@ -70,5 +78,5 @@ def concat_weights(weights: Sequence[Weight]) -> Weight:
 
 
 def narrowed(numbers: Tensor, dtype: torch.dtype) -> Tensor:
-    """FP8 has no infinity, so what is past its range is held to it."""
+    """Casts to `dtype`. FP8 has no infinity, so values beyond its range are clamped."""
     return (numbers.clamp(-LARGEST[FP8], LARGEST[FP8]) if dtype == FP8 else numbers).to(dtype)

@@ -1,4 +1,4 @@
-"""The whole cluster's load in the terms of one vLLM server, which is how a gateway sees it."""
+"""The whole cluster's load, as if it were one vLLM server, which is how a gateway sees it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,6 +10,8 @@ from orchestrator.dispatch.timeline import Phase
 
 
 class ClusterLoad(NamedTuple):
+    """The values of vLLM's load gauges. A *side* is the context or the generation workers."""
+
     running: int
     waiting: int
     running_adapters: list[str]
@@ -20,7 +22,10 @@ class ClusterLoad(NamedTuple):
 
 
 def measure_load(dispatcher: Dispatcher) -> ClusterLoad:
-    """Counts each request once. The workers' own counts have some twice, and lack those that no worker can take."""
+    """Returns the cluster's load, counting each request once.
+
+    The workers' own counts have some requests twice, and lack those that no worker can take.
+    """
     running: list[RequestState] = []
     waiting: list[RequestState] = []
     for req_state in dispatcher.req_states():
@@ -63,7 +68,10 @@ def _adapter_names(req_states: Sequence[RequestState]) -> list[str]:
 
 
 def _kv_usage(workers: Sequence[WorkerRecord]) -> float:
-    """With no worker there is no room, and 0 would draw a gateway's traffic to a cluster that is down."""
+    """Returns the share of these workers' KV capacity that is in use.
+
+    With no worker it is 1, because 0 would attract a gateway's traffic to a cluster that is down.
+    """
     if not workers:
         return 1.0
     in_use = sum(

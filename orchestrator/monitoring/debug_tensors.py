@@ -1,4 +1,4 @@
-"""Asks workers for the tensors that their `debug_config` names."""
+"""Fetches from a worker the debug tensors that its `debug_config` names."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,7 +10,10 @@ from orchestrator.dispatch.routing.worker_record import WorkerRecord
 
 
 class DebugTensors:
-    """Use it on the event loop only. Callers who ask one worker at the same time get the same answer."""
+    """Asks workers for their debug tensors, and waits for the replies.
+
+    Use it on the event loop only. Callers who ask one worker at the same time share one reply.
+    """
 
     def __init__(
         self, config: ClusterConfig, send: Callable[[str, list[WorkerCommand]], None]
@@ -22,6 +25,7 @@ class DebugTensors:
         self._pending: dict[str, asyncio.Future[bytes | None]] = {}
 
     async def fetch(self, worker: WorkerRecord) -> bytes:
+        """Returns the worker's recorded tensors, as a safetensors file."""
         name = worker.name
         if not self.enabled[name]:
             raise InvalidRequestError(
@@ -38,6 +42,6 @@ class DebugTensors:
         return tensors
 
     def settle(self, worker_name: str, tensors: bytes | None) -> None:
-        """With None once the worker has gone."""
+        """Passes a worker's reply to any waiting callers. None means that the worker has gone."""
         if future := self._pending.pop(worker_name, None):
             future.set_result(tensors)

@@ -1,4 +1,7 @@
-"""How many workers the recent traffic needs for each phase, to stay within the limits on latency."""
+"""Estimates how many prefill and decode workers the recent traffic needs to meet the SLO.
+
+Autoscaling and the dashboard read the estimate.
+"""
 
 import math
 from collections.abc import Collection
@@ -25,14 +28,17 @@ _MIN_STEADY_WINDOW_S = 5.0
 
 
 class Demand(NamedTuple):
-    """In workers. A side with fewer than that is overloaded."""
+    """The workers that each phase needs. A side that has fewer is overloaded."""
 
     context: float
     generation: float
 
 
 class DemandMeter:
-    """Sums over all workers' steps, which fade with a time constant of `window_s`."""
+    """Estimates Demand from sums over all workers' steps, which decay exponentially.
+
+    `window_s` is the time constant of the decay.
+    """
 
     def __init__(self, slo: SloConfig, window_s: float) -> None:
         self._ttft_s = slo.ttft_ms / 1000
@@ -45,6 +51,7 @@ class DemandMeter:
         self._max_batch_size = 1
 
     def on_step(self, step: IterationStats, context_tokens: int, now: float) -> None:
+        """Counts a step: as prefill if it computed any prompt tokens, and otherwise as decode."""
         self._decay(now)
         if context_tokens:
             self._prefill_s += step.seconds
@@ -65,7 +72,11 @@ class DemandMeter:
         now: float,
         held_back: Collection[RequestState] = (),
     ) -> Demand:
-        """`held_back` requests wait in the orchestrator, and count as if they were in the workers' queues."""
+        """Returns the demand as of `now`.
+
+        `held_back` requests wait in the orchestrator, and count as if they were in the workers'
+        queues.
+        """
         self._decay(now)
         held_tokens = sum(req_state.prompt.length for req_state in held_back)
         held_sequences = sum(
@@ -78,7 +89,7 @@ class DemandMeter:
         )
 
     def _covered_s(self) -> float:
-        """The time that the sums stand for, by which they are divided to give rates."""
+        """Returns the time that the sums stand for, by which they are divided to give rates."""
         return self._window_s
 
     def _decay(self, now: float) -> None:
@@ -92,7 +103,7 @@ class DemandMeter:
         self._decode_tokens *= factor
 
     def _context_demand(self, workers: Collection[WorkerRecord], held_tokens: int) -> float:
-        """The time spent on prompts, with slack for the limit, and what it takes to clear their queue."""
+        """Returns the workers that prefill needs, with slack for TTFT, and to clear its queue."""
         if self._prefill_tokens < 1:
             return 0.0
         busy = self._prefill_s / self._covered_s()
@@ -106,6 +117,10 @@ class DemandMeter:
         return busy / target_utilization + backlog
 
     def _generation_demand(self, workers: list[WorkerRecord], held_sequences: int) -> float:
+        """Returns the workers that decode needs: the token rate over a full batch's, plus backlog.
+
+        A step's time is assumed to grow linearly with its batch size.
+        """
         if self._decode_steps < 1:
             return 0.0
         step_s = self._decode_s / self._decode_steps
@@ -129,9 +144,10 @@ class DemandMeter:
 
 
 class SteadyDemandMeter(DemandMeter):
-    """The demand over a window long enough to even out random arrivals, for people to read.
+    """The dashboard's DemandMeter, whose window is long enough to even out random arrivals.
 
-    After a quiet spell the window grows from a short one, so that a sudden overload still shows within seconds.
+    After a quiet spell the window grows from a short one, so that a sudden overload still shows
+    within seconds.
     """
 
     def __init__(self, slo: SloConfig) -> None:
@@ -152,6 +168,7 @@ class SteadyDemandMeter(DemandMeter):
 
 
 def _estimate_pool_capacity(workers: list[WorkerRecord]) -> float:
+    """Returns how many requests like the present ones a worker has KV blocks for."""
     all_stats = [worker.stats for worker in workers if worker.is_alive]
     all_counts = [stats.requests for stats in all_stats]
     num_requests = sum(

@@ -1,4 +1,4 @@
-"""The latest requests that have ended, and the latest transfers."""
+"""The latest requests that have ended, and the latest KV transfers, for the dashboard."""
 
 from collections import deque
 from typing import NamedTuple
@@ -11,6 +11,8 @@ MAX_HISTORY = 1000  # requests, and as many transfers
 
 
 class TransferRecord(NamedTuple):
+    """One request's finished KV transfer."""
+
     received_at: float
     sender: str
     receiver: str
@@ -21,6 +23,8 @@ class TransferRecord(NamedTuple):
 
 
 class History:
+    """The last MAX_HISTORY request summaries and transfers, the oldest first."""
+
     def __init__(self, slo: SloConfig) -> None:
         self.slo = slo
         self.requests: deque[RequestSummary] = deque(maxlen=MAX_HISTORY)

@@ -1,4 +1,7 @@
-"""Passes the workers' KV events to outside readers. Each has bounded buffers, so that none can hold anything up."""
+"""Passes the workers' KV cache events to outside readers, such as a cache-aware router.
+
+Each reader has bounded buffers, so a slow one holds nothing up.
+"""
 
 import asyncio
 from collections import deque
@@ -11,7 +14,11 @@ from orchestrator.dispatch.routing.worker_record import WorkerRecord
 
 
 class _EventBuffer:
-    """One worker's changes for one reader."""
+    """One worker's KV changes that one reader has yet to read.
+
+    The reader first gets a snapshot of the worker's cache. If the buffer overflows, it is emptied,
+    and the reader gets a MISSED event and then a new snapshot.
+    """
 
     def __init__(self, worker: WorkerRecord, size: int, has_events: asyncio.Event) -> None:
         self._worker = worker
@@ -33,6 +40,7 @@ class _EventBuffer:
         self._has_events.set()
 
     def take(self) -> KvEvent | None:
+        """Returns the next event, or None if there is none yet."""
         if num_missed := self._num_missed:
             self._needs_snapshot = True
             self._num_missed = 0
@@ -64,6 +72,8 @@ class _EventBuffer:
 
 
 class KvEventReader:
+    """One client's subscription to the KV events of some workers."""
+
     def __init__(self, subscriptions: ExitStack) -> None:
         self._subscriptions = subscriptions
         self._has_events = asyncio.Event()
@@ -78,7 +88,7 @@ class KvEventReader:
         self._has_events.set()
 
     async def next(self) -> KvEvent:
-        """The workers take turns."""
+        """Waits for the next event, taking from the workers in turn."""
         while True:
             for _ in range(len(self._buffers)):
                 self._buffers.rotate(-1)
@@ -90,6 +100,7 @@ class KvEventReader:
 
 @contextmanager
 def open_reader(buffer_sizes: Mapping[WorkerRecord, int]) -> Iterator[KvEventReader]:
+    """Yields a reader that is subscribed to these workers, and unsubscribes it on exit."""
     with ExitStack() as subscriptions:
         reader = KvEventReader(subscriptions)
         for worker, size in buffer_sizes.items():

@@ -1,4 +1,7 @@
-"""The cluster's counts and distributions, as plain numbers."""
+"""The cluster's counters and histograms, as plain numbers.
+
+The Recorder updates them, and `prometheus.py` gives them their exported names.
+"""
 
 from bisect import bisect_left
 from collections import deque
@@ -23,7 +26,10 @@ _FINISHED_REASONS = {"length": "length", "end_id": "stop", "stop_words": "stop",
 
 
 class Histogram:
-    """A histogram. prometheus-client's own takes a lock and scans its buckets, which is too slow for every token."""
+    """A histogram with fixed buckets.
+
+    prometheus-client's own takes a lock and scans its buckets, which is too slow for every token.
+    """
 
     def __init__(self, bounds: Sequence[float] = _LATENCY_BOUNDS) -> None:
         self.bounds = bounds
@@ -35,11 +41,14 @@ class Histogram:
         self.total += value
 
     def observe_span(self, start: float | None, end: float | None) -> None:
+        """Observes the time from `start` to `end`, if both have happened."""
         if start is not None and end is not None:
             self.observe(end - start)
 
 
 class IterationRecord(NamedTuple):
+    """One step of a worker, with the worker's stats as they were after it."""
+
     ended_at: float
     step: IterationStats
     stats: WorkerStats
@@ -50,7 +59,7 @@ class IterationRecord(NamedTuple):
 
 
 class WorkerMetrics:
-    """They outlast the worker's processes."""
+    """One worker's metrics, which carry on across restarts of its process."""
 
     def __init__(self) -> None:
         self.queried_tokens = self.hit_tokens = self.num_preemptions = 0
@@ -90,7 +99,11 @@ class WorkerMetrics:
 
 
 class ClusterMetrics:
-    """Every label is there from the start, so that another thread can read them, and a rate sees the first count."""
+    """The metrics of requests across the cluster, and each worker's metrics.
+
+    Every label exists from the start, so that another thread can read them, and so that a
+    Prometheus rate sees the first count.
+    """
 
     def __init__(self, worker_names: Iterable[str]) -> None:
         self.workers = {name: WorkerMetrics() for name in worker_names}

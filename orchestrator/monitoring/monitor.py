@@ -25,7 +25,11 @@ MAX_KV_READERS = 16
 
 
 class Monitor:
-    """Use it on the event loop only. Whatever grows with the number of workers is rendered on another thread."""
+    """The read side of monitoring: it renders what the Recorder has recorded.
+
+    Use it on the event loop only. Metrics and iteration stats, which grow with the number of
+    workers, are rendered on another thread.
+    """
 
     def __init__(
         self,
@@ -54,7 +58,7 @@ class Monitor:
                 reader.subscribe(worker, size)
 
     async def metrics(self) -> bytes | None:
-        """In Prometheus's text format, unless they are off."""
+        """Returns the metrics in Prometheus's text format, or None if they are off."""
         if self._metrics is None:
             return None
         collector = ClusterCollector(
@@ -63,6 +67,7 @@ class Monitor:
         return await run_in_monitoring_pool(partial(generate_latest, collector))
 
     async def stats(self, num_iterations: int | None) -> dict[str, Any]:
+        """Returns each worker's last `num_iterations` steps, and the requests in flight."""
         num_iterations = DEFAULT_ITERATIONS if num_iterations is None else num_iterations
         if not 0 <= num_iterations <= MAX_ITERATIONS:
             raise InvalidRequestError(
@@ -87,11 +92,15 @@ class Monitor:
         return {"iterations": iterations, "requests": requests}
 
     def dashboard(self, status: dict[str, Any]) -> dict[str, Any]:
-        """On the event loop, unlike the others: reading the demand changes its meter."""
+        """Returns the dashboard's data.
+
+        It is rendered on the event loop, because reading the demand changes its meter.
+        """
         return self._dashboard.snapshot(status, time.monotonic())
 
     @contextmanager
     def kv_events(self, worker_name: str | None) -> Iterator[kv_event_feed.KvEventReader]:
+        """Yields a reader of one worker's KV events, or with None, of every worker's."""
         workers = (
             [self._dispatcher.get_worker(worker_name)]
             if worker_name

@@ -1,4 +1,7 @@
-"""The measures under their Prometheus names, which after the prefix are vLLM's wherever they mean the same."""
+"""Exports the metrics to Prometheus.
+
+After the prefix, a metric has vLLM's name wherever it has vLLM's meaning.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +27,11 @@ _HISTOGRAM = HistogramMetricFamily
 
 
 def _cluster_samples(metrics: ClusterMetrics, load: ClusterLoad) -> list[_Sample]:
-    """vLLM's gauges must be among these: the Kubernetes inference gateway reads only the first series of each."""
+    """Lists the metrics that have one series for the whole cluster.
+
+    vLLM's gauges must be among these, because the Kubernetes inference gateway reads only the first
+    series of each.
+    """
     return [
         (
             _GAUGE,
@@ -105,6 +112,7 @@ def _cluster_samples(metrics: ClusterMetrics, load: ClusterLoad) -> list[_Sample
 def _worker_samples(
     worker: WorkerRecord, metrics: WorkerMetrics, is_cluster_draining: bool
 ) -> list[_Sample]:
+    """Lists the metrics that have a series for each worker."""
     stats = worker.stats
     requests = stats.requests
     blocks = stats.kv_blocks
@@ -192,7 +200,7 @@ def _worker_samples(
 
 
 class ClusterCollector(Collector):
-    """The metrics of one scrape. Make it on the event loop; `collect` may then run on any thread."""
+    """The collector for one scrape. Make it on the event loop; `collect` may run on any thread."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Hears what happens to each request, and writes its timeline, the measures and the log."""
+"""The Recorder, which turns the dispatcher's events into timelines, metrics and log lines."""
 
 import logging
 from collections.abc import Callable
@@ -32,6 +32,12 @@ _REFUSALS: dict[type[BatonError], str] = {
 
 
 class Recorder(DispatchObserver):
+    """The dispatcher's observer. It also feeds the demand meters, the history and the tracer.
+
+    DispatchObserver says when each `on_` method is called. `on_token` runs for every token, so it
+    must stay cheap.
+    """
+
     def __init__(self, config: ClusterConfig) -> None:
         self.measures: ClusterMetrics | None = None
         if config.enable_metrics:
@@ -45,7 +51,7 @@ class Recorder(DispatchObserver):
         self._log_requests = config.log_requests
 
     def is_silent(self, worker: WorkerRecord, now: float) -> bool:
-        """Whether requests wait for a worker that has stopped reporting, but does not count as dead yet."""
+        """Returns whether a worker with requests has stopped reporting, but is not yet dead."""
         silent_s = now - self._last_report_at.get(worker.name, now)
         return worker.is_alive and bool(worker.requests) and silent_s > _SILENT_AFTER_S
 
@@ -58,7 +64,7 @@ class Recorder(DispatchObserver):
             self.measures.dropped[_REFUSALS[type(error)]] += num_requests
 
     def on_report(self, worker: WorkerRecord, report: WorkerReport, now: float) -> None:
-        """While the worker's record still has the stats of the report before."""
+        """Records a worker's step. `worker.stats` must still be those of its previous report."""
         self._last_report_at[worker.name] = now
         if self.measures and report.iteration:
             context_tokens = report.stats.prefill_tokens - worker.stats.prefill_tokens
@@ -149,7 +155,7 @@ class Recorder(DispatchObserver):
         log_request(logging.INFO, req_state, "starts again: %s", details)
 
     def on_held_back(self, req_state: RequestState, now: float) -> None:
-        """The request leaves its workers to give other callers their turn."""
+        """Records that the request is leaving its workers, to give other callers their turn."""
         worker = req_state.running_on
         if self.measures and req_state.timeline.is_scheduled and worker:
             self.measures.workers[worker.name].num_preemptions += 1
@@ -157,7 +163,7 @@ class Recorder(DispatchObserver):
         req_state.timeline.end_attempt(Phase.PREEMPTED if has_begun else Phase.QUEUE, now)
 
     def on_end(self, req_state: RequestState, ending: str, now: float) -> None:
-        """`ending` is a finish reason, or "error"."""
+        """Records the end of a request. `ending` is a finish reason, or "error"."""
         self.history.on_end(req_state, ending, now)
         if self.measures:
             self.measures.on_end(req_state, ending, now)
@@ -183,7 +189,7 @@ class Recorder(DispatchObserver):
             self.steady_demand.on_prefill_done()
 
     def _on_decode_token(self, req_state: RequestState, now: float) -> None:
-        """Ends the wait for a token after the first, before the timeline has that token."""
+        """Ends the wait for a token after the first. Call it before the timeline has that token."""
         timeline = req_state.timeline
         if is_in_long_gap(req_state, self._slo, now):
             timeline.has_had_long_gap = True
@@ -196,7 +202,7 @@ class Recorder(DispatchObserver):
 
 
 def _phase_after_admission(req_state: RequestState, admitted: Admitted) -> Phase:
-    """What the generation worker does first for a request that it has given blocks."""
+    """Returns what the generation worker does first for a request that it has given blocks."""
     is_all_cached = admitted.cached_tokens >= len(req_state.tokenized.prompt_token_ids)
     if req_state.generation is req_state.context or is_all_cached:
         return Phase.DECODE
@@ -205,7 +211,11 @@ def _phase_after_admission(req_state: RequestState, admitted: Admitted) -> Phase
 
 
 def _enter_generation_phase(req_state: RequestState, phase: Phase, now: float) -> None:
-    """It shows only once the prefill is over, and an interruption lasts until the next token."""
+    """Records the request's phase on its generation worker.
+
+    The timeline enters that phase only once prefill is over, and not during an interruption, which
+    lasts until the next token.
+    """
     timeline = req_state.timeline
     timeline.generation_phase = phase
     if timeline.first_token is not None and timeline.phase not in INTERRUPTIONS:

@@ -1,4 +1,4 @@
-"""The latest steps, and the requests in flight, as JSON."""
+"""The JSON of `Monitor.stats`: the workers' latest steps, and the requests in flight."""
 
 from dataclasses import asdict
 from typing import Any
@@ -11,6 +11,7 @@ from orchestrator.monitoring.metrics import IterationRecord
 def iteration_json(
     worker_name: str, record: IterationRecord, unix_offset_s: float
 ) -> dict[str, Any]:
+    """Returns one step's stats. `unix_offset_s` is Unix time less the monotonic clock."""
     step = record.step
     stats = record.stats
     return {
@@ -54,6 +55,7 @@ def request_json(req_state: RequestState, now: float) -> dict[str, Any]:
 
 
 def _describe_stage(req_state: RequestState) -> str:
+    """Returns the `stage` that users see, which is not the dispatcher's RequestStage."""
     stage = req_state.stage
     timeline = req_state.timeline
     if stage is RequestStage.BETWEEN_PHASES:

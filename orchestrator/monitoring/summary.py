@@ -1,4 +1,8 @@
-"""Where a request's time went, and whether it kept the limits on latency. It holds none of the request's text."""
+"""Summarises a request for the dashboard: where its time went, and whether it met the SLO.
+
+A *gap* is the time between two tokens, or inter-token latency. A summary holds none of the
+request's text.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -12,7 +16,7 @@ _TAIL_QUANTILE = 0.95
 
 
 class PhaseSpan(NamedTuple):
-    """In seconds after the request's arrival."""
+    """A stretch of time that a request spent in one phase, in seconds after its arrival."""
 
     phase: str
     start: float
@@ -20,6 +24,8 @@ class PhaseSpan(NamedTuple):
 
 
 class RequestSummary(NamedTuple):
+    """A request's timings, and the limits that it has missed."""
+
     global_id: int
     as_of: float  # when the summary was made, which for an ended request is its end
     ending: str | None  # None while it is in flight
@@ -35,7 +41,11 @@ class RequestSummary(NamedTuple):
 
     @property
     def counts_for_slo(self) -> bool:
-        """One that its client gave up in good time, or allotted too little time, is neither a success nor a miss."""
+        """Whether the request is a success or a miss.
+
+        It is neither if, with no miss so far, it has no token yet, or its client cancelled it or
+        allotted it too little time.
+        """
         if self.misses:
             return True
         return self.first_token_s is not None and self.ending not in ("cancelled", "timed_out")
@@ -73,17 +83,20 @@ def summarize_request(
 
 
 def has_failed(req_state: RequestState, ending: str | None, now: float) -> bool:
-    """The end of the time that the client allotted is no failure, but a time-out for lack of progress is."""
+    """Returns whether the request ended in an error, or timed out for lack of progress.
+
+    Reaching the end of the time that the client allotted is no failure.
+    """
     return ending == "error" or (ending == "timed_out" and now < req_state.deadline)
 
 
 def missed_ttft(timeline: RequestTimeline, slo: SloConfig, now: float) -> bool:
-    """Whether the first token came, or can only come, after its limit."""
+    """Returns whether the first token came, or can only come, after the TTFT limit."""
     return 1000 * (_time_or(timeline.first_token, now) - timeline.arrival.at) > slo.ttft_ms
 
 
 def is_stalled(req_state: RequestState, slo: SloConfig, now: float) -> bool:
-    """Whether a stream has by now waited longer for its next token than it may for its first."""
+    """Returns whether a stream has waited longer for its next token than both limits allow."""
     timeline = req_state.timeline
     if timeline.last_token is None:
         return False
@@ -94,12 +107,15 @@ def is_stalled(req_state: RequestState, slo: SloConfig, now: float) -> bool:
 
 
 def is_decode_stalled(timeline: RequestTimeline, slo: SloConfig, now: float) -> bool:
-    """As `is_stalled`, but without the part of the wait that was a queue or a transfer."""
+    """Returns whether a decoding request is stalled, not counting time in a queue or a transfer."""
     return timeline.phase is Phase.DECODE and _is_too_long(now - timeline.last_progress, slo)
 
 
 def is_in_long_gap(req_state: RequestState, slo: SloConfig, now: float) -> bool:
-    """Whether the present gap is a miss by itself. A p95 hides one gap of any length in an answer of 22 tokens."""
+    """Returns whether the present gap is a miss by itself: a stall, or a long interruption.
+
+    The p95 alone would hide one gap of any length in an output of 22 tokens.
+    """
     timeline = req_state.timeline
     if timeline.last_token is None or 1000 * (now - timeline.last_token) <= slo.gap_ms:
         return False
@@ -107,7 +123,7 @@ def is_in_long_gap(req_state: RequestState, slo: SloConfig, now: float) -> bool:
 
 
 def p95(gaps: Sequence[float]) -> float:
-    """The 95th percentile, interpolated as `baton bench` does."""
+    """Returns the 95th percentile, interpolated as `baton bench` does."""
     ordered = sorted(gaps)
     below, fraction = divmod(_TAIL_QUANTILE * (len(ordered) - 1), 1)
     neighbours = ordered[int(below) : int(below) + 2]
@@ -119,7 +135,7 @@ def _is_too_long(silence_s: float, slo: SloConfig) -> bool:
 
 
 def _build_spans(req_state: RequestState, slo: SloConfig, now: float) -> list[PhaseSpan]:
-    """The phases in order, and then the part of a long prompt's transfer that overlapped its prefill."""
+    """Returns the phases in order, and then any part of the transfer that overlapped prefill."""
     timeline = req_state.timeline
     arrival = timeline.arrival.at
     changes = [(Phase.QUEUE, arrival), *timeline.phase_changes]

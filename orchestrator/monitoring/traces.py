@@ -18,7 +18,10 @@ _EXPORT_TIMEOUT_S = 3  # stopping waits for the last export
 
 
 class Tracer:
-    """The spans are made from the timeline at the end, so a running request pays nothing for them."""
+    """The exporter of request traces, over OTLP.
+
+    It makes the spans from the timeline at the end, so a running request pays nothing for them.
+    """
 
     def __init__(self, endpoint: str, model_name: str) -> None:
         resource = Resource.create({SERVICE_NAME: "baton"}).merge(OTELResourceDetector().detect())
@@ -34,6 +37,7 @@ class Tracer:
         self._provider.shutdown()
 
     def trace(self, req_state: RequestState, ending: str, now: float) -> None:
+        """Exports one request that has ended. The Recorder calls this."""
         timeline = req_state.timeline
         usage = req_state.usage()
         arrival = req_state.timeline.arrival

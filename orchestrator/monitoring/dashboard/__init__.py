@@ -1,1 +1,1 @@
-"""The page at `/`, and the data that it shows."""
+"""The dashboard at `/`, and the data that it shows. Read `snapshot.py` first."""

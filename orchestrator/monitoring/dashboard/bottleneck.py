@@ -1,4 +1,8 @@
-"""Says which side is the bottleneck, from the workers that each phase needs and those that it has."""
+"""Finds which side is the bottleneck: the context (prefill) or generation (decode) workers.
+
+It compares the workers that each side needs with those that it has. The fields of PhaseLoad and
+Bottleneck are keys of the dashboard's JSON.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -13,6 +17,8 @@ _RELIEVED_LOAD = 0.8
 
 
 class PhaseLoad(NamedTuple):
+    """The workers that one side needs, and those that it has."""
+
     role: Role
     needed: float  # in workers
     ready: float  # its ready workers, with its share of the mixed ones
@@ -28,6 +34,8 @@ class PhaseLoad(NamedTuple):
 
 
 class Bottleneck(NamedTuple):
+    """The verdict at the top of the dashboard, with the loads that it rests on."""
+
     level: Literal["quiet", "good", "warning", "bad"]
     headline: str
     detail: str
@@ -41,7 +49,10 @@ def find_bottleneck(
     overloaded_before: Collection[Role] = (),
     generates: bool = True,
 ) -> Bottleneck:
-    """`demand` is None when steps are not timed. A model that `generates` nothing has no sides."""
+    """Returns the verdict on the load. `demand` is None when steps are not timed.
+
+    `generates` is false for a pooling model, whose workers all count as one side.
+    """
     ready = Counter(role if generates else Role.MIXED for role in ready_roles)
     if not ready:
         return Bottleneck("bad", "No worker is ready", "New requests are refused until one is.")
@@ -73,7 +84,11 @@ def is_negligible(demand: Demand) -> bool:
 
 
 def _compute_loads(demand: Demand, ready: Counter[Role]) -> tuple[PhaseLoad, ...]:
-    """Mixed workers beside others count where they are needed: they even out the two loads as far as they can."""
+    """Returns each side's load, or a single load if all the workers are mixed.
+
+    Otherwise mixed workers count where they are needed, evening out the two loads as far as they
+    can.
+    """
     total = sum(demand)
     num_mixed = ready[Role.MIXED]
     if set(ready) == {Role.MIXED}:

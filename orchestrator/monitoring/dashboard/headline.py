@@ -1,4 +1,4 @@
-"""The page's headline: a fault if there is one, and otherwise which side is the bottleneck."""
+"""The dashboard's headline: a fault if there is one, or else which side is the bottleneck."""
 
 from baton.config import Role
 from orchestrator.dispatch.dispatcher import Dispatcher
@@ -10,13 +10,16 @@ _MAX_VERDICT_AGE_S = 30.0  # a verdict older than this says nothing about the pr
 
 
 def has_drained(dispatcher: Dispatcher[Recorder]) -> bool:
-    """Whether a draining cluster has no request left, on any worker's card either."""
+    """Returns whether the cluster is draining, and neither it nor any worker has a request left."""
     are_idle = all(worker.is_idle for worker in dispatcher.workers.values() if worker.is_alive)
     return dispatcher.is_draining and not dispatcher.num_running and are_idle
 
 
 class HeadlineWriter:
-    """Remembers which sides were overloaded, so that a load near 100% does not flip the verdict."""
+    """Chooses the headline for each snapshot.
+
+    It remembers which sides were overloaded, so that a load near 100% does not flip the verdict.
+    """
 
     def __init__(self, dispatcher: Dispatcher[Recorder], generates: bool) -> None:
         self._dispatcher = dispatcher
@@ -25,7 +28,10 @@ class HeadlineWriter:
         self._read_at = 0.0
 
     def read(self, num_stalled: int, recent_trouble: str, now: float) -> Bottleneck:
-        """`recent_trouble` is a sentence that turns a good verdict into a warning, or empty."""
+        """Returns the headline as of `now`.
+
+        `recent_trouble` is a sentence that turns a good verdict into a warning, or is empty.
+        """
         verdict = self._update_bottleneck(now)
         if self._dispatcher.is_draining:
             state = "has drained" if has_drained(self._dispatcher) else "is draining"
@@ -54,6 +60,7 @@ class HeadlineWriter:
         return verdict
 
     def _update_bottleneck(self, now: float) -> Bottleneck:
+        """Returns the verdict on the load alone, and remembers which sides it found overloaded."""
         recorder = self._dispatcher.observer
         workers = self._dispatcher.workers.values()
         demand = None

@@ -1,3 +1,3 @@
 """The service imports `model_task` from here. It is defined in `snapshot.py`."""
 
-from orchestrator.monitoring.dashboard.snapshot import model_task  # noqa: F401
+from orchestrator.monitoring.dashboard.snapshot import model_task as model_task

@@ -1,4 +1,4 @@
-"""All that the page shows, as JSON. Only the page reads it, so the two change together."""
+"""Everything that the dashboard shows, as JSON. Only the page reads it, so both change together."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -50,7 +50,10 @@ class Dashboard:
         self._headline = HeadlineWriter(dispatcher, generates=task not in ("embed", "score"))
 
     def snapshot(self, status: Json, now: float) -> Json:
-        """`status` is that of `/v1/cluster`. The page makes rates of the `counters` and of each worker's `busy_s`."""
+        """Returns the page's data. `status` is the JSON of `/v1/cluster`.
+
+        The page itself turns the `counters` and each worker's `busy_s` into rates.
+        """
         dispatcher = self._dispatcher
         history = dispatcher.observer.history
         metrics = dispatcher.observer.measures
@@ -99,7 +102,10 @@ class Dashboard:
 
 
 def _worker_json(status: Json, dispatcher: Dispatcher[Recorder], now: float) -> Json:
-    """`counts` and `busy_s` are None while the worker is being added, and if there are no metrics."""
+    """Returns a worker's card.
+
+    `counts` and `busy_s` are None while the worker is being added, and if metrics are off.
+    """
     card = {key: status[key] for key in _STATUS_KEYS}
     card |= {
         "state": display_state(status, dispatcher.is_draining),
@@ -127,6 +133,7 @@ def _worker_json(status: Json, dispatcher: Dispatcher[Recorder], now: float) -> 
 
 
 def _transfers_json(history: History, now: float) -> Json:
+    """Returns the recent KV transfers, in total and for the pairs of workers that moved most."""
     recent = [transfer for transfer in history.transfers if now - transfer.received_at <= WINDOW_S]
     by_pair: dict[tuple[str, str], list[TransferRecord]] = defaultdict(list)
     for transfer in recent:
@@ -152,7 +159,10 @@ def _transfer_totals(transfers: Sequence[TransferRecord]) -> Json:
 
 
 def _count_missed_in_flight(dispatcher: Dispatcher[Recorder], now: float) -> int:
-    """The requests that have missed a limit however they end. In an outage none ends, so these must count."""
+    """Counts the requests in flight that have missed the SLO already, however they end.
+
+    In an outage no request ends, so these must count.
+    """
     slo = dispatcher.observer.history.slo
     return sum(
         req_state.timeline.has_had_long_gap
@@ -163,6 +173,7 @@ def _count_missed_in_flight(dispatcher: Dispatcher[Recorder], now: float) -> int
 
 
 def _latency_json(ended: Sequence[RequestSummary], num_missed_in_flight: int, now: float) -> Json:
+    """Returns how many recent requests met the SLO, with charts of their TTFT and p95 gap."""
     counted = [request for request in ended if request.counts_for_slo]
     return {
         "window_s": now - ended[0].as_of if len(ended) == MAX_HISTORY else WINDOW_S,
@@ -178,7 +189,7 @@ def _latency_json(ended: Sequence[RequestSummary], num_missed_in_flight: int, no
 
 
 def _chart_json(ages_and_seconds: Sequence[tuple[float, float | None]]) -> Json:
-    """A point is the seconds since a request ended, and its figure in milliseconds."""
+    """Returns a chart whose points are (seconds since a request ended, its latency in ms)."""
     known = [(age_s, seconds) for age_s, seconds in ages_and_seconds if seconds is not None]
     return {
         "points": [(round(age_s, 3), _ms(seconds)) for age_s, seconds in known],
@@ -193,7 +204,7 @@ def _describe_held_back(count: int) -> str:
 
 
 def _describe_recent_trouble(ended: Sequence[RequestSummary], latency: Json) -> str:
-    """A sentence on what has gone wrong lately though the workers have room, or an empty string."""
+    """Returns a sentence on recent failures or missed limits, or an empty string."""
     for miss, words in (("failed", "failed"), ("pause", "paused in mid-answer")):
         count = sum(miss in request.misses for request in ended)
         if count:
@@ -204,7 +215,10 @@ def _describe_recent_trouble(ended: Sequence[RequestSummary], latency: Json) -> 
 
 
 def _select_timeline_requests(dispatcher: Dispatcher[Recorder], now: float) -> list[RequestSummary]:
-    """Newest first. Of many in flight it takes an even sample, because the newest alone would all be queued."""
+    """Returns the timeline's requests: those in flight and then ended ones, each newest first.
+
+    Of many in flight it takes an even sample, because the newest alone would all be queued.
+    """
     history = dispatcher.observer.history
     req_states = dispatcher.req_states()
     max_live = max(MAX_TIMELINE_ROWS // 2, MAX_TIMELINE_ROWS - len(history.requests))

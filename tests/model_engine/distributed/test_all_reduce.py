@@ -16,7 +16,7 @@ FEW_ROWS = 3
 
 
 class CountingGroup:
-    """Notes each collective, with the bytes that it brings from the other ranks."""
+    """Records each collective, with the bytes that it receives from the other ranks."""
 
     def __init__(self, group):
         self._group = group
@@ -52,7 +52,7 @@ def make_communicators():
 
 
 def order_sensitive_parts(size, rows, dtype):
-    """Large numbers that cancel, so that any other order of sums gives other bits."""
+    """Returns large numbers that cancel, so that any other order of sums gives other bits."""
     parts = torch.randn(size, rows, WIDTH, generator=torch.Generator().manual_seed(size))
     parts[0] *= 4096
     parts[-1] = -parts[0]

@@ -1,4 +1,4 @@
-"""An answer depends on the model and the task alone, down to the bits of its logits."""
+"""Batch invariance: the bits of a request's logits depend only on the model and the request."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""What the dashboard is told, against a scripted clock."""
+"""The dashboard's snapshots, against a scripted clock."""
 
 import random
 from itertools import pairwise
@@ -263,7 +263,10 @@ def test_held_back_prompts_are_waiting_and_not_stalled_and_count_as_demand():
 
 
 def headline_levels(loads, seed):
-    """The headline's level each second, as prompts come at random, one a second, with that second's load."""
+    """Returns each second's headline level, as prompts of that second's load arrive at random.
+
+    One prompt arrives a second on average.
+    """
     cluster = Watched(slo={"ttft_ms": 60_000})
     rng = random.Random(seed)
     levels = []
@@ -340,7 +343,7 @@ def test_a_request_is_held_to_both_limits(first_token_s, gaps_s, misses):
 
 
 @given(st.lists(st.floats(0, 100), min_size=1, max_size=60))
-def test_the_tail_of_the_gaps_is_that_of_baton_bench(gaps):
+def test_the_p95_of_the_gaps_is_that_of_baton_bench(gaps):
     assert p95(gaps) == pytest.approx(np.percentile(gaps, 95))
 
 

@@ -58,7 +58,7 @@ class MonitoredCluster(ScriptedCluster):
         return [sample for family in families for sample in family.samples if sample.name == name]
 
     def metric(self, name, **labels):
-        """The value of the only series that has these labels."""
+        """Returns the value of the only series that has these labels."""
         [sample] = [
             sample for sample in self.series(name) if labels.items() <= sample.labels.items()
         ]
