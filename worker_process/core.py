@@ -143,7 +143,7 @@ class WorkerCore:
         self._scheduler.cache.copies.num_done += 1
         self.generation.reserve_queued()
 
-    def on_tensors(self, tensors: bytes) -> None:
+    def on_debug_tensors(self, tensors: bytes) -> None:
         self._tensors = tensors
 
     def check_deadlines(self) -> None:

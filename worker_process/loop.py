@@ -1,4 +1,9 @@
-"""The threads around a WorkerCore."""
+"""The worker's loop on real threads. Its logic is in worker_process.base_loop.
+
+The engine's thread schedules and runs the steps. Commands are handled on the thread that submits
+them, and heartbeats are sent by the thread that calls `report_to`. Links and the host copier call
+in from threads of their own.
+"""
 
 import logging
 import threading
@@ -7,32 +12,21 @@ from functools import partial
 from typing import Any
 
 from baton.errors import BatonError
-from baton.messages import (
-    JoinLink,
-    MemoryUsage,
-    OpenLink,
-    SendDebugTensors,
-    WorkerCommand,
-    WorkerReport,
-    WorkerStats,
-)
+from baton.messages import JoinLink, KvFormat, LinkName, MemoryUsage, OpenLink
 from kv_transfer.transport import TransportError
-from model_engine.step_plan import StepRunner
+from model_engine.kv_cache.copies import BlockCopy
+from model_engine.step_plan import StepPlan, StepRunner
+from worker_process.base_loop import BaseWorkerLoop, Publish
 from worker_process.core import WorkerCore
 from worker_process.host_copier import HostCopier
-from worker_process.link_maker import LinkMaker
+from worker_process.link_maker import LinkMaker, RankGroupLink
 from worker_process.settings import HEARTBEAT_S
 
 log = logging.getLogger("baton")
 
-Publish = Callable[[WorkerReport], None]  # called under the worker's lock, so it must not wait
 
-
-class WorkerLoop:
-    """One lock guards the core. A step computes outside it, so commands and transfers never wait for a step.
-
-    The thread that makes news also publishes it. Waking another would cost the engine's thread the GIL in every step.
-    """
+class WorkerLoop(BaseWorkerLoop[RankGroupLink]):
+    """The loop of a real worker. Making one starts the engine's thread."""
 
     def __init__(
         self,
@@ -44,149 +38,125 @@ class WorkerLoop:
         measure_memory: Callable[[], MemoryUsage] = MemoryUsage,
         debug_tensors: Callable[[], bytes] = bytes,
     ) -> None:
-        self._copier = copier
-        self._measure_memory = measure_memory
-        self._debug_tensors = debug_tensors
-        self._core = core
+        lock = threading.Lock()
+        super().__init__(
+            core,
+            lock,
+            steps_ahead=runner.steps_ahead,
+            has_host_tier=copier is not None,
+            debug_tensors=debug_tensors,
+        )
         self._runner = runner
         self._link_maker = link_maker
         self._step_timeout_s = step_timeout_s
-        self._lock = threading.Lock()
-        self._may_have_work = threading.Condition(self._lock)
-        self._has_ended = threading.Condition(self._lock)
-        self._publish: Publish | None = None
-        self._published: WorkerStats | None = None
-        # not a clock, which would also count time that the process spent suspended
-        self._heartbeats_in_step = 0
-        self._steps_in_flight = 0
-        self._end: Exception | None = None
+        self._copier = copier
+        self._measure_memory = measure_memory
+        self._may_have_work = threading.Condition(lock)
+        self._has_stopped = threading.Condition(lock)
+        self._stop_error: Exception | None = None  # why the loop has stopped, once it has
         if copier:
-            copier.start(partial(self._change, core.on_copied), self.fail)
+            copier.start(self.on_copied, self.fail)
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
-    def submit(self, commands: list[WorkerCommand]) -> None:
-        self._change(self._handle, commands)
-
     def report_to(self, publish: Publish) -> None:
-        """Has news published as it happens, and adds heartbeats on the calling thread. Raises once the engine stops."""
+        """Has events published as they happen, and sends heartbeats from the calling thread.
+
+        It never returns. It raises when the loop stops, or when a step takes too long.
+        """
         with self._lock:
             self._publish = publish
-            while not self._end:
-                if self._heartbeats_in_step * HEARTBEAT_S > self._step_timeout_s:
+            while not self._stop_error:
+                if self._num_heartbeats_in_step * HEARTBEAT_S > self._step_timeout_s:
                     raise TimeoutError(
                         f"a step took over {self._step_timeout_s:g} s (step_timeout_seconds)"
                     )
-                self._core.memory = self._measure_memory()
-                self._publish_news(is_heartbeat=True)
-                self._has_ended.wait(HEARTBEAT_S)
-                self._heartbeats_in_step += 1
-            raise self._end
+                self.core.memory = self._measure_memory()
+                self._publish_report(is_heartbeat=True)
+                self._has_stopped.wait(HEARTBEAT_S)
+                self._num_heartbeats_in_step += 1
+            raise self._stop_error
 
     def renew_step(self) -> None:
+        """Restarts the step timeout, for a long step that is making progress."""
         with self._lock:
-            self._heartbeats_in_step = 0
+            self._num_heartbeats_in_step = 0
 
     def wake(self) -> None:
+        """Has an idle engine schedule again, as when a request's grammar has been compiled."""
         with self._lock:
-            self._may_have_work.notify()
+            self._wake_engine()
 
     def fail(self, error: Exception) -> None:
+        """Stops the loop. `report_to` raises the first error that is given here."""
         with self._lock:
-            self._end = self._end or error
-            self._may_have_work.notify()
-            self._has_ended.notify()
+            self._stop_error = self._stop_error or error
+            self._wake_engine()
+            self._has_stopped.notify()
 
     def stop(self) -> None:
+        """Stops the loop, waits for the engine's thread, and closes the links."""
         self.fail(RuntimeError("the worker was stopped"))
         self._thread.join()
         if self._copier:
             self._copier.stop()
-        self._change(self._core.links.close_all)
-
-    def _handle(self, commands: list[WorkerCommand]) -> None:
-        self._core.acknowledge(commands)
-        self._publish_news()
-        for command in commands:
-            self._core.handle(command)
-            if isinstance(command, OpenLink | JoinLink):
-                threading.Thread(
-                    target=self._make_link, args=(command,), name="link-maker", daemon=True
-                ).start()
-            elif isinstance(command, SendDebugTensors):
-                threading.Thread(target=self._send_tensors, name="debug", daemon=True).start()
-
-    def _send_tensors(self) -> None:
-        self._change(self._core.on_tensors, self._debug_tensors())
-
-    def _make_link(self, command: OpenLink | JoinLink) -> None:
-        name = command.link
-        links = self._core.links
-        try:
-            if isinstance(command, JoinLink):
-                addresses = command.addresses
-            else:
-                addresses = self._link_maker.open(command.peer_kv_format)
-                self._change(links.on_opened, JoinLink(name, self._link_maker.kv_format, addresses))
-            link = self._link_maker.connect(name, command.peer_kv_format, addresses)
-        except Exception as error:
-            is_expected = isinstance(error, TransportError | BatonError)
-            log.warning(
-                "No link from %s to %s: %s",
-                name.sender,
-                name.receiver,
-                error,
-                exc_info=not is_expected,
-            )
-            self._change(links.on_broken, name)
-        else:
-            link.start(
-                partial(self._change, links.on_transferred, name),
-                partial(self._change, links.on_broken, name),
-            )
-            self._change(links.on_made, name, link)
-
-    def _change(self, change: Callable[..., None], *arguments: Any) -> None:
-        with self._lock:
-            change(*arguments)
-            self._post_copies()
-            self._publish_news()
-            self._may_have_work.notify()
-
-    def _post_copies(self) -> None:
-        if self._copier:
-            for copy in self._core.take_copies():
-                self._copier.post(copy)
-
-    def _publish_news(self, is_heartbeat: bool = False) -> None:
-        if self._publish:
-            report = self._core.take_report()
-            if is_heartbeat or report.has_changed_since(self._published):
-                self._published = report.stats
-                self._publish(report)
+        self.change(self.core.links.close_all)
 
     def _run(self) -> None:
         try:
-            while not self._end:
+            while not self._stop_error:
                 self._step()
         except Exception as error:
             log.exception("The engine failed")
             self.fail(error)
 
-    def _step(self) -> None:
-        with self._lock:
-            self._heartbeats_in_step = 0
-            self._core.check_deadlines()
-            plan = self._core.schedule()
-            self._post_copies()
-            if self._core.has_events or plan is None:
-                self._publish_news()
-            if plan is None and not self._steps_in_flight:
-                self._may_have_work.wait(HEARTBEAT_S)
-                return
-        if plan:
-            self._runner.launch(plan)
-            self._steps_in_flight += 1
-        if plan is None or self._steps_in_flight > self._runner.steps_ahead:
-            self._change(self._core.apply, self._runner.collect())
-            self._steps_in_flight -= 1
+    # BaseWorkerLoop calls the rest.
+
+    def _wait_for_work(self) -> None:
+        self._may_have_work.wait(HEARTBEAT_S)
+
+    def _wake_engine(self) -> None:
+        self._may_have_work.notify()
+
+    def _launch(self, plan: StepPlan) -> None:
+        self._runner.launch(plan)
+
+    def _wait_for_step(self) -> None:
+        self._end_step(self._runner.collect())
+
+    def _post_copy(self, copy: BlockCopy) -> None:
+        assert self._copier
+        self._copier.post(copy)
+
+    def _run_in_background(self, name: str, action: Callable[..., None], *arguments: Any) -> None:
+        threading.Thread(target=action, args=arguments, name=name, daemon=True).start()
+
+    def _make_link(self, command: OpenLink | JoinLink) -> None:
+        link = command.link
+        try:
+            end = self._open_and_connect(command)
+        except Exception as error:
+            is_expected = isinstance(error, TransportError | BatonError)
+            log.warning(
+                "No link from %s to %s: %s",
+                link.sender,
+                link.receiver,
+                error,
+                exc_info=not is_expected,
+            )
+            self.on_link_broken(link)
+        else:
+            end.start(partial(self.on_transferred, link), partial(self.on_link_broken, link))
+            self.on_link_made(link, end)
+
+    def _open_link(self, command: OpenLink) -> list[bytes]:
+        return self._link_maker.open(command.peer_kv_format)
+
+    def _connect_link(
+        self, link: LinkName, peer_kv_format: KvFormat, addresses: list[bytes]
+    ) -> RankGroupLink:
+        return self._link_maker.connect(link, peer_kv_format, addresses)
+
+    @property
+    def _kv_format(self) -> KvFormat:
+        return self._link_maker.kv_format

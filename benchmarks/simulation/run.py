@@ -25,8 +25,7 @@ from benchmarks.simulation.toy_model import NUM_GROUPS, reference
 from benchmarks.simulation.trace import trace
 from orchestrator.dispatch.dispatcher import BETWEEN_PHASES_LIMIT_S
 from orchestrator.simulator.clock import Clock, OutOfEventsError
-from orchestrator.simulator.cluster import CHECK_INTERVAL_S, SimulatedCluster
-from orchestrator.simulator.hooks import Hooks
+from orchestrator.simulator.cluster import CHECK_INTERVAL_S, ClusterHooks, SimulatedCluster
 from orchestrator.utils.backoff import MAX_DELAY_S
 
 _MAX_EVENTS = 100_000  # a run has a few thousand
@@ -67,7 +66,7 @@ class _Run:
             rng, has_deadlines=is_storm, fewest_tries=1 if is_storm else 2
         )
         self._clock = Clock(_MAX_EVENTS)
-        hooks = Hooks()
+        hooks = ClusterHooks()
         if write:
             write(f"{self._weather}\n{config}")
             trace(hooks, self._log)

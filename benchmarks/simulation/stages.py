@@ -7,7 +7,7 @@ from baton import messages
 from baton.messages import RequestKey, WorkerCommand, WorkerReport
 from baton.response import Response
 from model_engine.step_plan import StepPlan
-from orchestrator.simulator.hooks import Hooks
+from orchestrator.simulator.cluster import ClusterHooks
 from orchestrator.simulator.worker import SimulatedWorker
 
 
@@ -27,7 +27,7 @@ class Place:
 
 
 class Stages:
-    def __init__(self, hooks: Hooks) -> None:
+    def __init__(self, hooks: ClusterHooks) -> None:
         self.places: dict[int, Place] = {}  # by global ID
         self._global_ids: dict[int, int] = {}  # by seed
         hooks.commanded.add(self._on_commands)

@@ -8,11 +8,11 @@ from baton.request import Request
 from baton.response import Response
 from model_engine.step_plan import StepPlan
 from orchestrator.dispatch.request_state import NewRequest
-from orchestrator.simulator.hooks import Hooks
+from orchestrator.simulator.cluster import ClusterHooks
 from orchestrator.simulator.worker import SimulatedWorker
 
 
-def trace(hooks: Hooks, log: Callable[[str], None]) -> None:
+def trace(hooks: ClusterHooks, log: Callable[[str], None]) -> None:
     def on_submitted(entry: NewRequest | Request, global_id: int) -> None:
         log(
             f"submit {global_id}: "

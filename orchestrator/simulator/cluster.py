@@ -6,8 +6,9 @@ from itertools import count
 
 from baton.config import ClusterConfig, Role
 from baton.errors import BatonError
-from baton.messages import WorkerReport
+from baton.messages import WorkerCommand, WorkerReport
 from baton.request import Request
+from baton.response import Response
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.dispatch.routing.worker_record import WorkerRecord, WorkerState
@@ -15,9 +16,9 @@ from orchestrator.dispatch.timeline import Arrival
 from orchestrator.monitoring.recorder import Recorder
 from orchestrator.simulator.clock import Clock, Timer
 from orchestrator.simulator.hardware import SimulatedHardware
-from orchestrator.simulator.hooks import Hooks
-from orchestrator.simulator.links import SimulatedNetwork
-from orchestrator.simulator.worker import SimulatedWorker
+from orchestrator.simulator.hooks import Hook
+from orchestrator.simulator.links import LinkHooks, SimulatedNetwork
+from orchestrator.simulator.worker import SimulatedWorker, WorkerHooks
 from orchestrator.supervision.resize import needs_drain
 from orchestrator.utils.backoff import Backoff
 
@@ -26,13 +27,35 @@ CHECK_INTERVAL_S = 0.25
 SHORTEST_CHECK_INTERVAL_S = 0.003
 
 
+class ClusterHooks(WorkerHooks, LinkHooks):
+    """All that can be watched in a simulated cluster. It adds what happens at the orchestrator.
+
+    The hook for a call or a report fires before those for the decisions that it leads to.
+    """
+
+    def __init__(self) -> None:
+        WorkerHooks.__init__(self)
+        LinkHooks.__init__(self)
+        self.submitted: Hook[[NewRequest | Request, int]] = Hook()  # with its global ID
+        self.refused: Hook[[NewRequest | Request, BatonError]] = Hook()
+        self.cancelled: Hook[[int]] = Hook()
+        self.responded: Hook[[Response]] = Hook()
+        self.drained: Hook[[str | None]] = Hook()  # a worker's name, or None for all
+        self.resumed: Hook[[str | None]] = Hook()
+        self.commanded: Hook[[str, list[WorkerCommand]]] = Hook()
+        self.reported: Hook[[str, WorkerReport]] = Hook()
+        self.lost: Hook[[str, str]] = Hook()  # a worker's name, and the cause
+        # This fires after each call, report or check of the deadlines, and all that it led to.
+        self.decided: Hook[[]] = Hook()
+
+
 class SimulatedCluster:
     def __init__(
         self,
         config: ClusterConfig,
         hardware: SimulatedHardware,
         clock: Clock,
-        hooks: Hooks,
+        hooks: ClusterHooks,
         encodes: bool = True,
     ) -> None:
         """Unless it `encodes`, both ends of a connection share a message's objects, which is quicker."""
@@ -44,6 +67,7 @@ class SimulatedCluster:
             SimulatedWorker,
             config=config,
             network=self.network,
+            hooks=hooks,
             on_report=self._on_report,
             encodes=encodes,
         )

@@ -3,21 +3,43 @@
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from baton.messages import KvFormat, LinkName
 from kv_transfer.plan import TransferPlanner
 from kv_transfer.transfer_table import Transfer
 from orchestrator.simulator.clock import Clock, Timer
-from orchestrator.simulator.hardware import SimulatedHardware
-from orchestrator.simulator.hooks import Hooks
+from orchestrator.simulator.hardware import SimulatedEngine, SimulatedHardware
+from orchestrator.simulator.hooks import Hook
+from orchestrator.simulator.process import SimulatedProcess
 
-if TYPE_CHECKING:
-    from orchestrator.simulator.worker import SimulatedWorker
+
+class LinkHooks:
+    """What can be watched on a simulated link."""
+
+    def __init__(self) -> None:
+        self.opened: Hook[[SimulatedChannel]] = Hook()
+        self.posted: Hook[[SimulatedLinkEnd, Transfer]] = Hook()
+        self.copying: Hook[[SimulatedLinkEnd, Transfer]] = Hook()  # out of blocks, or into them
+        self.timed_out: Hook[[SimulatedLinkEnd]] = Hook()
+
+
+class LinkOwner(Protocol):
+    """What a link's end needs of the SimulatedWorker that it belongs to."""
+
+    name: str
+    engine: SimulatedEngine
+    process: SimulatedProcess
+
+    def on_link_made(self, link: LinkName, end: "SimulatedLinkEnd") -> None: ...
+
+    def on_link_broken(self, link: LinkName) -> None: ...
+
+    def on_transferred(self, link: LinkName, transfer: Transfer) -> None: ...
 
 
 class SimulatedNetwork:
-    def __init__(self, clock: Clock, hardware: SimulatedHardware, hooks: Hooks) -> None:
+    def __init__(self, clock: Clock, hardware: SimulatedHardware, hooks: LinkHooks) -> None:
         self.clock = clock
         self.hardware = hardware
         self.hooks = hooks
@@ -26,6 +48,7 @@ class SimulatedNetwork:
     def open(self, name: LinkName) -> "SimulatedChannel":
         channel = SimulatedChannel(self, name, address=str(len(self.channels)).encode())
         self.channels[channel.address] = channel
+        self.hooks.opened.fire(channel)
         return channel
 
 
@@ -59,9 +82,7 @@ class SimulatedChannel:
 class SimulatedLinkEnd:
     """A LinkEnd, with the thread that makes it and the one that moves its pieces."""
 
-    def __init__(
-        self, channel: SimulatedChannel, worker: "SimulatedWorker", peer: KvFormat
-    ) -> None:
+    def __init__(self, channel: SimulatedChannel, worker: LinkOwner, peer: KvFormat) -> None:
         self.channel = channel
         self.worker = worker
         self.epoch = channel.name.epoch
@@ -74,7 +95,7 @@ class SimulatedLinkEnd:
         self.connect_lag_s = self.callback_lag_s = 0.0
         self._clock = channel.network.clock
         self._hardware = channel.network.hardware
-        self._hooks = worker.hooks
+        self._hooks = channel.network.hooks
         self._posted: deque[Transfer] = deque()  # the first one is under way
         self._dropped: set[int] = set()
         self._timeout: Timer | None = None
@@ -103,7 +124,7 @@ class SimulatedLinkEnd:
         self.channel.sever()
         if not (self.is_closed or self.is_broken):
             self.is_broken = True
-            self._call_back(self.worker.change, self.worker.core.links.on_broken, self.channel.name)
+            self._call_back(self.worker.on_link_broken, self.channel.name)
 
     def notice_severed(self) -> None:
         if math.isfinite(delay_s := self._hardware.notice_s()):
@@ -122,9 +143,7 @@ class SimulatedLinkEnd:
             self.worker.process.after(lag_s, self._finish_connecting)
         elif not self.is_broken:
             self.is_made = True
-            self._call_back(
-                self.worker.change, self.worker.core.links.on_made, self.channel.name, self
-            )
+            self._call_back(self.worker.on_link_made, self.channel.name, self)
 
     def _begin(self) -> None:
         if self.is_closed or self.is_broken:
@@ -146,7 +165,7 @@ class SimulatedLinkEnd:
         transfer = self._posted.popleft()
         if self._posted:
             self.worker.process.after(self._hardware.thread_s(), self._begin)
-        self.worker.change(self.worker.core.links.on_transferred, self.channel.name, transfer)
+        self.worker.on_transferred(self.channel.name, transfer)
 
     def _call_back(self, action: Callable[..., None], *arguments: Any) -> None:
         """The link may be closed before its thread gets the worker's lock."""

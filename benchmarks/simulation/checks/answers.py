@@ -13,8 +13,7 @@ from benchmarks.simulation.checks.violation import require
 from benchmarks.simulation.toy_model import reference
 from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.simulator.clock import Clock
-from orchestrator.simulator.cluster import CHECK_INTERVAL_S, SHORTEST_CHECK_INTERVAL_S
-from orchestrator.simulator.hooks import Hooks
+from orchestrator.simulator.cluster import CHECK_INTERVAL_S, SHORTEST_CHECK_INTERVAL_S, ClusterHooks
 
 _ROUNDING_S = 1e-6
 
@@ -34,7 +33,12 @@ class Call:
 
 class AnswerCheck:
     def __init__(
-        self, config: ClusterConfig, clock: Clock, hooks: Hooks, tries: TryCheck, seen: Counter[str]
+        self,
+        config: ClusterConfig,
+        clock: Clock,
+        hooks: ClusterHooks,
+        tries: TryCheck,
+        seen: Counter[str],
     ) -> None:
         self.calls: dict[int, Call] = {}
         self._config = config

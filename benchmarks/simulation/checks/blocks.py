@@ -12,8 +12,8 @@ from model_engine.kv_cache.block_pool import BlockPool
 from model_engine.kv_cache.sliding_window import NO_BLOCK
 from model_engine.step_plan import Chunk, StepPlan
 from orchestrator.dispatch.request_state import NewRequest
-from orchestrator.simulator.hooks import Hooks
-from orchestrator.simulator.links import SimulatedLinkEnd
+from orchestrator.simulator.cluster import ClusterHooks
+from orchestrator.simulator.links import LinkOwner, SimulatedLinkEnd
 from orchestrator.simulator.worker import SimulatedWorker
 
 
@@ -72,8 +72,8 @@ _LaunchedTable = tuple[AuditedPool, list[int], list[int], list[int]]
 
 
 class BlockCheck:
-    def __init__(self, hooks: Hooks) -> None:
-        self._pools: dict[SimulatedWorker, list[AuditedPool]] = {}
+    def __init__(self, hooks: ClusterHooks) -> None:
+        self._pools: dict[LinkOwner, list[AuditedPool]] = {}
         self._launched: dict[SimulatedWorker, deque[list[_LaunchedTable]]] = defaultdict(deque)
         self._piece_tenures: dict[Transfer, list[int]] = {}
         self._last_plans: dict[SimulatedWorker, StepPlan] = {}

@@ -21,7 +21,7 @@ from benchmarks.simulation.checks.answers import AnswerCheck
 from benchmarks.simulation.checks.violation import require
 from kv_transfer.transfer_table import Transfer
 from orchestrator.dispatch.dispatcher import Dispatcher
-from orchestrator.simulator.hooks import Hooks
+from orchestrator.simulator.cluster import ClusterHooks
 from orchestrator.simulator.links import SimulatedLinkEnd
 from orchestrator.simulator.worker import SimulatedWorker
 
@@ -30,7 +30,7 @@ class LinkCheck:
     def __init__(
         self,
         config: ClusterConfig,
-        hooks: Hooks,
+        hooks: ClusterHooks,
         answers: AnswerCheck,
         slow_until: Callable[[], float],
         seen: Counter[str],

@@ -21,7 +21,7 @@ from benchmarks.simulation.checks.violation import require
 from benchmarks.simulation.toy_model import LethalDrawError
 from orchestrator.dispatch.poison_guard import TOKENS_TO_CLEAR
 from orchestrator.simulator.clock import Clock
-from orchestrator.simulator.hooks import Hooks
+from orchestrator.simulator.cluster import ClusterHooks
 from orchestrator.simulator.worker import SimulatedWorker
 
 
@@ -49,7 +49,7 @@ class _Record:
 
 class TryCheck:
     def __init__(
-        self, config: ClusterConfig, clock: Clock, hooks: Hooks, seen: Counter[str]
+        self, config: ClusterConfig, clock: Clock, hooks: ClusterHooks, seen: Counter[str]
     ) -> None:
         # the seed of a lethal request that is a run's only fault
         self.spares_all_but: int | None = None

@@ -14,8 +14,7 @@ from orchestrator.cli.plan.profile import Profile
 from orchestrator.cli.plan.timed_hardware import TimedHardware
 from orchestrator.outputs.factory import build_new_request
 from orchestrator.simulator.clock import Clock
-from orchestrator.simulator.cluster import SimulatedCluster
-from orchestrator.simulator.hooks import Hooks
+from orchestrator.simulator.cluster import ClusterHooks, SimulatedCluster
 
 _NO_QUEUE_LIMITS = {"max_queue_size": sys.maxsize, "max_queue_tokens": sys.maxsize}
 _REQUEST = Request()
@@ -38,7 +37,7 @@ class Replay:
         of_role = {side.role: side.costs for side in layout.pools}
         costs = {name: of_role[role] for name, role, _ in config.workers()}
         self.clock = Clock()
-        hooks = Hooks()
+        hooks = ClusterHooks()
         hooks.reported.add(self._on_report)
         hardware = TimedHardware(profile, config, costs, self.clock)
         self.cluster = SimulatedCluster(config, hardware, self.clock, hooks, encodes=False)
