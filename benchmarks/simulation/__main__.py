@@ -1,4 +1,4 @@
-"""Runs the real dispatcher, roles, scheduler and block pool through seeded faults, and checks what they do."""
+"""Runs the real dispatcher, worker loop and scheduler through seeded faults, and checks them."""
 
 import argparse
 import logging
@@ -14,49 +14,45 @@ from benchmarks.simulation.stages import Stage
 from benchmarks.tables import print_header, print_row
 
 _PROGRAM = "python -m benchmarks.simulation"
-_FAILURES_SHOWN = 20
+_MAX_FAILURES_SHOWN = 20
 
 
 def print_coverage(seen: Counter[str]) -> None:
-    faults = sorted(
-        {key.partition(":")[0] for key in seen if key.partition(": ")[2] in list(Stage)}
-    )
+    """Prints how often each fault hit a request in each stage, then all the other counts."""
+    # A fault is counted under its name, and under "<name>: <stage>" for each stage that it hit.
+    faults = {key.partition(":")[0] for key in seen if key.partition(": ")[2] in list(Stage)}
     print_header("Fault", "Injected", *(f"Hit a request {stage}" for stage in Stage))
     rest = seen.copy()
-    for fault in faults:
-        print_row(
-            fault,
-            *(
-                f"{rest.pop(key, 0):,}"
-                for key in (fault, *(f"{fault}: {stage}" for stage in Stage))
-            ),
-        )
+    for fault in sorted(faults):
+        keys = [fault, *(f"{fault}: {stage}" for stage in Stage)]
+        print_row(fault, *(f"{rest.pop(key, 0):,}" for key in keys))
     print_header("Event", "Count")
     for key in sorted(rest):
         print_row(key, f"{rest[key]:,}")
 
 
 def run_many(seeds: range, jobs: int) -> None:
+    """Simulates the seeds in `jobs` processes, and exits with an error if any fails."""
     began = time.monotonic()
     seen: Counter[str] = Counter()
     num_failed = 0
     with ProcessPoolExecutor(jobs, initializer=logging.disable) as pool:
-        for outcome in pool.map(simulate, seeds, chunksize=25):
-            seen.update(outcome.seen)
-            num_failed += outcome.failure is not None
-            if outcome.failure and num_failed <= _FAILURES_SHOWN:
-                print(
-                    f"seed {outcome.seed}: {outcome.failure.strip().splitlines()[-1]}", flush=True
-                )
+        for result in pool.map(simulate, seeds, chunksize=25):
+            seen.update(result.seen)
+            num_failed += result.failure is not None
+            if result.failure and num_failed <= _MAX_FAILURES_SHOWN:
+                last_line = result.failure.strip().splitlines()[-1]
+                print(f"seed {result.seed}: {last_line}", flush=True)
     print_coverage(seen)
     print(f"\n{len(seeds):,} runs in {time.monotonic() - began:.0f} s; {num_failed:,} failed")
     if num_failed:
         sys.exit(f"Replay one with: {_PROGRAM} --seed N --trace")
 
 
-def replay(seed: int, is_traced: bool) -> None:
+def replay_seed(seed: int, is_traced: bool) -> None:
     logging.disable()
-    if failure := simulate(seed, print if is_traced else None).failure:
+    failure = simulate(seed, print if is_traced else None).failure
+    if failure:
         sys.exit(f"seed {seed}: {failure}")
     print(f"seed {seed} passed")
 
@@ -79,11 +75,10 @@ def main() -> None:
         parser.error("--runs and --jobs must be at least 1")
     with clean_exit():
         if arguments.seed is None:
-            run_many(
-                range(arguments.first_seed, arguments.first_seed + arguments.runs), arguments.jobs
-            )
+            seeds = range(arguments.first_seed, arguments.first_seed + arguments.runs)
+            run_many(seeds, arguments.jobs)
         else:
-            replay(arguments.seed, arguments.trace)
+            replay_seed(arguments.seed, arguments.trace)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Random requests, and the clients that send and continue them."""
+"""The simulation's clients, which send random requests in one phase or in two."""
 
 from dataclasses import dataclass, replace
 from itertools import count
@@ -9,7 +9,12 @@ from baton.errors import BatonError
 from baton.messages import SamplingParams, TokenizedRequest
 from baton.request import Draft, Request, RequestType, Retention, RetentionRange
 from baton.response import Response
-from benchmarks.simulation.toy_model import VOCABULARY, ToyDetokenizer, reference, text_of
+from benchmarks.simulation.toy_model import (
+    VOCAB_SIZE,
+    ToyDetokenizer,
+    generate_reference,
+    token_text,
+)
 from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.dispatch.routing.worker_record import WorkerState
 from orchestrator.outputs.factory import build_new_request
@@ -18,79 +23,85 @@ from orchestrator.simulator.cluster import SimulatedCluster
 
 
 @dataclass(frozen=True)
-class Habits:
-    """The share of requests that have each."""
+class ClientBehavior:
+    """How a run's clients behave. Each field is the share of requests that are sent so."""
 
-    two_phases: float
-    named_worker: float  # which is what makes mixed workers send to each other
-    allotted_time: float = 0.0
-    never_collected: float = 0.0  # of the context results
+    two_phases: float  # sent as a context-only request, then a generation-only one
+    named_worker: float  # sent to a chosen worker, which makes mixed workers send KV to each other
+    allotted_time: float = 0.0  # given a time limit
+    never_collected: float = 0.0  # context results that no generation-only request follows
 
 
 class Clients:
-    """Each request has a seed of its own, by which a device knows it."""
+    """All the clients of one run.
 
-    def __init__(self, rng: Random, cluster: SimulatedCluster, habits: Habits) -> None:
+    Each request has a sampling seed of its own, by which devices and checks recognise it.
+    """
+
+    def __init__(self, rng: Random, cluster: SimulatedCluster, behavior: ClientBehavior) -> None:
         self._rng = rng
         self._cluster = cluster
-        self._habits = habits
+        self._behavior = behavior
         self._seeds = count()
         self._requests: dict[int, Request] = {}
-        self._prefixes = [[rng.randrange(VOCABULARY) for _ in range(32)] for _ in range(2)]
+        self._prefixes = [[rng.randrange(VOCAB_SIZE) for _ in range(32)] for _ in range(2)]
         records = cluster.dispatcher.workers.values()
-        self._prompt_limit = min(each.process.max_seq_len for each in records)
+        self._shortest_max_seq_len = min(record.process.max_seq_len for record in records)
         self._max_seq_len = min(
-            each.process.max_seq_len for each in records if each.role.runs_decode
+            record.process.max_seq_len for record in records if record.role.runs_decode
         )
         cluster.hooks.responded.add(self._on_response)
 
     def send_in_bursts(self, num_requests: int, within_s: float) -> None:
         bursts = [self._rng.uniform(0, within_s) for _ in range(self._rng.randint(1, 5))]
         for _ in range(num_requests):
-            self._cluster.clock.after(
-                self._rng.choice(bursts) + 0.3 * self._rng.random() ** 2, self.send
-            )
+            delay_s = self._rng.choice(bursts) + 0.3 * self._rng.random() ** 2
+            self._cluster.clock.after(delay_s, self.send)
 
-    def send(self, new: NewRequest | None = None) -> None:
-        new = new or self.random_request()
-        if (global_id := self._cluster.submit(new, self._random_worker(Role.CONTEXT))) is not None:
-            self._requests[global_id] = new.request
+    def send(self, new_request: NewRequest | None = None) -> None:
+        """Submits a request, which is a random one unless it is given."""
+        new_request = new_request or self.random_request()
+        global_id = self._cluster.submit(new_request, self._random_worker(Role.CONTEXT))
+        if global_id is not None:
+            self._requests[global_id] = new_request.request
 
     def send_list_of_prompts(self) -> None:
-        """Sends one call with several prompts, if the cluster has room for it."""
+        """Sends one call with several prompts, if the cluster has capacity for it."""
         priority = self._rng.choice([0.5, 0.5, 0.0, 1.0])
-        tasks = [
-            replace(self._random_task(), priority=priority) for _ in range(self._rng.randint(2, 8))
+        prompts = [
+            replace(self._random_tokenized(), priority=priority)
+            for _ in range(self._rng.randint(2, 8))
         ]
+        num_tokens = sum(len(tokenized.prompt_token_ids) for tokenized in prompts)
         try:
-            self._cluster.dispatcher.require_capacity_for(
-                len(tasks), sum(len(tokenized.prompt_token_ids) for tokenized in tasks)
-            )
+            self._cluster.dispatcher.require_capacity_for(len(prompts), num_tokens)
         except BatonError:
             return
         request = Request(streaming=self._rng.random() < 0.6)
         entries = [
-            _new_request(replace(request, input_token_ids=tokenized.prompt_token_ids), tokenized)
-            for tokenized in tasks
+            _build_entry(replace(request, input_token_ids=tokenized.prompt_token_ids), tokenized)
+            for tokenized in prompts
         ]
         self._cluster.submit_paced(entries)
 
     def random_request(self) -> NewRequest:
+        """Returns a request that may have a draft, an early ending, a time limit or two phases."""
         rng = self._rng
-        tokenized = self._random_task()
+        tokenized = self._random_tokenized()
         stop = []
         if rng.random() < 0.25:
-            guesses = [each if rng.random() < 0.8 else 0 for each in reference(tokenized, [])[0]]
-            tokenized = replace(tokenized, draft=Draft(token_ids=guesses))
+            tokens, _ = generate_reference(tokenized, [])
+            draft_ids = [token if rng.random() < 0.8 else 0 for token in tokens]
+            tokenized = replace(tokenized, draft=Draft(token_ids=draft_ids))
         if rng.random() < 0.4:
-            tokens, _ = reference(tokenized, [])
+            tokens, _ = generate_reference(tokenized, [])
             last = rng.randrange(min(len(tokens), 3))
             if rng.random() < 0.5:
                 tokenized = replace(tokenized, end_ids=[tokens[last]])
-            else:  # which only the orchestrator can see
-                stop = ["".join(map(text_of, tokens[max(0, last - 1) : last + 1]))]
-        is_split = rng.random() < self._habits.two_phases
-        is_timed = rng.random() < self._habits.allotted_time
+            else:  # a stop string, which only the orchestrator can see
+                stop = ["".join(map(token_text, tokens[max(0, last - 1) : last + 1]))]
+        is_split = rng.random() < self._behavior.two_phases
+        is_timed = rng.random() < self._behavior.allotted_time
         request = Request(
             input_token_ids=tokenized.prompt_token_ids,
             stop=stop,
@@ -98,13 +109,15 @@ class Clients:
             allotted_time_ms=2000 * rng.random() ** 2 if is_timed else None,
             type=RequestType.CONTEXT_ONLY if is_split else RequestType.CONTEXT_AND_GENERATION,
         )
-        return _new_request(request, tokenized)
+        return _build_entry(request, tokenized)
 
-    def _random_task(self) -> TokenizedRequest:
+    def _random_tokenized(self) -> TokenizedRequest:
         rng = self._rng
-        prefix = rng.choice(self._prefixes)[: rng.choice([0, rng.randint(1, 32)])]
-        prompt = prefix + [rng.randrange(VOCABULARY) for _ in range(rng.randint(not prefix, 9))]
-        del prompt[self._prompt_limit - 1 :]
+        shared_prefix = rng.choice(self._prefixes)
+        prefix = shared_prefix[: rng.choice([0, rng.randint(1, 32)])]
+        num_own_tokens = rng.randint(0 if prefix else 1, 9)
+        prompt = prefix + [rng.randrange(VOCAB_SIZE) for _ in range(num_own_tokens)]
+        del prompt[self._shortest_max_seq_len - 1 :]
         return TokenizedRequest(
             prompt_token_ids=prompt,
             max_tokens=min(rng.choice([1, 2, 3, 5, 8, 14]), self._max_seq_len - len(prompt)),
@@ -116,33 +129,38 @@ class Clients:
 
     def _random_retention(self) -> Retention:
         rng = self._rng
-        part = RetentionRange(
+        token_range = RetentionRange(
             start=rng.randrange(12),
             priority=rng.choice([0, 32, 90]),
             duration_ms=rng.choice([None, 300]),
         )
-        return Retention(ranges=[part], generated_priority=rng.choice([None, 0, 100]))
+        return Retention(ranges=[token_range], generated_priority=rng.choice([None, 0, 100]))
 
     def _random_worker(self, phase: Role) -> int | None:
-        if self._rng.random() >= self._habits.named_worker:
+        """Returns the index of a ready worker in a phase's pool, or None to let the router pick."""
+        if self._rng.random() >= self._behavior.named_worker:
             return None
         records = self._cluster.dispatcher.workers.values()
-        pool = [each for role in (phase, Role.MIXED) for each in records if each.role is role]
+        pool = [record for role in (phase, Role.MIXED) for record in records if record.role is role]
         index = self._rng.randrange(len(pool))
         return index if pool[index].state is WorkerState.READY else None
 
     def _on_response(self, response: Response) -> None:
+        """Follows a context result with its generation-only request, or abandons it."""
         params = response.result and response.result.context_phase_params
-        if params and self._rng.random() >= self._habits.never_collected:
+        if params and self._rng.random() >= self._behavior.never_collected:
             request = self._requests[response.global_id].for_generation(params)
-            for _ in range(1 + (self._rng.random() < 0.1)):  # a second use must be refused
-                self._cluster.clock.after(self._rng.random() ** 4, self._continue, request)
+            num_uses = 2 if self._rng.random() < 0.1 else 1  # a second use must be refused
+            for _ in range(num_uses):
+                self._cluster.clock.after(
+                    self._rng.random() ** 4, self._send_generation_phase, request
+                )
 
-    def _continue(self, request: Request) -> None:
+    def _send_generation_phase(self, request: Request) -> None:
         self._cluster.submit(request, self._random_worker(Role.GENERATION))
 
 
-def _new_request(request: Request, tokenized: TokenizedRequest) -> NewRequest:
+def _build_entry(request: Request, tokenized: TokenizedRequest) -> NewRequest:
     return build_new_request(
         request,
         tokenized,

@@ -1,4 +1,4 @@
-"""A random cluster: its layout, its limits and its speeds."""
+"""A random cluster for one run: its layout, its limits and its speeds."""
 
 import math
 from collections.abc import Callable
@@ -31,7 +31,7 @@ from orchestrator.simulator.hardware import SimulatedEngine
 _NEVER_S = 86400.0
 _LAYER_GROUPS = ((0,), (1, 2))
 _BLOCK_BYTES = 3  # as the host tier counts them
-# How many context, generation and mixed workers.
+# Each layout is the number of context, generation and mixed workers.
 _LAYOUTS = [
     (1, 1, 0),
     (1, 1, 0),
@@ -42,11 +42,19 @@ _LAYOUTS = [
     (1, 1, 1),
     (1, 0, 1),
     (0, 1, 1),
+    (0, 0, 1),
+    (0, 0, 2),
+    (0, 0, 3),
+    (1, 1, 2),
+    (3, 3, 0),
 ]
-_LAYOUTS += [(0, 0, 1), (0, 0, 2), (0, 0, 3), (1, 1, 2), (3, 3, 0)]
 
 
-def random_config(rng: Random, has_deadlines: bool, fewest_tries: int) -> ClusterConfig:
+def build_random_config(rng: Random, has_deadlines: bool, min_request_tries: int) -> ClusterConfig:
+    """Returns a small cluster whose limits are tight enough for a few requests to reach them.
+
+    Without `has_deadlines`, no lease, transfer or idle request times out within a run.
+    """
     counts = dict(zip(Role, rng.choice(_LAYOUTS), strict=True))
     shared_block_size = rng.choice([2, 4, 4, 8])
     may_differ = rng.random() < 0.3
@@ -63,11 +71,9 @@ def random_config(rng: Random, has_deadlines: bool, fewest_tries: int) -> Cluste
         return SectionConfig(num_instances=len(instances), instances=instances, router=router)
 
     def deadline_s(chance: float, shortest_s: float, longest_s: float) -> float:
-        return (
-            rng.uniform(shortest_s, longest_s)
-            if has_deadlines and rng.random() < chance
-            else _NEVER_S
-        )
+        if has_deadlines and rng.random() < chance:
+            return rng.uniform(shortest_s, longest_s)
+        return _NEVER_S
 
     return ClusterConfig(
         context_servers=section(Role.CONTEXT),
@@ -75,7 +81,7 @@ def random_config(rng: Random, has_deadlines: bool, fewest_tries: int) -> Cluste
         mixed_servers=section(Role.MIXED),
         max_queue_size=rng.choice([3, 8, 4096, 4096]),
         max_queue_tokens=rng.choice([100, 4096, 4096, 4096]),
-        max_request_tries=max(fewest_tries, rng.choice([1, 2, 3, 3, 3, 4])),
+        max_request_tries=max(min_request_tries, rng.choice([1, 2, 3, 3, 3, 4])),
         max_idle_seconds=deadline_s(0.2, 0.3, 4),
         lease_seconds=deadline_s(0.5, 0.1, 2),
         transfer_timeout_seconds=deadline_s(0.5, 0.1, 2),
@@ -91,20 +97,19 @@ def random_config(rng: Random, has_deadlines: bool, fewest_tries: int) -> Cluste
 def _random_worker(rng: Random, role: Role, tokens_per_block: int) -> WorkerConfig:
     pool_tokens = rng.choice([24, 32, 48, 64, 128])
     is_short = role is Role.CONTEXT and rng.random() < 0.4
-    reuses = rng.random() < 0.8
-    host_blocks = rng.choice([0, 0, 1, 5, 40]) if reuses else 0
+    enable_block_reuse = rng.random() < 0.8
+    num_host_blocks = rng.choice([0, 0, 1, 5, 40]) if enable_block_reuse else 0
+    max_seq_len = min(pool_tokens - pool_tokens % tokens_per_block, 48)
     return WorkerConfig(
         pipeline_parallel_size=rng.choice([1, 1, 1, 2, 4]),
         max_batch_size=rng.randint(1, 6),
         max_num_tokens=rng.choice([1, 3, 5, 8, 9, 17, 17, 64]),
-        max_seq_len=rng.randint(12, 24)
-        if is_short
-        else min(pool_tokens - pool_tokens % tokens_per_block, 48),
+        max_seq_len=rng.randint(12, 24) if is_short else max_seq_len,
         kv_cache_config=KvCacheConfig(
             tokens_per_block=tokens_per_block,
             max_tokens=pool_tokens,
-            enable_block_reuse=reuses,
-            host_cache_size=host_blocks * _BLOCK_BYTES,
+            enable_block_reuse=enable_block_reuse,
+            host_cache_size=num_host_blocks * _BLOCK_BYTES,
         ),
         scheduler_config=SchedulerConfig(
             capacity_scheduler_policy=rng.choice(
@@ -121,12 +126,15 @@ def _random_worker(rng: Random, role: Role, tokens_per_block: int) -> WorkerConf
 
 
 class ToyHardware:
-    """Delays vary so widely that messages, steps and pieces all overtake each other."""
+    """A `SimulatedHardware` with toy models and random delays.
+
+    The delays vary so widely that messages, steps and KV chunks all overtake each other.
+    """
 
     link_timeout_s = 3.0
 
     def __init__(self, rng: Random, config: ClusterConfig, clock: Callable[[], float]) -> None:
-        self.lethal_draws: set[tuple[int, int]] = set()
+        self.lethal_samples: set[tuple[int, int]] = set()  # shared with every ToyDevice
         self._rng = rng
         self._random = rng.random
         self._clock = clock
@@ -134,9 +142,9 @@ class ToyHardware:
         self._step_s = {name: rng.choice([0.003, 0.02, 0.06]) for name in self._workers}
         self._message_s = rng.choice([0.001, 0.01, 0.05])
         self._thread_s = rng.choice([0.0005, 0.01])
-        self._piece_s = rng.choice([0.001, 0.01, 0.06])
+        self._kv_chunk_s = rng.choice([0.001, 0.01, 0.06])
         self._copy_s = rng.choice([0.001, 0.02, 0.2])
-        self._piece_bytes = rng.choice([8, 16, 32, 256])
+        self._staging_bytes = rng.choice([8, 16, 32, 256])
         self._steps_ahead = rng.randint(0, 1)
         self._overlap_scheduling = self._steps_ahead > 0 and rng.random() < 0.8
         sinks = rng.choice([0, 0, 1, 5])
@@ -147,51 +155,50 @@ class ToyHardware:
     def new_engine(self, worker_name: str) -> SimulatedEngine:
         worker = self._workers[worker_name]
         kv = worker.kv_cache_config
-        policy = worker.scheduler_config
         assert kv.max_tokens
         assert worker.max_num_tokens
         assert worker.max_seq_len
         num_blocks = kv.max_tokens // kv.tokens_per_block
-        host_blocks = kv.host_cache_size // _BLOCK_BYTES
-        limits = (worker.max_batch_size, worker.max_num_tokens)
+        num_host_blocks = kv.host_cache_size // _BLOCK_BYTES
         num_stages = worker.pipeline_parallel_size
-        window_policies = build_window_policies(self._windows, kv.tokens_per_block, *limits)
-        window_policies[1].max_in_use = (
-            window_policies[1].prompt_blocks + window_policies[1].decode_blocks
-        )  # so that it runs out
+        window_policies = build_window_policies(
+            self._windows, kv.tokens_per_block, worker.max_batch_size, worker.max_num_tokens
+        )
+        # The second cache group gets so few blocks that it runs out.
+        narrow = window_policies[1]
+        narrow.max_in_use = narrow.prompt_blocks + narrow.decode_blocks
         cache = KvCacheManager(
             num_blocks,
             kv.tokens_per_block,
-            kv.enable_block_reuse,
-            window_policies,
-            host_blocks,
+            enable_block_reuse=kv.enable_block_reuse,
+            window_policies=window_policies,
+            num_host_blocks=num_host_blocks,
             clock=self._clock,
         )
-        return SimulatedEngine(
-            scheduler=Scheduler(
-                cache,
-                *limits,
-                self._overlap_scheduling and num_stages == 1,
-                policy,
-                num_stages=num_stages,
-            ),
-            kv_format=KvFormat(
-                kv.tokens_per_block,
-                (KvPart(0, 3, 0, 1),),
-                _LAYER_GROUPS,
-                1,
-                self._piece_bytes,
-                windows=self._windows,
-            ),
-            device=ToyDevice(
-                num_blocks,
-                kv.tokens_per_block,
-                self._windows,
-                max(self._steps_ahead, num_stages - 1),
-                self.lethal_draws,
-            ),
-            max_seq_len=worker.max_seq_len,
+        scheduler = Scheduler(
+            cache,
+            worker.max_batch_size,
+            worker.max_num_tokens,
+            overlap_scheduling=self._overlap_scheduling and num_stages == 1,
+            config=worker.scheduler_config,
+            num_stages=num_stages,
         )
+        kv_format = KvFormat(
+            kv.tokens_per_block,
+            parts=(KvPart(0, 3, 0, 1),),
+            layer_groups=_LAYER_GROUPS,
+            head_bytes=1,
+            staging_bytes=self._staging_bytes,
+            windows=self._windows,
+        )
+        device = ToyDevice(
+            num_blocks,
+            kv.tokens_per_block,
+            windows=self._windows,
+            steps_ahead=max(self._steps_ahead, num_stages - 1),
+            lethal_samples=self.lethal_samples,
+        )
+        return SimulatedEngine(scheduler, kv_format, device, worker.max_seq_len)
 
     def load_s(self) -> float:
         return self._rng.choice([0.01, 0.2, 1.5]) * self._random()
@@ -208,8 +215,8 @@ class ToyHardware:
     def connect_s(self) -> float:
         return 0.3 * self._random() ** 3
 
-    def piece_s(self, transfer: Transfer) -> float:
-        return self._piece_s * self._random()
+    def kv_chunk_s(self, transfer: Transfer) -> float:
+        return self._kv_chunk_s * self._random()
 
     def copy_s(self, copy: BlockCopy) -> float:
         return self._copy_s * self._random()

@@ -1,6 +1,7 @@
-"""A model in which one wrong, stale or missing KV slot anywhere in sight changes the answer.
+"""A toy model in which one wrong, stale or missing KV slot that is attended to changes the output.
 
-A position's KV is its cache group and all the tokens up to it. The next token is a hash of the last ones.
+A position's KV is its cache group and all the tokens up to it. The next token is a hash of the last
+position's KV in each group.
 """
 
 from collections import deque
@@ -14,20 +15,25 @@ from model_engine.step_plan import Chunk, Outcome, StepPlan
 from orchestrator.outputs.detokenizer import Detokenizer
 from orchestrator.simulator.hardware import DeviceCrashError
 
-VOCABULARY = 1000
+VOCAB_SIZE = 1000
 NUM_GROUPS = 2
 Kv = tuple[int, ...]
 NOT_FINITE: Kv = (-1,)  # whatever is computed from it is not finite either
-_WRONG: Kv = (-2,)
+_WRONG: Kv = (-2,)  # in a slot that was never written, or was computed from wrong KV
 
 
-class LethalDrawError(DeviceCrashError):
+class LethalSampleError(DeviceCrashError):
+    """The request with this sampling seed has killed its worker."""
+
     def __init__(self, seed: int) -> None:
         self.seed = seed
 
 
 class ToyDevice:
-    """A step runs only when it is collected, so KV that is sent any earlier is wrong."""
+    """A `SimulatedDevice` that runs the toy model on a paged KV cache.
+
+    A step runs only when it is collected, so KV that is sent any earlier is wrong.
+    """
 
     def __init__(
         self,
@@ -35,116 +41,140 @@ class ToyDevice:
         tokens_per_block: int,
         windows: Sequence[SlidingWindow | None],
         steps_ahead: int,
-        lethal: set[tuple[int, int]],
+        lethal_samples: set[tuple[int, int]],
     ) -> None:
-        """`lethal` has the seed and the position of each draw that ends the process."""
+        """`lethal_samples` has the seed and the position of each sample that kills the process."""
         self.steps_ahead = steps_ahead
         self._windows = windows
         self.blocks = [[[_WRONG] * tokens_per_block for _ in range(num_blocks)] for _ in windows]
         self._tokens_per_block = tokens_per_block
-        self._lethal = lethal
-        self._slots: dict[tuple[int, int], list[Kv]] = {}  # on the host, by group and number
+        self._lethal_samples = lethal_samples
+        self._host_slots: dict[tuple[int, int], list[Kv]] = {}  # by cache group and slot
         self._plans: deque[StepPlan] = deque()
-        self._drawn: list[int | None] = []
+        self._last_sampled: list[int | None] = []
 
     def launch(self, plan: StepPlan) -> None:
         self._plans.append(plan)
 
     def collect(self) -> list[Outcome]:
-        drawn: list[int | None] = []
+        sampled: list[int | None] = []
         for chunk in self._plans.popleft().chunks:
-            read = self._compute(chunk)
-            if draw := chunk.sampling_metadata:
-                if (draw.sampling.seed, draw.position) in self._lethal:
-                    raise LethalDrawError(draw.sampling.seed)
-                drawn.append(
-                    None if NOT_FINITE in read else _draw(read, draw.sampling.seed, draw.position)
-                )
-        self._drawn = drawn
-        return [*drawn]
+            last_kvs = self._compute(chunk)
+            if metadata := chunk.sampling_metadata:
+                seed = metadata.sampling.seed
+                if (seed, metadata.position) in self._lethal_samples:
+                    raise LethalSampleError(seed)
+                if NOT_FINITE in last_kvs:
+                    sampled.append(None)
+                else:
+                    sampled.append(_sample(last_kvs, seed, metadata.position))
+        self._last_sampled = sampled
+        return [*sampled]
 
     def gather(self, transfer: Transfer) -> list[Kv]:
-        return [block[slot] for block, slot in self._slots_of(transfer)]
+        return [block[slot] for block, slot in self._find_slots(transfer)]
 
     def scatter(self, transfer: Transfer, data: list[Kv]) -> None:
-        for (block, slot), value in zip(self._slots_of(transfer), data, strict=True):
+        for (block, slot), value in zip(self._find_slots(transfer), data, strict=True):
             block[slot] = value
 
     def copy(self, copy: BlockCopy) -> None:
         for group, to_host, block, slot in copy:
             if to_host:
-                self._slots[group, slot] = self.blocks[group][block].copy()
+                self._host_slots[group, slot] = self.blocks[group][block].copy()
             else:
-                self.blocks[group][block] = self._slots[group, slot].copy()
+                self.blocks[group][block] = self._host_slots[group, slot].copy()
 
-    def _slots_of(self, transfer: Transfer) -> list[tuple[list[Kv], int]]:
+    def _find_slots(self, transfer: Transfer) -> list[tuple[list[Kv], int]]:
+        """Returns the block, and the slot in it, of each token of a transfer."""
         blocks = self.blocks[transfer.kv_chunk.group]
         size = self._tokens_per_block
         return [(blocks[transfer.blocks[token // size]], token % size) for token in transfer.tokens]
 
     def _compute(self, chunk: Chunk) -> list[Kv]:
-        """Gives each group's last KV. As in a real layer, all of the chunk's is stored before any is read."""
-        token_ids = (
-            chunk.token_ids
-            if chunk.prev_sample_index is None
-            else [self._drawn[chunk.prev_sample_index] or 0]
-        )
+        """Computes and stores a chunk's KV, and returns its last position's in each cache group."""
+        token_ids = chunk.token_ids
+        if chunk.prev_sample_index is not None:
+            token_ids = [self._last_sampled[chunk.prev_sample_index] or 0]
+        groups = enumerate(zip(self._windows, chunk.block_tables, strict=True))
+        return [
+            self._compute_group(group, window, table, chunk.start, token_ids)
+            for group, (window, table) in groups
+        ]
+
+    def _compute_group(
+        self,
+        group: int,
+        window: SlidingWindow | None,
+        table: Sequence[int],
+        start: int,
+        token_ids: Sequence[int],
+    ) -> Kv:
+        """Computes a chunk's KV in one cache group, and returns that of its last position.
+
+        As in a real layer, all of the chunk's KV is stored before any is read. So the result is
+        wrong if the chunk overwrites a slot that it attends to.
+        """
         size = self._tokens_per_block
-        lasts = []
-        for group, (window, table) in enumerate(
-            zip(self._windows, chunk.block_tables, strict=True)
-        ):
-            blocks = self.blocks[group]
-            hidden = window.hidden_from(chunk.start) if window else ()
-            places = {
-                at: (blocks[table[at // size]], at % size)
-                for at in range(chunk.start + len(token_ids))
-            }
-            read = {
-                at: block[slot]
-                for at, (block, slot) in places.items()
-                if at < chunk.start and at not in hidden
-            }
-            last = read[chunk.start - 1] if chunk.start else (group,)
-            spoilt = NOT_FINITE if NOT_FINITE in read.values() else None
-            spoilt = spoilt or (
-                _WRONG if any(kv != last[: at + 2] for at, kv in read.items()) else None
-            )
-            for at, token_id in enumerate(token_ids, chunk.start):
-                block, slot = places[at]
-                last = block[slot] = read[at] = spoilt or (*last, token_id)
-            is_intact = all(places[at][0][places[at][1]] is kv for at, kv in read.items())
-            lasts.append(last if is_intact else _WRONG)
-        return lasts
+        blocks = self.blocks[group]
+        hidden = window.hidden_from(start) if window else ()
+        slots = [
+            (blocks[table[position // size]], position % size)
+            for position in range(start + len(token_ids))
+        ]
+        visible = {
+            position: block[slot]
+            for position, (block, slot) in enumerate(slots[:start])
+            if position not in hidden
+        }
+        last = visible[start - 1] if start else (group,)
+        corruption = None
+        if NOT_FINITE in visible.values():
+            corruption = NOT_FINITE
+        elif any(kv != last[: position + 2] for position, kv in visible.items()):
+            corruption = _WRONG
+        for position, token_id in enumerate(token_ids, start):
+            last = corruption or (*last, token_id)
+            block, slot = slots[position]
+            block[slot] = last
+            visible[position] = last
+        for position, kv in visible.items():
+            block, slot = slots[position]
+            if block[slot] is not kv:
+                return _WRONG
+        return last
 
 
 class ToyDetokenizer(Detokenizer):
+    """A detokeniser that writes each token as its ID in angle brackets."""
+
     def __init__(self) -> None:
-        """It needs no tokenizer."""
+        """Skips the base class's set-up, because there is no tokeniser."""
 
     def push(self, token_id: int) -> str:
-        return text_of(token_id)
+        return token_text(token_id)
 
 
-def text_of(token_id: int) -> str:
+def token_text(token_id: int) -> str:
     return f"<{token_id}>"
 
 
-def reference(tokenized: TokenizedRequest, stop: list[str]) -> tuple[list[int], FinishReason]:
-    """The answer, with no blocks and no scheduler."""
+def generate_reference(
+    tokenized: TokenizedRequest, stop: list[str]
+) -> tuple[list[int], FinishReason]:
+    """Returns a request's right output and finish reason, using no blocks and no scheduler."""
     output: list[int] = []
     while True:
-        lasts = [(group, *tokenized.prompt_token_ids, *output) for group in range(NUM_GROUPS)]
-        output.append(
-            _draw(lasts, tokenized.sampling.seed, len(tokenized.prompt_token_ids) + len(output))
-        )
+        last_kvs = [(group, *tokenized.prompt_token_ids, *output) for group in range(NUM_GROUPS)]
+        position = len(tokenized.prompt_token_ids) + len(output)
+        output.append(_sample(last_kvs, tokenized.sampling.seed, position))
         if output[-1] in tokenized.end_ids:
             return output, FinishReason.END_ID
-        if stop and "".join(map(text_of, output)).endswith(tuple(stop)):
+        if stop and "".join(map(token_text, output)).endswith(tuple(stop)):
             return output, FinishReason.STOP_WORDS
         if len(output) == tokenized.max_tokens:
             return output, FinishReason.LENGTH
 
 
-def _draw(read: list[Kv], seed: int, position: int) -> int:
-    return hash((seed, position, *read)) % VOCABULARY
+def _sample(last_kvs: list[Kv], seed: int, position: int) -> int:
+    return hash((seed, position, *last_kvs)) % VOCAB_SIZE

@@ -1,4 +1,4 @@
-"""A run's events, one to a line."""
+"""The trace of a run, for `--trace`: every message, step and response, one to a line."""
 
 from collections.abc import Callable
 
@@ -11,43 +11,48 @@ from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.simulator.cluster import ClusterHooks
 from orchestrator.simulator.worker import SimulatedWorker
 
+_SHOWN_FIELDS = (
+    "recipient",
+    "source",
+    "awaited_by",
+    "start",
+    "sequence_number",
+    "accepted",
+    "position",
+)
+
 
 def trace(hooks: ClusterHooks, log: Callable[[str], None]) -> None:
+    """Adds listeners to the hooks, which pass a line to `log` for each event."""
+
     def on_submitted(entry: NewRequest | Request, global_id: int) -> None:
-        log(
-            f"submit {global_id}: "
-            + (
-                f"{entry.request.type} {entry.tokenized}"
-                if isinstance(entry, NewRequest)
-                else entry.type
-            )
-        )
+        if isinstance(entry, NewRequest):
+            log(f"submit {global_id}: {entry.request.type} {entry.tokenized}")
+        else:
+            log(f"submit {global_id}: {entry.type}")
 
     def on_response(response: Response) -> None:
-        result = response.result
-        outcome = (
-            f"{result.output_token_ids[0]} {result.finish_reason or ''}"
-            if result
-            else response.error
-        )
-        log(
-            f"{'final response' if response.is_final else 'response'} {response.global_id}: {outcome}"
-        )
+        kind = "final response" if response.is_final else "response"
+        prefix = f"{kind} {response.global_id}"
+        if result := response.result:
+            log(f"{prefix}: {result.output_token_ids[0]} {result.finish_reason or ''}")
+        else:
+            log(f"{prefix}: {response.error}")
 
     def on_launch(worker: SimulatedWorker, plan: StepPlan) -> None:
         chunks = (
-            f"{each.start}+{len(each.token_ids)} in {each.block_tables[0]}" for each in plan.chunks
+            f"{chunk.start}+{len(chunk.token_ids)} in {chunk.block_tables[0]}"
+            for chunk in plan.chunks
         )
         log(f"{worker.name} launches {', '.join(chunks)}")
 
     def on_report(name: str, report: WorkerReport) -> None:
         if report.events:
-            log(f"from {name}: {_listed(report.events)}")
+            log(f"from {name}: {_format_list(report.events)}")
 
-    def on_news(worker: SimulatedWorker, report: WorkerReport) -> None:
-        log(
-            f"{worker.name} writes {_listed(report.events)}, with {report.stats.kv_blocks.in_use} blocks in use"
-        )
+    def on_published(worker: SimulatedWorker, report: WorkerReport) -> None:
+        in_use = report.stats.kv_blocks.in_use
+        log(f"{worker.name} writes {_format_list(report.events)}, with {in_use} blocks in use")
 
     hooks.submitted.add(on_submitted)
     hooks.refused.add(lambda entry, error: log(f"refused: {error}"))
@@ -55,35 +60,29 @@ def trace(hooks: ClusterHooks, log: Callable[[str], None]) -> None:
     hooks.responded.add(on_response)
     hooks.drained.add(lambda name: log(f"drain {name or 'all'}"))
     hooks.resumed.add(lambda name: log(f"resume {name or 'all'}"))
-    hooks.commanded.add(lambda name, commands: log(f"to {name}: {_listed(commands)}"))
+    hooks.commanded.add(lambda name, commands: log(f"to {name}: {_format_list(commands)}"))
     hooks.reported.add(on_report)
     hooks.lost.add(lambda name, cause: log(f"{name} is lost: {cause}"))
     hooks.started.add(lambda worker: log(f"{worker.name} starts"))
     hooks.launched.add(on_launch)
     hooks.crashed.add(lambda worker, error: log(f"{worker.name} crashes"))
-    hooks.published.add(on_news)
+    hooks.published.add(on_published)
     hooks.copying.add(lambda end, transfer: log(f"{end.worker.name} copies {transfer}"))
     hooks.copied.add(lambda worker, copy: log(f"{worker.name} has done {copy}"))
     hooks.timed_out.add(lambda end: log(f"{end.worker.name} times out on {end.channel.name}"))
 
 
-def _listed(items: list[WorkerCommand] | list[WorkerEvent]) -> str:
-    return f"[{', '.join(map(_brief, items))}]"
+def _format_list(items: list[WorkerCommand] | list[WorkerEvent]) -> str:
+    return f"[{', '.join(map(_format_message, items))}]"
 
 
-def _brief(item: WorkerCommand | WorkerEvent) -> str:
-    if isinstance(item, messages.LinkMessage):
-        return f"{type(item).__name__}({' '.join(map(str, item.link))})"
-    if isinstance(item, messages.ListCachedBlocks | messages.DropLora | messages.SendDebugTensors):
-        return type(item).__name__
-    shown = (
-        "recipient",
-        "source",
-        "awaited_by",
-        "start",
-        "sequence_number",
-        "accepted",
-        "position",
-    )
-    details = "".join(f" {name}={getattr(item, name)}" for name in shown if hasattr(item, name))
-    return f"{type(item).__name__}({item.key.global_id}.{item.key.attempt}{details})"
+def _format_message(message: WorkerCommand | WorkerEvent) -> str:
+    if isinstance(message, messages.LinkMessage):
+        return f"{type(message).__name__}({' '.join(map(str, message.link))})"
+    if isinstance(
+        message, messages.ListCachedBlocks | messages.DropLora | messages.SendDebugTensors
+    ):
+        return type(message).__name__
+    fields = [name for name in _SHOWN_FIELDS if hasattr(message, name)]
+    details = "".join(f" {name}={getattr(message, name)}" for name in fields)
+    return f"{type(message).__name__}({message.key.global_id}.{message.key.attempt}{details})"

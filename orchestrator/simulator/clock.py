@@ -1,4 +1,4 @@
-"""Time that jumps from one event to the next."""
+"""The simulator's clock and event queue. Time jumps from one event to the next."""
 
 import heapq
 from collections.abc import Callable
@@ -7,6 +7,8 @@ from typing import Any
 
 
 class Timer:
+    """An action that the clock will run, and the handle by which it is cancelled."""
+
     __slots__ = ("action", "arguments", "is_poll", "is_spent")
 
     def __init__(
@@ -15,7 +17,7 @@ class Timer:
         self.action = action
         self.arguments = arguments
         self.is_poll = is_poll
-        self.is_spent = False
+        self.is_spent = False  # it has run, or was cancelled
 
 
 class OutOfEventsError(Exception):
@@ -23,7 +25,10 @@ class OutOfEventsError(Exception):
 
 
 class Clock:
-    """Events that are due at the same time run in the order that they were set."""
+    """A fake clock that runs timers in order of time. Calling it returns the time.
+
+    Timers that are due at the same time run in the order that they were set.
+    """
 
     def __init__(self, max_events: float = float("inf")) -> None:
         self.now = 0.0
@@ -31,14 +36,14 @@ class Clock:
         self._max_events = max_events
         self._timers: list[tuple[float, int, Timer]] = []
         self._order = count()
-        self._num_pending = 0  # not counting polls
+        self._num_pending = 0  # timers that have yet to run, not counting polls
 
     def __call__(self) -> float:
         return self.now
 
     def at(self, time: float, action: Callable[..., object], *arguments: Any) -> Timer:
         self._num_pending += 1
-        timer = Timer(action, arguments, False)
+        timer = Timer(action, arguments, is_poll=False)
         heapq.heappush(self._timers, (time, next(self._order), timer))
         return timer
 
@@ -46,8 +51,8 @@ class Clock:
         return self.at(self.now + delay_s, action, *arguments)
 
     def poll_after(self, delay_s: float, action: Callable[..., object], *arguments: Any) -> Timer:
-        """For a regular check, which `run_until_quiet` does not wait for."""
-        timer = Timer(action, arguments, True)
+        """Sets a timer for a periodic check, which `run_until_quiet` does not wait for."""
+        timer = Timer(action, arguments, is_poll=True)
         heapq.heappush(self._timers, (self.now + delay_s, next(self._order), timer))
         return timer
 
@@ -63,11 +68,12 @@ class Clock:
         self.now = end
 
     def run_until_quiet(self) -> None:
+        """Runs timers until only polls are left."""
         while self._num_pending:
             self._run_next()
 
     def skip(self, duration_s: float) -> None:
-        """Whatever was due meanwhile runs once, late."""
+        """Moves the time on without running anything. What was due meanwhile runs once, late."""
         self.now += duration_s
 
     def _run_next(self) -> None:

@@ -1,4 +1,8 @@
-"""The real Dispatcher and its workers, joined as orchestrator.service.service and the supervisor join them."""
+"""A simulated cluster: the real Dispatcher, joined to simulated workers.
+
+It does the jobs of orchestrator.service.service (passing calls, commands and reports) and of the
+supervisor (replacing workers), and must be kept in step with them.
+"""
 
 from collections import Counter
 from functools import partial
@@ -23,6 +27,7 @@ from orchestrator.supervision.resize import needs_drain
 from orchestrator.utils.backoff import Backoff
 
 FIRST_GLOBAL_ID = 10**9
+# The dispatcher's deadlines are checked when the next is due, but within these two intervals.
 CHECK_INTERVAL_S = 0.25
 SHORTEST_CHECK_INTERVAL_S = 0.003
 
@@ -50,15 +55,21 @@ class ClusterHooks(WorkerHooks, LinkHooks):
 
 
 class SimulatedCluster:
+    """A dispatcher and its workers. Call it as a client would, and run its clock."""
+
     def __init__(
         self,
         config: ClusterConfig,
         hardware: SimulatedHardware,
         clock: Clock,
         hooks: ClusterHooks,
-        encodes: bool = True,
+        encodes_messages: bool = True,
     ) -> None:
-        """Unless it `encodes`, both ends of a connection share a message's objects, which is quicker."""
+        """Starts the workers, which are ready at once.
+
+        Without `encodes_messages`, both ends of a connection share a message's objects, which is
+        quicker.
+        """
         self.config = config
         self.clock = clock
         self.hooks = hooks
@@ -69,11 +80,11 @@ class SimulatedCluster:
             network=self.network,
             hooks=hooks,
             on_report=self._on_report,
-            encodes=encodes,
+            encodes_messages=encodes_messages,
         )
         self.workers = {name: self._new_worker(name) for name, _, _ in config.workers()}
-        # how many of each worker's next replacements fail to load
-        self.failing_starts: Counter[str] = Counter()
+        # A fault sets how many of each worker's next replacements fail to load.
+        self.num_failing_starts: Counter[str] = Counter()
         records = [
             WorkerRecord(name, role, self.workers[name].describe())
             for name, role, _ in config.workers()
@@ -81,125 +92,133 @@ class SimulatedCluster:
         self.dispatcher = Dispatcher(
             config, records, count(FIRST_GLOBAL_ID), clock, Recorder(config)
         )
-        self.coming_roles: dict[str, Role] = {}  # of the workers that drain for one
+        self.coming_roles: dict[str, Role] = {}  # of the workers that drain to change role
         self._hardware = hardware
         self._backoffs = {name: Backoff() for name in self.workers}
         self._ready_at = dict.fromkeys(self.workers, clock.now)
-        self._silences: dict[SimulatedWorker, Timer] = {}
+        self._silence_timers: dict[SimulatedWorker, Timer] = {}
         self._workers_check_deadlines = True
         self._next_check: Timer | None = None
         hooks.crashed.add(self._on_crash)
 
-    # Clients and administrators
+    # Clients and administrators call these.
 
     def submit(self, entry: NewRequest | Request, worker: int | None = None) -> int | None:
-        """Gives the global ID, unless it is refused."""
+        """Submits a request, and returns its global ID, or None if it is refused."""
         earliest_deadline = self.dispatcher.next_deadline
         try:
-            [ticket] = self.dispatcher.submit([entry], worker=worker)
+            [submitted] = self.dispatcher.submit([entry], worker=worker)
         except BatonError as error:
             self.hooks.refused.fire(entry, error)
             return None
-        self.hooks.submitted.fire(entry, ticket.global_id)
-        self._act()
+        self.hooks.submitted.fire(entry, submitted.global_id)
+        self._act_on_decisions()
         if self._next_check and self.dispatcher.next_deadline < earliest_deadline:
-            self.keep_time()
-        return ticket.global_id
+            self.start_checking_deadlines()
+        return submitted.global_id
 
     def submit_paced(self, entries: list[NewRequest]) -> None:
-        """Sends one call with a list of prompts, for which there must be room. They have no allotted time."""
-        tickets = self.dispatcher.submit_paced(
+        """Submits one call with a list of prompts.
+
+        The cluster must have capacity for them, and they must have no allotted time.
+        """
+        all_submitted = self.dispatcher.submit_paced(
             entries, owner=None, arrival=Arrival(self.clock.now, unix_time=0.0)
         )
-        for entry, ticket in zip(entries, tickets, strict=True):
-            self.hooks.submitted.fire(entry, ticket.global_id)
-        self._act()
+        for entry, submitted in zip(entries, all_submitted, strict=True):
+            self.hooks.submitted.fire(entry, submitted.global_id)
+        self._act_on_decisions()
 
     def cancel(self, global_id: int) -> None:
         self.hooks.cancelled.fire(global_id)
         self.dispatcher.cancel(global_id, owner=None)
-        self._act()
+        self._act_on_decisions()
 
     def drain(self, worker_name: str | None) -> None:
+        """Drains one worker, or the whole cluster if the name is None."""
         if worker_name is None:
             self.dispatcher.drain_all()
         else:
             self.dispatcher.drain(worker_name)
         self.hooks.drained.fire(worker_name)
-        self._act()
+        self._act_on_decisions()
 
     def resume(self, worker_name: str | None) -> None:
         self.hooks.resumed.fire(worker_name)
         self.dispatcher.resume(worker_name)
-        self._act()
+        self._act_on_decisions()
 
     def change_role(self, worker_name: str, role: Role) -> None:
-        """As the scaler does it."""
+        """Changes a worker's role as the scaler does, draining the worker first if need be."""
         if needs_drain(self.dispatcher.workers[worker_name].role, role):
             self.drain(worker_name)
             self.coming_roles[worker_name] = role
         else:
             self.dispatcher.set_role(worker_name, role)
-        self._act()
+        self._act_on_decisions()
 
-    # Deadlines
+    # These turn the checks of deadlines on and off.
 
-    def keep_time(self) -> None:
-        """Has the dispatcher check its deadlines from now on."""
+    def start_checking_deadlines(self) -> None:
+        """Has the dispatcher check its deadlines now, and regularly from now on."""
         self.clock.cancel(self._next_check)
         self.dispatcher.check_deadlines()
-        self._act()
-        wait_s = min(
-            max(self.dispatcher.next_deadline - self.clock.now, SHORTEST_CHECK_INTERVAL_S),
-            CHECK_INTERVAL_S,
-        )
-        self._next_check = self.clock.poll_after(wait_s, self.keep_time)
+        self._act_on_decisions()
+        due_in_s = self.dispatcher.next_deadline - self.clock.now
+        wait_s = min(max(due_in_s, SHORTEST_CHECK_INTERVAL_S), CHECK_INTERVAL_S)
+        self._next_check = self.clock.poll_after(wait_s, self.start_checking_deadlines)
 
-    def stop_workers_deadlines(self) -> None:
+    def stop_worker_deadlines(self) -> None:
+        """Stops all workers, replacements too, from expiring leases and stalled transfers."""
         self._workers_check_deadlines = False
         for worker in self.workers.values():
             worker.checks_deadlines = False
 
-    # What can befall a worker
+    # These are a worker's faults, and what the supervisor does about them.
 
     def kill(self, worker: SimulatedWorker) -> None:
         worker.exit()
         self.clock.after(self._hardware.message_s(), self.disconnect, worker, "killed")
 
     def freeze(self, worker: SimulatedWorker) -> None:
+        """Suspends a worker's process. It is disconnected unless it thaws within the timeout."""
         worker.process.is_frozen = True
-        self._silences[worker] = self.clock.after(
+        self._silence_timers[worker] = self.clock.after(
             self.config.worker_timeout_seconds, self.disconnect, worker, "silent"
         )
 
     def thaw(self, worker: SimulatedWorker) -> None:
-        self.clock.cancel(self._silences.pop(worker))
+        self.clock.cancel(self._silence_timers.pop(worker))
         worker.process.thaw()
 
     def disconnect(self, worker: SimulatedWorker, cause: str) -> None:
-        """The orchestrator gives the process up. If that still runs, it does so for a moment longer."""
+        """Has the orchestrator give a worker up, and replace it.
+
+        If the process is still running, it runs for a moment longer.
+        """
         if not worker.reports.is_closed:
-            worker.reports.is_closed = worker.commands.is_closed = True
+            worker.reports.is_closed = True
+            worker.commands.is_closed = True
             lasted_s = self.clock.now - self._ready_at[worker.name]
             self._on_lost(worker.name, cause)
             self.clock.after(self._hardware.connect_s(), self._replace, worker, cause, lasted_s)
 
     def _on_crash(self, worker: SimulatedWorker, error: Exception) -> None:
-        """What it had written to its socket still arrives."""
+        """Disconnects a crashed worker, once the reports that it had already sent have arrived."""
         noticed_at = max(worker.reports.empty_at, self.clock.now) + self._hardware.message_s()
         self.clock.at(noticed_at, self.disconnect, worker, "crashed")
 
     def _on_lost(self, name: str, cause: str) -> None:
         self.hooks.lost.fire(name, cause)
         self.dispatcher.on_worker_lost(name, cause)
-        self._act()
+        self._act_on_decisions()
 
     def _replace(self, worker: SimulatedWorker, cause: str, lasted_s: float) -> None:
+        """Ends a worker's process, and starts another after a back-off."""
         worker.exit()
         self._on_lost(worker.name, cause)
-        self.clock.after(
-            self._backoffs[worker.name].delay_after(lasted_s), self._start_replacement, worker
-        )
+        delay_s = self._backoffs[worker.name].delay_after(lasted_s)
+        self.clock.after(delay_s, self._start_replacement, worker)
 
     def _start_replacement(self, old: SimulatedWorker) -> None:
         self.dispatcher.on_worker_starting(old.name)
@@ -207,24 +226,27 @@ class SimulatedCluster:
 
     def _end_loading(self, old: SimulatedWorker) -> None:
         name = old.name
-        if self.failing_starts[name]:
-            self.failing_starts[name] -= 1
+        if self.num_failing_starts[name]:
+            self.num_failing_starts[name] -= 1
             self._replace(old, "could not start", lasted_s=0.0)
             return
-        self.workers[name] = worker = self._new_worker(name)
+        worker = self._new_worker(name)
+        self.workers[name] = worker
         worker.checks_deadlines = self._workers_check_deadlines
         self._ready_at[name] = self.clock.now
         self.dispatcher.on_worker_replaced(name, worker.describe())
-        self._act()
+        self._act_on_decisions()
 
     def _on_report(self, name: str, report: WorkerReport) -> None:
         self.hooks.reported.fire(name, report)
         self.dispatcher.on_report(name, report)
-        self._act()
+        self._act_on_decisions()
 
     def _finish_role_changes(self) -> None:
+        """Gives each drained worker its new role. One that is ready again keeps its old role."""
         for name, role in list(self.coming_roles.items()):
-            if (worker := self.dispatcher.workers[name]).state is WorkerState.READY:
+            worker = self.dispatcher.workers[name]
+            if worker.state is WorkerState.READY:
                 del self.coming_roles[name]
             elif worker.is_vacant:
                 del self.coming_roles[name]
@@ -232,7 +254,7 @@ class SimulatedCluster:
                 self.dispatcher.set_role(name, role)
                 self.dispatcher.resume(name)
 
-    def _act(self) -> None:
+    def _act_on_decisions(self) -> None:
         self._send_decisions()
         if self.coming_roles:
             self._finish_role_changes()

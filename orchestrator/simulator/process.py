@@ -1,4 +1,4 @@
-"""What an operating system can do to a worker."""
+"""A stand-in for a worker's operating system process, which can be killed or frozen."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,19 +7,20 @@ from orchestrator.simulator.clock import Clock, Timer
 
 
 class SimulatedProcess:
-    """Everything that a worker's threads do goes through `run`."""
+    """The gate that all the work of a worker's threads goes through."""
 
     def __init__(self, clock: Clock) -> None:
         self.is_dead = False
         self.is_frozen = False
         self._clock = clock
-        self._held_up: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
+        self._deferred: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
 
     def run(self, action: Callable[..., object], *arguments: Any) -> None:
+        """Runs an action now. A frozen process defers it until `thaw`, and a dead one drops it."""
         if self.is_dead:
             return
         if self.is_frozen:
-            self._held_up.append((action, arguments))
+            self._deferred.append((action, arguments))
         else:
             action(*arguments)
 
@@ -27,8 +28,9 @@ class SimulatedProcess:
         return self._clock.at(self._clock.now + delay_s, self.run, action, *arguments)
 
     def thaw(self) -> None:
-        held_up = self._held_up
-        self._held_up = []
+        """Unfreezes the process, and runs the deferred actions in order."""
+        deferred = self._deferred
+        self._deferred = []
         self.is_frozen = False
-        for action, arguments in held_up:
+        for action, arguments in deferred:
             self.run(action, *arguments)

@@ -24,7 +24,7 @@ from model_engine.kv_cache.copies import BlockCopy
 from model_engine.step_plan import StepPlan
 from orchestrator.ipc import codec
 from orchestrator.simulator.clock import Timer
-from orchestrator.simulator.connection import SimulatedConnection
+from orchestrator.simulator.connection import Codec, SimulatedConnection
 from orchestrator.simulator.hardware import DeviceCrashError
 from orchestrator.simulator.hooks import Hook
 from orchestrator.simulator.links import SimulatedLinkEnd, SimulatedNetwork
@@ -33,8 +33,8 @@ from worker_process.base_loop import BaseWorkerLoop
 from worker_process.core import WorkerCore
 from worker_process.settings import HEARTBEAT_S
 
-_COMMAND_CODEC = codec.encode_commands, codec.decode_commands
-_REPORT_CODEC = codec.encode_report, codec.decode_report
+_COMMAND_CODEC = Codec(codec.encode_commands, codec.decode_commands)
+_REPORT_CODEC = Codec(codec.encode_report, codec.decode_report)
 
 
 class WorkerHooks:
@@ -64,7 +64,7 @@ class SimulatedWorker(BaseWorkerLoop[SimulatedLinkEnd]):
         network: SimulatedNetwork,
         hooks: WorkerHooks,
         on_report: Callable[[str, WorkerReport], None],
-        encodes: bool,
+        encodes_messages: bool,
     ) -> None:
         clock = network.clock
         hardware = network.hardware
@@ -91,13 +91,13 @@ class SimulatedWorker(BaseWorkerLoop[SimulatedLinkEnd]):
             clock,
             hardware.message_s,
             deliver=partial(self.process.run, self.submit),
-            codec=_COMMAND_CODEC if encodes else None,
+            codec=_COMMAND_CODEC if encodes_messages else None,
         )
         self.reports = SimulatedConnection(
             clock,
             hardware.message_s,
             deliver=partial(on_report, name),
-            codec=_REPORT_CODEC if encodes else None,
+            codec=_REPORT_CODEC if encodes_messages else None,
         )
         self.ends: list[SimulatedLinkEnd] = []  # of every link that it has had
         self.loses_kv_change = False  # a fault: the next KV event is left out of its report

@@ -1,4 +1,8 @@
-"""No block is owned twice or freed twice, or touched by a step or a link once its request has let it go."""
+"""Checks every use of a KV block.
+
+No block is owned twice or freed twice, used by a step or a link after its request has released it,
+or written while others can read it.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -18,46 +22,55 @@ from orchestrator.simulator.worker import SimulatedWorker
 
 
 class AuditedPool(BlockPool):
-    """Keeps a second count of owners. A block's tenure changes whenever its last owner lets go."""
+    """A BlockPool that keeps a second count of each block's owners.
+
+    A block's *version* goes up whenever its last owner releases it. That exposes a use after
+    free, even if the block has been taken again since.
+    """
 
     def __init__(self, unused: BlockPool, name: str) -> None:
+        """Takes over the state of a pool that has not been used yet."""
         vars(self).update(vars(unused))
         self.name = name
-        self.owners = [0] * unused.num_free
-        self.tenures = [0] * unused.num_free
+        self.ref_counts = [0] * unused.num_free
+        self.versions = [0] * unused.num_free
 
     def take(self) -> int:
         block = super().take()
-        require(not self.owners[block], "block {} of {} is owned twice", block, self.name)
-        self.owners[block] = 1
+        require(not self.ref_counts[block], "block {} of {} is owned twice", block, self.name)
+        self.ref_counts[block] = 1
         return block
 
     def share(self, blocks: Sequence[int]) -> None:
         super().share(blocks)
         for block in blocks:
-            self.owners[block] += 1
+            self.ref_counts[block] += 1
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in blocks:
-            require(self.owners[block], "block {} of {} is freed twice", block, self.name)
-            self.owners[block] -= 1
-            self.tenures[block] += not self.owners[block]
+            require(self.ref_counts[block], "block {} of {} is freed twice", block, self.name)
+            self.ref_counts[block] -= 1
+            self.versions[block] += not self.ref_counts[block]
         super().release(blocks)
-        require(self.num_free == self.owners.count(0), "{} miscounts its free blocks", self.name)
+        require(
+            self.num_free == self.ref_counts.count(0), "{} miscounts its free blocks", self.name
+        )
 
-    def tenures_of(self, blocks: Sequence[int]) -> list[int]:
-        return [self.tenures[block] for block in blocks]
+    def get_versions(self, blocks: Sequence[int]) -> list[int]:
+        return [self.versions[block] for block in blocks]
 
-    def require_kept(self, blocks: Sequence[int], tenures: list[int], user: str) -> None:
-        is_kept = NO_BLOCK not in blocks and self.tenures_of(blocks) == tenures
-        is_kept = is_kept and all(map(self.owners.__getitem__, blocks))
+    def require_kept(self, blocks: Sequence[int], versions: list[int], user: str) -> None:
+        """Requires that the blocks are owned, and not freed since they had these versions."""
+        is_kept = NO_BLOCK not in blocks and self.get_versions(blocks) == versions
+        is_kept = is_kept and all(map(self.ref_counts.__getitem__, blocks))
         require(
             is_kept, "{} uses the blocks {} of {} after they were freed", user, blocks, self.name
         )
 
     def require_writable(self, blocks: Sequence[int], user: str) -> None:
+        """Requires that each block has one owner, and is not in the prefix cache."""
         for block in blocks:
-            is_private = self.owners[block] == 1 and block not in self.index
+            is_private = self.ref_counts[block] == 1 and block not in self.index
             require(
                 is_private,
                 "{} writes to block {} of {}, which others can read",
@@ -67,37 +80,41 @@ class AuditedPool(BlockPool):
             )
 
 
-# blocks read and written, and tenures
+# This is a chunk's use of one pool: the blocks that it reads, those that it writes, and the
+# versions of those that it reads, all as they were at launch.
 _LaunchedTable = tuple[AuditedPool, list[int], list[int], list[int]]
 
 
 class BlockCheck:
+    """A check that gives each worker audited pools, and audits its steps and KV transfers."""
+
     def __init__(self, hooks: ClusterHooks) -> None:
         self._pools: dict[LinkOwner, list[AuditedPool]] = {}
         self._launched: dict[SimulatedWorker, deque[list[_LaunchedTable]]] = defaultdict(deque)
-        self._piece_tenures: dict[Transfer, list[int]] = {}
+        self._transfer_versions: dict[Transfer, list[int]] = {}
         self._last_plans: dict[SimulatedWorker, StepPlan] = {}
         self._seeds: dict[int, int] = {}  # by global ID
         hooks.started.add(self._on_started)
         hooks.submitted.add(self._on_submitted)
         hooks.launched.add(self._on_launch)
         hooks.computing.add(self._on_computing)
-        hooks.published.add(self._on_news)
+        hooks.published.add(self._on_published)
         hooks.posted.add(self._on_posted)
         hooks.copying.add(self._on_copying)
 
     def _on_started(self, worker: SimulatedWorker) -> None:
         pools = worker.engine.scheduler.cache.pools
-        pools[:] = self._pools[worker] = [AuditedPool(pool, worker.name) for pool in pools]
+        self._pools[worker] = [AuditedPool(pool, worker.name) for pool in pools]
+        pools[:] = self._pools[worker]
 
     def _on_submitted(self, entry: NewRequest | Request, global_id: int) -> None:
         if isinstance(entry, NewRequest):
             self._seeds[global_id] = entry.tokenized.sampling.seed
 
-    def _tables(
+    def _find_blocks_used(
         self, worker: SimulatedWorker, plan: StepPlan
     ) -> list[tuple[AuditedPool, list[int], list[int]]]:
-        """For each chunk and group: the pool, the blocks that are read, and those that are written."""
+        """Returns the pool, blocks read and blocks written, for each chunk and cache group."""
         kv_format = worker.engine.kv_format
         found = []
         for chunk in plan.chunks:
@@ -107,48 +124,55 @@ class BlockCheck:
                 self._pools[worker], kv_format.windows, chunk.block_tables, strict=True
             ):
                 hidden = window.hidden_from(chunk.start) if window else ()
-                read = (
-                    list({table[at // size] for at in range(end) if at not in hidden})
-                    if hidden
-                    else table
-                )
-                found.append((pool, read, table[chunk.start // size : (end - 1) // size + 1]))
+                read = table
+                if hidden:
+                    visible = (position for position in range(end) if position not in hidden)
+                    read = list({table[position // size] for position in visible})
+                written = table[chunk.start // size : (end - 1) // size + 1]
+                found.append((pool, read, written))
         return found
 
     def _on_launch(self, worker: SimulatedWorker, plan: StepPlan) -> None:
-        """The tables are copied, as a runner uploads them now and they may grow before the step is computed."""
-        tables = self._tables(worker, plan)
+        """Records the blocks that a step will use.
+
+        The tables are copied, because a runner uploads them now, and they may grow before the step
+        is computed.
+        """
+        tables = self._find_blocks_used(worker, plan)
         launched = [
-            (pool, list(read), written, pool.tenures_of(read)) for pool, read, written in tables
+            (pool, list(read), written, pool.get_versions(read)) for pool, read, written in tables
         ]
         self._launched[worker].append(launched)
 
     def _on_computing(self, worker: SimulatedWorker, plan: StepPlan) -> None:
         self._last_plans[worker] = plan
-        for pool, read, written, tenures in self._launched[worker].popleft():
-            pool.require_kept(read, tenures, "a step")
+        for pool, read, written, versions in self._launched[worker].popleft():
+            pool.require_kept(read, versions, "a step")
             pool.require_writable(written, "a step")
 
-    def _on_news(self, worker: SimulatedWorker, report: WorkerReport) -> None:
+    def _on_published(self, worker: SimulatedWorker, report: WorkerReport) -> None:
         for event in report.events:
             if isinstance(event, Failed):
                 self._require_purged(worker, self._seeds[event.key.global_id])
 
     def _require_purged(self, worker: SimulatedWorker, seed: int) -> None:
+        """Requires that the non-finite blocks of a failed request have left the prefix cache."""
         device = worker.engine.device
         assert isinstance(device, ToyDevice)
         chunks = [
-            each
-            for each in self._last_plans[worker].chunks
-            if each.sampling_metadata and each.sampling_metadata.sampling.seed == seed
+            chunk
+            for chunk in self._last_plans[worker].chunks
+            if chunk.sampling_metadata and chunk.sampling_metadata.sampling.seed == seed
         ]
 
         def is_purged(chunk: Chunk) -> bool:
-            groups = zip(self._tables(worker, StepPlan([chunk])), device.blocks, strict=True)
+            groups = zip(
+                self._find_blocks_used(worker, StepPlan([chunk])), device.blocks, strict=True
+            )
             return not any(
-                at in pool.index and NOT_FINITE in kv[at]
+                block in pool.index and NOT_FINITE in kv[block]
                 for (pool, read, _), kv in groups
-                for at in read
+                for block in read
             )
 
         require(
@@ -158,12 +182,11 @@ class BlockCheck:
         )
 
     def _on_posted(self, end: SimulatedLinkEnd, transfer: Transfer) -> None:
-        self._piece_tenures[transfer] = self._pools[end.worker][transfer.kv_chunk.group].tenures_of(
-            transfer.blocks
-        )
+        pool = self._pools[end.worker][transfer.kv_chunk.group]
+        self._transfer_versions[transfer] = pool.get_versions(transfer.blocks)
 
     def _on_copying(self, end: SimulatedLinkEnd, transfer: Transfer) -> None:
         pool = self._pools[end.worker][transfer.kv_chunk.group]
-        pool.require_kept(transfer.blocks, self._piece_tenures.pop(transfer), "a link")
-        if not end.sends:
+        pool.require_kept(transfer.blocks, self._transfer_versions.pop(transfer), "a link")
+        if not end.is_sender:
             pool.require_writable(transfer.blocks, "a link")

@@ -1,9 +1,9 @@
-"""A worker that drains gives up its requests, gets no new prompt, ends up empty, and then stays empty."""
+"""Checks drains: the worker gives up its requests, gets no prompt, empties and stays empty."""
 
 from collections import Counter
 
 from baton.messages import Prefill, WorkerCommand, WorkerReport
-from benchmarks.simulation.checks.tries import TryCheck
+from benchmarks.simulation.checks.attempts import AttemptCheck
 from benchmarks.simulation.checks.violation import require
 from orchestrator.dispatch.routing.worker_record import WorkerState
 from orchestrator.simulator.cluster import SimulatedCluster
@@ -11,14 +11,18 @@ from orchestrator.simulator.worker import SimulatedWorker
 
 
 class DrainCheck:
-    def __init__(self, cluster: SimulatedCluster, tries: TryCheck, seen: Counter[str]) -> None:
+    """The record of which workers are draining, and the checks on them."""
+
+    def __init__(
+        self, cluster: SimulatedCluster, attempts: AttemptCheck, seen: Counter[str]
+    ) -> None:
         self._clock = cluster.clock
         self._workers = cluster.dispatcher.workers
-        self._tries = tries
+        self._attempts = attempts
         self._seen = seen
         self._processes = cluster.workers
         self._draining: set[str] = set()
-        self._drained: set[str] = set()  # those of them that the orchestrator has called drained
+        self._drained: set[str] = set()  # the draining workers that the dispatcher calls drained
         cluster.hooks.drained.add(self._on_drain)
         cluster.hooks.resumed.add(self._end_drain)
         cluster.hooks.lost.add(lambda name, cause: self._end_drain(name))
@@ -32,11 +36,12 @@ class DrainCheck:
             self._seen["drains finished"] += 1
 
     def _on_drain(self, name: str | None) -> None:
+        """Has a worker's requests checked to move at once, if another worker can decode them."""
         if name:
             self._draining.add(name)
             if any(
-                each.role.runs_decode and each.state is WorkerState.READY
-                for each in self._workers.values()
+                worker.role.runs_decode and worker.state is WorkerState.READY
+                for worker in self._workers.values()
             ):
                 self._clock.after(0, self._require_vacated, name)
 
@@ -46,20 +51,13 @@ class DrainCheck:
         self._drained -= ended
 
     def _require_vacated(self, name: str) -> None:
-        require(
-            not self._tries.running_on(name),
-            "{} drains, but keeps {}",
-            name,
-            self._tries.running_on(name),
-        )
+        global_ids = self._attempts.running_on(name)
+        require(not global_ids, "{} drains, but keeps {}", name, global_ids)
 
     def _on_commands(self, name: str, commands: list[WorkerCommand]) -> None:
         if name in self._draining:
-            require(
-                not any(isinstance(each, Prefill) for each in commands),
-                "{} drains, but got a prompt",
-                name,
-            )
+            has_prompt = any(isinstance(command, Prefill) for command in commands)
+            require(not has_prompt, "{} drains, but got a prompt", name)
 
     def _on_decided(self) -> None:
         for name in sorted(self._draining):
@@ -76,7 +74,7 @@ class DrainCheck:
             self._require_empty(worker)
 
     def _require_empty(self, worker: SimulatedWorker) -> None:
-        """Asks the worker's scheduler, whatever the orchestrator has heard."""
+        """Requires the worker's own scheduler to be empty, whatever the orchestrator has heard."""
         scheduler = worker.engine.scheduler
         in_use = scheduler.cache.counts().in_use
         require(not in_use, "{} had drained, but has {} blocks in use", worker.name, in_use)

@@ -1,4 +1,4 @@
-"""Once every request has ended, nothing of any of them is left in the dispatcher or in a worker."""
+"""Checks for leaks: once all requests have ended, no worker and no dispatcher keeps any of them."""
 
 import gc
 from enum import Enum
@@ -24,7 +24,7 @@ _NOT_STATE = (
     Clock,
     SimulatedLinkEnd,
 )
-# the dashboard shows the latest requests that have ended
+# A RequestSummary may stay, because the dashboard shows the latest requests that have ended.
 _NOT_FOLLOWED = (*_NOT_STATE, RequestSummary)
 
 
@@ -37,18 +37,20 @@ def require_no_leftovers(cluster: SimulatedCluster) -> None:
 
 
 def _require_no_request_in(root: object, name: str) -> None:
-    """Follows every reference, so that it needs to know of no field."""
+    """Requires that no request, key or global ID can be reached from `root`.
+
+    It follows every reference, so it needs to know of no field.
+    """
     visited = {id(root)}
     pending = [(root, type(root))]
     while pending:
         holder, owner = pending.pop()
         if type(holder).__module__ not in ("builtins", "collections"):
             owner = type(holder)
-        for each in gc.get_referents(holder):
-            if isinstance(each, RequestKey | TokenizedRequest) or (
-                type(each) is int and 0 <= each - FIRST_GLOBAL_ID < 10**6
-            ):
-                raise ViolationError(f"{name} still has {each} in a {owner.__name__}")
-            if not isinstance(each, _NOT_FOLLOWED) and id(each) not in visited:
-                visited.add(id(each))
-                pending.append((each, owner))
+        for referent in gc.get_referents(holder):
+            is_global_id = type(referent) is int and 0 <= referent - FIRST_GLOBAL_ID < 10**6
+            if is_global_id or isinstance(referent, RequestKey | TokenizedRequest):
+                raise ViolationError(f"{name} still has {referent} in a {owner.__name__}")
+            if not isinstance(referent, _NOT_FOLLOWED) and id(referent) not in visited:
+                visited.add(id(referent))
+                pending.append((referent, owner))

@@ -1,4 +1,8 @@
-"""Both ends of a link post the same pieces in order, a sound link never times out, and a lost one comes back."""
+"""Checks KV links: both ends post the same chunks in the same order.
+
+It also checks that a healthy link never times out, that a lost one comes back, and that no worker
+has too many.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -17,7 +21,7 @@ from baton.messages import (
     WorkerReport,
 )
 from baton.request import RequestType
-from benchmarks.simulation.checks.answers import AnswerCheck
+from benchmarks.simulation.checks.outputs import ResponseCheck
 from benchmarks.simulation.checks.violation import require
 from kv_transfer.transfer_table import Transfer
 from orchestrator.dispatch.dispatcher import Dispatcher
@@ -26,43 +30,51 @@ from orchestrator.simulator.links import SimulatedLinkEnd
 from orchestrator.simulator.worker import SimulatedWorker
 
 
-class LinkCheck:
+class LinkProtocolCheck:
+    """A second record of the cluster's links, built from the messages, and the checks on it."""
+
     def __init__(
         self,
         config: ClusterConfig,
         hooks: ClusterHooks,
-        answers: AnswerCheck,
-        slow_until: Callable[[], float],
+        responses: ResponseCheck,
         seen: Counter[str],
+        slow_until: Callable[[], float],
         roles: Callable[[], list[Role]],
     ) -> None:
-        # the global IDs whose KV moved before their first token was drawn
+        """`slow_until` gives the time until which a fault excuses a timeout.
+
+        `roles` gives the workers' current roles.
+        """
+        # These are the global IDs whose KV was sent before their first token was sampled.
         self.sent_early: set[int] = set()
-        self._answers = answers
+        self._responses = responses
         self._slow_until = slow_until
         self._seen = seen
         self._posted: dict[SimulatedLinkEnd, list[Transfer]] = defaultdict(list)
         self._have_token: set[RequestKey] = set()
-        # For each pair that has had a link: the epoch of the open one, and the ends that have reported it up.
+        # Each pair of workers that has had a link maps to the epoch of its open link, if any, and
+        # the workers that have reported that link up.
         self._links: dict[tuple[str, str], tuple[int | None, set[str]]] = defaultdict(
             lambda: (None, set())
         )
-        # in the first layouts, what covering the other side can take
-        self._most_links = config.max_links + 1
+        # In the layouts that a run starts with, covering the other side can take one more link.
+        self._max_links = config.max_links + 1
         self._roles = roles
         hooks.posted.add(self._on_posted)
         hooks.copying.add(self._on_copying)
         hooks.timed_out.add(self._on_timeout)
-        hooks.published.add(self._on_news)
+        hooks.published.add(self._on_published)
         hooks.commanded.add(self._on_commands)
         hooks.reported.add(self._on_report)
         hooks.lost.add(self._on_lost)
 
     def down(self, dispatcher: Dispatcher) -> list[tuple[str, str]]:
-        """Of those that it means to keep up."""
+        """Returns the pairs of workers that the dispatcher wants linked, but that are not."""
         return [pair for pair in dispatcher._links._pairs if len(self._links[pair][1]) < 2]
 
     def require_no_stray_ends(self, workers: Iterable[SimulatedWorker]) -> None:
+        """Requires each connected end to be open exactly if the dispatcher has its link open."""
         for worker in workers:
             for end in worker.ends:
                 is_right = not end.is_made or end.is_closed != self._is_open(end.channel.name)
@@ -74,36 +86,34 @@ class LinkCheck:
                 )
 
     def _on_posted(self, end: SimulatedLinkEnd, transfer: Transfer) -> None:
-        """The receiver posts first."""
+        """Requires the sender to post the chunk that the receiver, which goes first, posted."""
         name = end.channel.name
         posted = self._posted[end]
-        require(not end.is_closed, "a piece was posted on {} after it was closed", name)
-        if end.sends:
-            due = [
-                _label(each)
-                for each in self._posted[end.channel.ends[1]][len(posted) : len(posted) + 1]
-            ]
+        require(not end.is_closed, "a KV chunk was posted on {} after it was closed", name)
+        if end.is_sender:
+            posted_by_receiver = self._posted[end.channel.ends[1]]
+            expected = list(map(_label, posted_by_receiver[len(posted) : len(posted) + 1]))
             require(
-                due == [_label(transfer)],
+                expected == [_label(transfer)],
                 "on {} the sender posted {}, not {}",
                 name,
                 _label(transfer),
-                due,
+                expected,
             )
         posted.append(transfer)
 
     def _on_copying(self, end: SimulatedLinkEnd, transfer: Transfer) -> None:
-        if not end.sends:
-            self._seen["pieces landed"] += 1
-            self._seen["pieces between mixed workers"] += all(
+        if not end.is_sender:
+            self._seen["KV chunks received"] += 1
+            self._seen["KV chunks between mixed workers"] += all(
                 "mixed" in name for name in end.channel.name[:2]
             )
-            self._seen["pieces on a rebuilt link"] += end.epoch > 1
-            self._seen["pieces between unlike blocks"] += (
+            self._seen["KV chunks on a rebuilt link"] += end.epoch > 1
+            self._seen["KV chunks between unlike blocks"] += (
                 end.planner.grain < end.worker.engine.kv_format.tokens_per_block
             )
         elif transfer.key not in self._have_token:
-            call = self._answers.calls[transfer.key.global_id]
+            call = self._responses.calls[transfer.key.global_id]
             may_be_early = (
                 call.tokenized.max_tokens > 1 and call.request.type is not RequestType.CONTEXT_ONLY
             )
@@ -124,19 +134,19 @@ class LinkCheck:
             channel.name,
         )
 
-    def _on_news(self, worker: SimulatedWorker, report: WorkerReport) -> None:
+    def _on_published(self, worker: SimulatedWorker, report: WorkerReport) -> None:
         self._have_token.update(event.key for event in report.events if isinstance(event, Token))
 
     def _is_open(self, link: LinkName) -> bool:
         return self._links[link[:2]][0] == link.epoch
 
     def _on_commands(self, name: str, commands: list[WorkerCommand]) -> None:
-        # a change of role can leave so few on one side that each must cover more
+        # A change of role can leave so few workers on one side that each needs more links.
         roles = self._roles()
-        few, many = sorted(
-            [sum(each.runs_prefill for each in roles), sum(each.runs_decode for each in roles)]
-        )
-        self._most_links = max(self._most_links, math.ceil(many / few) + 1)
+        num_prefill = sum(role.runs_prefill for role in roles)
+        num_decode = sum(role.runs_decode for role in roles)
+        few, many = sorted([num_prefill, num_decode])
+        self._max_links = max(self._max_links, math.ceil(many / few) + 1)
         for command in commands:
             if isinstance(command, OpenLink):
                 self._links[command.link[:2]] = command.link.epoch, set()
@@ -147,11 +157,15 @@ class LinkCheck:
                 self._links[command.link[:2]] = None, set()
 
     def _require_few_links(self, name: str, side: int) -> None:
-        """Call it as that worker is told of a new link. Commands to different workers have no order between them."""
-        count = sum(
+        """Requires that a worker has no more links than allowed, as sender (0) or receiver (1).
+
+        Call it only as that worker is told of a new link, because commands to different workers
+        have no order between them.
+        """
+        num_links = sum(
             pair[side] == name and epoch is not None for pair, (epoch, _) in self._links.items()
         )
-        require(count <= self._most_links, "{} has {} links one way", name, count)
+        require(num_links <= self._max_links, "{} has {} links one way", name, num_links)
 
     def _on_report(self, name: str, report: WorkerReport) -> None:
         for event in report.events:
@@ -165,4 +179,5 @@ class LinkCheck:
 
 
 def _label(transfer: Transfer) -> tuple[object, ...]:
+    """Returns the parts of a transfer that must be equal at both ends of a link."""
     return transfer.key, transfer.sequence_number, transfer.kv_chunk

@@ -1,4 +1,4 @@
-"""How a check fails."""
+"""How a check fails: `require`, and the error that it raises."""
 
 
 class ViolationError(Exception):
@@ -6,6 +6,6 @@ class ViolationError(Exception):
 
 
 def require(condition: object, message: str, *details: object) -> None:
-    """The details are formatted only if it fails."""
+    """Raises ViolationError unless the condition holds. Only then is the message formatted."""
     if not condition:
         raise ViolationError(message.format(*details))

@@ -1,4 +1,4 @@
-"""Sends requests through a layout in the simulator, and keeps their timelines as `baton bench` would."""
+"""Replays requests through a layout in the simulator, and times them as `baton bench` would."""
 
 import sys
 from collections.abc import Sequence
@@ -21,7 +21,10 @@ _REQUEST = Request()
 
 
 class Replay:
-    """Run its `clock`. A request that is too long for the workers keeps its timeline's failure."""
+    """A simulated cluster with a workload scheduled on it. Run its `clock`, then read `timings`.
+
+    A request that is too long for the workers is not sent, and its timing stays a failure.
+    """
 
     def __init__(
         self,
@@ -30,42 +33,42 @@ class Replay:
         shapes: Sequence[RequestShape],
         **settings: Any,
     ) -> None:
-        reuses = {
-            "kv_cache_config": {"enable_block_reuse": any(each.prefix_ids for each in shapes)}
-        }
-        config = load_config(layout.settings(profile.device) | _NO_QUEUE_LIMITS | reuses | settings)
-        of_role = {side.role: side.costs for side in layout.pools}
-        costs = {name: of_role[role] for name, role, _ in config.workers()}
+        """`settings` are top-level keys of the cluster's config, which override the layout's."""
+        has_prefixes = any(shape.prefix_ids for shape in shapes)
+        reuse = {"kv_cache_config": {"enable_block_reuse": has_prefixes}}
+        config = load_config(layout.settings(profile.device) | _NO_QUEUE_LIMITS | reuse | settings)
+        costs_by_role = {pool.role: pool.costs for pool in layout.pools}
+        costs = {name: costs_by_role[role] for name, role, _ in config.workers()}
         self.clock = Clock()
         hooks = ClusterHooks()
         hooks.reported.add(self._on_report)
         hardware = TimedHardware(profile, config, costs, self.clock)
-        self.cluster = SimulatedCluster(config, hardware, self.clock, hooks, encodes=False)
+        self.cluster = SimulatedCluster(config, hardware, self.clock, hooks, encodes_messages=False)
         self.timelines: list[RequestTiming] = []
-        self._by_id: dict[int, RequestTiming] = {}
+        self._timings_by_id: dict[int, RequestTiming] = {}
         self._prompts = RandomPrompts(seed=0)
-        self._max_seq_len = min(each.engine.max_seq_len for each in self.cluster.workers.values())
+        self._max_seq_len = min(
+            worker.engine.max_seq_len for worker in self.cluster.workers.values()
+        )
         for shape in shapes:
             self.clock.at(shape.arrival_s + hardware.front_end_s(), self._send, shape)
 
     def _send(self, shape: RequestShape) -> None:
-        self.timelines.append(
-            timeline := RequestTiming(shape, sent_at=shape.arrival_s, ended_at=self.clock.now)
-        )
+        timing = RequestTiming(shape, sent_at=shape.arrival_s, ended_at=self.clock.now)
+        self.timelines.append(timing)
         if shape.input_tokens + shape.output_tokens <= self._max_seq_len:
             tokenized = TokenizedRequest(self._prompts.generate(shape), shape.output_tokens)
             global_id = self.cluster.submit(build_new_request(_REQUEST, tokenized))
             assert global_id
-            self._by_id[global_id] = timeline
-            timeline.failure = None
+            self._timings_by_id[global_id] = timing
+            timing.failure = None
 
     def _on_report(self, worker_name: str, report: WorkerReport) -> None:
         now = self.clock.now
         for event in report.events:
-            if (
-                type(event) is Token
-                and event.position == (timeline := self._by_id[event.key.global_id]).output_tokens
-            ):
-                timeline.token_times.append(now)
-                timeline.output_tokens = event.position + 1
-                timeline.ended_at = now
+            if type(event) is Token:
+                timing = self._timings_by_id[event.key.global_id]
+                if event.position == timing.output_tokens:
+                    timing.token_times.append(now)
+                    timing.output_tokens = event.position + 1
+                    timing.ended_at = now

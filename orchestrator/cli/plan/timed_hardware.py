@@ -93,7 +93,7 @@ class TimedHardware:
         seconds *= self._rng.lognormvariate(0, costs.jitter)
         return seconds if costs.crowding == 1 else self._apply_crowding(worker_name, seconds)
 
-    def piece_s(self, transfer: Transfer) -> float:
+    def kv_chunk_s(self, transfer: Transfer) -> float:
         return transfer.kv_chunk.num_bytes / self._link_bytes_per_s
 
     def message_s(self) -> float:

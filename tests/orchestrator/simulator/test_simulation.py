@@ -1,4 +1,4 @@
-"""A share of the seeded simulation, and proof that it catches bugs."""
+"""Runs some seeds of the fault simulation, and proves that it catches planted bugs."""
 
 import logging
 import os
@@ -26,7 +26,7 @@ from tests.support.paths import ROOT
 from worker_process.link_table import LinkTable
 
 NUM_SEEDS = 300
-MOST_SEEDS = 1500  # any change of behaviour reshuffles the runs, and some events are rare
+MAX_SEEDS = 1500  # any change of behaviour reshuffles the runs, and some events are rare
 ENDINGS = ["length", "end_id", "stop_words", "cancelled", "timed_out", "out of tries"]
 MUST_BE_SEEN = [
     *(
@@ -42,7 +42,7 @@ MUST_BE_SEEN = [
     *(f"ending: {ending}" for ending in (*ENDINGS, "context phase", "idle too long", "grace over")),
     *(f"ending after an early send: {ending}" for ending in (*ENDINGS, "first token")),
     *(f"refusal: {error}Error" for error in ("Overloaded", "Unavailable", "InvalidRequest")),
-    *(f"runs with {weather}" for weather in ("no faults", "one lethal request", "many faults")),
+    *(f"runs with {mode}" for mode in ("no faults", "one lethal request", "many faults")),
     "KV event lost",
     "onboardings",
     "a context worker generates",
@@ -51,13 +51,13 @@ MUST_BE_SEEN = [
     "context results never collected",
     "drains finished",
     "non-finite logits",
-    "pieces between mixed workers",
-    "pieces between unlike blocks",
-    "pieces on a rebuilt link",
-    "steps that look ahead",
+    "KV chunks between mixed workers",
+    "KV chunks between unlike blocks",
+    "KV chunks on a rebuilt link",
+    "steps with overlap scheduling",
     "steps behind a window",
     "steps round a ring",
-    "steps with guesses",
+    "steps with draft tokens",
 ]
 
 
@@ -68,12 +68,12 @@ def _no_warnings(caplog):
 
 def test_every_promise_holds_and_every_fault_is_met():
     seen = Counter()
-    for seed in range(MOST_SEEDS):
+    for seed in range(MAX_SEEDS):
         if seed >= NUM_SEEDS and all(seen[event] for event in MUST_BE_SEEN):
             break
-        outcome = simulate(seed)
-        assert outcome.failure is None, f"python -m benchmarks.simulation --seed {seed} --trace"
-        seen.update(outcome.seen)
+        result = simulate(seed)
+        assert result.failure is None, f"python -m benchmarks.simulation --seed {seed} --trace"
+        seen.update(result.seen)
     assert [event for event in MUST_BE_SEEN if not seen[event]] == []
 
 
@@ -83,7 +83,10 @@ def test_a_lethal_request_with_draft_tokens_kills_no_more_workers_than_it_has_tr
 
 
 def test_a_seed_replays_exactly_in_any_process():
-    script = "from benchmarks.simulation.run import simulate\nfor seed in range(12): simulate(seed, print)"
+    script = (
+        "from benchmarks.simulation.run import simulate\n"
+        "for seed in range(12): simulate(seed, print)"
+    )
     first, second = (
         subprocess.run(
             [sys.executable, "-c", script],
@@ -103,7 +106,7 @@ def nothing(real, *arguments):
     pass
 
 
-def trust_unlanded_kv(real, scheduler, request, num_landed, *skipped):
+def trust_unreceived_kv(real, scheduler, request, num_received, *skipped):
     real(scheduler, request, len(request.tokenized.prompt_token_ids), *skipped)
 
 
@@ -114,7 +117,7 @@ def ignore_pins(real, scheduler, request):
     request.num_pins = num_pins
 
 
-def let_pieces_land(real, transfer_table, key):
+def keep_receiving(real, transfer_table, key):
     return transfer_table.requests.pop(key, None)
 
 
@@ -132,7 +135,7 @@ def never_give_up(real, dispatcher, req_state, *cause):
     real(dispatcher, req_state, *cause)
 
 
-def share_last_tries(real, poison_guard, req_state):
+def share_last_attempts(real, poison_guard, req_state):
     return False
 
 
@@ -140,8 +143,8 @@ def forget_to_restart(real, coordinator, req_state):
     coordinator.withdraw(req_state)
 
 
-def keep_counting_tokens(real, roster, req_state):
-    roster._req_states.pop(req_state.key.global_id, None)
+def keep_counting_tokens(real, request_table, req_state):
+    request_table._req_states.pop(req_state.key.global_id, None)
 
 
 def remember_requests(real, coordinator, req_state, *arguments):
@@ -153,22 +156,22 @@ def trust_the_last_report(real, worker):
     return not worker.requests and not worker.stats.kv_blocks.in_use
 
 
-# Each bug: what it replaces, with what, and the complaint that it must draw.
-PLANTS = {
+# Each bug has the method that it replaces, the replacement, and the failure that it must cause.
+PLANTED_BUGS = {
     "KV that never came counts as computed": (
         Scheduler,
         "start_reserved",
-        trust_unlanded_kv,
+        trust_unreceived_kv,
         "got the tokens",
     ),
     "blocks are freed while they are sent": (Scheduler, "end", ignore_pins, "a link uses"),
-    "a cancelled piece still lands": (
+    "a cancelled KV chunk is still written": (
         generation_role,
         "_stop_receiving",
-        let_pieces_land,
+        keep_receiving,
         "a link (uses|writes)",
     ),
-    "a declined piece is sent": (
+    "a declined KV chunk is sent": (
         ContextRole,
         "on_grant",
         send_though_declined,
@@ -202,10 +205,10 @@ PLANTS = {
         never_give_up,
         "more than max_request_tries",
     ),
-    "last tries run together": (
+    "last attempts run together": (
         PoisonRequestGuard,
         "is_on_last_attempt",
-        share_last_tries,
+        share_last_attempts,
         "failed by another request",
     ),
     "admission miscounts tokens": (
@@ -229,9 +232,9 @@ PLANTS = {
 }
 
 
-@pytest.mark.parametrize("plant", PLANTS)
-def test_a_planted_bug_is_caught(plant, monkeypatch):
-    owner, name, bug, complaint = PLANTS[plant]
+@pytest.mark.parametrize("bug_name", PLANTED_BUGS)
+def test_a_planted_bug_is_caught(bug_name, monkeypatch):
+    owner, name, bug, complaint = PLANTED_BUGS[bug_name]
     real = getattr(owner, name)
 
     def planted(*arguments):

@@ -1,4 +1,7 @@
-"""Each phase gets one final response, with the reference's tokens, and ends early only for a reason."""
+"""Checks what clients get: one final response for each phase, with the reference's tokens.
+
+A request may end early only for a reason, such as a cancel, a deadline or too many failures.
+"""
 
 import math
 from collections import Counter
@@ -8,9 +11,9 @@ from baton.config import ClusterConfig
 from baton.messages import TokenizedRequest
 from baton.request import Request, RequestType
 from baton.response import FinishReason, Response, Result
-from benchmarks.simulation.checks.tries import TryCheck
+from benchmarks.simulation.checks.attempts import AttemptCheck
 from benchmarks.simulation.checks.violation import require
-from benchmarks.simulation.toy_model import reference
+from benchmarks.simulation.toy_model import generate_reference
 from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.simulator.clock import Clock
 from orchestrator.simulator.cluster import CHECK_INTERVAL_S, SHORTEST_CHECK_INTERVAL_S, ClusterHooks
@@ -19,7 +22,7 @@ _ROUNDING_S = 1e-6
 
 
 @dataclass
-class Call:
+class ClientCall:
     """A request as its client knows it."""
 
     request: Request
@@ -31,19 +34,21 @@ class Call:
     ending: str | None = None  # of its latest phase
 
 
-class AnswerCheck:
+class ResponseCheck:
+    """The record of every request's responses, each checked as it arrives."""
+
     def __init__(
         self,
         config: ClusterConfig,
         clock: Clock,
         hooks: ClusterHooks,
-        tries: TryCheck,
+        attempts: AttemptCheck,
         seen: Counter[str],
     ) -> None:
-        self.calls: dict[int, Call] = {}
+        self.calls: dict[int, ClientCall] = {}
         self._config = config
         self._clock = clock
-        self._tries = tries
+        self._attempts = attempts
         self._seen = seen
         self._grace_ends_at = math.inf
         hooks.submitted.add(self._on_submitted)
@@ -62,7 +67,7 @@ class AnswerCheck:
             require(global_id not in self.calls, "the global ID {} was given twice", global_id)
             allotted_ms = entry.request.allotted_time_ms
             deadline = math.inf if allotted_ms is None else now + allotted_ms / 1000
-            self.calls[global_id] = Call(entry.request, entry.tokenized, deadline, now)
+            self.calls[global_id] = ClientCall(entry.request, entry.tokenized, deadline, now)
         else:
             call = self.calls[global_id]
             call.request = entry
@@ -103,22 +108,23 @@ class AnswerCheck:
             global_id,
         )
         if result is None:
-            call.ending = self._justified_error(global_id, response.error or "")
+            call.ending = self._check_error(global_id, response.error or "")
         else:
             call.token_ids += result.output_token_ids[0]
-            is_as_asked = (
-                len(result.output_token_ids[0]) <= 1 if call.request.streaming else result.is_final
-            )
+            if call.request.streaming:
+                is_as_asked = len(result.output_token_ids[0]) <= 1
+            else:
+                is_as_asked = result.is_final
             require(is_as_asked, "{} was streamed unasked, or its stream was held back", global_id)
-            call.ending = (
-                self._justified_ending(global_id, call, result) if result.is_final else None
-            )
+            if result.is_final:
+                call.ending = self._check_ending(global_id, call, result)
         if call.ending:
             self._seen[f"ending: {call.ending}"] += 1
         if result is None:
             self._require_reference_prefix(global_id, call)
 
-    def _justified_error(self, global_id: int, error: str) -> str:
+    def _check_error(self, global_id: int, error: str) -> str:
+        """Requires an error to have a good reason, and returns the name of that ending."""
         if "grace" in error:
             require(
                 self._clock.now >= self._grace_ends_at,
@@ -126,10 +132,11 @@ class AnswerCheck:
                 global_id,
             )
             return "grace over"
-        self._tries.require_exhausted(global_id, error)
+        self._attempts.require_exhausted(global_id, error)
         return "out of tries"
 
-    def _justified_ending(self, global_id: int, call: Call, result: Result) -> str:
+    def _check_ending(self, global_id: int, call: ClientCall, result: Result) -> str:
+        """Requires a final result to be right, and returns the name of its ending."""
         expected, expected_reason = self._require_reference_prefix(global_id, call)
         num_tokens = len(call.token_ids)
         reason = result.finish_reason
@@ -140,16 +147,15 @@ class AnswerCheck:
             global_id,
         )
         if result.context_phase_params:
-            is_right = call.request.type is RequestType.CONTEXT_ONLY and num_tokens == 1 < len(
-                expected
-            )
+            is_context_only = call.request.type is RequestType.CONTEXT_ONLY
+            is_right = is_context_only and num_tokens == 1 and len(expected) > 1
             require(is_right, "{} ended a context phase that it should not have", global_id)
             return "context phase"
-        # right guesses can run past a stop string
-        reported = min(self._tries.num_tokens(global_id), len(expected))
-        require(num_tokens == reported, "{} lost tokens that had been reported", global_id)
+        # Accepted draft tokens can run past a stop string.
+        num_reported = min(self._attempts.num_tokens(global_id), len(expected))
+        require(num_tokens == num_reported, "{} lost tokens that had been reported", global_id)
         if reason is FinishReason.TIMED_OUT and now < call.deadline:
-            idle_s = now - max(call.phase_began_at, self._tries.last_active_at(global_id))
+            idle_s = now - max(call.phase_began_at, self._attempts.last_active_at(global_id))
             require(
                 idle_s >= self._config.max_idle_seconds - _ROUNDING_S,
                 "{} timed out too soon",
@@ -169,9 +175,10 @@ class AnswerCheck:
         return str(reason)
 
     def _require_reference_prefix(
-        self, global_id: int, call: Call
+        self, global_id: int, call: ClientCall
     ) -> tuple[list[int], FinishReason]:
-        expected, reason = reference(call.tokenized, call.request.stop)
+        """Requires the tokens so far to begin the reference's output, and returns the reference."""
+        expected, reason = generate_reference(call.tokenized, call.request.stop)
         got = call.token_ids
         require(
             got == expected[: len(got)], "{} got the tokens {}, not {}", global_id, got, expected
