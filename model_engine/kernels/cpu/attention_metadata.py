@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from model_engine.kernels.cpu.jit import Integers, helper, shared
+from model_engine.kernels.cpu.jit import IntPtr, jit_helper, jit_or_python
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.interface import AttentionMetadata, Span
 from model_engine.step_plan import NO_LORA
@@ -56,7 +56,7 @@ def tile_spans(spans: Sequence[Span], tokens_per_block: int, rows_per_tile: int)
 TOKENS_PER_TILE = 8
 
 
-class Slot(NamedTuple):
+class KvSlot(NamedTuple):
     block: int
     token: int
 
@@ -71,31 +71,31 @@ class QueryTile(NamedTuple):
     span_end: int
     num_encoded: int
     tree_slots_start: int
-    blocks: Integers  # the place of a position on the detour is at `position - span_end`
+    blocks: IntPtr  # the place of a position on the detour is at `position - span_end`
 
 
-Slots = Annotated[Any, Slot]
-QueryTiles = Annotated[Any, QueryTile]
+KvSlotPtr = Annotated[Any, KvSlot]
+QueryTilePtr = Annotated[Any, QueryTile]
 
 
-class Extent(NamedTuple):
+class StepSize(NamedTuple):
     """How much work a step is."""
 
     rows: int
     tiles: int = 0
-    longest_context: int = 0  # rounded up, so that many steps have the same extent
+    longest_context: int = 0  # rounded up, so that many steps have the same step_size
     has_loras: bool = False
 
 
 class CpuAttentionMetadata(AttentionMetadata):
     """Its arrays keep their addresses, so that a recorded step can be replayed over other spans."""
 
-    def __init__(self, most_rows: int, tokens_per_block: int) -> None:
+    def __init__(self, max_rows: int, tokens_per_block: int) -> None:
         self._tokens_per_block = tokens_per_block
-        self.extent = Extent(most_rows)
-        self.slots = np.empty((most_rows, len(Slot._fields)), np.int64)
-        self.tiles = np.empty((most_rows, len(QueryTile._fields)), np.int64)
-        self.lora_slots = np.empty(most_rows, np.int64)  # of each row, if the extent has any
+        self.step_size = StepSize(max_rows)
+        self.slots = np.empty((max_rows, len(KvSlot._fields)), np.int64)
+        self.tiles = np.empty((max_rows, len(QueryTile._fields)), np.int64)
+        self.lora_slots = np.empty(max_rows, np.int64)  # of each row, if the step_size has any
 
     def fill(self, spans: Sequence[Span]) -> None:
         tiles, slots, blocks = tile_spans(spans, self._tokens_per_block, TOKENS_PER_TILE)
@@ -109,29 +109,29 @@ class CpuAttentionMetadata(AttentionMetadata):
             self.lora_slots[: len(slots)] = [
                 span.lora_slot for span in spans for _ in range(span.length)
             ]
-        longest_context = power_of_two(
+        longest_context = next_power_of_two(
             max(max(span.start + span.length, span.num_encoded) for span in spans)
         )
-        self.extent = Extent(len(slots), len(tiles), longest_context, has_loras)
+        self.step_size = StepSize(len(slots), len(tiles), longest_context, has_loras)
 
-    def tiles_before(self, row: int) -> int:
-        return int(self.tiles[: self.extent.tiles, 0].searchsorted(row))
+    def count_tiles_before(self, row: int) -> int:
+        return int(self.tiles[: self.step_size.tiles, 0].searchsorted(row))
 
 
-def power_of_two(at_least: int) -> int:
+def next_power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-@helper
+@jit_helper
 def slab_stride(columns: int) -> int:
     return LANES if columns % LANES == 0 else columns
 
 
-@shared
+@jit_or_python
 def slab_offset(step: int, column: int, depth: int, columns: int) -> int:
     """A slab is one head's keys or values in one block, laid out as the right operand of their product.
 
-    Keys are [head size, tokens] and values [tokens, head size]. A slab is cut into strips if they are all whole.
+    Keys are [head size, tokens] and values [tokens, head size]. A slab is cut into panels if they are all whole.
     If not, a tile reads on past its end and drops the surplus lanes. That is why the pool ends with a spare block.
     """
     if columns % LANES:

@@ -9,30 +9,30 @@ from torch import Tensor
 from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cpu import weights
-from model_engine.kernels.cpu.attention import AttentionArgs, attend_call, tokens_per_job
-from model_engine.kernels.cpu.attention_metadata import CpuAttentionMetadata, Extent, slab_offset
+from model_engine.kernels.cpu.attention import AttentionArgs, make_attention_call, tokens_per_job
+from model_engine.kernels.cpu.attention_metadata import CpuAttentionMetadata, StepSize, slab_offset
 from model_engine.kernels.cpu.jobs import KernelCall, Program
-from model_engine.kernels.cpu.kv_write import RotateAndStore, rotate_and_store
-from model_engine.kernels.cpu.linear import linear_call
-from model_engine.kernels.cpu.lora import lora_call
+from model_engine.kernels.cpu.kv_write import RotateAndStoreArgs, rotate_and_store
+from model_engine.kernels.cpu.linear import make_linear_call
+from model_engine.kernels.cpu.lora import make_lora_call
 from model_engine.kernels.cpu.lora_bank import PackedLoras
 from model_engine.kernels.cpu.memory import WeightArena
-from model_engine.kernels.cpu.moe import experts_call
+from model_engine.kernels.cpu.moe import make_experts_call
 from model_engine.kernels.cpu.moe_routing import CpuMoeRouting
-from model_engine.kernels.cpu.recording import ACTIVE, check_range
+from model_engine.kernels.cpu.recording import ACTIVE_RECORDING, check_range
 from model_engine.kernels.cpu.replay import Replayer
 from model_engine.kernels.cpu.rowwise import (
     AddArgs,
     EmbedArgs,
     LayerNormArgs,
-    OverlayArgs,
+    MergeEmbedsArgs,
     RmsNormArgs,
     add,
     embed,
     layer_norm,
-    overlay,
+    make_rowwise_call,
+    merge_embeds,
     rms_norm,
-    rowwise_call,
 )
 from model_engine.kernels.cpu.thread_pool import ThreadPool
 from model_engine.kernels.cpu.weights import PackedExperts, PackedMatrix
@@ -56,11 +56,11 @@ class CpuKernels:
 
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         self._dtype = dtype
-        self._team = ThreadPool(threads)
+        self._thread_pool = ThreadPool(threads)
         self._arena = WeightArena()
 
     def replayer(self, forward: ForwardFn, tokens_per_block: int, hidden_size: int) -> Replayer:
-        return Replayer(forward, tokens_per_block, hidden_size, self._team)
+        return Replayer(forward, tokens_per_block, hidden_size, self._thread_pool)
 
     def pack(
         self,
@@ -82,12 +82,12 @@ class CpuKernels:
         return attn_metadata
 
     def embed(self, token_ids: Tensor, table: PackedMatrix) -> Tensor:
-        if recording := ACTIVE.get():
+        if recording := ACTIVE_RECORDING.get():
             recording.watch_indices(token_ids, range(INPUTS_EMBEDS_ID, table.outputs))
         else:
             check_range(token_ids.numpy(), range(INPUTS_EMBEDS_ID, table.outputs))
         width = table.inputs
-        pieces = (table.strips.ctypes.data, table.segments.ctypes.data)
+        pieces = (table.panels.ctypes.data, table.segments.ctypes.data)
         out = _empty(len(token_ids), width)
         numbers = table.numbers
         scales = (*table.scaling, table.group)
@@ -100,8 +100,10 @@ class CpuKernels:
             width,
         )
         self._submit(
-            lambda extent: rowwise_call(embed, EmbedArgs(extent.rows, *arguments), numbers.dtype),
-            Extent(len(out)),
+            lambda step_size: make_rowwise_call(
+                embed, EmbedArgs(step_size.rows, *arguments), numbers.dtype
+            ),
+            StepSize(len(out)),
         )
         return out
 
@@ -116,8 +118,10 @@ class CpuKernels:
             scale,
         )
         self._submit(
-            lambda extent: rowwise_call(overlay, OverlayArgs(extent.rows, *arguments)),
-            Extent(len(x)),
+            lambda step_size: make_rowwise_call(
+                merge_embeds, MergeEmbedsArgs(step_size.rows, *arguments)
+            ),
+            StepSize(len(x)),
         )
         return x
 
@@ -136,24 +140,29 @@ class CpuKernels:
         out = _empty(len(x), matrix.outputs)
         places = _address(x), 0 if residual is None else _address(residual), _address(out)
         if loras is None:
-            self._submit(lambda extent: linear_call(extent.rows, *places, matrix), Extent(len(x)))
+            self._submit(
+                lambda step_size: make_linear_call(step_size.rows, *places, matrix),
+                StepSize(len(x)),
+            )
             return out
         bank, attn_metadata = loras
         deltas = _empty(len(x), sum(bank.outputs))
         added = _address(deltas), attn_metadata.lora_slots.ctypes.data
 
-        def adapt(extent: Extent) -> KernelCall | None:
+        def adapt(step_size: StepSize) -> KernelCall | None:
             return (
-                lora_call(extent.tiles, places[0], added[0], bank, attn_metadata)
-                if extent.has_loras
+                make_lora_call(step_size.tiles, places[0], added[0], bank, attn_metadata)
+                if step_size.has_loras
                 else None
             )
 
-        def multiply(extent: Extent) -> KernelCall:
-            return linear_call(extent.rows, *places, matrix, *added if extent.has_loras else ())
+        def multiply(step_size: StepSize) -> KernelCall:
+            return make_linear_call(
+                step_size.rows, *places, matrix, *added if step_size.has_loras else ()
+            )
 
-        self._submit(adapt, attn_metadata.extent)
-        self._submit(multiply, attn_metadata.extent)
+        self._submit(adapt, attn_metadata.step_size)
+        self._submit(multiply, attn_metadata.step_size)
         return out
 
     def fused_moe(
@@ -176,15 +185,19 @@ class CpuKernels:
         )
         at_residual = 0 if residual is None else _address(residual)
         for operation in (
-            lambda extent: routing.choose_call(extent.rows, at_logits),
-            lambda extent: routing.sort_call(extent.rows),
-            lambda extent: experts_call(
-                extent.rows, at_x, router_config.top_k, at_hidden, inner, routing
+            lambda step_size: routing.make_top_k_call(step_size.rows, at_logits),
+            lambda step_size: routing.make_sort_call(step_size.rows),
+            lambda step_size: make_experts_call(
+                step_size.rows, at_x, router_config.top_k, at_hidden, inner, routing
             ),
-            lambda extent: experts_call(extent.rows, at_hidden, 1, at_products, outer, routing),
-            lambda extent: routing.sum_call(extent.rows, at_products, at_residual, at_out, width),
+            lambda step_size: make_experts_call(
+                step_size.rows, at_hidden, 1, at_products, outer, routing
+            ),
+            lambda step_size: routing.make_combine_call(
+                step_size.rows, at_products, at_residual, at_out, width
+            ),
         ):
-            self._submit(operation, Extent(rows))
+            self._submit(operation, StepSize(rows))
         return out
 
     def rms_norm(
@@ -195,10 +208,10 @@ class CpuKernels:
         added = (0, 0) if residual is None else (_address(residual), 1)
         places = _address(x), _address(weight), *added, _address(out)
         self._submit(
-            lambda extent: rowwise_call(
-                rms_norm, RmsNormArgs(extent.rows, *places, width, epsilon)
+            lambda step_size: make_rowwise_call(
+                rms_norm, RmsNormArgs(step_size.rows, *places, width, epsilon)
             ),
-            Extent(len(x)),
+            StepSize(len(x)),
         )
         return out
 
@@ -213,8 +226,10 @@ class CpuKernels:
             epsilon,
         )
         self._submit(
-            lambda extent: rowwise_call(layer_norm, LayerNormArgs(extent.rows, *arguments)),
-            Extent(len(x)),
+            lambda step_size: make_rowwise_call(
+                layer_norm, LayerNormArgs(step_size.rows, *arguments)
+            ),
+            StepSize(len(x)),
         )
         return out
 
@@ -224,7 +239,8 @@ class CpuKernels:
         out = _empty(*x.shape)
         arguments = _address(x), _address(y), _address(out), x.shape[1:].numel()
         self._submit(
-            lambda extent: rowwise_call(add, AddArgs(extent.rows, *arguments)), Extent(len(x))
+            lambda step_size: make_rowwise_call(add, AddArgs(step_size.rows, *arguments)),
+            StepSize(len(x)),
         )
         return out
 
@@ -251,16 +267,16 @@ class CpuKernels:
         _, _, kv_heads, block_size, head_size = cache.shape
         sizes = qkv.shape[1] - 2 * kv_heads, kv_heads, block_size, head_size
 
-        def operation(extent: Extent) -> KernelCall:
-            return rowwise_call(
+        def operation(step_size: StepSize) -> KernelCall:
+            return make_rowwise_call(
                 rotate_and_store,
-                RotateAndStore(extent.rows, *places, *sizes, *norming),
+                RotateAndStoreArgs(step_size.rows, *places, *sizes, *norming),
                 cache.dtype,
             )
 
-        self._submit(operation, attn_metadata.extent)
-        if recording := ACTIVE.get():
-            recording.kv_stored_after = len(recording.operations)
+        self._submit(operation, attn_metadata.step_size)
+        if recording := ACTIVE_RECORDING.get():
+            recording.num_operations_for_kv = len(recording.operations)
 
     def attend(
         self,
@@ -291,8 +307,8 @@ class CpuKernels:
         return self._attend(qkv, query_heads, cache, attn_metadata, True, _NO_WINDOW, bias)
 
     def run_eager(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
-        recording = ACTIVE.get()
-        return recording.add_interlude(function, x, width) if recording else function(x)
+        recording = ACTIVE_RECORDING.get()
+        return recording.add_eager_call(function, x, width) if recording else function(x)
 
     def slab_order(self, tokens_per_block: int, head_size: int) -> np.ndarray:
         token, index = np.ogrid[:tokens_per_block, :head_size]
@@ -321,23 +337,23 @@ class CpuKernels:
         sizes = tokens, qkv.shape[1], query_heads, kv_heads, block_size, head_size
         added = (0, 0) if bias is None else (_address(bias), bias.shape[1])
 
-        def operation(extent: Extent) -> KernelCall:
-            arguments = AttentionArgs(*places, extent.tiles, *sizes, encoded, *window, *added)
-            return attend_call(arguments, extent.longest_context, cache.dtype)
+        def operation(step_size: StepSize) -> KernelCall:
+            arguments = AttentionArgs(*places, step_size.tiles, *sizes, encoded, *window, *added)
+            return make_attention_call(arguments, step_size.longest_context, cache.dtype)
 
-        self._submit(operation, attn_metadata.extent)
+        self._submit(operation, attn_metadata.step_size)
         return out
 
-    def _submit(self, operation: Callable[[Extent], KernelCall | None], whole: Extent) -> None:
+    def _submit(self, operation: Callable[[StepSize], KernelCall | None], whole: StepSize) -> None:
         """`whole` covers all of the operation's tensors."""
-        if recording := ACTIVE.get():
+        if recording := ACTIVE_RECORDING.get():
             recording.operations.append(operation)
         elif call := operation(whole):
-            self._team.run(Program([call]))
+            self._thread_pool.run(Program([call]))
 
 
 def _empty(*shape: int) -> Tensor:
-    recording = ACTIVE.get()
+    recording = ACTIVE_RECORDING.get()
     return (
         recording.activations.empty(*shape)
         if recording

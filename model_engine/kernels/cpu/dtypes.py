@@ -33,7 +33,7 @@ def narrow(typing_context: Any, number: Any, pointer: Any) -> Any:
     def emit(
         context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
     ) -> ir.Value:
-        return _emit_narrowed(builder, arguments[0], pointer.dtype)
+        return _emit_narrow(builder, arguments[0], pointer.dtype)
 
     return pointer.dtype(types.float32, pointer), emit
 
@@ -43,7 +43,7 @@ def store_narrowed(typing_context: Any, pointer: Any, vector: Any) -> Any:
     def emit(
         context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
     ) -> None:
-        narrowed = _emit_narrowed(builder, arguments[1], pointer.dtype)
+        narrowed = _emit_narrow(builder, arguments[1], pointer.dtype)
         builder.store(narrowed, builder.bitcast(arguments[0], narrowed.type.as_pointer()), align=1)
 
     return types.void(pointer, VECTOR), emit
@@ -56,19 +56,19 @@ def _shaped_like(value: ir.Value, *scalars: ir.Type) -> list[ir.Type]:
     ]
 
 
-def _emit_narrowed(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
+def _emit_narrow(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
     """Of one number or a vector."""
     half, short, word = _shaped_like(value, ir.HalfType(), _INT16, INT32)
     if dtype == FLOAT16:
         return builder.bitcast(builder.fptrunc(value, half), short)
     if dtype == BFLOAT16:
         return builder.trunc(
-            _emit_rounded(builder, builder.bitcast(value, word), dropped_bits=16), short
+            _emit_round(builder, builder.bitcast(value, word), dropped_bits=16), short
         )
     return _emit_float8(builder, value) if dtype == FLOAT8 else value
 
 
-def _emit_rounded(builder: ir.IRBuilder, bits: ir.Value, dropped_bits: int) -> ir.Value:
+def _emit_round(builder: ir.IRBuilder, bits: ir.Value, dropped_bits: int) -> ir.Value:
     """Ties go to even."""
     word = bits.type
     odd = builder.and_(builder.lshr(bits, word(dropped_bits)), word(1))
@@ -85,7 +85,7 @@ def _emit_float8(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     size = builder.bitcast(builder.and_(bits, word(0x7FFFFFFF)), floats)
     size = builder.select(builder.fcmp_ordered("<", size, largest), size, largest)
     normal = builder.sub(
-        _emit_rounded(builder, builder.bitcast(size, word), dropped_bits=20), word((127 - 7) << 3)
+        _emit_round(builder, builder.bitcast(size, word), dropped_bits=20), word((127 - 7) << 3)
     )
     # whose last bit is worth 2^-9
     subnormal = builder.bitcast(builder.fadd(size, floats(2.0**14)), word)
@@ -97,7 +97,7 @@ def _emit_float8(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 @intrinsic
 def widen(typing_context: Any, stored: Any) -> Any:
-    return types.float32(stored), lambda context, builder, _, values: _emit_widened(
+    return types.float32(stored), lambda context, builder, _, values: _emit_widen(
         builder, values[0], stored
     )
 
@@ -106,10 +106,10 @@ def emit_widened_load(builder: ir.IRBuilder, pointer: ir.Value, dtype: types.Typ
     stored_type = (
         FLOATS if dtype == types.float32 else ir.VectorType(ir.IntType(dtype.bitwidth), LANES)
     )
-    return _emit_widened(builder, emit_load(builder, pointer, stored_type), dtype)
+    return _emit_widen(builder, emit_load(builder, pointer, stored_type), dtype)
 
 
-def _emit_widened(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
+def _emit_widen(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
     """Of one number or a vector."""
     half, short, word, floats = _shaped_like(value, ir.HalfType(), _INT16, INT32, ir.FloatType())
     if dtype == FLOAT16:
@@ -141,7 +141,7 @@ def emit_evens_then_odds(builder: ir.IRBuilder, pointer: ir.Value, loads_twice: 
     return builder.bitcast(joined, FLOATS)
 
 
-def emit_reordered(builder: ir.IRBuilder, vector: ir.Value, undo: bool) -> ir.Value:
+def emit_reorder(builder: ir.IRBuilder, vector: ir.Value, undo: bool) -> ir.Value:
     """Moves the lanes to the order of `emit_evens_then_odds`, or back."""
     order = [*range(0, LANES, 2), *range(1, LANES, 2)]
     return builder.shuffle_vector(

@@ -58,22 +58,22 @@ FLOAT16 = types.int16
 FLOAT8 = types.uint8
 
 # Pointers. Python code fills such a field with an address.
-Floats = Annotated[Any, types.float32]
-Integers = Annotated[Any, types.int64]
-Stored = Annotated[Any, "the dtype of its call's weights or KV"]
+FloatPtr = Annotated[Any, types.float32]
+IntPtr = Annotated[Any, types.int64]
+StoredPtr = Annotated[Any, "the dtype of its call's weights or KV"]
 
 Decorator = Callable[[Callable[..., Any]], Any]
 
-helper: Decorator = numba.njit(
+jit_helper: Decorator = numba.njit(
     error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
 )
 # A helper that Python code can call too.
-shared: Decorator = register_jitable(error_model="numpy", forceinline=True)
+jit_or_python: Decorator = register_jitable(error_model="numpy", forceinline=True)
 # For large bodies: a helper is compiled once by itself and once more in each caller.
-inlined: Decorator = numba.njit(inline="always")
+jit_inlined: Decorator = numba.njit(inline="always")
 
 
-def native_function(function: Callable[..., None], *parameters: types.Type) -> Any:
+def compile_cfunc(function: Callable[..., None], *parameters: types.Type) -> Any:
     return numba.cfunc(types.void(*parameters), error_model="numpy", cache=True)(function)
 
 
@@ -85,7 +85,7 @@ def struct_type(struct: type, stored: types.Type | None = None) -> types.Type:
             return types.int64 if hint is int else types.float64
         if not get_args(hint):
             return struct_type(hint, stored)
-        target: Any = stored if hint == Stored else get_args(hint)[1]
+        target: Any = stored if hint == StoredPtr else get_args(hint)[1]
         return types.CPointer(
             target if isinstance(target, types.Type) else struct_type(target, stored)
         )

@@ -10,13 +10,13 @@ import torch
 from numba import types
 
 from model_engine.kernels.cpu.dtypes import STORED_AS
-from model_engine.kernels.cpu.jit import Floats, helper, native_function, struct_type
-from model_engine.kernels.cpu.pointers import atomic_replace
+from model_engine.kernels.cpu.jit import FloatPtr, compile_cfunc, jit_helper, struct_type
+from model_engine.kernels.cpu.pointers import compare_and_swap
 
 # A job's states. While a thread writes the results, the state is WRITING plus that thread's number.
 FREE, TAKEN, TAKEN_TWICE, DONE, WRITING = range(5)
 
-States = Annotated[Any, types.int32]
+StatePtr = Annotated[Any, types.int32]
 
 
 class Job(NamedTuple):
@@ -27,14 +27,14 @@ class Job(NamedTuple):
 
     number: int
     previous: int  # the job of this call that last used `scratch`, or -1
-    scratch: Floats
-    state: States
+    scratch: FloatPtr
+    state: StatePtr
     writing: int
 
 
-@helper
+@jit_helper
 def claim(job: Job) -> bool:
-    return atomic_replace(job.state, TAKEN, job.writing) or atomic_replace(
+    return compare_and_swap(job.state, TAKEN, job.writing) or compare_and_swap(
         job.state, TAKEN_TWICE, job.writing
     )
 
@@ -44,7 +44,7 @@ class KernelCall(NamedTuple):
     arguments: tuple[Any, ...]  # a NamedTuple
     num_jobs: int
     scratch_floats: int = 0
-    stored: torch.dtype | None = None  # what its `Stored` arguments point to
+    stored: torch.dtype | None = None  # what its `StoredPtr` arguments point to
 
 
 class NativeCall(NamedTuple):
@@ -62,7 +62,7 @@ class Program:
         address = self._arguments.ctypes.data
         native_calls = []
         for call, arguments in zip(calls, packed, strict=True):
-            kernel = compiled(call.kernel, type(call.arguments), call.stored)
+            kernel = compile_kernel(call.kernel, type(call.arguments), call.stored)
             native_calls.append(NativeCall(kernel.address, address, call.num_jobs))
             address += len(arguments)
         self.calls = np.array(native_calls, np.int64)
@@ -71,10 +71,10 @@ class Program:
 
 
 @cache
-def compiled(
+def compile_kernel(
     kernel: Callable[[Any, Job], None], arguments: type, stored: torch.dtype | None
 ) -> Any:
-    return native_function(
+    return compile_cfunc(
         kernel,
         types.CPointer(struct_type(arguments, stored and STORED_AS[stored])),
         struct_type(Job),

@@ -2,29 +2,29 @@
 
 from typing import Any, NamedTuple
 
-from model_engine.kernels.cpu.attention_metadata import Slots, slab_offset, slab_stride
+from model_engine.kernels.cpu.attention_metadata import KvSlotPtr, slab_offset, slab_stride
 from model_engine.kernels.cpu.dtypes import narrow, store_narrowed
-from model_engine.kernels.cpu.jit import Floats, Stored, helper
+from model_engine.kernels.cpu.jit import FloatPtr, StoredPtr, jit_helper
 from model_engine.kernels.cpu.jobs import Job
 from model_engine.kernels.cpu.machine import LANES
-from model_engine.kernels.cpu.rowwise import claimed_rows, rms_norm_row
+from model_engine.kernels.cpu.rowwise import claim_rows, rms_norm_row
 from model_engine.kernels.cpu.vectors import load
 
 
-class RotateAndStore(NamedTuple):
+class RotateAndStoreArgs(NamedTuple):
     rows: int
-    qkv: Floats
-    cos_sin: Floats
+    qkv: FloatPtr
+    cos_sin: FloatPtr
     rotates: int
-    cache: Stored
-    slots: Slots
+    cache: StoredPtr
+    slots: KvSlotPtr
     query_heads: int
     kv_heads: int
     block_size: int
     head_size: int
     has_norms: int = 0
-    query_norm: Floats = 0
-    key_norm: Floats = 0
+    query_norm: FloatPtr = 0
+    key_norm: FloatPtr = 0
     epsilon: float = 0.0
 
 
@@ -34,7 +34,7 @@ def rotate_and_store(arguments: Any, job: Job) -> None:
     )
     has_norms, query_norm, key_norm, epsilon = arguments[0][10:]
     slab = block_size * head_size
-    for row in claimed_rows(job, rows):
+    for row in claim_rows(job, rows):
         heads = qkv + row * (query_heads + 2 * kv_heads) * head_size
         for head in range(query_heads + kv_heads if has_norms else 0):
             own = heads + head * head_size
@@ -52,19 +52,19 @@ def rotate_and_store(arguments: Any, job: Job) -> None:
             stride = slab_stride(block_size)
             for index in range(head_size):
                 column[index * stride] = narrow(key[index], cache)
-            whole_strips_end = head_size // LANES * LANES
-            for index in range(0, whole_strips_end, LANES):
+            whole_panels_end = head_size // LANES * LANES
+            for index in range(0, whole_panels_end, LANES):
                 store_narrowed(
                     values + slab_offset(token, index, block_size, head_size), load(value + index)
                 )
-            for index in range(whole_strips_end, head_size):
+            for index in range(whole_panels_end, head_size):
                 values[slab_offset(token, index, block_size, head_size)] = narrow(
                     value[index], cache
                 )
 
 
-@helper
-def _rotate(head: Floats, cos_sin: Floats, half: int) -> None:
+@jit_helper
+def _rotate(head: FloatPtr, cos_sin: FloatPtr, half: int) -> None:
     for index in range(half):
         low = head[index]
         high = head[half + index]

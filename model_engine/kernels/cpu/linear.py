@@ -3,23 +3,23 @@
 from typing import Any, NamedTuple
 
 from model_engine.kernels.activation import GELU_CUBIC, GELU_LINEAR, Activation, Gate
-from model_engine.kernels.cpu.jit import Floats, Integers, Stored, helper, inlined
+from model_engine.kernels.cpu.jit import FloatPtr, IntPtr, StoredPtr, jit_helper, jit_inlined
 from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
 from model_engine.kernels.cpu.machine import LANES, UNIT
 from model_engine.kernels.cpu.operands import (
     BAND_ROWS,
-    STRIP_STRIDE,
-    Banded,
-    Pieces,
-    Scales,
+    PANEL_STRIDE,
+    BandedMatrix,
+    GroupScales,
+    SlicePtr,
     StoredMatrix,
     banded_size,
     ceil_div,
-    copy_to_bands,
-    row_of,
+    pack_bands,
+    row_pointer,
 )
 from model_engine.kernels.cpu.pointers import prefetch
-from model_engine.kernels.cpu.tile import multiplier
+from model_engine.kernels.cpu.tile import make_band_matmul
 from model_engine.kernels.cpu.vectors import (
     LOG2_E,
     Vector,
@@ -31,31 +31,31 @@ from model_engine.kernels.cpu.vectors import (
     store,
     store_up_to,
 )
-from model_engine.kernels.cpu.weights import SCALED_STRIPS_AHEAD, STRIPS_PER_LONG_JOB, PackedMatrix
+from model_engine.kernels.cpu.weights import PANELS_PER_LONG_JOB, SCALED_PANELS_AHEAD, PackedMatrix
 
 _JOB_ACTIVATION_BYTES = 320 << 10  # they stay in the L2 cache while the weights stream past
 _MANY_ROWS = 24  # above this, a product waits for arithmetic and not for memory
 
-_multiply_band = multiplier(may_read_before=True)
+_multiply_band = make_band_matmul(may_read_before=True)
 
 
 class LinearArgs(NamedTuple):
-    x: Floats
-    residual: Floats
-    out: Floats
-    deltas: Floats
-    lora_slots: Integers
+    x: FloatPtr
+    residual: FloatPtr
+    out: FloatPtr
+    deltas: FloatPtr
+    lora_slots: IntPtr
     rows: int
     inputs: int
     outputs: int
-    weights: Stored
-    scales: Floats
+    weights: StoredPtr
+    scales: FloatPtr
     num_groups: int
     segments_per_group: int
-    bias: Floats
-    strips: Pieces
-    num_strips: int
-    segments: Pieces
+    bias: FloatPtr
+    panels: SlicePtr
+    num_panels: int
+    segments: SlicePtr
     has_residual: int
     has_deltas: int
     has_bias: int
@@ -63,11 +63,11 @@ class LinearArgs(NamedTuple):
     has_gelu: int
     activation: int
     rows_per_job: int
-    strips_per_job: int
-    strips_ahead: int
+    panels_per_job: int
+    panels_ahead: int
 
 
-def linear_call(
+def make_linear_call(
     rows: int,
     x: int,
     residual: int,
@@ -77,17 +77,17 @@ def linear_call(
     lora_slots: int = 0,
 ) -> KernelCall:
     """All but `rows` and `matrix` are addresses, or 0 where there is none."""
-    num_strips = matrix.num_strips
+    num_panels = matrix.num_panels
     inputs = matrix.inputs
     row_blocks = ceil_div(rows * inputs * 4, _JOB_ACTIVATION_BYTES)
     rows_per_job = ceil_div(rows, row_blocks * BAND_ROWS) * BAND_ROWS
     if rows > _MANY_ROWS:
-        strips_per_job = strips_ahead = STRIPS_PER_LONG_JOB
+        panels_per_job = panels_ahead = PANELS_PER_LONG_JOB
     else:
         # Short jobs share out evenly, but a gate needs its pair.
-        tile_strips = next(shape.strips for shape in UNIT.tile_shapes if shape.rows <= rows)
-        strips_ahead = UNIT.strips_ahead if matrix.scales is None else SCALED_STRIPS_AHEAD
-        strips_per_job = max(tile_strips, 2, strips_ahead)
+        tile_panels = next(shape.panels for shape in UNIT.tile_shapes if shape.rows <= rows)
+        panels_ahead = UNIT.panels_ahead if matrix.scales is None else SCALED_PANELS_AHEAD
+        panels_per_job = max(tile_panels, 2, panels_ahead)
     arguments = LinearArgs(
         x=x,
         residual=residual,
@@ -102,8 +102,8 @@ def linear_call(
         num_groups=matrix.scaling[1],
         segments_per_group=ceil_div(matrix.group, LANES),
         bias=0 if matrix.bias is None else matrix.bias.data_ptr(),
-        strips=matrix.strips.ctypes.data,
-        num_strips=num_strips,
+        panels=matrix.panels.ctypes.data,
+        num_panels=num_panels,
         segments=matrix.segments.ctypes.data,
         has_residual=residual != 0,
         has_deltas=deltas != 0,
@@ -112,57 +112,57 @@ def linear_call(
         has_gelu=matrix.gate == Gate.GELU,
         activation=matrix.activation,
         rows_per_job=rows_per_job,
-        strips_per_job=strips_per_job,
-        strips_ahead=strips_ahead,
+        panels_per_job=panels_per_job,
+        panels_ahead=panels_ahead,
     )
-    num_jobs = ceil_div(rows, rows_per_job) * ceil_div(num_strips, strips_per_job)
-    scratch_floats = banded_size(rows_per_job, ceil_div(inputs, LANES) + strips_per_job)
+    num_jobs = ceil_div(rows, rows_per_job) * ceil_div(num_panels, panels_per_job)
+    scratch_floats = banded_size(rows_per_job, ceil_div(inputs, LANES) + panels_per_job)
     return KernelCall(_linear, arguments, num_jobs, scratch_floats, matrix.numbers.dtype)
 
 
 def _linear(arguments: Any, job: Job) -> None:
     call = arguments[0]
-    jobs_across = ceil_div(call.num_strips, call.strips_per_job)
+    jobs_across = ceil_div(call.num_panels, call.panels_per_job)
     num_segments = ceil_div(call.inputs, LANES)
     first_row = job.number // jobs_across * call.rows_per_job
-    first_strip = job.number % jobs_across * call.strips_per_job
+    first_panel = job.number % jobs_across * call.panels_per_job
     rows = min(call.rows_per_job, call.rows - first_row)
-    num_strips = min(call.strips_per_job, call.num_strips - first_strip)
+    num_panels = min(call.panels_per_job, call.num_panels - first_panel)
 
-    x = Banded(job.scratch, num_segments)
+    x = BandedMatrix(job.scratch, num_segments)
     if job.previous // jobs_across != job.number // jobs_across:
-        copy_to_bands(call.x + first_row * call.inputs, rows, call.inputs, x)
-    sums = Banded(job.scratch + banded_size(call.rows_per_job, num_segments), num_strips)
+        pack_bands(call.x + first_row * call.inputs, rows, call.inputs, x)
+    sums = BandedMatrix(job.scratch + banded_size(call.rows_per_job, num_segments), num_panels)
     for band in range(ceil_div(rows, BAND_ROWS)):
-        _prefetch_results(call, first_row + band * BAND_ROWS, first_strip, num_strips)
-        multiply_strips(call, (0, 0), first_strip, x, sums, band, rows)
+        _prefetch_results(call, first_row + band * BAND_ROWS, first_panel, num_panels)
+        multiply_panels(call, (0, 0), first_panel, x, sums, band, rows)
     if call.has_deltas:
         for row in range(rows):
             if call.lora_slots[first_row + row] >= 0:
-                _add_deltas(call, row_of(sums, row), first_row + row, first_strip, num_strips)
+                _add_deltas(call, row_pointer(sums, row), first_row + row, first_panel, num_panels)
     if claim(job):
         for row in range(rows):
-            write_row(call, row_of(sums, row), first_row + row, first_strip, num_strips)
+            write_row(call, row_pointer(sums, row), first_row + row, first_panel, num_panels)
 
 
-@inlined
-def multiply_strips(
+@jit_inlined
+def multiply_panels(
     call: LinearArgs,
     offsets: tuple[int, int],
-    first_strip: int,
-    x: Banded,
-    sums: Banded,
+    first_panel: int,
+    x: BandedMatrix,
+    sums: BandedMatrix,
     band: int,
     rows: int,
 ) -> None:
     """`offsets` are added to the call's weights and scales."""
     numbers = call.weights + offsets[0]
-    strips = call.strips + first_strip
-    ahead = call.strips_ahead
+    panels = call.panels + first_panel
+    ahead = call.panels_ahead
     weights = StoredMatrix(
-        numbers, LANES, strips, sums.num_strips, call.segments, x.num_strips, ahead, 0
+        numbers, LANES, panels, sums.num_panels, call.segments, x.num_panels, ahead, 0
     )
-    first_scale = call.scales + (offsets[1] + first_strip * call.num_groups * LANES)
+    first_scale = call.scales + (offsets[1] + first_panel * call.num_groups * LANES)
     _multiply_band(
         x,
         weights,
@@ -170,41 +170,43 @@ def multiply_strips(
         band,
         rows,
         False,
-        Scales(first_scale, call.num_groups, call.segments_per_group),
+        GroupScales(first_scale, call.num_groups, call.segments_per_group),
     )
 
 
-@helper
-def _prefetch_results(call: LinearArgs, first_row: int, first_strip: int, num_strips: int) -> None:
+@jit_helper
+def _prefetch_results(call: LinearArgs, first_row: int, first_panel: int, num_panels: int) -> None:
     """Their lines are far apart and often in another core's cache."""
     for row in range(first_row, min(first_row + BAND_ROWS, call.rows)):
-        for strip in range(first_strip >> call.gated, (first_strip + num_strips) >> call.gated):
-            prefetch(call.out + (row * call.outputs + strip * LANES))
+        for panel in range(first_panel >> call.gated, (first_panel + num_panels) >> call.gated):
+            prefetch(call.out + (row * call.outputs + panel * LANES))
             if call.has_residual:
-                prefetch(call.residual + (row * call.outputs + strip * LANES))
+                prefetch(call.residual + (row * call.outputs + panel * LANES))
 
 
-@helper
+@jit_helper
 def _add_deltas(
-    call: LinearArgs, sums: Floats, row: int, first_strip: int, num_strips: int
+    call: LinearArgs, sums: FloatPtr, row: int, first_panel: int, num_panels: int
 ) -> None:
     """A row of them has all the gates before all that they scale."""
-    for strip in range(num_strips):
-        half = (first_strip + strip) & call.gated
-        column = ((first_strip + strip) >> call.gated) * LANES
+    for panel in range(num_panels):
+        half = (first_panel + panel) & call.gated
+        column = ((first_panel + panel) >> call.gated) * LANES
         deltas = load_up_to(
             call.deltas + (((row << call.gated) + half) * call.outputs + column),
             call.outputs - column,
         )
-        store(sums + strip * STRIP_STRIDE, load(sums + strip * STRIP_STRIDE) + deltas)
+        store(sums + panel * PANEL_STRIDE, load(sums + panel * PANEL_STRIDE) + deltas)
 
 
-@helper
-def write_row(call: LinearArgs, sums: Floats, row: int, first_strip: int, num_strips: int) -> None:
-    for strip in range(0, num_strips, 1 + call.gated):
-        result = _with_bias(call, sums + strip * STRIP_STRIDE, first_strip + strip)
+@jit_helper
+def write_row(
+    call: LinearArgs, sums: FloatPtr, row: int, first_panel: int, num_panels: int
+) -> None:
+    for panel in range(0, num_panels, 1 + call.gated):
+        result = _with_bias(call, sums + panel * PANEL_STRIDE, first_panel + panel)
         if call.gated:
-            scaled = _with_bias(call, sums + (strip + 1) * STRIP_STRIDE, first_strip + strip + 1)
+            scaled = _with_bias(call, sums + (panel + 1) * PANEL_STRIDE, first_panel + panel + 1)
             inner = (
                 result * (result * result * GELU_CUBIC + GELU_LINEAR) if call.has_gelu else result
             )
@@ -213,7 +215,7 @@ def write_row(call: LinearArgs, sums: Floats, row: int, first_strip: int, num_st
             result = (
                 gelu(result) if call.activation == Activation.GELU.value else at_least(result, 0.0)
             )
-        column = ((first_strip + strip) >> call.gated) * LANES
+        column = ((first_panel + panel) >> call.gated) * LANES
         offset = row * call.outputs + column
         count = call.outputs - column
         if call.has_residual:
@@ -221,6 +223,6 @@ def write_row(call: LinearArgs, sums: Floats, row: int, first_strip: int, num_st
         store_up_to(call.out + offset, count, result)
 
 
-@helper
-def _with_bias(call: LinearArgs, sums: Floats, strip: int) -> Vector:
-    return load(sums) + load(call.bias + strip * LANES) if call.has_bias else load(sums)
+@jit_helper
+def _with_bias(call: LinearArgs, sums: FloatPtr, panel: int) -> Vector:
+    return load(sums) + load(call.bias + panel * LANES) if call.has_bias else load(sums)

@@ -6,42 +6,42 @@ from model_engine.kernels.cpu.attention_metadata import (
     TOKENS_PER_TILE,
     CpuAttentionMetadata,
     QueryTile,
-    QueryTiles,
+    QueryTilePtr,
 )
-from model_engine.kernels.cpu.jit import Floats, Integers, helper
+from model_engine.kernels.cpu.jit import FloatPtr, IntPtr, jit_helper
 from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
-from model_engine.kernels.cpu.lora_bank import Factors, PackedLoras
+from model_engine.kernels.cpu.lora_bank import LoraMatrixPtr, PackedLoras
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.operands import (
     BAND_ROWS,
-    STRIP_STRIDE,
-    Banded,
+    PANEL_STRIDE,
+    BandedMatrix,
     banded_size,
     ceil_div,
-    copy_to_bands,
-    from_strip,
-    row_of,
+    from_panel,
+    pack_bands,
+    row_pointer,
 )
-from model_engine.kernels.cpu.tile import multiplier
+from model_engine.kernels.cpu.tile import make_band_matmul
 from model_engine.kernels.cpu.vectors import load, store_up_to
 
-_multiply_band = multiplier(may_read_before=False)
+_multiply_band = make_band_matmul(may_read_before=False)
 
 
 class LoraArgs(NamedTuple):
-    x: Floats
-    deltas: Floats  # its rows that have no adapter are not written
-    tiles: QueryTiles
-    slots: Integers
-    factors: Factors
+    x: FloatPtr
+    deltas: FloatPtr  # its rows that have no adapter are not written
+    tiles: QueryTilePtr
+    slots: IntPtr
+    factors: LoraMatrixPtr
     num_parts: int
     inputs: int
     outputs: int
-    rank_strips: int
-    output_strips: int
+    rank_panels: int
+    output_panels: int
 
 
-def lora_call(
+def make_lora_call(
     num_tiles: int, x: int, deltas: int, bank: PackedLoras, attn_metadata: CpuAttentionMetadata
 ) -> KernelCall:
     places = (
@@ -51,9 +51,9 @@ def lora_call(
         attn_metadata.lora_slots.ctypes.data,
         bank.factors.ctypes.data,
     )
-    strips = bank.most_rank_strips, sum(ceil_div(outputs, LANES) for outputs in bank.outputs)
-    arguments = LoraArgs(*places, len(bank.outputs), bank.inputs, sum(bank.outputs), *strips)
-    scratch_floats = banded_size(TOKENS_PER_TILE, ceil_div(bank.inputs, LANES) + sum(strips))
+    panels = bank.max_rank_panels, sum(ceil_div(outputs, LANES) for outputs in bank.outputs)
+    arguments = LoraArgs(*places, len(bank.outputs), bank.inputs, sum(bank.outputs), *panels)
+    scratch_floats = banded_size(TOKENS_PER_TILE, ceil_div(bank.inputs, LANES) + sum(panels))
     return KernelCall(_adapt, arguments, num_tiles, scratch_floats, bank.dtype)
 
 
@@ -66,10 +66,10 @@ def _adapt(arguments: Any, job: Job) -> None:
         claim(job)
         return
     factors = call.factors + slot * (1 + call.num_parts)
-    x = Banded(job.scratch, ceil_div(call.inputs, LANES))
-    lowered = Banded(x.data + banded_size(rows, x.num_strips), call.rank_strips)
-    raised = Banded(lowered.data + banded_size(rows, call.rank_strips), call.output_strips)
-    copy_to_bands(call.x + tile.first_row * call.inputs, rows, call.inputs, x)
+    x = BandedMatrix(job.scratch, ceil_div(call.inputs, LANES))
+    lowered = BandedMatrix(x.data + banded_size(rows, x.num_panels), call.rank_panels)
+    raised = BandedMatrix(lowered.data + banded_size(rows, call.rank_panels), call.output_panels)
+    pack_bands(call.x + tile.first_row * call.inputs, rows, call.inputs, x)
     left = x
     out = lowered
     for index in range(1 + call.num_parts):  # one loop, so that the tiles are compiled once
@@ -77,8 +77,8 @@ def _adapt(arguments: Any, job: Job) -> None:
         for band in range(ceil_div(rows, BAND_ROWS)):
             _multiply_band(left, matrix, out, band, rows, False, None)
         if index:
-            left = from_strip(left, matrix.num_segments)
-            out = from_strip(out, ceil_div(factors[index].outputs, LANES))
+            left = from_panel(left, matrix.num_segments)
+            out = from_panel(out, ceil_div(factors[index].outputs, LANES))
         else:
             left = lowered
             out = raised
@@ -86,22 +86,24 @@ def _adapt(arguments: Any, job: Job) -> None:
         _write_deltas(call, tile, factors + 1, raised)
 
 
-@helper
-def _write_deltas(call: LoraArgs, tile: QueryTile, parts: Factors, raised: Banded) -> None:
+@jit_helper
+def _write_deltas(
+    call: LoraArgs, tile: QueryTile, parts: LoraMatrixPtr, raised: BandedMatrix
+) -> None:
     for row in range(tile.num_tokens):
-        source = row_of(raised, row)
+        source = row_pointer(raised, row)
         target = call.deltas + (tile.first_row + row) * call.outputs
         for part in range(call.num_parts):
             outputs = parts[part].outputs
-            if parts[part].matrix.num_strips:
+            if parts[part].matrix.num_panels:
                 for column in range(0, outputs, LANES):
                     store_up_to(
                         target + column,
                         outputs - column,
-                        load(source + column // LANES * STRIP_STRIDE),
+                        load(source + column // LANES * PANEL_STRIDE),
                     )
             else:
                 for column in range(outputs):
                     target[column] = 0
-            source = source + ceil_div(outputs, LANES) * STRIP_STRIDE
+            source = source + ceil_div(outputs, LANES) * PANEL_STRIDE
             target = target + outputs

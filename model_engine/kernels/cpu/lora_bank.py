@@ -17,14 +17,14 @@ from model_engine.kernels.interface import LoraCapacity, LoraPair
 _AHEAD = 4  # pieces that are prefetched
 
 
-class Factor(NamedTuple):
-    """A slot's first is the A of all its projections, each from a new strip on. Then comes each one's B."""
+class LoraMatrix(NamedTuple):
+    """A slot's first is the A of all its projections, each from a new panel on. Then comes each one's B."""
 
     matrix: StoredMatrix
     outputs: int
 
 
-Factors = Annotated[Any, Factor]
+LoraMatrixPtr = Annotated[Any, LoraMatrix]
 
 
 class PackedLoras:
@@ -34,7 +34,7 @@ class PackedLoras:
         self.inputs = inputs
         self.outputs = list(outputs)
         self.dtype = dtype
-        self.most_rank_strips = len(outputs) * ceil_div(capacity.max_rank, LANES)
+        self.max_rank_panels = len(outputs) * ceil_div(capacity.max_rank, LANES)
         self.factors = np.zeros(
             (capacity.num_slots, 1 + len(outputs), len(StoredMatrix._fields) + 1), np.int64
         )
@@ -46,9 +46,9 @@ class PackedLoras:
         if not any(pairs):
             self._numbers.pop(slot, None)
             return
-        down = torch.cat([_whole_strips(pair[0]) for pair in pairs if pair])
+        down = torch.cat([_whole_panels(pair[0]) for pair in pairs if pair])
         weights = {0: down} | {
-            1 + part: _whole_strips(pair[1]) for part, pair in enumerate(pairs) if pair
+            1 + part: _whole_panels(pair[1]) for part, pair in enumerate(pairs) if pair
         }
         sizes = [weight.numel() for weight in weights.values()]
         numbers = torch.from_numpy(aligned_floats(sum(sizes) * self.dtype.itemsize // 4)).view(
@@ -57,10 +57,10 @@ class PackedLoras:
         for (index, weight), target in zip(weights.items(), numbers.split(sizes), strict=True):
             depth = weight.shape[1]
             target.view(-1, depth, LANES).copy_(weight.reshape(-1, LANES, depth).mT)
-            strips, segments = _pieces(*weight.shape)
+            panels, segments = _pieces(*weight.shape)
             lists = (
-                strips.ctypes.data,
-                len(strips) - _AHEAD,
+                panels.ctypes.data,
+                len(panels) - _AHEAD,
                 segments.ctypes.data,
                 len(segments) - _AHEAD,
             )
@@ -69,18 +69,18 @@ class PackedLoras:
         self._numbers[slot] = numbers
 
 
-def _whole_strips(weight: Tensor) -> Tensor:
+def _whole_panels(weight: Tensor) -> Tensor:
     missing = -len(weight) % LANES
     return functional.pad(weight, (0, 0, 0, missing)) if missing else weight
 
 
 @cache
 def _pieces(outputs: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
-    strips = [
+    panels = [
         MatrixSlice(start * depth, LANES) for start in range(0, outputs + _AHEAD * LANES, LANES)
     ]
     segments = [
         MatrixSlice(start * LANES, min(LANES, depth - start))
         for start in range(0, depth + _AHEAD * LANES, LANES)
     ]
-    return np.array(strips, np.int64), np.array(segments, np.int64)
+    return np.array(panels, np.int64), np.array(segments, np.int64)

@@ -7,69 +7,71 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from model_engine.kernels.cpu.jit import Floats, Integers, helper
+from model_engine.kernels.cpu.jit import FloatPtr, IntPtr, jit_helper
 from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
 from model_engine.kernels.cpu.machine import LANES
-from model_engine.kernels.cpu.rowwise import claimed_rows, rowwise_call
+from model_engine.kernels.cpu.rowwise import claim_rows, make_rowwise_call
 from model_engine.kernels.cpu.vectors import LOG2_E, exp2, fma, lane, load_up_to, splat, store_up_to
 from model_engine.kernels.interface import RouterConfig
 
 ROWS_PER_BATCH = 48
 
 
-class Batch(NamedTuple):
+class ExpertBatch(NamedTuple):
     expert: int
     first: int  # in the list of pairs that is sorted by expert
     size: int  # 0 if the step has no use for it
 
 
-Batches = Annotated[Any, Batch]
+ExpertBatchPtr = Annotated[Any, ExpertBatch]
 
 
 class CpuMoeRouting:
     """One layer's. A job that lost a race may still follow these indices, so their memory is never put to other use."""
 
-    def __init__(self, most_rows: int, num_experts: int, router_config: RouterConfig) -> None:
+    def __init__(self, max_rows: int, num_experts: int, router_config: RouterConfig) -> None:
         self.num_experts = num_experts
         self.router_config = router_config
-        self.experts, self.sorted_pairs = np.zeros((2, most_rows * router_config.top_k), np.int64)
-        self.shares = np.zeros(most_rows * router_config.top_k, np.float32)
-        self.batches = np.zeros((self.most_batches(most_rows), len(Batch._fields)), np.int64)
+        self.experts, self.sorted_pairs = np.zeros((2, max_rows * router_config.top_k), np.int64)
+        self.shares = np.zeros(max_rows * router_config.top_k, np.float32)
+        self.batches = np.zeros((self.max_batches(max_rows), len(ExpertBatch._fields)), np.int64)
         self._ends = np.zeros(num_experts, np.int64)
 
-    def most_batches(self, rows: int) -> int:
+    def max_batches(self, rows: int) -> int:
         pairs = rows * self.router_config.top_k
         experts = min(pairs, self.num_experts)
         return experts + ((pairs - experts) // ROWS_PER_BATCH if rows > ROWS_PER_BATCH else 0)
 
-    def choose_call(self, rows: int, logits: int) -> KernelCall:
+    def make_top_k_call(self, rows: int, logits: int) -> KernelCall:
         results = self.experts.ctypes.data, self.shares.ctypes.data
-        return rowwise_call(
-            _choose, Choose(rows, logits, *results, self.num_experts, *self.router_config)
+        return make_rowwise_call(
+            _choose, TopKArgs(rows, logits, *results, self.num_experts, *self.router_config)
         )
 
-    def sort_call(self, rows: int) -> KernelCall:
+    def make_sort_call(self, rows: int) -> KernelCall:
         places = (
             each.ctypes.data for each in (self.experts, self._ends, self.sorted_pairs, self.batches)
         )
         return KernelCall(
             _sort,
-            Sort(
-                rows * self.router_config.top_k, self.num_experts, self.most_batches(rows), *places
+            SortPairsArgs(
+                rows * self.router_config.top_k, self.num_experts, self.max_batches(rows), *places
             ),
             1,
         )
 
-    def sum_call(self, rows: int, products: int, residual: int, out: int, width: int) -> KernelCall:
+    def make_combine_call(
+        self, rows: int, products: int, residual: int, out: int, width: int
+    ) -> KernelCall:
         places = products, self.shares.ctypes.data, residual, residual != 0, out
-        return rowwise_call(_sum, Sum(rows, *places, width, self.router_config.top_k))
+        return make_rowwise_call(_sum, CombineArgs(rows, *places, width, self.router_config.top_k))
 
 
-class Choose(NamedTuple):
+class TopKArgs(NamedTuple):
     rows: int
-    logits: Floats
-    experts: Integers
-    shares: Floats
+    logits: FloatPtr
+    experts: IntPtr
+    shares: FloatPtr
     num_experts: int
     per_row: int
     normalizes: int
@@ -77,7 +79,7 @@ class Choose(NamedTuple):
 
 def _choose(arguments: Any, job: Job) -> None:
     rows, all_logits, all_experts, all_shares, num_experts, per_row, normalizes = arguments[0]
-    for row in claimed_rows(job, rows):
+    for row in claim_rows(job, rows):
         logits = all_logits + row * num_experts
         experts = all_experts + row * per_row
         # an insertion, which gives different experts even if a logit is NaN
@@ -97,20 +99,20 @@ def _choose(arguments: Any, job: Job) -> None:
             all_shares[row * per_row + rank] = _exp(logits[experts[rank]] - highest) / total
 
 
-@helper
+@jit_helper
 def _exp(x: float) -> np.float32:
     """Ours, because the C library's last bits differ between machines."""
     return lane(exp2(splat(x) * LOG2_E), 0)
 
 
-class Sort(NamedTuple):
+class SortPairsArgs(NamedTuple):
     num_pairs: int
     num_experts: int
     num_batches: int
-    experts: Integers
-    ends: Integers
-    sorted_pairs: Integers
-    batches: Batches
+    experts: IntPtr
+    ends: IntPtr
+    sorted_pairs: IntPtr
+    batches: ExpertBatchPtr
 
 
 def _sort(arguments: Any, job: Job) -> None:
@@ -126,30 +128,30 @@ def _sort(arguments: Any, job: Job) -> None:
         count = ends[expert]
         ends[expert] = first
         for start in range(0, count, ROWS_PER_BATCH):
-            batches[used] = Batch(expert, first + start, min(ROWS_PER_BATCH, count - start))
+            batches[used] = ExpertBatch(expert, first + start, min(ROWS_PER_BATCH, count - start))
             used += 1
         first += count
     for unused in range(used, num_batches):
-        batches[unused] = Batch(0, 0, 0)
+        batches[unused] = ExpertBatch(0, 0, 0)
     for pair in range(num_pairs):
         sorted_pairs[ends[experts[pair]]] = pair
         ends[experts[pair]] += 1
 
 
-class Sum(NamedTuple):
+class CombineArgs(NamedTuple):
     rows: int
-    products: Floats  # a row for each pair
-    shares: Floats
-    residual: Floats
+    products: FloatPtr  # a row for each pair
+    shares: FloatPtr
+    residual: FloatPtr
     has_residual: int
-    out: Floats
+    out: FloatPtr
     width: int
     per_row: int
 
 
 def _sum(arguments: Any, job: Job) -> None:
     rows, products, shares, residual, has_residual, out, width, per_row = arguments[0]
-    for row in claimed_rows(job, rows):
+    for row in claim_rows(job, rows):
         for column in range(0, width, LANES):
             count = width - column
             total = splat(0)

@@ -1,92 +1,92 @@
 """How the operands of a product lie in memory.
 
-Columns come in *strips* of LANES, and the depth that a product sums over comes in *segments* of up to LANES.
+Columns come in *panels* of LANES, and the depth that a product sums over comes in *segments* of up to LANES.
 """
 
 from typing import Annotated, Any, NamedTuple
 
-from model_engine.kernels.cpu.jit import Floats, Stored, helper, shared
+from model_engine.kernels.cpu.jit import FloatPtr, StoredPtr, jit_helper, jit_or_python
 from model_engine.kernels.cpu.machine import LANES, UNIT
 from model_engine.kernels.cpu.vectors import load_up_to, store
 
 BAND_ROWS = UNIT.tile_shapes[0].rows
-STRIP_STRIDE = BAND_ROWS * LANES
+PANEL_STRIDE = BAND_ROWS * LANES
 
 
-class Banded(NamedTuple):
-    """Float32 [bands of rows, strips, BAND_ROWS, LANES], so that a tile reads its rows in one sweep.
+class BandedMatrix(NamedTuple):
+    """Float32 [bands of rows, panels, BAND_ROWS, LANES], so that a tile reads its rows in one sweep.
 
-    It is the left operand and the result. As the left operand, its strips match the right one's segments.
+    It is the left operand and the result. As the left operand, its panels match the right one's segments.
     """
 
-    data: Floats
-    num_strips: int
+    data: FloatPtr
+    num_panels: int
 
 
 class MatrixSlice(NamedTuple):
-    """A strip or a segment of a stored matrix."""
+    """A panel or a segment of a stored matrix."""
 
     offset: int
     length: int
 
 
-Pieces = Annotated[Any, MatrixSlice]
+SlicePtr = Annotated[Any, MatrixSlice]
 
 
 class StoredMatrix(NamedTuple):
     """The right operand: weights, keys or values. Its pieces can lie anywhere, as KV blocks do.
 
-    Step `k` of a segment has a strip's numbers at `data + strip.offset + segment.offset + k * stride`. All LANES are
-    read even if the strip is shorter. Both lists of pieces must go on for as far as is prefetched ahead.
+    Step `k` of a segment has a panel's numbers at `data + panel.offset + segment.offset + k * stride`. All LANES are
+    read even if the panel is shorter. Both lists of pieces must go on for as far as is prefetched ahead.
     """
 
-    data: Stored
+    data: StoredPtr
     stride: int
-    strips: Pieces
-    num_strips: int
-    segments: Pieces
+    panels: SlicePtr
+    num_panels: int
+    segments: SlicePtr
     num_segments: int
-    strips_ahead: int
+    panels_ahead: int
     segments_ahead: int
 
 
-class Scales(NamedTuple):
+class GroupScales(NamedTuple):
     """Of a weight in 8 bits. A group is some segments, whose sum is scaled as one."""
 
-    data: Floats  # [strips, groups, LANES]
+    data: FloatPtr  # [panels, groups, LANES]
     num_groups: int
     segments_per_group: int
 
 
-@helper
-def row_of(matrix: Banded, row: int) -> Floats:
-    """The row's first strip. Each next one is STRIP_STRIDE further."""
+@jit_helper
+def row_pointer(matrix: BandedMatrix, row: int) -> FloatPtr:
+    """The row's first panel. Each next one is PANEL_STRIDE further."""
     return matrix.data + (
-        row // BAND_ROWS * matrix.num_strips * STRIP_STRIDE + row % BAND_ROWS * LANES
+        row // BAND_ROWS * matrix.num_panels * PANEL_STRIDE + row % BAND_ROWS * LANES
     )
 
 
-@helper
-def from_strip(matrix: Banded, strip: int) -> Banded:
-    return Banded(matrix.data + strip * STRIP_STRIDE, matrix.num_strips)
+@jit_helper
+def from_panel(matrix: BandedMatrix, panel: int) -> BandedMatrix:
+    return BandedMatrix(matrix.data + panel * PANEL_STRIDE, matrix.num_panels)
 
 
-@helper
-def copy_to_bands(source: Floats, rows: int, width: int, target: Banded) -> None:
+@jit_helper
+def pack_bands(source: FloatPtr, rows: int, width: int, target: BandedMatrix) -> None:
     for first_row in range(0, rows, BAND_ROWS):
-        band = row_of(target, first_row)
-        for strip in range(target.num_strips):
-            column = strip * LANES
+        band = row_pointer(target, first_row)
+        for panel in range(target.num_panels):
+            column = panel * LANES
             for row in range(min(BAND_ROWS, rows - first_row)):
                 numbers = load_up_to(source + ((first_row + row) * width + column), width - column)
-                store(band + (strip * STRIP_STRIDE + row * LANES), numbers)
+                store(band + (panel * PANEL_STRIDE + row * LANES), numbers)
 
 
-@shared
+@jit_or_python
 def ceil_div(total: int, part: int) -> int:
     return -(-total // part)
 
 
-@shared
-def banded_size(rows: int, num_strips: int) -> int:
-    return ceil_div(rows, BAND_ROWS) * num_strips * STRIP_STRIDE
+@jit_or_python
+def banded_size(rows: int, num_panels: int) -> int:
+    return ceil_div(rows, BAND_ROWS) * num_panels * PANEL_STRIDE

@@ -51,7 +51,7 @@ def _pointer_plus_elements(pointer: Any, elements: Any) -> Any:
     )
 
 
-def as_pointer_to(struct: type) -> Any:
+def make_pointer_cast(struct: type) -> Any:
     """Makes an intrinsic that casts a pointer."""
     pointer_type = types.CPointer(struct_type(struct))
 
@@ -98,7 +98,7 @@ def atomic_add(typing_context: Any, pointer: Any, value: Any) -> Any:
 
 
 @intrinsic
-def atomic_replace(typing_context: Any, pointer: Any, old: Any, new: Any) -> Any:
+def compare_and_swap(typing_context: Any, pointer: Any, old: Any, new: Any) -> Any:
     """Stores `new` if it finds `old`, and says whether it did."""
 
     def emit(

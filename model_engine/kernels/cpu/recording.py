@@ -10,49 +10,49 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from model_engine.kernels.cpu.attention_metadata import Extent
+from model_engine.kernels.cpu.attention_metadata import StepSize
 from model_engine.kernels.cpu.jobs import KernelCall
 from model_engine.kernels.cpu.memory import ActivationPool
-from model_engine.kernels.cpu.rowwise import CopyRowsArgs, copy_rows, rowwise_call
+from model_engine.kernels.cpu.rowwise import CopyRowsArgs, copy_rows, make_rowwise_call
 
-Interlude = Callable[[], object]  # Python that runs between two kernels
+EagerCall = Callable[[], object]  # Python that runs between two kernels
 # It holds the addresses of activations, so that their memory can be used again. None is nothing to do.
-Operation = Callable[[Extent], KernelCall | Interlude | None]
+Operation = Callable[[StepSize], KernelCall | EagerCall | None]
 
-ACTIVE: ContextVar["Recording | None"] = ContextVar("recording", default=None)
+ACTIVE_RECORDING: ContextVar["Recording | None"] = ContextVar("recording", default=None)
 
 
 class Recording(TorchFunctionMode):
-    """While it is entered, kernels add their calls to it instead of running. Tensors have room for `most_rows` tokens.
+    """While it is entered, kernels add their calls to it instead of running. Tensors have room for `max_rows` tokens.
 
     Between kernels, a model may take views, and copy or gather rows. Anything else must be an interlude.
     """
 
-    def __init__(self, most_rows: int) -> None:
+    def __init__(self, max_rows: int) -> None:
         super().__init__()
-        self.most_rows = most_rows
+        self.max_rows = max_rows
         self.activations = ActivationPool()
         self.operations: list[Operation] = []
-        self.kv_stored_after = 0  # this many operations
+        self.num_operations_for_kv = 0  # this many operations
         self._indices: list[tuple[np.ndarray, range]] = []
-        self._each_row = np.arange(most_rows, dtype=np.int64)
+        self._each_row = np.arange(max_rows, dtype=np.int64)
 
     def __enter__(self) -> "Recording":
-        self._token = ACTIVE.set(self)
+        self._token = ACTIVE_RECORDING.set(self)
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        ACTIVE.reset(self._token)
+        ACTIVE_RECORDING.reset(self._token)
 
-    def add_interlude(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+    def add_eager_call(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         result = self.activations.empty(len(x), width)
         source = _alias(x)
         target = _alias(result)
 
-        def operation(extent: Extent) -> Interlude:
-            rows = torch.from_numpy(source[: extent.rows])
-            into = torch.from_numpy(target[: extent.rows])
+        def operation(step_size: StepSize) -> EagerCall:
+            rows = torch.from_numpy(source[: step_size.rows])
+            into = torch.from_numpy(target[: step_size.rows])
             return lambda: into.copy_(function(rows))
 
         self.operations.append(operation)
@@ -87,7 +87,7 @@ class Recording(TorchFunctionMode):
 
     def _copy(self, source: Tensor, target: Tensor, source_rows: int) -> Tensor:
         if (
-            len(target) != self.most_rows
+            len(target) != self.max_rows
             or source.shape[1:] != target.shape[1:]
             or source.dtype != torch.float32
         ):
@@ -103,7 +103,9 @@ class Recording(TorchFunctionMode):
         )
         width = target[0].numel()
         self.operations.append(
-            lambda extent: rowwise_call(copy_rows, CopyRowsArgs(extent.rows, *places, width))
+            lambda step_size: make_rowwise_call(
+                copy_rows, CopyRowsArgs(step_size.rows, *places, width)
+            )
         )
         return target
 

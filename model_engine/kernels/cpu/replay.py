@@ -8,32 +8,36 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from model_engine.kernels.cpu.attention_metadata import CpuAttentionMetadata, Extent, power_of_two
+from model_engine.kernels.cpu.attention_metadata import (
+    CpuAttentionMetadata,
+    StepSize,
+    next_power_of_two,
+)
 from model_engine.kernels.cpu.jobs import KernelCall, Program
-from model_engine.kernels.cpu.recording import Interlude, Recording
+from model_engine.kernels.cpu.recording import EagerCall, Recording
 from model_engine.kernels.cpu.thread_pool import ThreadPool
 from model_engine.kernels.interface import INPUTS_EMBEDS_ID, ForwardFn, ModelInput
 
 # unused rows cost nothing, and a step that outgrows its recording waits for a new one
-_FEWEST_ROWS = 256
-_FEWEST_LOGITS = 32
+_MIN_ROWS = 256
+_MIN_LOGITS = 32
 _PROGRAMS_KEPT = 128
 
 
 class Replayer:
     def __init__(
-        self, forward: ForwardFn, tokens_per_block: int, hidden_size: int, team: ThreadPool
+        self, forward: ForwardFn, tokens_per_block: int, hidden_size: int, thread_pool: ThreadPool
     ) -> None:
         self._forward = forward
         self._tokens_per_block = tokens_per_block
         self._hidden_size = hidden_size
-        self._team = team
-        self._most_rows = self._most_logits = 0
+        self._thread_pool = thread_pool
+        self._max_rows = self._max_logits = 0
 
     def __call__(self, model_input: ModelInput) -> Tensor:
         rows = len(model_input.token_ids)
         num_logits = len(model_input.logits_indices)
-        if rows > self._most_rows or num_logits > self._most_logits:
+        if rows > self._max_rows or num_logits > self._max_logits:
             self._record(model_input)
         self._inputs[:, :rows] = model_input.token_ids, model_input.compute_positions()
         if model_input.inputs_embeds is not None:
@@ -46,53 +50,61 @@ class Replayer:
             attn_metadata.fill(spans)
         attn_metadata = self._attn_metadatas[0]
         for part in self._parts_for(
-            attn_metadata.extent, num_logits, attn_metadata.tiles_before(num_logits)
+            attn_metadata.step_size, num_logits, attn_metadata.count_tiles_before(num_logits)
         ):
             part()
         return torch.from_numpy(self._logits[:num_logits].copy())
 
     def _record(self, model_input: ModelInput) -> None:
-        most_rows = max(self._most_rows, _FEWEST_ROWS, power_of_two(len(model_input.token_ids)))
-        most_logits = max(
-            self._most_logits, _FEWEST_LOGITS, power_of_two(len(model_input.logits_indices))
+        max_rows = max(self._max_rows, _MIN_ROWS, next_power_of_two(len(model_input.token_ids)))
+        max_logits = max(
+            self._max_logits, _MIN_LOGITS, next_power_of_two(len(model_input.logits_indices))
         )
-        token_ids, positions = inputs = torch.zeros(2, most_rows, dtype=torch.int64)
+        token_ids, positions = inputs = torch.zeros(2, max_rows, dtype=torch.int64)
         attn_metadatas = [
-            CpuAttentionMetadata(most_rows, self._tokens_per_block)
+            CpuAttentionMetadata(max_rows, self._tokens_per_block)
             for _ in model_input.spans_by_group
         ]
-        self._inputs_embeds = torch.empty(most_rows, self._hidden_size)
-        with Recording(most_rows) as recording:
+        self._inputs_embeds = torch.empty(max_rows, self._hidden_size)
+        with Recording(max_rows) as recording:
             logits = self._forward(
-                token_ids, positions, self._inputs_embeds, attn_metadatas, most_logits
+                token_ids, positions, self._inputs_embeds, attn_metadatas, max_logits
             )
         if not logits.shape[1]:  # a later stage needs every row
-            recording.kv_stored_after = len(recording.operations)
-        self._most_rows = most_rows
-        self._most_logits = most_logits
+            recording.num_operations_for_kv = len(recording.operations)
+        self._max_rows = max_rows
+        self._max_logits = max_logits
         self._attn_metadatas = attn_metadatas
         self._recording = recording
         self._inputs = inputs.numpy()
         self._logits = logits.numpy()
-        self._parts_for: Callable[[Extent, int, int], list[Interlude]] = lru_cache(_PROGRAMS_KEPT)(
-            partial(_parts, recording, self._team)
-        )
+        self._parts_for: Callable[[StepSize, int, int], list[EagerCall]] = lru_cache(
+            _PROGRAMS_KEPT
+        )(partial(_parts, recording, self._thread_pool))
 
 
 def _parts(
-    recording: Recording, team: ThreadPool, extent: Extent, num_logits: int, their_tiles: int
-) -> list[Interlude]:
+    recording: Recording,
+    thread_pool: ThreadPool,
+    step_size: StepSize,
+    num_logits: int,
+    their_tiles: int,
+) -> list[EagerCall]:
     """Once the last layer's KV is stored, only the rows whose logits are wanted still matter."""
-    calls = [operation(extent) for operation in recording.operations[: recording.kv_stored_after]]
+    calls = [
+        operation(step_size)
+        for operation in recording.operations[: recording.num_operations_for_kv]
+    ]
     if num_logits:
-        wanted = extent._replace(rows=num_logits, tiles=their_tiles)
+        wanted = step_size._replace(rows=num_logits, tiles=their_tiles)
         calls += [
-            operation(wanted) for operation in recording.operations[recording.kv_stored_after :]
+            operation(wanted)
+            for operation in recording.operations[recording.num_operations_for_kv :]
         ]
-    parts: list[Interlude] = []
+    parts: list[EagerCall] = []
     for are_kernels, run in groupby(filter(None, calls), lambda call: isinstance(call, KernelCall)):
         if are_kernels:
-            parts.append(partial(team.run, Program(cast(list[KernelCall], list(run)))))
+            parts.append(partial(thread_pool.run, Program(cast(list[KernelCall], list(run)))))
         else:
-            parts += cast(list[Interlude], run)
+            parts += cast(list[EagerCall], run)
     return parts

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from model_engine.kernels.cpu.dtypes import widen
-from model_engine.kernels.cpu.jit import Floats, Integers, Stored, helper
+from model_engine.kernels.cpu.jit import FloatPtr, IntPtr, StoredPtr, jit_helper
 from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
 from model_engine.kernels.cpu.machine import LANES
-from model_engine.kernels.cpu.operands import Pieces
+from model_engine.kernels.cpu.operands import SlicePtr
 from model_engine.kernels.cpu.vectors import (
     fma,
     keep_first,
@@ -20,46 +20,46 @@ from model_engine.kernels.cpu.vectors import (
 )
 from model_engine.kernels.interface import INPUTS_EMBEDS_ID
 
-_MOST_JOBS = 16
+_MAX_JOBS = 16
 
 
-def rowwise_call(kernel: Any, arguments: Any, stored: torch.dtype | None = None) -> KernelCall:
-    return KernelCall(kernel, arguments, min(arguments.rows, _MOST_JOBS), stored=stored)
+def make_rowwise_call(kernel: Any, arguments: Any, stored: torch.dtype | None = None) -> KernelCall:
+    return KernelCall(kernel, arguments, min(arguments.rows, _MAX_JOBS), stored=stored)
 
 
-@helper
-def claimed_rows(job: Job, rows: int) -> range:
+@jit_helper
+def claim_rows(job: Job, rows: int) -> range:
     """These jobs are short, so they claim their rows first and work in place. A thread that is too late gets none."""
-    num_jobs = min(rows, _MOST_JOBS)
+    num_jobs = min(rows, _MAX_JOBS)
     first = job.number * rows // num_jobs
     return range(first, (job.number + 1) * rows // num_jobs if claim(job) else first)
 
 
 class RmsNormArgs(NamedTuple):
     rows: int
-    x: Floats
-    weight: Floats
-    residual: Floats
+    x: FloatPtr
+    weight: FloatPtr
+    residual: FloatPtr
     has_residual: int
-    out: Floats
+    out: FloatPtr
     width: int
     epsilon: float
 
 
 def rms_norm(arguments: Any, job: Job) -> None:
     rows, x, weight, residual, has_residual, out, width, epsilon = arguments[0]
-    for row in claimed_rows(job, rows):
+    for row in claim_rows(job, rows):
         start = row * width
         rms_norm_row(x + start, weight, residual + start, has_residual, out + start, width, epsilon)
 
 
-@helper
+@jit_helper
 def rms_norm_row(
-    source: Floats,
-    weight: Floats,
-    residual: Floats,
+    source: FloatPtr,
+    weight: FloatPtr,
+    residual: FloatPtr,
     has_residual: int,
-    target: Floats,
+    target: FloatPtr,
     width: int,
     epsilon: float,
 ) -> None:
@@ -79,17 +79,17 @@ def rms_norm_row(
 
 class LayerNormArgs(NamedTuple):
     rows: int
-    x: Floats
-    weight: Floats
-    bias: Floats
-    out: Floats
+    x: FloatPtr
+    weight: FloatPtr
+    bias: FloatPtr
+    out: FloatPtr
     width: int
     epsilon: float
 
 
 def layer_norm(arguments: Any, job: Job) -> None:
     rows, x, weight, bias, out, width, epsilon = arguments[0]
-    for row in claimed_rows(job, rows):
+    for row in claim_rows(job, rows):
         source = x + row * width
         target = out + row * width
         sums = splat(0)
@@ -115,59 +115,59 @@ def layer_norm(arguments: Any, job: Job) -> None:
 
 class AddArgs(NamedTuple):
     rows: int
-    x: Floats
-    y: Floats
-    out: Floats
+    x: FloatPtr
+    y: FloatPtr
+    out: FloatPtr
     width: int
 
 
 def add(arguments: Any, job: Job) -> None:
     rows, x, y, out, width = arguments[0]
-    for row in claimed_rows(job, rows):
+    for row in claim_rows(job, rows):
         for at in range(row * width, (row + 1) * width):
             out[at] = x[at] + y[at]
 
 
 class EmbedArgs(NamedTuple):
     rows: int
-    token_ids: Integers
-    table: Stored
-    strips: Pieces
-    segments: Pieces
-    scales: Floats
+    token_ids: IntPtr
+    table: StoredPtr
+    panels: SlicePtr
+    segments: SlicePtr
+    scales: FloatPtr
     num_groups: int  # 0 if it has no scales
     group: int
-    out: Floats
+    out: FloatPtr
     width: int
 
 
 def embed(arguments: Any, job: Job) -> None:
-    rows, token_ids, table, strips, segments, scales, num_groups, group, out, width = arguments[0]
-    for row in claimed_rows(job, rows):
-        strip = max(token_ids[row], 0) // LANES
+    rows, token_ids, table, panels, segments, scales, num_groups, group, out, width = arguments[0]
+    for row in claim_rows(job, rows):
+        panel = max(token_ids[row], 0) // LANES
         lane = max(token_ids[row], 0) % LANES
-        numbers = table + (strips[strip].offset + lane)
+        numbers = table + (panels[panel].offset + lane)
         for column in range(width):
             out[row * width + column] = widen(
                 numbers[segments[column // LANES].offset + column % LANES * LANES]
             )
         for index in range(num_groups):
             for column in range(index * group, min((index + 1) * group, width)):
-                out[row * width + column] *= scales[(strip * num_groups + index) * LANES + lane]
+                out[row * width + column] *= scales[(panel * num_groups + index) * LANES + lane]
 
 
-class OverlayArgs(NamedTuple):
+class MergeEmbedsArgs(NamedTuple):
     rows: int
-    token_ids: Integers
-    inputs_embeds: Floats
-    x: Floats
+    token_ids: IntPtr
+    inputs_embeds: FloatPtr
+    x: FloatPtr
     width: int
     scale: float
 
 
-def overlay(arguments: Any, job: Job) -> None:
+def merge_embeds(arguments: Any, job: Job) -> None:
     rows, token_ids, inputs_embeds, x, width, scale = arguments[0]
-    for row in claimed_rows(job, rows):
+    for row in claim_rows(job, rows):
         for at in range(row * width, (row + 1) * width):
             x[at] = (
                 inputs_embeds[at]
@@ -178,16 +178,16 @@ def overlay(arguments: Any, job: Job) -> None:
 
 class CopyRowsArgs(NamedTuple):
     rows: int
-    source: Floats
-    source_rows: Integers
+    source: FloatPtr
+    source_rows: IntPtr
     source_stride: int
-    target: Floats
+    target: FloatPtr
     target_stride: int
     width: int
 
 
 def copy_rows(arguments: Any, job: Job) -> None:
     rows, source, source_rows, source_stride, target, target_stride, width = arguments[0]
-    for row in claimed_rows(job, rows):
+    for row in claim_rows(job, rows):
         for column in range(width):
             target[row * target_stride + column] = source[source_rows[row] * source_stride + column]

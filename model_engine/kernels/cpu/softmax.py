@@ -1,12 +1,12 @@
-"""The softmax over one row of attention scores, which lie in strips of uneven length."""
+"""The softmax over one row of attention scores, which lie in panels of uneven length."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from model_engine.kernels.cpu.jit import Floats, helper
+from model_engine.kernels.cpu.jit import FloatPtr, jit_helper
 from model_engine.kernels.cpu.machine import LANES
-from model_engine.kernels.cpu.operands import STRIP_STRIDE, Pieces
+from model_engine.kernels.cpu.operands import PANEL_STRIDE, SlicePtr
 from model_engine.kernels.cpu.vectors import (
     LOG2_E,
     at_least,
@@ -22,29 +22,29 @@ from model_engine.kernels.cpu.vectors import (
 
 
 class VisibleRange(NamedTuple):
-    """A row sees the positions before `sinks`, and those from `first` to `end`. Its strips skip to `resume`."""
+    """A row sees the positions before `sinks`, and those from `first` to `end`. Its panels skip to `resume`."""
 
     sinks: int
     resume: int
     first: int
     end: int
-    whole_strips: int  # so many leading strips are full and wholly in sight
+    whole_panels: int  # so many leading panels are full and wholly in visible
 
 
-@helper
+@jit_helper
 def add_bias(
-    scores: Floats,
-    strips: Pieces,
-    num_strips: int,
-    sight: VisibleRange,
-    bias: Floats,
+    scores: FloatPtr,
+    panels: SlicePtr,
+    num_panels: int,
+    visible: VisibleRange,
+    bias: FloatPtr,
     width: int,
     own: int,
 ) -> None:
     """The middle entry of `bias` is for the row's `own` position."""
     position = 0
-    for strip in range(num_strips):
-        position = sight.resume if position == sight.sinks else position
+    for panel in range(num_panels):
+        position = visible.resume if position == visible.sinks else position
         entry = width // 2 + position - own
         if 0 <= entry <= width - LANES:
             added = load(bias + entry)
@@ -55,34 +55,34 @@ def add_bias(
             for index in range(width - entry, LANES if entry < 0 else 0):
                 added = with_lane(added, bias[width - 1], index)
         store(
-            scores + strip * STRIP_STRIDE, fma(added, LOG2_E, load(scores + strip * STRIP_STRIDE))
+            scores + panel * PANEL_STRIDE, fma(added, LOG2_E, load(scores + panel * PANEL_STRIDE))
         )
-        position += strips[strip].length
+        position += panels[panel].length
 
 
-@helper
+@jit_helper
 def exponentiate(
-    scores: Floats, strips: Pieces, num_strips: int, sight: VisibleRange, totals: Floats
+    scores: FloatPtr, panels: SlicePtr, num_panels: int, visible: VisibleRange, totals: FloatPtr
 ) -> None:
     """Turns scores in base 2 into numerators, and leaves LANES totals whose sum is the denominator.
 
-    Positions out of sight become zeros. Adding those changes no bit, so a row cannot tell where its tile lies.
+    Positions out of visible become zeros. Adding those changes no bit, so a row cannot tell where its tile lies.
     Position p is added to total p % LANES, so a row cannot tell the size of the blocks either.
     """
-    highest = _highest(scores, strips, num_strips, sight)
+    highest = _highest(scores, panels, num_panels, visible)
     sums = splat(0)
-    for strip in range(sight.whole_strips):
-        powers = exp2(load(scores + strip * STRIP_STRIDE) - highest)
-        store(scores + strip * STRIP_STRIDE, powers)
+    for panel in range(visible.whole_panels):
+        powers = exp2(load(scores + panel * PANEL_STRIDE) - highest)
+        store(scores + panel * PANEL_STRIDE, powers)
         sums = sums + powers
     store(totals, sums)
-    position = sight.whole_strips * LANES
-    for strip in range(sight.whole_strips, num_strips):
-        position = sight.resume if position == sight.sinks else position
-        numerators = scores + strip * STRIP_STRIDE
-        length = strips[strip].length
+    position = visible.whole_panels * LANES
+    for panel in range(visible.whole_panels, num_panels):
+        position = visible.resume if position == visible.sinks else position
+        numerators = scores + panel * PANEL_STRIDE
+        length = panels[panel].length
         store(numerators, exp2(load(numerators) - highest))
-        _hide(numerators, position, length, sight, 0)
+        _hide(numerators, position, length, visible, 0)
         if position % LANES == 0:
             store(totals, load(totals) + load(numerators))
         else:
@@ -91,25 +91,29 @@ def exponentiate(
         position += length
 
 
-@helper
-def _highest(scores: Floats, strips: Pieces, num_strips: int, sight: VisibleRange) -> np.float32:
+@jit_helper
+def _highest(
+    scores: FloatPtr, panels: SlicePtr, num_panels: int, visible: VisibleRange
+) -> np.float32:
     highest = splat(-np.inf)
-    position = sight.whole_strips * LANES
-    for strip in range(sight.whole_strips):
-        highest = at_least(highest, load(scores + strip * STRIP_STRIDE))
-    for strip in range(sight.whole_strips, num_strips):
-        position = sight.resume if position == sight.sinks else position
-        _hide(scores + strip * STRIP_STRIDE, position, strips[strip].length, sight, -np.inf)
-        highest = at_least(highest, load(scores + strip * STRIP_STRIDE))
-        position += strips[strip].length
+    position = visible.whole_panels * LANES
+    for panel in range(visible.whole_panels):
+        highest = at_least(highest, load(scores + panel * PANEL_STRIDE))
+    for panel in range(visible.whole_panels, num_panels):
+        position = visible.resume if position == visible.sinks else position
+        _hide(scores + panel * PANEL_STRIDE, position, panels[panel].length, visible, -np.inf)
+        highest = at_least(highest, load(scores + panel * PANEL_STRIDE))
+        position += panels[panel].length
     return lane_max(highest)
 
 
-@helper
-def _hide(strip: Floats, position: int, length: int, sight: VisibleRange, filler: float) -> None:
-    count = min(length, sight.end - position)
+@jit_helper
+def _hide(
+    panel: FloatPtr, position: int, length: int, visible: VisibleRange, filler: float
+) -> None:
+    count = min(length, visible.end - position)
     if count < LANES:
-        store(strip, keep_first(load(strip), count, filler))
-    if position < sight.first:
-        for index in range(max(0, sight.sinks - position), min(length, sight.first - position)):
-            strip[index] = filler
+        store(panel, keep_first(load(panel), count, filler))
+    if position < visible.first:
+        for index in range(max(0, visible.sinks - position), min(length, visible.first - position)):
+            panel[index] = filler

@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from model_engine.kernels.cpu.jit import Floats, Integers, helper, native_function
+from model_engine.kernels.cpu.jit import FloatPtr, IntPtr, compile_cfunc, jit_helper
 from model_engine.kernels.cpu.jobs import (
     DONE,
     FREE,
@@ -27,19 +27,19 @@ from model_engine.kernels.cpu.jobs import (
     Job,
     NativeCall,
     Program,
-    States,
+    StatePtr,
 )
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.memory import aligned_floats
 from model_engine.kernels.cpu.operands import ceil_div
 from model_engine.kernels.cpu.pointers import (
     INT32,
-    as_pointer_to,
     atomic_add,
     atomic_load,
-    atomic_replace,
     atomic_store,
+    compare_and_swap,
     emit_call,
+    make_pointer_cast,
 )
 
 # with another thread's job, on top of twice the time that one's own jobs took each
@@ -54,15 +54,15 @@ class ProgramRun(NamedTuple):
     calls: Annotated[Any, NativeCall]
     num_calls: int
     num_threads: int
-    states: States  # of each call's jobs, end to end
-    helpers_inside: States
-    latest_run: Integers
+    states: StatePtr  # of each call's jobs, end to end
+    helpers_inside: StatePtr
+    latest_run: IntPtr
     number: int
-    scratch: Floats
+    scratch: FloatPtr
     scratch_floats: int  # for each thread
 
 
-_as_run = as_pointer_to(ProgramRun)
+_as_run = make_pointer_cast(ProgramRun)
 
 
 class ThreadPool:
@@ -76,7 +76,7 @@ class ThreadPool:
         self._lock = threading.Lock()
 
     def run(self, program: Program) -> None:
-        work = _compiled_work().ctypes
+        work = _compile_run_program().ctypes
         scratch_floats = ceil_div(program.scratch_floats, LANES) * LANES
         with self._lock:
             if len(self._scratch) < self._threads * scratch_floats:
@@ -108,11 +108,11 @@ class ThreadPool:
 
 
 @cache
-def _compiled_work() -> Any:
-    return native_function(_work, types.voidptr, types.int64)
+def _compile_run_program() -> Any:
+    return compile_cfunc(_run_program, types.voidptr, types.int64)
 
 
-def _work(address: Any, thread: int) -> None:
+def _run_program(address: Any, thread: int) -> None:
     run = _as_run(address)[0]
     if thread == 0:
         atomic_store(run.latest_run, run.number)
@@ -134,9 +134,9 @@ def _work(address: Any, thread: int) -> None:
             _yield_core()
 
 
-@helper
+@jit_helper
 def _finish_call(
-    call: NativeCall, states: States, scratch: Floats, thread: int, num_threads: int
+    call: NativeCall, states: StatePtr, scratch: FloatPtr, thread: int, num_threads: int
 ) -> None:
     # Each thread starts in its own part of the jobs, so that it reads consecutive weights.
     number = thread * call.num_jobs // num_threads
@@ -144,7 +144,7 @@ def _finish_call(
     jobs_run = 0
     began = _now_ns()
     for _ in range(call.num_jobs):
-        if atomic_load(states + number) == FREE and atomic_replace(states + number, FREE, TAKEN):
+        if atomic_load(states + number) == FREE and compare_and_swap(states + number, FREE, TAKEN):
             _run_job(call, Job(number, previous, scratch, states + number, WRITING + thread))
             previous = number
             jobs_run = jobs_run + 1
@@ -156,13 +156,13 @@ def _finish_call(
         while atomic_load(states + number) != DONE:
             if _now_ns() < deadline:
                 continue
-            if atomic_replace(states + number, TAKEN, TAKEN_TWICE):
+            if compare_and_swap(states + number, TAKEN, TAKEN_TWICE):
                 _run_job(call, Job(number, -1, scratch, states + number, WRITING + thread))
             else:
                 _yield_core()
 
 
-@helper
+@jit_helper
 def _run_job(call: NativeCall, job: Job) -> None:
     _call_kernel(call.kernel, call.arguments, job)
     if atomic_load(job.state) == job.writing:

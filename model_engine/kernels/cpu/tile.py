@@ -16,17 +16,17 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from model_engine.kernels.cpu.dtypes import emit_evens_then_odds, emit_reordered, emit_widened_load
-from model_engine.kernels.cpu.jit import BFLOAT16, inlined
+from model_engine.kernels.cpu.dtypes import emit_evens_then_odds, emit_reorder, emit_widened_load
+from model_engine.kernels.cpu.jit import BFLOAT16, jit_inlined
 from model_engine.kernels.cpu.machine import AVX2, LANES, UNIT, TileShape
 from model_engine.kernels.cpu.operands import (
     BAND_ROWS,
-    STRIP_STRIDE,
-    Banded,
-    Scales,
+    PANEL_STRIDE,
+    BandedMatrix,
+    GroupScales,
     StoredMatrix,
     ceil_div,
-    row_of,
+    row_pointer,
 )
 from model_engine.kernels.cpu.pointers import emit_prefetch
 from model_engine.kernels.cpu.vectors import FLOATS, emit_fma, emit_load, emit_splat, emit_store
@@ -37,7 +37,7 @@ _LOW_TILE_ROWS = 3  # such tiles wait for memory, so they prefetch every line, e
 
 
 def tile_row(may_read_before: bool) -> Any:
-    """Makes an intrinsic that computes the tallest tiles that fit in `rows`, across all strips, and gives their height.
+    """Makes an intrinsic that computes the tallest tiles that fit in `rows`, across all panels, and gives their height.
 
     Tiles that read the same numbers take turns to prefetch the next ones. `turn` is (this one, how many there are).
     """
@@ -71,7 +71,7 @@ def tile_row(may_read_before: bool) -> Any:
                 fits = builder.icmp_signed(">=", num_rows, _INT64(shape.rows))
                 with builder.if_then(builder.and_(undecided, fits)):
                     with cgutils.for_range_slice(
-                        builder, _INT64(0), matrix.num_strips, _INT64(shape.strips)
+                        builder, _INT64(0), matrix.num_panels, _INT64(shape.panels)
                     ) as loop:
                         emitter.tile(shape, left_row, out_row, loop[0], accumulates, lines)
                     builder.store(_INT64(shape.rows), height)
@@ -89,7 +89,7 @@ def _fields(builder: ir.IRBuilder, struct: Any, value: ir.Value) -> SimpleNamesp
 
 
 class _TileEmitter:
-    """Writes LLVM code. `right` has the fields of an `operands.StoredMatrix`, and `scales` those of its Scales."""
+    """Writes LLVM code. `right` has the fields of an `operands.StoredMatrix`, and `scales` those of its GroupScales."""
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class _TileEmitter:
         self._line = _LINE_BYTES * 8 // dtype.bitwidth
 
     def lines_to_prefetch(self, turn: ir.Value, turns: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """This turn's part of the cache lines where a strip crosses a segment, as a range."""
+        """This turn's part of the cache lines where a panel crosses a segment, as a range."""
         builder = self._builder
         lines = _INT64(LANES * LANES // self._line)
         first, last = (
@@ -122,46 +122,46 @@ class _TileEmitter:
         shape: TileShape,
         left: ir.Value,
         out: ir.Value,
-        first_strip: ir.Value,
+        first_panel: ir.Value,
         accumulate: ir.Value,
         lines: Any,
     ) -> None:
         builder = self._builder
         right = self._right
-        # A tile that is wider than what remains computes the last strip more than once.
-        last_strip = builder.sub(right.num_strips, _INT64(1))
-        strips = [
-            self._minimum(builder.add(first_strip, _INT64(index)), last_strip)
-            for index in range(shape.strips)
+        # A tile that is wider than what remains computes the last panel more than once.
+        last_panel = builder.sub(right.num_panels, _INT64(1))
+        panels = [
+            self._minimum(builder.add(first_panel, _INT64(index)), last_panel)
+            for index in range(shape.panels)
         ]
-        out_strips = [self._at(out, builder.mul(strip, _INT64(STRIP_STRIDE))) for strip in strips]
+        out_panels = [self._at(out, builder.mul(panel, _INT64(PANEL_STRIDE))) for panel in panels]
         sums = [
             [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(shape.rows)]
-            for _ in strips
+            for _ in panels
         ]
         cells = [
-            (total, self._at(out_strip, row * LANES))
-            for column, out_strip in zip(sums, out_strips, strict=True)
+            (total, self._at(out_panel, row * LANES))
+            for column, out_panel in zip(sums, out_panels, strict=True)
             for row, total in enumerate(column)
         ]
-        starts = [self._piece(right.data, right.strips, strip)[0] for strip in strips]
+        starts = [self._piece(right.data, right.panels, panel)[0] for panel in panels]
         later = [
-            self._piece(right.data, right.strips, builder.add(strip, right.strips_ahead))[0]
-            for strip in strips
+            self._piece(right.data, right.panels, builder.add(panel, right.panels_ahead))[0]
+            for panel in panels
         ]
 
         def add_segments(first: ir.Value, end: ir.Value) -> None:
             with cgutils.for_range(builder, end, start=first) as segment:
                 later_segment = builder.add(segment.index, right.segments_ahead)
-                upcoming = [self._piece(strip, right.segments, later_segment)[0] for strip in later]
+                upcoming = [self._piece(panel, right.segments, later_segment)[0] for panel in later]
                 if shape.rows > _LOW_TILE_ROWS:
                     self._prefetch(upcoming, lines)
                     upcoming = []
-                factors = self._at(left, builder.mul(segment.index, _INT64(STRIP_STRIDE)))
+                factors = self._at(left, builder.mul(segment.index, _INT64(PANEL_STRIDE)))
                 self._add_segment(sums, factors, starts, segment.index, upcoming)
 
         if self._scales:
-            self._add_groups(cells, strips, add_segments)
+            self._add_groups(cells, panels, add_segments)
             return
         with builder.if_then(accumulate):
             for total, address in cells:
@@ -171,12 +171,12 @@ class _TileEmitter:
             emit_store(builder, address, self._reordered(builder.load(total), undo=True))
 
     def _add_groups(
-        self, cells: list[Any], strips: list[ir.Value], add_segments: Callable[..., None]
+        self, cells: list[Any], panels: list[ir.Value], add_segments: Callable[..., None]
     ) -> None:
         """The registers hold a group's sums, so the totals are on the stack."""
         builder = self._builder
         scales = self._scales
-        rows = len(cells) // len(strips)
+        rows = len(cells) // len(panels)
         totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in cells]
         with cgutils.for_range(builder, scales.num_groups) as group:
             first = builder.mul(group.index, scales.segments_per_group)
@@ -189,11 +189,11 @@ class _TileEmitter:
             for index, ((group_sum, _), total) in enumerate(zip(cells, totals, strict=True)):
                 if index % rows == 0:
                     entry = builder.add(
-                        builder.mul(strips[index // rows], scales.num_groups), group.index
+                        builder.mul(panels[index // rows], scales.num_groups), group.index
                     )
                     address = self._at(scales.data, builder.mul(entry, _INT64(LANES)))
                     ahead = builder.mul(
-                        self._right.strips_ahead, builder.mul(scales.num_groups, _INT64(LANES))
+                        self._right.panels_ahead, builder.mul(scales.num_groups, _INT64(LANES))
                     )
                     emit_prefetch(builder, self._at(address, ahead))
                     scale = emit_load(builder, address)
@@ -214,14 +214,14 @@ class _TileEmitter:
         self,
         sums: list[Any],
         factors: ir.Value,
-        strips: list[ir.Value],
+        panels: list[ir.Value],
         segment: ir.Value,
         upcoming: list[ir.Value],
     ) -> None:
         builder = self._builder
         stride = self._right.stride
         starts, depths = zip(
-            *(self._piece(strip, self._right.segments, segment) for strip in strips), strict=True
+            *(self._piece(panel, self._right.segments, segment) for panel in panels), strict=True
         )
         is_regular = builder.and_(
             *(builder.icmp_signed("==", size, _INT64(LANES)) for size in (depths[0], stride))
@@ -247,17 +247,17 @@ class _TileEmitter:
                     [self._at(start, offset) for start in starts],
                 )
 
-    def _add_step(self, sums: list[Any], factors: ir.Value, strips: list[ir.Value]) -> None:
+    def _add_step(self, sums: list[Any], factors: ir.Value, panels: list[ir.Value]) -> None:
         builder = self._builder
-        is_wide = len(strips) > len(sums[0])
+        is_wide = len(panels) > len(sums[0])
 
         @cache
-        def numbers(strip: int) -> ir.Value:
+        def numbers(panel: int) -> ir.Value:
             if not self._evens_first:
-                return emit_widened_load(builder, strips[strip], self._dtype)
-            # With several strips there are few rows, and the tile waits for its loads.
+                return emit_widened_load(builder, panels[panel], self._dtype)
+            # With several panels there are few rows, and the tile waits for its loads.
             return emit_evens_then_odds(
-                builder, strips[strip], self._may_read_before and len(strips) == 1
+                builder, panels[panel], self._may_read_before and len(panels) == 1
             )
 
         @cache
@@ -265,11 +265,11 @@ class _TileEmitter:
             return emit_splat(builder, builder.load(self._at(factors, row * LANES)))
 
         # The shorter side's operands stay in registers while the longer side's pass through.
-        cells = list(product(range(len(strips)), range(len(sums[0]))))
-        for strip, row in cells if is_wide else sorted(cells, key=lambda cell: cell[1]):
-            total = sums[strip][row]
+        cells = list(product(range(len(panels)), range(len(sums[0]))))
+        for panel, row in cells if is_wide else sorted(cells, key=lambda cell: cell[1]):
+            total = sums[panel][row]
             builder.store(
-                emit_fma(builder, numbers(strip), factor(row), builder.load(total)), total
+                emit_fma(builder, numbers(panel), factor(row), builder.load(total)), total
             )
 
     def _piece(
@@ -282,7 +282,7 @@ class _TileEmitter:
         return self._at(base, offset), length
 
     def _reordered(self, vector: ir.Value, undo: bool) -> ir.Value:
-        return emit_reordered(self._builder, vector, undo) if self._evens_first else vector
+        return emit_reorder(self._builder, vector, undo) if self._evens_first else vector
 
     def _at(self, pointer: ir.Value, offset: Any) -> ir.Value:
         return self._builder.gep(pointer, [_INT64(offset) if isinstance(offset, int) else offset])
@@ -291,19 +291,19 @@ class _TileEmitter:
         return self._builder.select(self._builder.icmp_signed("<", a, b), a, b)
 
 
-def multiplier(may_read_before: bool) -> Any:
+def make_band_matmul(may_read_before: bool) -> Any:
     """`may_read_before` promises that the number before the right operand's first can be read."""
     compute_tiles = tile_row(may_read_before)
 
-    @inlined
+    @jit_inlined
     def multiply_band(
-        left: Banded,
+        left: BandedMatrix,
         right: StoredMatrix,
-        out: Banded,
+        out: BandedMatrix,
         band: int,
         rows: int,
         accumulate: bool,
-        scales: Scales | None,
+        scales: GroupScales | None,
     ) -> None:
         """`out = left @ right`, or `out += left @ right`, for one of the bands that cover `rows`.
 
@@ -314,7 +314,13 @@ def multiplier(may_read_before: bool) -> Any:
         turn = (band, ceil_div(rows, BAND_ROWS))
         while row < end:
             row += compute_tiles(
-                row_of(left, row), right, row_of(out, row), end - row, accumulate, turn, scales
+                row_pointer(left, row),
+                right,
+                row_pointer(out, row),
+                end - row,
+                accumulate,
+                turn,
+                scales,
             )
 
     return multiply_band

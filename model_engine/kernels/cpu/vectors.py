@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
-from model_engine.kernels.cpu.jit import Floats, helper
+from model_engine.kernels.cpu.jit import FloatPtr, jit_helper
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.pointers import INT32, emit_call
 
@@ -164,8 +164,8 @@ def store(typing_context: Any, pointer: Any, vector: Any) -> Any:
     )
 
 
-@helper
-def load_up_to(pointer: Floats, count: int) -> Vector:
+@jit_helper
+def load_up_to(pointer: FloatPtr, count: int) -> Vector:
     """Reads no more than `count` numbers. Any other lanes are zero."""
     if count >= LANES:
         return load(pointer)
@@ -175,8 +175,8 @@ def load_up_to(pointer: Floats, count: int) -> Vector:
     return vector
 
 
-@helper
-def store_up_to(pointer: Floats, count: int, vector: Vector) -> None:
+@jit_helper
+def store_up_to(pointer: FloatPtr, count: int, vector: Vector) -> None:
     if count >= LANES:
         store(pointer, vector)
     else:
@@ -184,7 +184,7 @@ def store_up_to(pointer: Floats, count: int, vector: Vector) -> None:
             pointer[index] = lane(vector, index)
 
 
-@helper
+@jit_helper
 def lane_sum(vector: Vector) -> np.float32:
     total = np.float32(0)
     for index in range(LANES):
@@ -221,7 +221,7 @@ _C1, _C2, _C3, _C4, _C5 = (
 )  # the best fit within 1/2 of zero
 
 
-@helper
+@jit_helper
 def exp2(x: Vector) -> Vector:
     """2^x to about two units in the last place, with x clamped to where the result is a normal number."""
     x = at_most(at_least(x, -125.0), 127.0)
@@ -241,7 +241,7 @@ _T5 = -0.000722892869
 _T6 = 2.7981987e-05
 
 
-@helper
+@jit_helper
 def gelu(x: Vector) -> Vector:
     """The form with erf, which is `relu(x) - |x| * tail(|x|)`. The fit is off by about 1e-7 at most."""
     t = at_most(at_least(x, 0.0 - x), 6.0)

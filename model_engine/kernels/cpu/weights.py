@@ -15,27 +15,27 @@ from model_engine.kernels.cpu.memory import WeightArena
 from model_engine.kernels.cpu.operands import MatrixSlice, ceil_div
 from model_engine.quantization.scaled_weight import ScaledWeight, Weight
 
-# A strip's segments alternate between this many parts of the matrix, because a core reads several streams faster.
+# A panel's segments alternate between this many parts of the matrix, because a core reads several streams faster.
 _STREAMS = 2
-STRIPS_PER_LONG_JOB = 6  # such a job prefetches the next one's
-SCALED_STRIPS_AHEAD = 4  # for weights in 8 bits, prefetching pays on Zen 3 too
-# The list of strips goes on this far.
-_MOST_STRIPS_AHEAD = max(STRIPS_PER_LONG_JOB, SCALED_STRIPS_AHEAD, UNIT.strips_ahead)
+PANELS_PER_LONG_JOB = 6  # such a job prefetches the next one's
+SCALED_PANELS_AHEAD = 4  # for weights in 8 bits, prefetching pays on Zen 3 too
+# The list of panels goes on this far.
+_MAX_PANELS_AHEAD = max(PANELS_PER_LONG_JOB, SCALED_PANELS_AHEAD, UNIT.panels_ahead)
 
 
 class PackedMatrix(NamedTuple):
-    """If it is gated, each strip of gates is followed by the strip that it scales."""
+    """If it is gated, each panel of gates is followed by the panel that it scales."""
 
-    numbers: Tensor  # [streams, strips, a stream's segments, LANES inputs, LANES outputs]
-    bias: Tensor | None  # float32 [strips, LANES]
-    strips: np.ndarray  # of Piece
+    numbers: Tensor  # [streams, panels, a stream's segments, LANES inputs, LANES outputs]
+    bias: Tensor | None  # float32 [panels, LANES]
+    panels: np.ndarray  # of Piece
     segments: np.ndarray  # likewise
-    num_strips: int
+    num_panels: int
     inputs: int
     outputs: int  # of the product, so half of the weight's if gated
     gate: Gate
     activation: Activation
-    scales: Tensor | None  # float32 [strips, groups, LANES], if the numbers have 8 bits
+    scales: Tensor | None  # float32 [panels, groups, LANES], if the numbers have 8 bits
     group: int
 
     @property
@@ -68,7 +68,7 @@ def pack(
     scales = None
     group = 0
     if isinstance(weight, ScaledWeight):
-        by_group = _in_strips(weight.scales, halves).flatten(0, 1).mT
+        by_group = _in_panels(weight.scales, halves).flatten(0, 1).mT
         group = weight.group
         scales = arena.empty(by_group.shape, torch.float32).copy_(by_group)
         # As bytes, because torch can do little with FP8.
@@ -78,7 +78,7 @@ def pack(
     else:
         numbers = _arranged(weight, halves, dtype, arena)
     if bias is not None:
-        bias = _in_strips(bias.to(dtype).float()[:, None], halves).reshape(-1, LANES).clone()
+        bias = _in_panels(bias.to(dtype).float()[:, None], halves).reshape(-1, LANES).clone()
 
     pieces = _pieces(numbers.shape[1], numbers.shape[2], inputs)
     return PackedMatrix(
@@ -96,35 +96,35 @@ def pack(
 
 
 def _arranged(weight: Tensor, halves: int, dtype: torch.dtype, arena: WeightArena) -> Tensor:
-    in_strips = _in_strips(_padded(weight, LANES * _STREAMS), halves)
-    arranged = in_strips.unflatten(-1, (-1, _STREAMS, LANES)).permute(4, 0, 1, 3, 5, 2)
+    in_panels = _in_panels(_padded(weight, LANES * _STREAMS), halves)
+    arranged = in_panels.unflatten(-1, (-1, _STREAMS, LANES)).permute(4, 0, 1, 3, 5, 2)
     return arena.empty(arranged.shape, dtype).copy_(arranged).flatten(1, 2)
 
 
 @cache
 def _pieces(
-    num_strips: int, segments_per_stream: int, inputs: int
+    num_panels: int, segments_per_stream: int, inputs: int
 ) -> tuple[np.ndarray, np.ndarray]:
     segment_size = LANES * LANES
-    strip_size = segments_per_stream * segment_size
-    strips = [
-        MatrixSlice(strip * strip_size, LANES) for strip in range(num_strips + _MOST_STRIPS_AHEAD)
+    panel_size = segments_per_stream * segment_size
+    panels = [
+        MatrixSlice(panel * panel_size, LANES) for panel in range(num_panels + _MAX_PANELS_AHEAD)
     ]
     segments = [
         MatrixSlice(
-            offset=segment % _STREAMS * num_strips * strip_size
+            offset=segment % _STREAMS * num_panels * panel_size
             + segment // _STREAMS * segment_size,
             length=min(LANES, inputs - segment * LANES),
         )
         for segment in range(ceil_div(inputs, LANES))
     ]
-    return np.array(strips, np.int64), np.array(segments, np.int64)
+    return np.array(panels, np.int64), np.array(segments, np.int64)
 
 
-def _in_strips(weight: Tensor, halves: int) -> Tensor:
-    """[strips of a half, halves, LANES outputs, inputs]"""
-    whole_strips = _padded(weight.unflatten(0, (halves, -1)).mT, LANES).mT
-    return whole_strips.unflatten(1, (-1, LANES)).transpose(0, 1)
+def _in_panels(weight: Tensor, halves: int) -> Tensor:
+    """[panels of a half, halves, LANES outputs, inputs]"""
+    whole_panels = _padded(weight.unflatten(0, (halves, -1)).mT, LANES).mT
+    return whole_panels.unflatten(1, (-1, LANES)).transpose(0, 1)
 
 
 def _padded(tensor: Tensor, multiple: int) -> Tensor:

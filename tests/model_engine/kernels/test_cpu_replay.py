@@ -122,12 +122,12 @@ UNREPLAYABLE = {
 @pytest.mark.parametrize("name", UNREPLAYABLE)
 def test_torch_that_cannot_be_replayed_is_refused(name):
     x = torch.zeros(4, 4)
-    with pytest.raises(NotImplementedError, match="replayed"), Recording(most_rows=4):
+    with pytest.raises(NotImplementedError, match="replayed"), Recording(max_rows=4):
         UNREPLAYABLE[name](x)
 
 
 def test_a_recording_reuses_only_the_memory_of_dropped_tensors():
-    pool = Recording(most_rows=4).activations
+    pool = Recording(max_rows=4).activations
     first = pool.empty(4, 4)
     address = first.data_ptr()
     view = first[1:]

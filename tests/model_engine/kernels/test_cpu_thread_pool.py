@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from model_engine.kernels.cpu.jit import Integers
+from model_engine.kernels.cpu.jit import IntPtr
 from model_engine.kernels.cpu.jobs import KernelCall, Program, claim
 from model_engine.kernels.cpu.pointers import atomic_add, atomic_load
 from model_engine.kernels.cpu.thread_pool import ThreadPool
 
 
 class Counters(NamedTuple):
-    started: Integers
-    written: Integers
-    awaited: Integers
+    started: IntPtr
+    written: IntPtr
+    awaited: IntPtr
 
 
 def stall_on_the_first_try(arguments, job):

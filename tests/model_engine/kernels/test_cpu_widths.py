@@ -70,7 +70,7 @@ def test_the_tallest_tile_fills_its_registers_and_never_spills(probe):
     unit = VECTOR_UNITS[probe["unit"]]
     target = TARGETS[probe["unit"]]
     blocks = re.split(r"\n\.LBB\w+:", assembly(probe["code"], target))
-    sums = unit.tile_shapes[0].rows * unit.tile_shapes[0].strips * LANES // unit.lanes
+    sums = unit.tile_shapes[0].rows * unit.tile_shapes[0].panels * LANES // unit.lanes
     assert sums == target.registers * 3 // 4
     tallest = max(blocks, key=lambda block: len(re.findall(target.multiply_add, block)))
     # LLVM may move a few to the next block
@@ -79,11 +79,11 @@ def test_the_tallest_tile_fills_its_registers_and_never_spills(probe):
 
 
 def test_the_unit_follows_the_machine():
-    assert machine.unit_for("x86_64", has_avx512=False) == AVX2
-    assert machine.unit_for("x86_64", has_avx512=True) == AVX512
+    assert machine.default_vector_unit("x86_64", has_avx512=False) == AVX2
+    assert machine.default_vector_unit("x86_64", has_avx512=True) == AVX512
     assert (
-        machine.unit_for("aarch64", has_avx512=False)
-        == machine.unit_for("arm64", has_avx512=False)
+        machine.default_vector_unit("aarch64", has_avx512=False)
+        == machine.default_vector_unit("arm64", has_avx512=False)
         == NEON
     )
 
@@ -91,4 +91,4 @@ def test_the_unit_follows_the_machine():
 def test_an_unknown_unit_is_refused(monkeypatch):
     monkeypatch.setenv("BATON_CPU_TILES", "mmx")
     with pytest.raises(ConfigError, match="one of avx2, avx512, neon"):
-        machine.chosen_unit()
+        machine.select_vector_unit()
