@@ -1,1 +1,9 @@
-"""The CPU back end: Numba kernels over packed weights, with float32 sums in one fixed order."""
+"""The CPU kernel back end: Numba kernels over packed weights.
+
+Every sum is in float32 and in one fixed order, so the back end is batch-invariant.
+
+Read `backend.py` first, which implements the kernel interface. `operands.py` defines the words for
+the matmul layouts, and `tile.py` is the GEMM micro-kernel under linear layers, attention, MoE and
+LoRA. `jobs.py` and `thread_pool.py` spread a kernel over threads. `recording.py` and `replay.py`
+are the CPU's counterpart of a CUDA graph.
+"""

@@ -1,7 +1,11 @@
-"""Paged attention. A job takes one tile of tokens and one KV head: scores, then softmax, then the mix of values.
+"""The paged attention kernel, for prefill and decode alike.
 
-A row of a job is one token's query for one head of the KV head's group. Where a tile has too few rows, a job takes on
-the next tiles of its span too, and their own jobs do nothing.
+A job takes one query tile and one KV head, and computes `Q @ K.T`, the softmax and `P @ V` in turn.
+It keeps whole rows of scores, so there is no online softmax. A row of those matmuls is one token's
+query for one of the query heads that share the KV head (its GQA group).
+
+Where that gives a tile too few rows, a job also computes the next tiles of its span, and their own
+jobs do nothing. `operands.py` defines *panel*, *segment* and *band*, and `kv_slices.py` *KV slice*.
 """
 
 from typing import Any, NamedTuple
@@ -22,7 +26,7 @@ from model_engine.kernels.cpu.kv_slices import (
     KvHeadBlocks,
     KvRange,
     count_kv_slices,
-    keys_offset,
+    key_slab_offset,
     list_kv_slices,
     max_kv_slices,
 )
@@ -40,7 +44,7 @@ from model_engine.kernels.cpu.operands import (
     row_pointer,
 )
 from model_engine.kernels.cpu.pointers import make_pointer_cast
-from model_engine.kernels.cpu.softmax import VisibleRange, add_bias, exponentiate
+from model_engine.kernels.cpu.softmax import VisibleRange, add_position_bias, exponentiate
 from model_engine.kernels.cpu.tile import make_band_matmul
 from model_engine.kernels.cpu.vectors import (
     LOG2_E,
@@ -52,221 +56,259 @@ from model_engine.kernels.cpu.vectors import (
     store_up_to,
 )
 
-_PIECES_PER_PASS = 4  # of the context, which stay in the L1 cache for all rows
-_AHEAD = 4  # pieces, for prefetching
-_FLOATS_PER_PIECE = 4
-# that a job should have. A taller causal job computes more that is masked.
-_CAUSAL_ROWS, _ENCODED_ROWS = 24, 48
+_SLICES_PER_PASS = 4  # this many KV slices stay in the L1 cache while every row uses them
+_SLICES_AHEAD = 4  # the prefetch distance
+_FLOATS_PER_SLICE = 4  # the size of a MatrixSlice in scratch memory
+# A job aims at this many rows. A causal job has fewer, as a taller one computes more masked scores.
+_CAUSAL_ROWS = 24
+_ENCODED_ROWS = 48
 
 _multiply_band = make_band_matmul(may_read_before=False)
-_as_pieces = make_pointer_cast(MatrixSlice)
+_as_slices = make_pointer_cast(MatrixSlice)
 
 
 class AttentionArgs(NamedTuple):
+    """The arguments of the attention kernel."""
+
     qkv: FloatPtr
     cache: StoredPtr
     out: FloatPtr
     tiles: QueryTilePtr
     num_tiles: int
-    tokens_per_job: int
-    heads: int  # in a row of `qkv`
-    query_heads: int
-    kv_heads: int
+    tokens_per_job: int  # a multiple of TOKENS_PER_TILE
+    num_qkv_heads: int  # all the heads in a row of `qkv`
+    num_query_heads: int
+    num_kv_heads: int
     block_size: int
     head_size: int
-    sees_encoded: int
-    window: int
-    sinks: int
-    bias: FloatPtr
-    bias_width: int  # 0 for none
+    sees_encoded: int  # 1 for `attend_encoded`, 0 for causal attention
+    window_size: int
+    num_sinks: int
+    bias: FloatPtr  # the relative position bias, [query heads, bias_width]
+    bias_width: int  # 0 for no bias
 
 
-def tokens_per_job(group: int, sees_encoded: bool) -> int:
-    return TOKENS_PER_TILE * max(
-        (_ENCODED_ROWS if sees_encoded else _CAUSAL_ROWS) // (TOKENS_PER_TILE * group), 1
-    )
+def choose_tokens_per_job(group_size: int, sees_encoded: bool) -> int:
+    """Returns how many tokens a job takes, if `group_size` query heads share each KV head."""
+    target_rows = _ENCODED_ROWS if sees_encoded else _CAUSAL_ROWS
+    return TOKENS_PER_TILE * max(target_rows // (TOKENS_PER_TILE * group_size), 1)
 
 
 def make_attention_call(
-    arguments: AttentionArgs, longest_context: int, stored: torch.dtype
+    args: AttentionArgs, max_context_len: int, kv_dtype: torch.dtype
 ) -> KernelCall:
-    rows = arguments.tokens_per_job * arguments.query_heads // arguments.kv_heads
-    head_pieces = ceil_div(arguments.head_size, LANES)
-    context_pieces = max_kv_slices(longest_context, arguments.block_size)
-    lists = _FLOATS_PER_PIECE * (2 * head_pieces + 2 * context_pieces + _AHEAD)
-    scratch_floats = banded_size(rows, 2 * head_pieces + context_pieces) + rows * LANES + lists
-    return KernelCall(
-        _attend, arguments, arguments.kv_heads * arguments.num_tiles, scratch_floats, stored
-    )
+    """Returns a call with a job for each KV head and query tile, and sizes its scratch memory."""
+    num_rows = args.tokens_per_job * args.num_query_heads // args.num_kv_heads
+    num_head_slices = ceil_div(args.head_size, LANES)
+    num_kv_slices = max_kv_slices(max_context_len, args.block_size)
+    matrix_floats = banded_size(num_rows, 2 * num_head_slices + num_kv_slices)
+    list_floats = _FLOATS_PER_SLICE * (2 * num_head_slices + 2 * num_kv_slices + _SLICES_AHEAD)
+    scratch_floats = matrix_floats + num_rows * LANES + list_floats
+    return KernelCall(_attend, args, args.num_kv_heads * args.num_tiles, scratch_floats, kv_dtype)
 
 
-def _attend(arguments: Any, job: Job) -> None:
-    call = arguments[0]
-    head_blocks, tile = _job_at(call, job.number)
-    if (tile.first_position - tile.span_start) % call.tokens_per_job:
-        claim(job)
+def _attend(args_ptr: Any, job: Job) -> None:
+    """Computes one job: the attention of a few tokens, for the query heads of one KV head."""
+    args = args_ptr[0]
+    head_blocks, tile = _locate_job(args, job.number)
+    if (tile.first_position - tile.span_start) % args.tokens_per_job:
+        claim(job)  # an earlier tile's job computes this tile
         return
-    tokens = min(call.tokens_per_job, tile.span_end - tile.first_position)
-    group = call.query_heads // call.kv_heads
-    rows = tokens * group
-    head_pieces = ceil_div(call.head_size, LANES)
-    context = _context_of(call, tile, tokens)
-    context_pieces = count_kv_slices(context, call.block_size)
+    num_tokens = min(args.tokens_per_job, tile.span_end - tile.first_position)
+    group_size = args.num_query_heads // args.num_kv_heads
+    num_rows = num_tokens * group_size
+    num_head_slices = ceil_div(args.head_size, LANES)
+    kv_range = _find_kv_range(args, tile, num_tokens)
+    num_kv_slices = count_kv_slices(kv_range, args.block_size)
 
-    queries = BandedMatrix(job.scratch, head_pieces)
-    mixed = BandedMatrix(queries.data + banded_size(rows, head_pieces), head_pieces)
-    scores = BandedMatrix(mixed.data + banded_size(rows, head_pieces), context_pieces)
-    totals = scores.data + banded_size(rows, context_pieces)
-    key_segments = _as_pieces(totals + rows * LANES)
-    value_panels = key_segments + head_pieces
-    key_panels = value_panels + head_pieces
-    # prefetching runs on from keys to values to the next job's keys
-    value_segments = key_panels + context_pieces
-    _list_head(call, key_segments, value_panels)
-    list_kv_slices(context, head_blocks, key_panels, value_segments)
-    _list_next_keys(call, job.number, value_segments + context_pieces)
+    # The scratch memory holds three matrices, the softmax's sums and four lists of slices.
+    queries = BandedMatrix(job.scratch, num_head_slices)
+    outputs = BandedMatrix(queries.data + banded_size(num_rows, num_head_slices), num_head_slices)
+    scores = BandedMatrix(outputs.data + banded_size(num_rows, num_head_slices), num_kv_slices)
+    exp_sums = scores.data + banded_size(num_rows, num_kv_slices)
+    key_segments = _as_slices(exp_sums + num_rows * LANES)
+    value_panels = key_segments + num_head_slices
+    # These lists adjoin, so that prefetching runs on from keys to values to the next job's keys.
+    key_panels = value_panels + num_head_slices
+    value_segments = key_panels + num_kv_slices
+    _list_head_slices(args, key_segments, value_panels)
+    list_kv_slices(kv_range, head_blocks, key_panels, value_segments)
+    _list_next_keys(args, job.number, value_segments + num_kv_slices)
 
-    _read_queries(call, tile.first_row, tokens, head_blocks.kv_head, queries)
-    for first in range(0, context_pieces, _PIECES_PER_PASS):
-        count = min(_PIECES_PER_PASS, context_pieces - first)
-        stride = slab_stride(call.block_size)
+    # The first matmul is scores = Q @ K.T.
+    _pack_queries(args, tile.first_row, num_tokens, head_blocks.kv_head, queries)
+    for first in range(0, num_kv_slices, _SLICES_PER_PASS):
+        count = min(_SLICES_PER_PASS, num_kv_slices - first)
         keys = StoredMatrix(
-            call.cache, stride, key_panels + first, count, key_segments, head_pieces, _AHEAD, 0
+            data=args.cache,
+            stride=slab_stride(args.block_size),
+            panels=key_panels + first,
+            num_panels=count,
+            segments=key_segments,
+            num_segments=num_head_slices,
+            panels_ahead=_SLICES_AHEAD,
+            segments_ahead=0,
         )
-        for band in range(ceil_div(rows, BAND_ROWS)):
-            _multiply_band(queries, keys, from_panel(scores, first), band, rows, False, None)
+        for band in range(ceil_div(num_rows, BAND_ROWS)):
+            part = from_panel(scores, first)
+            _multiply_band(queries, keys, part, band, num_rows, accumulate=False, scales=None)
 
-    for token in range(tokens):
+    # The scores become P, the softmax's numerators. `_write_outputs` divides by their sum.
+    for token in range(num_tokens):
         position = tile.first_position + token
-        visible = _sight_of(call, context, position)
-        for member in range(group):
-            row = token * group + member
-            if call.bias_width:
-                bias = call.bias + (head_blocks.kv_head * group + member) * call.bias_width
-                add_bias(
-                    row_pointer(scores, row),
-                    key_panels,
-                    context_pieces,
-                    visible,
-                    bias,
-                    call.bias_width,
-                    position,
+        visible = _find_visible_range(args, kv_range, position)
+        for head in range(group_size):
+            row = token * group_size + head
+            if args.bias_width:
+                add_position_bias(
+                    scores=row_pointer(scores, row),
+                    panels=key_panels,
+                    num_panels=num_kv_slices,
+                    visible=visible,
+                    bias=args.bias + (head_blocks.kv_head * group_size + head) * args.bias_width,
+                    width=args.bias_width,
+                    query_position=position,
                 )
-            exponentiate(
-                row_pointer(scores, row), key_panels, context_pieces, visible, totals + row * LANES
-            )
+            row_scores = row_pointer(scores, row)
+            exponentiate(row_scores, key_panels, num_kv_slices, visible, exp_sums + row * LANES)
 
-    for first in range(0, context_pieces, _PIECES_PER_PASS):
-        count = min(_PIECES_PER_PASS, context_pieces - first)
-        stride = slab_stride(call.head_size)
+    # The second matmul is outputs = P @ V.
+    for first in range(0, num_kv_slices, _SLICES_PER_PASS):
+        count = min(_SLICES_PER_PASS, num_kv_slices - first)
         values = StoredMatrix(
-            call.cache, stride, value_panels, head_pieces, value_segments + first, count, 0, _AHEAD
+            data=args.cache,
+            stride=slab_stride(args.head_size),
+            panels=value_panels,
+            num_panels=num_head_slices,
+            segments=value_segments + first,
+            num_segments=count,
+            panels_ahead=0,
+            segments_ahead=_SLICES_AHEAD,
         )
-        for band in range(ceil_div(rows, BAND_ROWS)):
-            _multiply_band(from_panel(scores, first), values, mixed, band, rows, first > 0, None)
+        for band in range(ceil_div(num_rows, BAND_ROWS)):
+            part = from_panel(scores, first)
+            _multiply_band(part, values, outputs, band, num_rows, accumulate=first > 0, scales=None)
 
     if claim(job):
         _write_outputs(
-            call, tile.first_row, tokens, head_blocks.kv_head, mixed, totals, context_pieces == 0
+            args,
+            first_row=tile.first_row,
+            num_tokens=num_tokens,
+            kv_head=head_blocks.kv_head,
+            outputs=outputs,
+            exp_sums=exp_sums,
+            has_no_keys=num_kv_slices == 0,
         )
 
 
 @jit_helper
-def _context_of(call: AttentionArgs, tile: QueryTile, tokens: int) -> KvRange:
-    tree_slots = tile.blocks + -tile.span_end
-    if call.sees_encoded:
+def _locate_job(args: AttentionArgs, job_number: int) -> tuple[KvHeadBlocks, QueryTile]:
+    """Returns a job's KV head and query tile. The jobs of one KV head are consecutive."""
+    tile = args.tiles[job_number % args.num_tiles]
+    head_blocks = KvHeadBlocks(
+        block_table=tile.block_table,
+        kv_head=job_number // args.num_tiles,
+        num_kv_heads=args.num_kv_heads,
+        block_size=args.block_size,
+        head_size=args.head_size,
+    )
+    return head_blocks, tile
+
+
+@jit_helper
+def _find_kv_range(args: AttentionArgs, tile: QueryTile, num_tokens: int) -> KvRange:
+    """Returns the positions that any of the job's tokens attends to."""
+    tree_slots = tile.block_table + -tile.span_end
+    if args.sees_encoded:
         return KvRange(0, 0, tile.num_encoded, tile.num_encoded, tree_slots)
-    resume = _first_seen(call, tile)
-    end = tile.first_position + tokens
-    sinks, resume = (call.sinks, resume) if call.sinks < resume else (0, 0)
-    return KvRange(sinks, resume, end, tile.tree_slots_start, tree_slots)
+    start = _first_visible(args, tile)
+    end = tile.first_position + num_tokens
+    # If the window reaches the sinks, there is no gap, and the range starts at position 0.
+    num_sinks, start = (args.num_sinks, start) if args.num_sinks < start else (0, 0)
+    return KvRange(num_sinks, start, end, tile.tree_slots_start, tree_slots)
 
 
 @jit_helper
-def _first_seen(call: AttentionArgs, tile: QueryTile) -> int:
-    """Not counting the sinks."""
-    return 0 if call.sees_encoded else max(tile.num_encoded, tile.first_position + 1 - call.window)
+def _first_visible(args: AttentionArgs, tile: QueryTile) -> int:
+    """Returns the first position that the tile's first token attends to, apart from the sinks."""
+    if args.sees_encoded:
+        return 0
+    return max(tile.num_encoded, tile.first_position + 1 - args.window_size)
 
 
 @jit_helper
-def _sight_of(call: AttentionArgs, context: KvRange, position: int) -> VisibleRange:
-    first = max(context.resume, position + 1 - call.window)
-    end = context.end if call.sees_encoded else position + 1
-    is_regular = first <= call.sinks and call.block_size % LANES == 0
-    whole_panels = min(end, context.tree_slots_start) // LANES if is_regular else 0
-    return VisibleRange(call.sinks, max(call.sinks, context.resume), first, end, whole_panels)
+def _find_visible_range(args: AttentionArgs, kv_range: KvRange, position: int) -> VisibleRange:
+    """Returns the mask for the query at `position`."""
+    first = max(kv_range.start, position + 1 - args.window_size)
+    end = kv_range.end if args.sees_encoded else position + 1
+    has_full_panels = first <= args.num_sinks and args.block_size % LANES == 0
+    num_unmasked_panels = min(end, kv_range.tree_slots_start) // LANES if has_full_panels else 0
+    after_gap = max(args.num_sinks, kv_range.start)
+    return VisibleRange(args.num_sinks, after_gap, first, end, num_unmasked_panels)
 
 
 @jit_helper
-def _list_head(call: AttentionArgs, key_segments: SlicePtr, value_panels: SlicePtr) -> None:
-    for piece, start in enumerate(range(0, call.head_size, LANES)):
-        length = min(LANES, call.head_size - start)
-        key_segments[piece] = MatrixSlice(
-            slab_offset(start, 0, call.head_size, call.block_size), length
-        )
-        value_panels[piece] = MatrixSlice(
-            slab_offset(0, start, call.block_size, call.head_size), length
-        )
+def _list_head_slices(args: AttentionArgs, key_segments: SlicePtr, value_panels: SlicePtr) -> None:
+    """Lists the slices of the head dimension: the keys' segments, and the values' panels."""
+    for index, start in enumerate(range(0, args.head_size, LANES)):
+        length = min(LANES, args.head_size - start)
+        key_offset = slab_offset(start, 0, args.head_size, args.block_size)
+        key_segments[index] = MatrixSlice(key_offset, length)
+        value_offset = slab_offset(0, start, args.block_size, args.head_size)
+        value_panels[index] = MatrixSlice(value_offset, length)
 
 
 @jit_helper
-def _list_next_keys(call: AttentionArgs, job_number: int, pieces: SlicePtr) -> None:
-    head_blocks, tile = _job_at(call, (job_number + 1) % (call.kv_heads * call.num_tiles))
-    first = _first_seen(call, tile) // call.block_size
-    last = (
-        max(tile.num_encoded - 1, 0) if call.sees_encoded else tile.first_position
-    ) // call.block_size
-    for ahead in range(_AHEAD):
-        pieces[ahead] = MatrixSlice(keys_offset(head_blocks, min(first + ahead, last)), 0)
+def _list_next_keys(args: AttentionArgs, job_number: int, slices: SlicePtr) -> None:
+    """Lists the keys of the next job's first blocks, for the end of this job to prefetch."""
+    head_blocks, tile = _locate_job(args, (job_number + 1) % (args.num_kv_heads * args.num_tiles))
+    first_block = _first_visible(args, tile) // args.block_size
+    last_position = max(tile.num_encoded - 1, 0) if args.sees_encoded else tile.first_position
+    last_block = last_position // args.block_size
+    for ahead in range(_SLICES_AHEAD):
+        block = min(first_block + ahead, last_block)
+        slices[ahead] = MatrixSlice(key_slab_offset(head_blocks, block), 0)
 
 
 @jit_helper
-def _job_at(call: AttentionArgs, number: int) -> tuple[KvHeadBlocks, QueryTile]:
-    tile = call.tiles[number % call.num_tiles]
-    return KvHeadBlocks(
-        tile.blocks, number // call.num_tiles, call.kv_heads, call.block_size, call.head_size
-    ), tile
-
-
-@jit_helper
-def _read_queries(
-    call: AttentionArgs, first_row: int, tokens: int, kv_head: int, queries: BandedMatrix
+def _pack_queries(
+    args: AttentionArgs, first_row: int, num_tokens: int, kv_head: int, queries: BandedMatrix
 ) -> None:
-    group = call.query_heads // call.kv_heads
-    head_size = call.head_size
-    scale = LOG2_E / np.sqrt(call.head_size)
-    for token in range(tokens):
-        first_head = (first_row + token) * call.heads + kv_head * group
-        for member in range(group):
-            source = call.qkv + (first_head + member) * head_size
-            target = row_pointer(queries, token * group + member)
+    """Packs the job's queries, scaled by log2(e) / sqrt(head size) for a softmax in base 2."""
+    group_size = args.num_query_heads // args.num_kv_heads
+    head_size = args.head_size
+    scale = LOG2_E / np.sqrt(args.head_size)
+    for token in range(num_tokens):
+        first_head = (first_row + token) * args.num_qkv_heads + kv_head * group_size
+        for head in range(group_size):
+            source = args.qkv + (first_head + head) * head_size
+            target = row_pointer(queries, token * group_size + head)
             for panel in range(queries.num_panels):
                 column = panel * LANES
-                store(
-                    target + panel * PANEL_STRIDE,
-                    load_up_to(source + column, head_size - column) * scale,
-                )
+                query = load_up_to(source + column, head_size - column) * scale
+                store(target + panel * PANEL_STRIDE, query)
 
 
 @jit_helper
 def _write_outputs(
-    call: AttentionArgs,
+    args: AttentionArgs,
     first_row: int,
-    tokens: int,
+    num_tokens: int,
     kv_head: int,
-    mixed: BandedMatrix,
-    totals: FloatPtr,
-    saw_nothing: bool,
+    outputs: BandedMatrix,
+    exp_sums: FloatPtr,
+    has_no_keys: bool,
 ) -> None:
-    group = call.query_heads // call.kv_heads
-    head_size = call.head_size
-    for token in range(tokens):
-        first_head = (first_row + token) * call.query_heads + kv_head * group
-        for member in range(group):
-            row = token * group + member
-            source = row_pointer(mixed, row)
-            target = call.out + (first_head + member) * head_size
-            total = lane_sum(load(totals + row * LANES))
-            for panel in range(mixed.num_panels):
-                mean = splat(0) if saw_nothing else load(source + panel * PANEL_STRIDE) / total
-                store_up_to(target + panel * LANES, head_size - panel * LANES, mean)
+    """Writes each row of `outputs`, divided by its softmax denominator, or zeros if no keys."""
+    group_size = args.num_query_heads // args.num_kv_heads
+    head_size = args.head_size
+    for token in range(num_tokens):
+        first_head = (first_row + token) * args.num_query_heads + kv_head * group_size
+        for head in range(group_size):
+            row = token * group_size + head
+            source = row_pointer(outputs, row)
+            target = args.out + (first_head + head) * head_size
+            total = lane_sum(load(exp_sums + row * LANES))
+            for panel in range(outputs.num_panels):
+                result = splat(0) if has_no_keys else load(source + panel * PANEL_STRIDE) / total
+                store_up_to(target + panel * LANES, head_size - panel * LANES, result)

@@ -1,4 +1,9 @@
-"""Where a step's rows are in the KV blocks, and where a number is in a block."""
+"""The CPU's attention metadata, and the layout of keys and values within a KV block.
+
+The metadata cuts a step's spans into *query tiles*, the units of work of the attention and LoRA
+kernels, and says where each row's K and V go. A *slab* is one KV head's keys, or its values, in one
+block: the cache's last two axes.
+"""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
@@ -10,130 +15,127 @@ from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.interface import AttentionMetadata, Span
 from model_engine.step_plan import NO_LORA
 
-
-class Tile(NamedTuple):
-    """Consecutive rows of one span."""
-
-    first_row: int
-    first_position: int
-    num_rows: int
-    span_start: int
-    span_end: int
-    num_encoded: int
-    tree_slots_start: int  # the first position that is not at its own place, or the span's end
-    table_start: int  # where its span's block table starts in `block_tables`
-
-
-class Tiling(NamedTuple):
-    tiles: list[Tile]
-    slots: list[tuple[int, int]]  # for each row: its block, and its slot in that block
-    # end to end, so that no kernel depends on a table width. Each follows its span's detour.
-    block_tables: list[int]
-
-
-def tile_spans(spans: Sequence[Span], tokens_per_block: int, rows_per_tile: int) -> Tiling:
-    tiles, slots, block_tables = tiling = Tiling([], [], [])
-    for span in spans:
-        start, length, blocks, _, num_encoded, tree_slots = span
-        end = start + length
-        block_tables.extend(tree_slots)
-        whole_span = start, end, num_encoded, end - len(tree_slots), len(block_tables)
-        for offset in range(0, length, rows_per_tile):
-            tiles.append(
-                Tile(
-                    len(slots) + offset,
-                    start + offset,
-                    min(rows_per_tile, length - offset),
-                    *whole_span,
-                )
-            )
-        for place in span.row_slots():
-            slots.append((blocks[place // tokens_per_block], place % tokens_per_block))
-        block_tables.extend(blocks)
-    return tiling
-
-
 TOKENS_PER_TILE = 8
 
 
-class KvSlot(NamedTuple):
-    block: int
-    token: int
-
-
 class QueryTile(NamedTuple):
-    """A `tiling.Tile`, with its table's address."""
+    """Up to TOKENS_PER_TILE consecutive rows of one span, with what a kernel needs of the span."""
 
-    first_row: int
-    first_position: int
+    first_row: int  # in the step's batch
+    first_position: int  # in its sequence
     num_tokens: int
     span_start: int
     span_end: int
     num_encoded: int
-    tree_slots_start: int
-    blocks: IntPtr  # the place of a position on the detour is at `position - span_end`
+    tree_slots_start: int  # the first position that is in a tree slot, or else `span_end`
+    # The span's tree slots lie just before its block table, so the slot of a position from
+    # `tree_slots_start` on is at the negative index `position - span_end`.
+    block_table: IntPtr
 
 
-KvSlotPtr = Annotated[Any, KvSlot]
+class KvSlot(NamedTuple):
+    """Where one row's K and V go in the cache."""
+
+    block: int
+    offset: int  # in tokens
+
+
 QueryTilePtr = Annotated[Any, QueryTile]
+KvSlotPtr = Annotated[Any, KvSlot]
 
 
 class StepSize(NamedTuple):
-    """How much work a step is."""
+    """The sizes that a step's kernel calls depend on. Steps of one size can share a program."""
 
-    rows: int
-    tiles: int = 0
-    longest_context: int = 0  # rounded up, so that many steps have the same step_size
+    num_rows: int
+    num_tiles: int = 0
+    max_context_len: int = 0  # rounded up to a power of two, so that many steps have the same size
     has_loras: bool = False
 
 
 class CpuAttentionMetadata(AttentionMetadata):
-    """Its arrays keep their addresses, so that a recorded step can be replayed over other spans."""
+    """A step's query tiles, KV slots and LoRA slots, as arrays that the kernels read.
+
+    The arrays keep their addresses, so that a recorded step can be replayed over other spans.
+    """
 
     def __init__(self, max_rows: int, tokens_per_block: int) -> None:
         self._tokens_per_block = tokens_per_block
         self.step_size = StepSize(max_rows)
         self.slots = np.empty((max_rows, len(KvSlot._fields)), np.int64)
         self.tiles = np.empty((max_rows, len(QueryTile._fields)), np.int64)
-        self.lora_slots = np.empty(max_rows, np.int64)  # of each row, if the step_size has any
+        self.lora_slots = np.empty(max_rows, np.int64)  # valid only if `step_size.has_loras`
 
     def fill(self, spans: Sequence[Span]) -> None:
-        tiles, slots, blocks = tile_spans(spans, self._tokens_per_block, TOKENS_PER_TILE)
-        self._blocks = np.array(blocks, np.int64)
-        tables = self._blocks.ctypes.data
+        """Overwrites the arrays and `step_size`, to describe a step of these spans."""
+        tiles, slots, block_tables = _tile_spans(spans, self._tokens_per_block)
+        self._block_tables = np.array(block_tables, np.int64)
+        address = self._block_tables.ctypes.data
         self.slots[: len(slots)] = slots
         self.tiles[: len(tiles)] = [
-            (*rows, tables + start * self._blocks.itemsize) for *rows, start in tiles
+            (*fields, address + table_start * self._block_tables.itemsize)
+            for *fields, table_start in tiles
         ]
-        if has_loras := any(span.lora_slot != NO_LORA for span in spans):
+        has_loras = any(span.lora_slot != NO_LORA for span in spans)
+        if has_loras:
             self.lora_slots[: len(slots)] = [
                 span.lora_slot for span in spans for _ in range(span.length)
             ]
-        longest_context = next_power_of_two(
-            max(max(span.start + span.length, span.num_encoded) for span in spans)
-        )
-        self.step_size = StepSize(len(slots), len(tiles), longest_context, has_loras)
+        context_len = max(max(span.start + span.length, span.num_encoded) for span in spans)
+        self.step_size = StepSize(len(slots), len(tiles), next_power_of_two(context_len), has_loras)
 
     def count_tiles_before(self, row: int) -> int:
-        return int(self.tiles[: self.step_size.tiles, 0].searchsorted(row))
+        """Returns how many query tiles start before `row`."""
+        first_rows = self.tiles[: self.step_size.num_tiles, 0]
+        return int(first_rows.searchsorted(row))
 
 
-def next_power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
+def _tile_spans(
+    spans: Sequence[Span], tokens_per_block: int
+) -> tuple[list[QueryTile], list[tuple[int, int]], list[int]]:
+    """Returns the spans' query tiles, each row's KV slot, and the spans' block tables.
+
+    The tables are concatenated, so that no kernel depends on a table width. A tile's `block_table`
+    is an index into them, which the caller turns into an address.
+    """
+    tiles: list[QueryTile] = []
+    slots: list[tuple[int, int]] = []
+    block_tables: list[int] = []
+    for span in spans:
+        start, length, blocks, _, num_encoded, tree_slots = span
+        end = start + length
+        block_tables.extend(tree_slots)
+        # This runs every step, so the tiles' last five fields are worked out once for the span.
+        span_fields = start, end, num_encoded, end - len(tree_slots), len(block_tables)
+        for offset in range(0, length, TOKENS_PER_TILE):
+            num_tokens = min(TOKENS_PER_TILE, length - offset)
+            tiles.append(QueryTile(len(slots) + offset, start + offset, num_tokens, *span_fields))
+        for slot in span.row_slots():
+            slots.append((blocks[slot // tokens_per_block], slot % tokens_per_block))
+        block_tables.extend(blocks)
+    return tiles, slots, block_tables
 
 
-@jit_helper
-def slab_stride(columns: int) -> int:
-    return LANES if columns % LANES == 0 else columns
+def next_power_of_two(n: int) -> int:
+    """Returns the lowest power of two that is at least `n`."""
+    return 1 << (n - 1).bit_length()
 
 
 @jit_or_python
-def slab_offset(step: int, column: int, depth: int, columns: int) -> int:
-    """A slab is one head's keys or values in one block, laid out as the right operand of their product.
+def slab_offset(k: int, column: int, depth: int, num_columns: int) -> int:
+    """Returns the offset of element [k, column] in a slab of [depth, num_columns].
 
-    Keys are [head size, tokens] and values [tokens, head size]. A slab is cut into panels if they are all whole.
-    If not, a tile reads on past its end and drops the surplus lanes. That is why the pool ends with a spare block.
+    A slab is laid out as the right operand of its matmul: keys are [head size, tokens], and values
+    [tokens, head size]. It is packed into panels if its columns fill them exactly. Otherwise it is
+    row-major, and the micro-kernel reads past the end of a row and ignores the surplus lanes. That
+    is why the KV pool ends with a spare block.
     """
-    if columns % LANES:
-        return step * columns + column
-    return (column // LANES * depth + step) * LANES + column % LANES
+    if num_columns % LANES:
+        return k * num_columns + column
+    return (column // LANES * depth + k) * LANES + column % LANES
+
+
+@jit_helper
+def slab_stride(num_columns: int) -> int:
+    """Returns the distance from element [k, column] of a slab to element [k + 1, column]."""
+    return LANES if num_columns % LANES == 0 else num_columns

@@ -1,6 +1,14 @@
-"""The CPU kernels behind the Kernels interface. Activations are float32, however weights and KV are stored."""
+"""`CpuKernels`, the CPU's implementation of the kernel interface.
+
+`KernelBackend` in `kernels/interface.py` specifies each method. Here a method allocates its output,
+and submits an *operation*: a function from a step's size to a kernel call. The call runs at once,
+unless a forward pass is being recorded. An operation captures the addresses of activations, and
+never their tensors, so that a recording can reuse their memory.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +17,11 @@ from torch import Tensor
 from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cpu import weights
-from model_engine.kernels.cpu.attention import AttentionArgs, make_attention_call, tokens_per_job
+from model_engine.kernels.cpu.attention import (
+    AttentionArgs,
+    choose_tokens_per_job,
+    make_attention_call,
+)
 from model_engine.kernels.cpu.attention_metadata import CpuAttentionMetadata, StepSize, slab_offset
 from model_engine.kernels.cpu.jobs import KernelCall, Program
 from model_engine.kernels.cpu.kv_write import RotateAndStoreArgs, rotate_and_store
@@ -30,7 +42,7 @@ from model_engine.kernels.cpu.rowwise import (
     add,
     embed,
     layer_norm,
-    make_rowwise_call,
+    make_rowwise_operation,
     merge_embeds,
     rms_norm,
 )
@@ -50,6 +62,8 @@ _NO_WINDOW = SlidingWindow(1 << 40)
 
 
 class CpuKernels:
+    """The CPU kernel back end. Activations are float32, however weights and KV are stored."""
+
     device = torch.device("cpu")
     activation_dtype = torch.float32
     batch_invariant = True
@@ -69,7 +83,7 @@ class CpuKernels:
         gate: Gate = Gate.NONE,
         activation: Activation = Activation.NONE,
     ) -> PackedMatrix:
-        return weights.pack(weight, bias, gate, activation, self._dtype, self._arena)
+        return weights.pack(weight, bias, gate, activation, dtype=self._dtype, arena=self._arena)
 
     def pack_experts(self, weights: Iterable[Weight], gate: Gate = Gate.NONE) -> PackedExperts:
         return PackedExperts([self.pack(weight, gate=gate) for weight in weights])
@@ -86,43 +100,34 @@ class CpuKernels:
             recording.watch_indices(token_ids, range(INPUTS_EMBEDS_ID, table.outputs))
         else:
             check_range(token_ids.numpy(), range(INPUTS_EMBEDS_ID, table.outputs))
-        width = table.inputs
-        pieces = (table.panels.ctypes.data, table.segments.ctypes.data)
-        out = _empty(len(token_ids), width)
-        numbers = table.numbers
-        scales = (*table.scaling, table.group)
-        arguments = (
-            _address(token_ids, torch.int64),
-            numbers.data_ptr(),
-            *pieces,
-            *scales,
-            _address(out),
-            width,
+        out = _empty(len(token_ids), table.inputs)
+        args = EmbedArgs(
+            num_rows=len(out),
+            token_ids=_address(token_ids, torch.int64),
+            table=table.numbers.data_ptr(),
+            panels=table.panels.ctypes.data,
+            segments=table.segments.ctypes.data,
+            scales=table.scales_address,
+            num_groups=table.num_groups,
+            group_size=table.group_size,
+            out=_address(out),
+            width=table.inputs,
         )
-        self._submit(
-            lambda step_size: make_rowwise_call(
-                embed, EmbedArgs(step_size.rows, *arguments), numbers.dtype
-            ),
-            StepSize(len(out)),
-        )
+        self._submit_rowwise(embed, args, table.numbers.dtype)
         return out
 
     def merge_inputs_embeds(
         self, x: Tensor, scale: float, token_ids: Tensor, inputs_embeds: Tensor
     ) -> Tensor:
-        arguments = (
-            _address(token_ids, torch.int64),
-            _address(inputs_embeds),
-            _address(x),
-            x.shape[1],
-            scale,
+        args = MergeEmbedsArgs(
+            num_rows=len(x),
+            token_ids=_address(token_ids, torch.int64),
+            inputs_embeds=_address(inputs_embeds),
+            x=_address(x),
+            width=x.shape[1],
+            scale=scale,
         )
-        self._submit(
-            lambda step_size: make_rowwise_call(
-                merge_embeds, MergeEmbedsArgs(step_size.rows, *arguments)
-            ),
-            StepSize(len(x)),
-        )
+        self._submit_rowwise(merge_embeds, args)
         return x
 
     def new_lora_bank(
@@ -138,31 +143,41 @@ class CpuKernels:
         loras: tuple[PackedLoras, CpuAttentionMetadata] | None = None,
     ) -> Tensor:
         out = _empty(len(x), matrix.outputs)
-        places = _address(x), 0 if residual is None else _address(residual), _address(out)
+        x_ptr = _address(x)
+        residual_ptr = _optional_address(residual)
+        out_ptr = _address(out)
+
+        def matmul(step_size: StepSize) -> KernelCall:
+            return make_linear_call(step_size.num_rows, matrix, x_ptr, out_ptr, residual_ptr)
+
         if loras is None:
-            self._submit(
-                lambda step_size: make_linear_call(step_size.rows, *places, matrix),
-                StepSize(len(x)),
-            )
+            self._submit(matmul, StepSize(len(x)))
             return out
         bank, attn_metadata = loras
         deltas = _empty(len(x), sum(bank.outputs))
-        added = _address(deltas), attn_metadata.lora_slots.ctypes.data
+        deltas_ptr = _address(deltas)
+        lora_slots_ptr = attn_metadata.lora_slots.ctypes.data
 
-        def adapt(step_size: StepSize) -> KernelCall | None:
-            return (
-                make_lora_call(step_size.tiles, places[0], added[0], bank, attn_metadata)
-                if step_size.has_loras
-                else None
-            )
+        def compute_deltas(step_size: StepSize) -> KernelCall | None:
+            if not step_size.has_loras:
+                return None
+            return make_lora_call(step_size.num_tiles, x_ptr, deltas_ptr, bank, attn_metadata)
 
-        def multiply(step_size: StepSize) -> KernelCall:
+        def matmul_with_deltas(step_size: StepSize) -> KernelCall:
+            if not step_size.has_loras:
+                return matmul(step_size)
             return make_linear_call(
-                step_size.rows, *places, matrix, *added if step_size.has_loras else ()
+                step_size.num_rows,
+                matrix,
+                x=x_ptr,
+                out=out_ptr,
+                residual=residual_ptr,
+                lora_deltas=deltas_ptr,
+                lora_slots=lora_slots_ptr,
             )
 
-        self._submit(adapt, attn_metadata.step_size)
-        self._submit(multiply, attn_metadata.step_size)
+        self._submit(compute_deltas, attn_metadata.step_size)
+        self._submit(matmul_with_deltas, attn_metadata.step_size)
         return out
 
     def fused_moe(
@@ -174,74 +189,82 @@ class CpuKernels:
         outer: PackedExperts,
         residual: Tensor | None,
     ) -> Tensor:
-        rows, width = x.shape
-        routing = CpuMoeRouting(len(x), logits.shape[1], router_config)
-        hidden, products = (
-            _empty(rows * router_config.top_k, each.first.outputs) for each in (inner, outer)
-        )
-        out = _empty(rows, width)
-        at_x, at_logits, at_hidden, at_products, at_out = map(
-            _address, (x, logits, hidden, products, out)
-        )
-        at_residual = 0 if residual is None else _address(residual)
-        for operation in (
-            lambda step_size: routing.make_top_k_call(step_size.rows, at_logits),
-            lambda step_size: routing.make_sort_call(step_size.rows),
-            lambda step_size: make_experts_call(
-                step_size.rows, at_x, router_config.top_k, at_hidden, inner, routing
-            ),
-            lambda step_size: make_experts_call(
-                step_size.rows, at_hidden, 1, at_products, outer, routing
-            ),
-            lambda step_size: routing.make_combine_call(
-                step_size.rows, at_products, at_residual, at_out, width
-            ),
-        ):
-            self._submit(operation, StepSize(rows))
+        num_rows, width = x.shape
+        top_k = router_config.top_k
+        routing = CpuMoeRouting(num_rows, logits.shape[1], router_config)
+        hidden = _empty(num_rows * top_k, inner.first.outputs)
+        expert_outputs = _empty(num_rows * top_k, outer.first.outputs)
+        out = _empty(num_rows, width)
+        x_ptr = _address(x)
+        logits_ptr = _address(logits)
+        hidden_ptr = _address(hidden)
+        expert_outputs_ptr = _address(expert_outputs)
+        out_ptr = _address(out)
+        residual_ptr = _optional_address(residual)
+
+        def choose_experts(size: StepSize) -> KernelCall:
+            return routing.make_top_k_call(size.num_rows, logits_ptr)
+
+        def sort_by_expert(size: StepSize) -> KernelCall:
+            return routing.make_sort_call(size.num_rows)
+
+        def gate_up_proj(size: StepSize) -> KernelCall:
+            return make_experts_call(
+                size.num_rows, inner, routing, x=x_ptr, pairs_per_row=top_k, out=hidden_ptr
+            )
+
+        def down_proj(size: StepSize) -> KernelCall:
+            return make_experts_call(
+                size.num_rows, outer, routing, x=hidden_ptr, pairs_per_row=1, out=expert_outputs_ptr
+            )
+
+        def combine(size: StepSize) -> KernelCall:
+            return routing.make_combine_call(
+                size.num_rows, expert_outputs_ptr, residual=residual_ptr, out=out_ptr, width=width
+            )
+
+        for operation in (choose_experts, sort_by_expert, gate_up_proj, down_proj, combine):
+            self._submit(operation, StepSize(num_rows))
         return out
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
     ) -> Tensor:
         out = _empty(*x.shape)
-        width = x.shape[1]
-        added = (0, 0) if residual is None else (_address(residual), 1)
-        places = _address(x), _address(weight), *added, _address(out)
-        self._submit(
-            lambda step_size: make_rowwise_call(
-                rms_norm, RmsNormArgs(step_size.rows, *places, width, epsilon)
-            ),
-            StepSize(len(x)),
+        args = RmsNormArgs(
+            num_rows=len(x),
+            x=_address(x),
+            weight=_address(weight),
+            residual=_optional_address(residual),
+            has_residual=residual is not None,
+            out=_address(out),
+            width=x.shape[1],
+            epsilon=epsilon,
         )
+        self._submit_rowwise(rms_norm, args)
         return out
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         out = _empty(*x.shape)
-        arguments = (
-            _address(x),
-            _address(weight),
-            _address(bias),
-            _address(out),
-            x.shape[1],
-            epsilon,
+        args = LayerNormArgs(
+            num_rows=len(x),
+            x=_address(x),
+            weight=_address(weight),
+            bias=_address(bias),
+            out=_address(out),
+            width=x.shape[1],
+            epsilon=epsilon,
         )
-        self._submit(
-            lambda step_size: make_rowwise_call(
-                layer_norm, LayerNormArgs(step_size.rows, *arguments)
-            ),
-            StepSize(len(x)),
-        )
+        self._submit_rowwise(layer_norm, args)
         return out
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         if x.shape != y.shape:
             raise ValueError("a CPU kernel adds only tensors of one shape")
         out = _empty(*x.shape)
-        arguments = _address(x), _address(y), _address(out), x.shape[1:].numel()
-        self._submit(
-            lambda step_size: make_rowwise_call(add, AddArgs(step_size.rows, *arguments)),
-            StepSize(len(x)),
-        )
+        width = x.shape[1:].numel()
+        args = AddArgs(len(x), x=_address(x), y=_address(y), out=_address(out), width=width)
+        self._submit_rowwise(add, args)
         return out
 
     def rotate_and_store(
@@ -252,29 +275,24 @@ class CpuKernels:
         attn_metadata: CpuAttentionMetadata,
         norms: HeadNorms | None = None,
     ) -> None:
-        norming = (
-            (1, _address(norms.query_weight), _address(norms.key_weight), norms.epsilon)
-            if norms
-            else ()
+        _, _, num_kv_heads, block_size, head_size = cache.shape
+        args = RotateAndStoreArgs(
+            num_rows=attn_metadata.step_size.num_rows,
+            qkv=_address(qkv),
+            cos_sin=_optional_address(cos_sin),
+            has_rope=cos_sin is not None,
+            cache=_address(cache, cache.dtype),
+            slots=attn_metadata.slots.ctypes.data,
+            num_query_heads=qkv.shape[1] - 2 * num_kv_heads,
+            num_kv_heads=num_kv_heads,
+            block_size=block_size,
+            head_size=head_size,
+            has_norms=norms is not None,
+            query_norm=_address(norms.query_weight) if norms else 0,
+            key_norm=_address(norms.key_weight) if norms else 0,
+            epsilon=norms.epsilon if norms else 0.0,
         )
-        rotation = (0, 0) if cos_sin is None else (_address(cos_sin), 1)
-        places = (
-            _address(qkv),
-            *rotation,
-            _address(cache, cache.dtype),
-            attn_metadata.slots.ctypes.data,
-        )
-        _, _, kv_heads, block_size, head_size = cache.shape
-        sizes = qkv.shape[1] - 2 * kv_heads, kv_heads, block_size, head_size
-
-        def operation(step_size: StepSize) -> KernelCall:
-            return make_rowwise_call(
-                rotate_and_store,
-                RotateAndStoreArgs(step_size.rows, *places, *sizes, *norming),
-                cache.dtype,
-            )
-
-        self._submit(operation, attn_metadata.step_size)
+        self._submit_rowwise(rotate_and_store, args, cache.dtype)
         if recording := ACTIVE_RECORDING.get():
             recording.num_operations_for_kv = len(recording.operations)
 
@@ -286,14 +304,10 @@ class CpuKernels:
         window: SlidingWindow | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
+        query_heads = qkv.shape[1] - 2 * cache.shape[2]
+        window = window or _NO_WINDOW
         return self._attend(
-            qkv,
-            qkv.shape[1] - 2 * cache.shape[2],
-            cache,
-            attn_metadata,
-            False,
-            window or _NO_WINDOW,
-            bias,
+            qkv, query_heads, cache, attn_metadata, sees_encoded=False, window=window, bias=bias
         )
 
     def attend_encoded(
@@ -304,64 +318,89 @@ class CpuKernels:
         attn_metadata: CpuAttentionMetadata,
         bias: Tensor | None = None,
     ) -> Tensor:
-        return self._attend(qkv, query_heads, cache, attn_metadata, True, _NO_WINDOW, bias)
+        return self._attend(
+            qkv, query_heads, cache, attn_metadata, sees_encoded=True, window=_NO_WINDOW, bias=bias
+        )
 
     def run_eager(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         recording = ACTIVE_RECORDING.get()
         return recording.add_eager_call(function, x, width) if recording else function(x)
 
     def slab_order(self, tokens_per_block: int, head_size: int) -> np.ndarray:
-        token, index = np.ogrid[:tokens_per_block, :head_size]
-        keys = slab_offset(index, token, head_size, tokens_per_block)
-        return np.stack([keys, slab_offset(token, index, tokens_per_block, head_size)])
+        token, element = np.ogrid[:tokens_per_block, :head_size]
+        key_offsets = slab_offset(element, token, head_size, tokens_per_block)
+        value_offsets = slab_offset(token, element, tokens_per_block, head_size)
+        return np.stack([key_offsets, value_offsets])
 
     def _attend(
         self,
         qkv: Tensor,
-        query_heads: int,
+        num_query_heads: int,
         cache: Tensor,
         attn_metadata: CpuAttentionMetadata,
-        encoded: bool,
+        sees_encoded: bool,
         window: SlidingWindow,
         bias: Tensor | None,
     ) -> Tensor:
-        _, _, kv_heads, block_size, head_size = cache.shape
-        out = _empty(len(qkv), query_heads * head_size)
-        places = (
-            _address(qkv),
-            _address(cache, cache.dtype),
-            _address(out),
-            attn_metadata.tiles.ctypes.data,
+        _, _, num_kv_heads, block_size, head_size = cache.shape
+        out = _empty(len(qkv), num_query_heads * head_size)
+        make_args = partial(
+            AttentionArgs,
+            qkv=_address(qkv),
+            cache=_address(cache, cache.dtype),
+            out=_address(out),
+            tiles=attn_metadata.tiles.ctypes.data,
+            tokens_per_job=choose_tokens_per_job(num_query_heads // num_kv_heads, sees_encoded),
+            num_qkv_heads=qkv.shape[1],
+            num_query_heads=num_query_heads,
+            num_kv_heads=num_kv_heads,
+            block_size=block_size,
+            head_size=head_size,
+            sees_encoded=sees_encoded,
+            window_size=window.size,
+            num_sinks=window.num_sinks,
+            bias=_optional_address(bias),
+            bias_width=0 if bias is None else bias.shape[1],
         )
-        tokens = tokens_per_job(query_heads // kv_heads, encoded)
-        sizes = tokens, qkv.shape[1], query_heads, kv_heads, block_size, head_size
-        added = (0, 0) if bias is None else (_address(bias), bias.shape[1])
 
         def operation(step_size: StepSize) -> KernelCall:
-            arguments = AttentionArgs(*places, step_size.tiles, *sizes, encoded, *window, *added)
-            return make_attention_call(arguments, step_size.longest_context, cache.dtype)
+            args = make_args(num_tiles=step_size.num_tiles)
+            return make_attention_call(args, step_size.max_context_len, cache.dtype)
 
         self._submit(operation, attn_metadata.step_size)
         return out
 
-    def _submit(self, operation: Callable[[StepSize], KernelCall | None], whole: StepSize) -> None:
-        """`whole` covers all of the operation's tensors."""
+    def _submit(
+        self, operation: Callable[[StepSize], KernelCall | None], full_size: StepSize
+    ) -> None:
+        """Adds the operation to the active recording, or else runs it now.
+
+        `full_size` is the size to run it at, which covers all rows of its tensors.
+        """
         if recording := ACTIVE_RECORDING.get():
             recording.operations.append(operation)
-        elif call := operation(whole):
+        elif call := operation(full_size):
             self._thread_pool.run(Program([call]))
+
+    def _submit_rowwise(
+        self, kernel: Any, args: Any, stored_dtype: torch.dtype | None = None
+    ) -> None:
+        self._submit(make_rowwise_operation(kernel, args, stored_dtype), StepSize(args.num_rows))
 
 
 def _empty(*shape: int) -> Tensor:
-    recording = ACTIVE_RECORDING.get()
-    return (
-        recording.activations.empty(*shape)
-        if recording
-        else torch.empty(shape, dtype=torch.float32)
-    )
+    """Allocates a float32 activation, from the active recording's pool if there is one."""
+    if recording := ACTIVE_RECORDING.get():
+        return recording.activations.empty(*shape)
+    return torch.empty(shape, dtype=torch.float32)
 
 
 def _address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
+    """Returns a tensor's address, and refuses a tensor that a kernel would misread."""
     if tensor.dtype != dtype or not tensor.is_contiguous():
         raise ValueError(f"a CPU kernel needs a contiguous tensor of {dtype}")
     return tensor.data_ptr()
+
+
+def _optional_address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else _address(tensor)

@@ -1,4 +1,9 @@
-"""A kernel call is cut into jobs, and a program is a list of kernel calls in the form that native code reads."""
+"""Kernel calls, the jobs that they are split into, and programs of several calls.
+
+A *job* is one thread's unit of work, like a thread block of a CUDA launch. A kernel is a function
+`kernel(args_ptr, job)` that computes one job. A *program* is a list of kernel calls, in the form
+that the thread pool's native code reads.
+"""
 
 import struct
 from collections.abc import Callable, Sequence
@@ -13,58 +18,71 @@ from model_engine.kernels.cpu.dtypes import STORED_AS
 from model_engine.kernels.cpu.jit import FloatPtr, compile_cfunc, jit_helper, struct_type
 from model_engine.kernels.cpu.pointers import compare_and_swap
 
-# A job's states. While a thread writes the results, the state is WRITING plus that thread's number.
+# These are a job's states. TAKEN_TWICE means that a second thread is computing it too, because the
+# first was slow. While a thread writes the results, the state is WRITING plus that thread's index.
 FREE, TAKEN, TAKEN_TWICE, DONE, WRITING = range(5)
 
 StatePtr = Annotated[Any, types.int32]
 
 
 class Job(NamedTuple):
-    """Two threads may run the same job. It must not write outside `scratch` until it has won `claim`.
+    """What a kernel is told about the job that it is to compute.
 
-    Until then, later jobs may be overwriting the activations that it reads.
+    Two threads may run the same job, so a kernel must not write outside `scratch` until `claim` has
+    returned True. Until then, later jobs may be overwriting the activations that it reads.
     """
 
-    number: int
+    number: int  # the job's index within its call
     previous: int  # the job of this call that last used `scratch`, or -1
-    scratch: FloatPtr
+    scratch: FloatPtr  # the thread's own working memory
     state: StatePtr
-    writing: int
+    writing_state: int  # WRITING plus the thread's index
 
 
 @jit_helper
 def claim(job: Job) -> bool:
-    return compare_and_swap(job.state, TAKEN, job.writing) or compare_and_swap(
-        job.state, TAKEN_TWICE, job.writing
-    )
+    """Tries to take the sole right to write the job's results, and returns whether it did.
+
+    Every job must call this, even one with nothing to write, or it never counts as done.
+    """
+    state = job.state
+    writing = job.writing_state
+    return compare_and_swap(state, TAKEN, writing) or compare_and_swap(state, TAKEN_TWICE, writing)
 
 
 class KernelCall(NamedTuple):
-    kernel: Callable[[Any, Job], None]  # takes a pointer to `arguments`
-    arguments: tuple[Any, ...]  # a NamedTuple
+    """One launch of a kernel: its arguments, and how many jobs it is split into."""
+
+    kernel: Callable[[Any, Job], None]  # takes a pointer to `args`
+    args: tuple[Any, ...]  # one of the `...Args` NamedTuples
     num_jobs: int
-    scratch_floats: int = 0
-    stored: torch.dtype | None = None  # what its `StoredPtr` arguments point to
+    scratch_floats: int = 0  # the size of the scratch memory that one job needs
+    stored_dtype: torch.dtype | None = None  # what the `StoredPtr` fields of `args` point to
 
 
 class NativeCall(NamedTuple):
+    """A `KernelCall` as native code reads it, with the addresses of its code and arguments."""
+
     kernel: int
-    arguments: int
+    args: int
     num_jobs: int
 
 
 class Program:
-    """It holds addresses only. Whoever runs it keeps the memory behind them alive."""
+    """A list of kernel calls, compiled and packed for `ThreadPool.run`.
+
+    It holds only the addresses of tensors. Whoever runs it must keep their memory alive.
+    """
 
     def __init__(self, calls: Sequence[KernelCall]) -> None:
-        packed = [_as_bytes(call.arguments) for call in calls]
-        self._arguments = np.frombuffer(b"".join(packed), np.int64)
-        address = self._arguments.ctypes.data
+        packed_args = [_pack_args(call.args) for call in calls]
+        self._args = np.frombuffer(b"".join(packed_args), np.int64)
+        address = self._args.ctypes.data
         native_calls = []
-        for call, arguments in zip(calls, packed, strict=True):
-            kernel = compile_kernel(call.kernel, type(call.arguments), call.stored)
+        for call, args in zip(calls, packed_args, strict=True):
+            kernel = compile_kernel(call.kernel, type(call.args), call.stored_dtype)
             native_calls.append(NativeCall(kernel.address, address, call.num_jobs))
-            address += len(arguments)
+            address += len(args)
         self.calls = np.array(native_calls, np.int64)
         self.num_jobs = sum(call.num_jobs for call in calls)
         self.scratch_floats = max(call.scratch_floats for call in calls)
@@ -72,22 +90,22 @@ class Program:
 
 @cache
 def compile_kernel(
-    kernel: Callable[[Any, Job], None], arguments: type, stored: torch.dtype | None
+    kernel: Callable[[Any, Job], None], args_class: type, stored_dtype: torch.dtype | None
 ) -> Any:
-    return compile_cfunc(
-        kernel,
-        types.CPointer(struct_type(arguments, stored and STORED_AS[stored])),
-        struct_type(Job),
-    )
+    """Returns the kernel as a C function, specialised for one dtype of weights or KV."""
+    args_type = struct_type(args_class, stored_dtype and STORED_AS[stored_dtype])
+    return compile_cfunc(kernel, types.CPointer(args_type), struct_type(Job))
 
 
-def _as_bytes(arguments: tuple[Any, ...]) -> bytes:
-    if isinstance(arguments[0], tuple):  # a kernel's arguments may begin with another's
-        return _as_bytes(arguments[0]) + _layout(type(arguments)).pack(*arguments[1:])
-    return _layout(type(arguments)).pack(*arguments)
+def _pack_args(args: tuple[Any, ...]) -> bytes:
+    """Returns a kernel's arguments as a C struct. The first field may be another kernel's."""
+    if isinstance(args[0], tuple):
+        return _pack_args(args[0]) + _struct_layout(type(args)).pack(*args[1:])
+    return _struct_layout(type(args)).pack(*args)
 
 
 @cache
-def _layout(arguments: type) -> struct.Struct:
-    hints = [hint for hint in get_type_hints(arguments).values() if not hasattr(hint, "_fields")]
+def _struct_layout(args_class: type) -> struct.Struct:
+    """Returns the layout of the class's fields, leaving out any nested NamedTuple."""
+    hints = [hint for hint in get_type_hints(args_class).values() if not hasattr(hint, "_fields")]
     return struct.Struct("".join("d" if hint is float else "q" for hint in hints))

@@ -1,6 +1,8 @@
-"""The keys and values that an attention job reads, as a list of pieces.
+"""Lists the paged keys and values that an attention job reads, as operands for the micro-kernel.
 
-The context is cut at the end of each block, every LANES tokens within one, and after each token of a detour.
+A *KV slice* is up to LANES tokens that are consecutive in one block. Its keys are a panel of the
+matmul `Q @ K.T`, and its values a segment of `P @ V` (see `operands.py`). A slice ends with its
+block, at every LANES tokens within a block, and after each token that is in a tree slot.
 """
 
 from typing import NamedTuple
@@ -13,73 +15,80 @@ from model_engine.kernels.interface import MAX_TREE_SLOTS
 
 
 class KvHeadBlocks(NamedTuple):
-    """One KV head's, in one sequence's blocks."""
+    """What locates one KV head of one sequence in the cache."""
 
-    blocks: IntPtr
+    block_table: IntPtr
     kv_head: int
-    kv_heads: int
+    num_kv_heads: int
     block_size: int
     head_size: int
 
 
 class KvRange(NamedTuple):
-    """The positions before `sinks`, and those from `resume` to `end`."""
+    """The positions that a job reads: the first `num_sinks`, and those from `start` to `end`.
 
-    sinks: int
-    resume: int
+    The gap between them is what a sliding window hides, or the encoder slots of a decoder.
+    """
+
+    num_sinks: int
+    start: int
     end: int
     tree_slots_start: int
-    tree_slots: IntPtr  # indexed by position
+    tree_slots: IntPtr  # indexed by position, from `tree_slots_start` on
 
 
-def max_kv_slices(tokens: int, block_size: int) -> int:
-    return _count_before(tokens, block_size) + 1 + MAX_TREE_SLOTS  # a gap can cut a piece in two
+def max_kv_slices(context_len: int, block_size: int) -> int:
+    """Returns an upper bound on `count_kv_slices`, for a range that ends by `context_len`."""
+    # The gap after the sinks can cut one slice in two.
+    return _count_slices_before(context_len, block_size) + 1 + MAX_TREE_SLOTS
 
 
 @jit_or_python
-def _count_before(end: int, block_size: int) -> int:
+def _count_slices_before(end: int, block_size: int) -> int:
+    """Returns how many slices cover the positions before `end`, if none is in a tree slot."""
     return end // block_size * ceil_div(block_size, LANES) + ceil_div(end % block_size, LANES)
 
 
 @jit_helper
-def count_kv_slices(context: KvRange, block_size: int) -> int:
+def count_kv_slices(kv_range: KvRange, block_size: int) -> int:
+    """Returns how many slices `list_kv_slices` writes."""
     count = 0
-    for first, stop in ((0, context.sinks), (context.resume, context.end)):
-        turn = max(first, min(stop, context.tree_slots_start))
-        if first < turn:
-            count += _count_before(turn, block_size) - _count_before(first + 1, block_size) + 1
-        count += stop - turn
+    for first, stop in ((0, kv_range.num_sinks), (kv_range.start, kv_range.end)):
+        tree_start = max(first, min(stop, kv_range.tree_slots_start))
+        if first < tree_start:
+            up_to_tree = _count_slices_before(tree_start, block_size)
+            count += up_to_tree - _count_slices_before(first + 1, block_size) + 1
+        count += stop - tree_start
     return count
 
 
 @jit_helper
 def list_kv_slices(
-    context: KvRange, head_blocks: KvHeadBlocks, key_panels: SlicePtr, value_segments: SlicePtr
+    kv_range: KvRange, head_blocks: KvHeadBlocks, key_panels: SlicePtr, value_segments: SlicePtr
 ) -> None:
+    """Writes each slice's offset in the cache, and its length, to both lists, by position."""
     block_size = head_blocks.block_size
     head_size = head_blocks.head_size
-    piece = 0
-    for position, stop in ((0, context.sinks), (context.resume, context.end)):
-        turn = min(stop, context.tree_slots_start)
+    index = 0
+    for position, stop in ((0, kv_range.num_sinks), (kv_range.start, kv_range.end)):
+        tree_start = min(stop, kv_range.tree_slots_start)
         block = position // block_size
         token = position % block_size
         while position < stop:
-            if position < turn:
-                length = min(LANES - token % LANES, block_size - token, turn - position)
+            if position < tree_start:
+                length = min(LANES - token % LANES, block_size - token, tree_start - position)
             else:
-                block = context.tree_slots[position] // block_size
-                token = context.tree_slots[position] % block_size
+                block = kv_range.tree_slots[position] // block_size
+                token = kv_range.tree_slots[position] % block_size
                 length = 1
-            keys = keys_offset(head_blocks, block)
-            values = keys + head_blocks.kv_heads * block_size * head_size
-            key_panels[piece] = MatrixSlice(
-                keys + slab_offset(0, token, head_size, block_size), length
-            )
-            value_segments[piece] = MatrixSlice(
-                values + slab_offset(token, 0, block_size, head_size), length
-            )
+            key_slab = key_slab_offset(head_blocks, block)
+            value_slab = key_slab + head_blocks.num_kv_heads * block_size * head_size
+            first_key = key_slab + slab_offset(0, token, head_size, block_size)
+            key_panels[index] = MatrixSlice(first_key, length)
+            first_value = value_slab + slab_offset(token, 0, block_size, head_size)
+            value_segments[index] = MatrixSlice(first_value, length)
             position = position + length
-            piece = piece + 1
+            index = index + 1
             token = token + length
             if token == block_size:
                 block = block + 1
@@ -87,10 +96,7 @@ def list_kv_slices(
 
 
 @jit_helper
-def keys_offset(head_blocks: KvHeadBlocks, block: int) -> int:
-    """Of the sequence's block with that index."""
-    return (
-        (2 * head_blocks.blocks[block] * head_blocks.kv_heads + head_blocks.kv_head)
-        * head_blocks.block_size
-        * head_blocks.head_size
-    )
+def key_slab_offset(head_blocks: KvHeadBlocks, block: int) -> int:
+    """Returns where the head's keys start in the cache, for entry `block` of the block table."""
+    slab = 2 * head_blocks.block_table[block] * head_blocks.num_kv_heads + head_blocks.kv_head
+    return slab * head_blocks.block_size * head_blocks.head_size

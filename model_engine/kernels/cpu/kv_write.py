@@ -1,4 +1,8 @@
-"""Norms and rotates queries and keys, and stores keys and values in their blocks."""
+"""The kernel before attention: QK norm and RoPE, then the write of K and V to the paged cache.
+
+The write is the counterpart of vLLM's `reshape_and_cache`. `attention_metadata.py` defines *slab*
+and its layout.
+"""
 
 from typing import Any, NamedTuple
 
@@ -12,59 +16,67 @@ from model_engine.kernels.cpu.vectors import load
 
 
 class RotateAndStoreArgs(NamedTuple):
-    rows: int
+    """The arguments of the `rotate_and_store` kernel."""
+
+    num_rows: int
     qkv: FloatPtr
     cos_sin: FloatPtr
-    rotates: int
+    has_rope: int
     cache: StoredPtr
     slots: KvSlotPtr
-    query_heads: int
-    kv_heads: int
+    num_query_heads: int
+    num_kv_heads: int
     block_size: int
     head_size: int
-    has_norms: int = 0
-    query_norm: FloatPtr = 0
-    key_norm: FloatPtr = 0
-    epsilon: float = 0.0
+    has_norms: int
+    query_norm: FloatPtr
+    key_norm: FloatPtr
+    epsilon: float
 
 
-def rotate_and_store(arguments: Any, job: Job) -> None:
-    rows, qkv, cos_sin, rotates, cache, slots, query_heads, kv_heads, block_size, head_size = (
-        arguments[0][:10]
-    )
-    has_norms, query_norm, key_norm, epsilon = arguments[0][10:]
-    slab = block_size * head_size
-    for row in claim_rows(job, rows):
-        heads = qkv + row * (query_heads + 2 * kv_heads) * head_size
-        for head in range(query_heads + kv_heads if has_norms else 0):
-            own = heads + head * head_size
-            weight = query_norm if head < query_heads else key_norm
-            rms_norm_row(own, weight, own, 0, own, head_size, epsilon)
-        for head in range(query_heads + kv_heads if rotates else 0):
-            _rotate(heads + head * head_size, cos_sin + row * head_size, head_size // 2)
-        block, token = slots[row]
-        for head in range(kv_heads):
-            key = heads + (query_heads + head) * head_size
-            keys = cache + (2 * block * kv_heads + head) * slab
-            value = key + kv_heads * head_size
-            values = keys + kv_heads * slab
-            column = keys + slab_offset(0, token, head_size, block_size)
+def rotate_and_store(args_ptr: Any, job: Job) -> None:
+    """Normalises and rotates the job's queries and keys in place, and stores keys and values."""
+    args = args_ptr[0]
+    cache = args.cache
+    num_query_heads = args.num_query_heads
+    num_kv_heads = args.num_kv_heads
+    block_size = args.block_size
+    head_size = args.head_size
+    slab_size = block_size * head_size
+    for row in claim_rows(job, args.num_rows):
+        heads = args.qkv + row * (num_query_heads + 2 * num_kv_heads) * head_size
+        for head in range(num_query_heads + num_kv_heads if args.has_norms else 0):
+            x = heads + head * head_size
+            weight = args.query_norm if head < num_query_heads else args.key_norm
+            rms_norm_row(
+                x, weight, residual=x, has_residual=0, out=x, width=head_size, epsilon=args.epsilon
+            )
+        for head in range(num_query_heads + num_kv_heads if args.has_rope else 0):
+            _rotate(heads + head * head_size, args.cos_sin + row * head_size, head_size // 2)
+        block, token = args.slots[row]
+        for head in range(num_kv_heads):
+            key = heads + (num_query_heads + head) * head_size
+            key_slab = cache + (2 * block * num_kv_heads + head) * slab_size
+            value = key + num_kv_heads * head_size
+            value_slab = key_slab + num_kv_heads * slab_size
+            # A key is a column of its slab, so it is stored an element at a time.
+            column = key_slab + slab_offset(0, token, head_size, block_size)
             stride = slab_stride(block_size)
             for index in range(head_size):
                 column[index * stride] = narrow(key[index], cache)
-            whole_panels_end = head_size // LANES * LANES
-            for index in range(0, whole_panels_end, LANES):
-                store_narrowed(
-                    values + slab_offset(token, index, block_size, head_size), load(value + index)
-                )
-            for index in range(whole_panels_end, head_size):
-                values[slab_offset(token, index, block_size, head_size)] = narrow(
-                    value[index], cache
-                )
+            # A value is a row of its slab, so all but its tail is stored in whole vectors.
+            tail_start = head_size // LANES * LANES
+            for index in range(0, tail_start, LANES):
+                target = value_slab + slab_offset(token, index, block_size, head_size)
+                store_narrowed(target, load(value + index))
+            for index in range(tail_start, head_size):
+                element = narrow(value[index], cache)
+                value_slab[slab_offset(token, index, block_size, head_size)] = element
 
 
 @jit_helper
 def _rotate(head: FloatPtr, cos_sin: FloatPtr, half: int) -> None:
+    """Applies RoPE to one head in place, in the NeoX style: element i pairs with `half + i`."""
     for index in range(half):
         low = head[index]
         high = head[half + index]

@@ -1,4 +1,9 @@
-"""Activations times a packed weight, with the adapters' deltas, the bias, the gate or activation, and the residual."""
+"""The linear kernel: activations times a packed weight, with a fused epilogue.
+
+The epilogue adds the LoRA deltas and the bias, applies the gate or activation, and adds the
+residual. A job computes a block of rows by a few panels. `operands.py` defines *panel*, *segment*
+and *band*.
+"""
 
 from typing import Any, NamedTuple
 
@@ -33,19 +38,23 @@ from model_engine.kernels.cpu.vectors import (
 )
 from model_engine.kernels.cpu.weights import PANELS_PER_LONG_JOB, SCALED_PANELS_AHEAD, PackedMatrix
 
-_JOB_ACTIVATION_BYTES = 320 << 10  # they stay in the L2 cache while the weights stream past
-_MANY_ROWS = 24  # above this, a product waits for arithmetic and not for memory
+# A job's activations are kept to about this size, so that they stay in the L2 cache while the
+# weights stream past.
+_JOB_ACTIVATION_BYTES = 320 << 10
+_MAX_MEMORY_BOUND_ROWS = 24  # a matmul of more rows is compute-bound
 
 _multiply_band = make_band_matmul(may_read_before=True)
 
 
 class LinearArgs(NamedTuple):
+    """The arguments of the linear kernel. Those about the weight are as in `PackedMatrix`."""
+
     x: FloatPtr
     residual: FloatPtr
     out: FloatPtr
-    deltas: FloatPtr
-    lora_slots: IntPtr
-    rows: int
+    lora_deltas: FloatPtr  # the LoRA kernel's output
+    lora_slots: IntPtr  # for each row
+    num_rows: int
     inputs: int
     outputs: int
     weights: StoredPtr
@@ -57,10 +66,10 @@ class LinearArgs(NamedTuple):
     num_panels: int
     segments: SlicePtr
     has_residual: int
-    has_deltas: int
+    has_lora_deltas: int
     has_bias: int
-    gated: int
-    has_gelu: int
+    gated: int  # 0 or 1, so `panel >> gated` is the result's panel for a panel of the weight
+    gate_is_gelu: int
     activation: int
     rows_per_job: int
     panels_per_job: int
@@ -68,161 +77,167 @@ class LinearArgs(NamedTuple):
 
 
 def make_linear_call(
-    rows: int,
-    x: int,
-    residual: int,
-    out: int,
+    num_rows: int,
     matrix: PackedMatrix,
-    deltas: int = 0,
+    x: int,
+    out: int,
+    residual: int = 0,
+    lora_deltas: int = 0,
     lora_slots: int = 0,
 ) -> KernelCall:
-    """All but `rows` and `matrix` are addresses, or 0 where there is none."""
+    """Splits a linear layer into jobs. The arguments after `matrix` are addresses, 0 for none."""
     num_panels = matrix.num_panels
     inputs = matrix.inputs
-    row_blocks = ceil_div(rows * inputs * 4, _JOB_ACTIVATION_BYTES)
-    rows_per_job = ceil_div(rows, row_blocks * BAND_ROWS) * BAND_ROWS
-    if rows > _MANY_ROWS:
+    num_row_blocks = ceil_div(num_rows * inputs * 4, _JOB_ACTIVATION_BYTES)
+    rows_per_job = ceil_div(num_rows, num_row_blocks * BAND_ROWS) * BAND_ROWS
+    if num_rows > _MAX_MEMORY_BOUND_ROWS:
         panels_per_job = panels_ahead = PANELS_PER_LONG_JOB
     else:
-        # Short jobs share out evenly, but a gate needs its pair.
-        tile_panels = next(shape.panels for shape in UNIT.tile_shapes if shape.rows <= rows)
+        # Short jobs balance best across threads, but a gate's panel needs its up panel with it.
+        tile_panels = next(shape.panels for shape in UNIT.tile_shapes if shape.rows <= num_rows)
         panels_ahead = UNIT.panels_ahead if matrix.scales is None else SCALED_PANELS_AHEAD
         panels_per_job = max(tile_panels, 2, panels_ahead)
-    arguments = LinearArgs(
+    args = LinearArgs(
         x=x,
         residual=residual,
         out=out,
-        deltas=deltas,
+        lora_deltas=lora_deltas,
         lora_slots=lora_slots,
-        rows=rows,
+        num_rows=num_rows,
         inputs=inputs,
         outputs=matrix.outputs,
         weights=matrix.numbers.data_ptr(),
-        scales=matrix.scaling[0],
-        num_groups=matrix.scaling[1],
-        segments_per_group=ceil_div(matrix.group, LANES),
+        scales=matrix.scales_address,
+        num_groups=matrix.num_groups,
+        segments_per_group=ceil_div(matrix.group_size, LANES),
         bias=0 if matrix.bias is None else matrix.bias.data_ptr(),
         panels=matrix.panels.ctypes.data,
         num_panels=num_panels,
         segments=matrix.segments.ctypes.data,
         has_residual=residual != 0,
-        has_deltas=deltas != 0,
+        has_lora_deltas=lora_deltas != 0,
         has_bias=matrix.bias is not None,
         gated=bool(matrix.gate),
-        has_gelu=matrix.gate == Gate.GELU,
+        gate_is_gelu=matrix.gate == Gate.GELU,
         activation=matrix.activation,
         rows_per_job=rows_per_job,
         panels_per_job=panels_per_job,
         panels_ahead=panels_ahead,
     )
-    num_jobs = ceil_div(rows, rows_per_job) * ceil_div(num_panels, panels_per_job)
+    num_jobs = ceil_div(num_rows, rows_per_job) * ceil_div(num_panels, panels_per_job)
     scratch_floats = banded_size(rows_per_job, ceil_div(inputs, LANES) + panels_per_job)
-    return KernelCall(_linear, arguments, num_jobs, scratch_floats, matrix.numbers.dtype)
+    return KernelCall(_linear, args, num_jobs, scratch_floats, matrix.numbers.dtype)
 
 
-def _linear(arguments: Any, job: Job) -> None:
-    call = arguments[0]
-    jobs_across = ceil_div(call.num_panels, call.panels_per_job)
-    num_segments = ceil_div(call.inputs, LANES)
-    first_row = job.number // jobs_across * call.rows_per_job
-    first_panel = job.number % jobs_across * call.panels_per_job
-    rows = min(call.rows_per_job, call.rows - first_row)
-    num_panels = min(call.panels_per_job, call.num_panels - first_panel)
+def _linear(args_ptr: Any, job: Job) -> None:
+    """Computes one job: packs its rows of `x`, multiplies in scratch, and writes the result."""
+    args = args_ptr[0]
+    jobs_across = ceil_div(args.num_panels, args.panels_per_job)
+    num_segments = ceil_div(args.inputs, LANES)
+    first_row = job.number // jobs_across * args.rows_per_job
+    first_panel = job.number % jobs_across * args.panels_per_job
+    num_rows = min(args.rows_per_job, args.num_rows - first_row)
+    num_panels = min(args.panels_per_job, args.num_panels - first_panel)
 
     x = BandedMatrix(job.scratch, num_segments)
+    # If this thread's previous job had the same rows, they are still packed in its scratch.
     if job.previous // jobs_across != job.number // jobs_across:
-        pack_bands(call.x + first_row * call.inputs, rows, call.inputs, x)
-    sums = BandedMatrix(job.scratch + banded_size(call.rows_per_job, num_segments), num_panels)
-    for band in range(ceil_div(rows, BAND_ROWS)):
-        _prefetch_results(call, first_row + band * BAND_ROWS, first_panel, num_panels)
-        multiply_panels(call, (0, 0), first_panel, x, sums, band, rows)
-    if call.has_deltas:
-        for row in range(rows):
-            if call.lora_slots[first_row + row] >= 0:
-                _add_deltas(call, row_pointer(sums, row), first_row + row, first_panel, num_panels)
+        pack_bands(args.x + first_row * args.inputs, num_rows, args.inputs, x)
+    sums = BandedMatrix(job.scratch + banded_size(args.rows_per_job, num_segments), num_panels)
+    for band in range(ceil_div(num_rows, BAND_ROWS)):
+        _prefetch_outputs(args, first_row + band * BAND_ROWS, first_panel, num_panels)
+        multiply_panels(args, (0, 0), first_panel, x, sums, band, num_rows)
+    if args.has_lora_deltas:
+        for row in range(num_rows):
+            if args.lora_slots[first_row + row] >= 0:
+                row_sums = row_pointer(sums, row)
+                _add_lora_deltas(args, row_sums, first_row + row, first_panel, num_panels)
     if claim(job):
-        for row in range(rows):
-            write_row(call, row_pointer(sums, row), first_row + row, first_panel, num_panels)
+        for row in range(num_rows):
+            write_row(args, row_pointer(sums, row), first_row + row, first_panel, num_panels)
 
 
 @jit_inlined
 def multiply_panels(
-    call: LinearArgs,
-    offsets: tuple[int, int],
+    args: LinearArgs,
+    expert_offsets: tuple[int, int],
     first_panel: int,
     x: BandedMatrix,
     sums: BandedMatrix,
     band: int,
-    rows: int,
+    num_rows: int,
 ) -> None:
-    """`offsets` are added to the call's weights and scales."""
-    numbers = call.weights + offsets[0]
-    panels = call.panels + first_panel
-    ahead = call.panels_ahead
+    """Multiplies one band of `x` by the weight's panels from `first_panel` on, into `sums`.
+
+    `expert_offsets` are added to the pointers to the weight and its scales, to select an expert.
+    """
+    weight_offset, scales_offset = expert_offsets
     weights = StoredMatrix(
-        numbers, LANES, panels, sums.num_panels, call.segments, x.num_panels, ahead, 0
+        data=args.weights + weight_offset,
+        stride=LANES,
+        panels=args.panels + first_panel,
+        num_panels=sums.num_panels,
+        segments=args.segments,
+        num_segments=x.num_panels,
+        panels_ahead=args.panels_ahead,
+        segments_ahead=0,
     )
-    first_scale = call.scales + (offsets[1] + first_panel * call.num_groups * LANES)
-    _multiply_band(
-        x,
-        weights,
-        sums,
-        band,
-        rows,
-        False,
-        GroupScales(first_scale, call.num_groups, call.segments_per_group),
-    )
+    first_scale = args.scales + (scales_offset + first_panel * args.num_groups * LANES)
+    scales = GroupScales(first_scale, args.num_groups, args.segments_per_group)
+    _multiply_band(x, weights, sums, band, num_rows, accumulate=False, scales=scales)
 
 
 @jit_helper
-def _prefetch_results(call: LinearArgs, first_row: int, first_panel: int, num_panels: int) -> None:
-    """Their lines are far apart and often in another core's cache."""
-    for row in range(first_row, min(first_row + BAND_ROWS, call.rows)):
-        for panel in range(first_panel >> call.gated, (first_panel + num_panels) >> call.gated):
-            prefetch(call.out + (row * call.outputs + panel * LANES))
-            if call.has_residual:
-                prefetch(call.residual + (row * call.outputs + panel * LANES))
+def _prefetch_outputs(args: LinearArgs, first_row: int, first_panel: int, num_panels: int) -> None:
+    """Prefetches what the epilogue of one band will touch in `out` and `residual`.
+
+    Those cache lines are far apart, and often in another core's cache.
+    """
+    for row in range(first_row, min(first_row + BAND_ROWS, args.num_rows)):
+        for panel in range(first_panel >> args.gated, (first_panel + num_panels) >> args.gated):
+            prefetch(args.out + (row * args.outputs + panel * LANES))
+            if args.has_residual:
+                prefetch(args.residual + (row * args.outputs + panel * LANES))
 
 
 @jit_helper
-def _add_deltas(
-    call: LinearArgs, sums: FloatPtr, row: int, first_panel: int, num_panels: int
+def _add_lora_deltas(
+    args: LinearArgs, sums: FloatPtr, row: int, first_panel: int, num_panels: int
 ) -> None:
-    """A row of them has all the gates before all that they scale."""
+    """Adds one row's LoRA deltas to its `sums`.
+
+    If the layer is gated, a row of deltas has all the gate's columns before the up projection's,
+    whereas the panels of `sums` alternate.
+    """
     for panel in range(num_panels):
-        half = (first_panel + panel) & call.gated
-        column = ((first_panel + panel) >> call.gated) * LANES
-        deltas = load_up_to(
-            call.deltas + (((row << call.gated) + half) * call.outputs + column),
-            call.outputs - column,
-        )
+        half = (first_panel + panel) & args.gated
+        column = ((first_panel + panel) >> args.gated) * LANES
+        offset = ((row << args.gated) + half) * args.outputs + column
+        deltas = load_up_to(args.lora_deltas + offset, args.outputs - column)
         store(sums + panel * PANEL_STRIDE, load(sums + panel * PANEL_STRIDE) + deltas)
 
 
 @jit_helper
 def write_row(
-    call: LinearArgs, sums: FloatPtr, row: int, first_panel: int, num_panels: int
+    args: LinearArgs, sums: FloatPtr, row: int, first_panel: int, num_panels: int
 ) -> None:
-    for panel in range(0, num_panels, 1 + call.gated):
-        result = _with_bias(call, sums + panel * PANEL_STRIDE, first_panel + panel)
-        if call.gated:
-            scaled = _with_bias(call, sums + (panel + 1) * PANEL_STRIDE, first_panel + panel + 1)
-            inner = (
-                result * (result * result * GELU_CUBIC + GELU_LINEAR) if call.has_gelu else result
-            )
-            result = result / (1.0 + exp2(inner * -LOG2_E)) * scaled
-        elif call.activation:
-            result = (
-                gelu(result) if call.activation == Activation.GELU.value else at_least(result, 0.0)
-            )
-        column = ((first_panel + panel) >> call.gated) * LANES
-        offset = row * call.outputs + column
-        count = call.outputs - column
-        if call.has_residual:
-            result = result + load_up_to(call.residual + offset, count)
-        store_up_to(call.out + offset, count, result)
+    """Applies the bias, gate or activation, and residual to one row's sums, and writes to `out`."""
+    for panel in range(0, num_panels, 1 + args.gated):
+        y = _load_with_bias(args, sums + panel * PANEL_STRIDE, first_panel + panel)
+        if args.gated:
+            up = _load_with_bias(args, sums + (panel + 1) * PANEL_STRIDE, first_panel + panel + 1)
+            sigmoid_input = y * (y * y * GELU_CUBIC + GELU_LINEAR) if args.gate_is_gelu else y
+            y = y / (1.0 + exp2(sigmoid_input * -LOG2_E)) * up
+        elif args.activation:
+            y = gelu(y) if args.activation == Activation.GELU.value else at_least(y, 0.0)
+        column = ((first_panel + panel) >> args.gated) * LANES
+        offset = row * args.outputs + column
+        count = args.outputs - column
+        if args.has_residual:
+            y = y + load_up_to(args.residual + offset, count)
+        store_up_to(args.out + offset, count, y)
 
 
 @jit_helper
-def _with_bias(call: LinearArgs, sums: FloatPtr, panel: int) -> Vector:
-    return load(sums) + load(call.bias + panel * LANES) if call.has_bias else load(sums)
+def _load_with_bias(args: LinearArgs, sums: FloatPtr, panel: int) -> Vector:
+    return load(sums) + load(args.bias + panel * LANES) if args.has_bias else load(sums)

@@ -1,4 +1,9 @@
-"""Each tile of rows times its own adapter: down to the adapter's rank, and up to the outputs."""
+"""The multi-LoRA kernel, which computes each row's delta, `x @ A.T @ B.T`, with its own adapter.
+
+A job takes one query tile, whose rows share an adapter. It does both of Punica's steps: *shrink* to
+the adapter's rank, and *expand* to the outputs. The linear kernel then adds the deltas.
+`operands.py` defines *panel*, *segment* and *band*.
+"""
 
 from typing import Any, NamedTuple
 
@@ -29,79 +34,88 @@ _multiply_band = make_band_matmul(may_read_before=False)
 
 
 class LoraArgs(NamedTuple):
+    """The arguments of the LoRA kernel."""
+
     x: FloatPtr
-    deltas: FloatPtr  # its rows that have no adapter are not written
+    deltas: FloatPtr  # the output, in which a row that has no adapter is not written
     tiles: QueryTilePtr
-    slots: IntPtr
-    factors: LoraMatrixPtr
-    num_parts: int
+    lora_slots: IntPtr  # for each row
+    matrices: LoraMatrixPtr  # [slots, 1 + num_projections]
+    num_projections: int
     inputs: int
-    outputs: int
-    rank_panels: int
-    output_panels: int
+    outputs: int  # of all projections together
+    num_rank_panels: int
+    num_output_panels: int
 
 
 def make_lora_call(
     num_tiles: int, x: int, deltas: int, bank: PackedLoras, attn_metadata: CpuAttentionMetadata
 ) -> KernelCall:
-    places = (
-        x,
-        deltas,
-        attn_metadata.tiles.ctypes.data,
-        attn_metadata.lora_slots.ctypes.data,
-        bank.factors.ctypes.data,
+    """Returns a call with a job for each query tile. `x` and `deltas` are addresses."""
+    args = LoraArgs(
+        x=x,
+        deltas=deltas,
+        tiles=attn_metadata.tiles.ctypes.data,
+        lora_slots=attn_metadata.lora_slots.ctypes.data,
+        matrices=bank.matrices.ctypes.data,
+        num_projections=len(bank.outputs),
+        inputs=bank.inputs,
+        outputs=sum(bank.outputs),
+        num_rank_panels=bank.max_rank_panels,
+        num_output_panels=sum(ceil_div(outputs, LANES) for outputs in bank.outputs),
     )
-    panels = bank.max_rank_panels, sum(ceil_div(outputs, LANES) for outputs in bank.outputs)
-    arguments = LoraArgs(*places, len(bank.outputs), bank.inputs, sum(bank.outputs), *panels)
-    scratch_floats = banded_size(TOKENS_PER_TILE, ceil_div(bank.inputs, LANES) + sum(panels))
-    return KernelCall(_adapt, arguments, num_tiles, scratch_floats, bank.dtype)
+    num_panels = ceil_div(bank.inputs, LANES) + args.num_rank_panels + args.num_output_panels
+    scratch_floats = banded_size(TOKENS_PER_TILE, num_panels)
+    return KernelCall(_lora, args, num_tiles, scratch_floats, bank.dtype)
 
 
-def _adapt(arguments: Any, job: Job) -> None:
-    call = arguments[0]
-    tile = call.tiles[job.number]
-    rows = tile.num_tokens
-    slot = call.slots[tile.first_row]
+def _lora(args_ptr: Any, job: Job) -> None:
+    """Computes one job: the deltas of one query tile, if it has an adapter."""
+    args = args_ptr[0]
+    tile = args.tiles[job.number]
+    num_rows = tile.num_tokens
+    slot = args.lora_slots[tile.first_row]
     if slot < 0:
         claim(job)
         return
-    factors = call.factors + slot * (1 + call.num_parts)
-    x = BandedMatrix(job.scratch, ceil_div(call.inputs, LANES))
-    lowered = BandedMatrix(x.data + banded_size(rows, x.num_panels), call.rank_panels)
-    raised = BandedMatrix(lowered.data + banded_size(rows, call.rank_panels), call.output_panels)
-    pack_bands(call.x + tile.first_row * call.inputs, rows, call.inputs, x)
+    matrices = args.matrices + slot * (1 + args.num_projections)
+    x = BandedMatrix(job.scratch, ceil_div(args.inputs, LANES))
+    shrunk = BandedMatrix(x.data + banded_size(num_rows, x.num_panels), args.num_rank_panels)
+    shrunk_end = shrunk.data + banded_size(num_rows, args.num_rank_panels)
+    expanded = BandedMatrix(shrunk_end, args.num_output_panels)
+    pack_bands(args.x + tile.first_row * args.inputs, num_rows, args.inputs, x)
+    # The first pass multiplies by A, and each later one by a projection's B. They share one loop so
+    # that the micro-kernel is compiled only once.
     left = x
-    out = lowered
-    for index in range(1 + call.num_parts):  # one loop, so that the tiles are compiled once
-        matrix = factors[index].matrix
-        for band in range(ceil_div(rows, BAND_ROWS)):
-            _multiply_band(left, matrix, out, band, rows, False, None)
+    out = shrunk
+    for index in range(1 + args.num_projections):
+        matrix = matrices[index].matrix
+        for band in range(ceil_div(num_rows, BAND_ROWS)):
+            _multiply_band(left, matrix, out, band, num_rows, accumulate=False, scales=None)
         if index:
             left = from_panel(left, matrix.num_segments)
-            out = from_panel(out, ceil_div(factors[index].outputs, LANES))
+            out = from_panel(out, ceil_div(matrices[index].outputs, LANES))
         else:
-            left = lowered
-            out = raised
+            left = shrunk
+            out = expanded
     if claim(job):
-        _write_deltas(call, tile, factors + 1, raised)
+        _write_deltas(args, tile, matrices + 1, expanded)
 
 
 @jit_helper
 def _write_deltas(
-    call: LoraArgs, tile: QueryTile, parts: LoraMatrixPtr, raised: BandedMatrix
+    args: LoraArgs, tile: QueryTile, lora_b: LoraMatrixPtr, expanded: BandedMatrix
 ) -> None:
+    """Unpacks `expanded` into the tile's rows of `deltas`. A projection with no B gets zeros."""
     for row in range(tile.num_tokens):
-        source = row_pointer(raised, row)
-        target = call.deltas + (tile.first_row + row) * call.outputs
-        for part in range(call.num_parts):
-            outputs = parts[part].outputs
-            if parts[part].matrix.num_panels:
+        source = row_pointer(expanded, row)
+        target = args.deltas + (tile.first_row + row) * args.outputs
+        for projection in range(args.num_projections):
+            outputs = lora_b[projection].outputs
+            if lora_b[projection].matrix.num_panels:
                 for column in range(0, outputs, LANES):
-                    store_up_to(
-                        target + column,
-                        outputs - column,
-                        load(source + column // LANES * PANEL_STRIDE),
-                    )
+                    deltas = load(source + column // LANES * PANEL_STRIDE)
+                    store_up_to(target + column, outputs - column, deltas)
             else:
                 for column in range(outputs):
                     target[column] = 0

@@ -1,4 +1,4 @@
-"""The machine's vector registers, and the tile shapes that fill them."""
+"""The CPU's vector unit (AVX2, AVX-512 or NEON), and the register tile shapes that suit it."""
 
 import os
 import platform
@@ -8,22 +8,29 @@ from llvmlite import binding
 
 from baton.errors import ConfigError
 
-# of a panel, on every machine, so that layouts and the order of sums are the same everywhere
+# The kernels' vectors have this many float32 lanes on every machine, whatever its registers hold,
+# so that memory layouts and the order of sums are the same everywhere.
 LANES = 16
 
 
 class TileShape(NamedTuple):
+    """The size of a register tile. In GEMM terms, MR is `rows` and NR is `panels * LANES`."""
+
     rows: int
     panels: int
 
 
 class VectorUnit(NamedTuple):
+    """A SIMD instruction set, and how the micro-kernel is tuned for it."""
+
     name: str
-    lanes: int  # float32 numbers in a register
-    # Tallest first. The first one's sums take three quarters of the registers, and its factors the rest. Low tiles are
-    # wider, because a multiply-add must wait for the last one on its sum.
+    lanes: int  # how many float32 values one register holds
+    # The shapes are in order, tallest first. The first one's accumulators take three quarters of
+    # the registers, and its operands the rest. Short tiles are wider, to hide FMA latency: an FMA
+    # must wait for the previous one on the same accumulator.
     tile_shapes: list[TileShape]
-    # How far a product of few rows prefetches its weights. That speeds up Zen 5 (AVX-512), and slows Zen 3 (AVX2).
+    # A matmul of few rows prefetches its weights this far ahead. That speeds up Zen 5 (AVX-512),
+    # and slows down Zen 3 (AVX2).
     panels_ahead: int = 0
 
 
@@ -47,12 +54,14 @@ def default_vector_unit(architecture: str, has_avx512: bool) -> VectorUnit:
 
 
 def select_vector_unit() -> VectorUnit:
-    """Any unit's tiles run on any machine, with the same results, so a variable may name another one."""
+    """Returns the unit that BATON_CPU_TILES names, or else this machine's own.
+
+    Any unit's tile shapes run on any machine, with the same results.
+    """
     name = os.environ.get("BATON_CPU_TILES")
     if not name:
-        return default_vector_unit(
-            platform.machine(), binding.get_host_cpu_features().get("avx512f", False)
-        )
+        has_avx512 = binding.get_host_cpu_features().get("avx512f", False)
+        return default_vector_unit(platform.machine(), has_avx512)
     if name not in VECTOR_UNITS:
         raise ConfigError(
             f"BATON_CPU_TILES is {name!r}, but must be one of {', '.join(VECTOR_UNITS)}"

@@ -1,4 +1,4 @@
-"""Memory for weights and activations, aligned to cache lines."""
+"""Allocators for packed weights and activations, which align them to cache lines."""
 
 import math
 import weakref
@@ -13,30 +13,37 @@ _ARENA_BYTES = 64 << 20
 
 
 def aligned_floats(count: int) -> np.ndarray:
-    """The line before the array can be read too."""
+    """Allocates an uninitialised float32 array that starts on a cache line.
+
+    The line before the array is readable too, which the micro-kernel's `may_read_before` relies on.
+    """
     memory = np.empty(4 * count + 2 * _LINE_BYTES, np.uint8)
     start = _LINE_BYTES + -memory.ctypes.data % _LINE_BYTES
     return memory[start : start + 4 * count].view(np.float32)
 
 
 class WeightArena:
-    """Lays matrices end to end in large arrays, for which NumPy asks for huge pages."""
+    """A bump allocator for weights, over arrays large enough that NumPy asks for huge pages."""
 
     def __init__(self) -> None:
         self._free = aligned_floats(0)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """The tensor must fill whole cache lines, for the next one to be aligned."""
-        floats = math.prod(shape) * dtype.itemsize // 4
-        if floats > len(self._free):
-            self._free = aligned_floats(max(floats, _ARENA_BYTES // 4))
-        taken = self._free[:floats]
-        self._free = self._free[floats:]
-        return torch.from_numpy(taken).view(dtype).view(shape)
+        """Allocates a tensor. It must fill whole cache lines, for the next one to be aligned."""
+        num_floats = math.prod(shape) * dtype.itemsize // 4
+        if num_floats > len(self._free):
+            self._free = aligned_floats(max(num_floats, _ARENA_BYTES // 4))
+        memory = self._free[:num_floats]
+        self._free = self._free[num_floats:]
+        return torch.from_numpy(memory).view(dtype).view(shape)
 
 
 class ActivationPool:
-    """Hands out a tensor's memory again once Python has dropped the tensor, and frees none while it lives."""
+    """The allocator of a recording's float32 activations, like a CUDA graph's memory pool.
+
+    It reuses a tensor's memory once Python has dropped the tensor. It frees nothing while the pool
+    lives, so the addresses in a recording stay valid.
+    """
 
     def __init__(self) -> None:
         self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)

@@ -1,4 +1,8 @@
-"""Each pair's row times its expert's weight. A job takes one batch and some panels."""
+"""The grouped matmul of a mixture of experts, which multiplies each row by its experts' weights.
+
+A job takes one expert batch and a few panels, and is otherwise like a job of the linear kernel.
+`moe_routing.py` defines *pair* and *expert batch*, and `operands.py` *panel* and *band*.
+"""
 
 from typing import Any, NamedTuple
 
@@ -20,57 +24,67 @@ from model_engine.kernels.cpu.weights import PackedExperts
 
 
 class ExpertLinearArgs(NamedTuple):
-    linear: LinearArgs  # of the first expert
-    offsets: IntPtr
+    """The arguments of the experts' kernel."""
+
+    linear: LinearArgs  # for the first expert
+    expert_offsets: IntPtr  # `PackedExperts.offsets`
     batches: ExpertBatchPtr
     sorted_pairs: IntPtr
-    pairs_per_row: int  # of `x`
+    pairs_per_row: int  # top_k if `x` has a row for each token, or 1 if it has one for each pair
 
 
 def make_experts_call(
-    rows: int, x: int, pairs_per_row: int, out: int, experts: PackedExperts, routing: CpuMoeRouting
+    num_rows: int,
+    experts: PackedExperts,
+    routing: CpuMoeRouting,
+    x: int,
+    pairs_per_row: int,
+    out: int,
 ) -> KernelCall:
-    """`out` has a row for each pair."""
+    """Splits the matmul into jobs. `x` and `out` are addresses, and `out` has a row for each pair.
+
+    Routing has not run yet, so there are jobs for as many batches as `num_rows` tokens could need.
+    """
     matrix = experts.first
-    tables = (
-        experts.offsets.ctypes.data,
-        routing.batches.ctypes.data,
-        routing.sorted_pairs.ctypes.data,
-    )
-    # Cut into panels as for one row, since any batch may be that small.
-    linear = make_linear_call(1, x, 0, out, matrix).arguments
+    # The panels are shared out as for one row, since any batch may be that small.
+    linear = make_linear_call(1, matrix, x, out).args
     assert isinstance(linear, LinearArgs)
-    arguments = ExpertLinearArgs(linear, *tables, pairs_per_row)
-    num_jobs = routing.max_batches(rows) * ceil_div(matrix.num_panels, linear.panels_per_job)
-    scratch_floats = banded_size(
-        ROWS_PER_BATCH, ceil_div(matrix.inputs, LANES) + linear.panels_per_job
+    args = ExpertLinearArgs(
+        linear=linear,
+        expert_offsets=experts.offsets.ctypes.data,
+        batches=routing.batches.ctypes.data,
+        sorted_pairs=routing.sorted_pairs.ctypes.data,
+        pairs_per_row=pairs_per_row,
     )
-    return KernelCall(_experts, arguments, num_jobs, scratch_floats, matrix.numbers.dtype)
+    num_jobs = routing.max_batches(num_rows) * ceil_div(matrix.num_panels, linear.panels_per_job)
+    scratch_panels = ceil_div(matrix.inputs, LANES) + linear.panels_per_job
+    scratch_floats = banded_size(ROWS_PER_BATCH, scratch_panels)
+    return KernelCall(_experts, args, num_jobs, scratch_floats, matrix.numbers.dtype)
 
 
-def _experts(arguments: Any, job: Job) -> None:
-    call, offsets, batches, sorted_pairs, pairs_per_row = arguments[0]
-    jobs_across = ceil_div(call.num_panels, call.panels_per_job)
-    num_segments = ceil_div(call.inputs, LANES)
-    expert, first, rows = batches[job.number // jobs_across]
+def _experts(args_ptr: Any, job: Job) -> None:
+    """Computes one job: gathers and packs a batch's rows, multiplies, and scatters the result."""
+    args, expert_offsets, batches, sorted_pairs, pairs_per_row = args_ptr[0]
+    jobs_across = ceil_div(args.num_panels, args.panels_per_job)
+    num_segments = ceil_div(args.inputs, LANES)
+    expert, first, num_rows = batches[job.number // jobs_across]
     pairs = sorted_pairs + first
-    first_panel = job.number % jobs_across * call.panels_per_job
+    first_panel = job.number % jobs_across * args.panels_per_job
 
     x = BandedMatrix(job.scratch, num_segments)
-    for row in range(rows if job.previous // jobs_across != job.number // jobs_across else 0):
-        source = call.x + pairs[row] // pairs_per_row * call.inputs
+    # If this thread's previous job had the same batch, its rows are still packed in the scratch.
+    num_rows_to_pack = num_rows if job.previous // jobs_across != job.number // jobs_across else 0
+    for row in range(num_rows_to_pack):
+        source = args.x + pairs[row] // pairs_per_row * args.inputs
         target = row_pointer(x, row)
-        for column in range(0, call.inputs, LANES):
-            store(
-                target + column // LANES * PANEL_STRIDE,
-                load_up_to(source + column, call.inputs - column),
-            )
-    num_panels = min(call.panels_per_job, call.num_panels - first_panel)
+        for column in range(0, args.inputs, LANES):
+            values = load_up_to(source + column, args.inputs - column)
+            store(target + column // LANES * PANEL_STRIDE, values)
+    num_panels = min(args.panels_per_job, args.num_panels - first_panel)
     sums = BandedMatrix(job.scratch + banded_size(ROWS_PER_BATCH, num_segments), num_panels)
-    for band in range(ceil_div(rows, BAND_ROWS)):
-        multiply_panels(
-            call, (offsets[2 * expert], offsets[2 * expert + 1]), first_panel, x, sums, band, rows
-        )
+    for band in range(ceil_div(num_rows, BAND_ROWS)):
+        offsets = (expert_offsets[2 * expert], expert_offsets[2 * expert + 1])
+        multiply_panels(args, offsets, first_panel, x, sums, band, num_rows)
     if claim(job):
-        for row in range(rows):
-            write_row(call, row_pointer(sums, row), pairs[row], first_panel, num_panels)
+        for row in range(num_rows):
+            write_row(args, row_pointer(sums, row), pairs[row], first_panel, num_panels)

@@ -1,6 +1,10 @@
-"""How the operands of a product lie in memory.
+"""The packed layouts of a matmul's operands, for `out[M, N] = left[M, K] @ right[K, N]`.
 
-Columns come in *panels* of LANES, and the depth that a product sums over comes in *segments* of up to LANES.
+The CPU kernels cut the three dimensions as follows:
+
+- A *panel* is LANES columns (N): one vector wide.
+- A *segment* is up to LANES steps of the *depth* (K), the dimension that is summed over.
+- A *band* is BAND_ROWS rows (M): the height of the tallest register tile, a GEMM's MR.
 """
 
 from typing import Annotated, Any, NamedTuple
@@ -10,13 +14,14 @@ from model_engine.kernels.cpu.machine import LANES, UNIT
 from model_engine.kernels.cpu.vectors import load_up_to, store
 
 BAND_ROWS = UNIT.tile_shapes[0].rows
-PANEL_STRIDE = BAND_ROWS * LANES
+PANEL_STRIDE = BAND_ROWS * LANES  # the floats from one panel of a band to the next
 
 
 class BandedMatrix(NamedTuple):
-    """Float32 [bands of rows, panels, BAND_ROWS, LANES], so that a tile reads its rows in one sweep.
+    """A left operand or a result, packed as float32 [bands, panels, BAND_ROWS, LANES].
 
-    It is the left operand and the result. As the left operand, its panels match the right one's segments.
+    A tile thus reads its rows in one sweep. A left operand's columns are the matmul's depth, so its
+    panels match the right operand's segments.
     """
 
     data: FloatPtr
@@ -24,20 +29,24 @@ class BandedMatrix(NamedTuple):
 
 
 class MatrixSlice(NamedTuple):
-    """A panel or a segment of a stored matrix."""
+    """One panel or one segment of a `StoredMatrix`."""
 
-    offset: int
-    length: int
+    offset: int  # in elements
+    length: int  # the panel's columns or the segment's depth, at most LANES
 
 
 SlicePtr = Annotated[Any, MatrixSlice]
 
 
 class StoredMatrix(NamedTuple):
-    """The right operand: weights, keys or values. Its pieces can lie anywhere, as KV blocks do.
+    """A right operand: weights, keys or values, in the dtype that they are stored in.
 
-    Step `k` of a segment has a panel's numbers at `data + panel.offset + segment.offset + k * stride`. All LANES are
-    read even if the panel is shorter. Both lists of pieces must go on for as far as is prefetched ahead.
+    Its panels and segments are listed by offset, so they can lie anywhere, as paged KV does. At
+    depth `k` of a segment, a panel's values are at `data + panel.offset + segment.offset + k *
+    stride`. All LANES values are read, even if the panel is narrower.
+
+    The micro-kernel prefetches `panels_ahead` panels and `segments_ahead` segments ahead, so each
+    list must have that many entries past its end.
     """
 
     data: StoredPtr
@@ -51,7 +60,7 @@ class StoredMatrix(NamedTuple):
 
 
 class GroupScales(NamedTuple):
-    """Of a weight in 8 bits. A group is some segments, whose sum is scaled as one."""
+    """The scales of an 8-bit weight. A group is consecutive segments that share their scales."""
 
     data: FloatPtr  # [panels, groups, LANES]
     num_groups: int
@@ -60,26 +69,27 @@ class GroupScales(NamedTuple):
 
 @jit_helper
 def row_pointer(matrix: BandedMatrix, row: int) -> FloatPtr:
-    """The row's first panel. Each next one is PANEL_STRIDE further."""
-    return matrix.data + (
-        row // BAND_ROWS * matrix.num_panels * PANEL_STRIDE + row % BAND_ROWS * LANES
-    )
+    """Returns where the row is in the first panel. In each next one, it is PANEL_STRIDE further."""
+    band_offset = row // BAND_ROWS * matrix.num_panels * PANEL_STRIDE
+    return matrix.data + (band_offset + row % BAND_ROWS * LANES)
 
 
 @jit_helper
 def from_panel(matrix: BandedMatrix, panel: int) -> BandedMatrix:
+    """Returns a view that starts at `panel`. It keeps `num_panels`, which sets the band stride."""
     return BandedMatrix(matrix.data + panel * PANEL_STRIDE, matrix.num_panels)
 
 
 @jit_helper
-def pack_bands(source: FloatPtr, rows: int, width: int, target: BandedMatrix) -> None:
-    for first_row in range(0, rows, BAND_ROWS):
+def pack_bands(source: FloatPtr, num_rows: int, width: int, target: BandedMatrix) -> None:
+    """Packs a row-major matrix into `target`, and pads the last panel with zeros."""
+    for first_row in range(0, num_rows, BAND_ROWS):
         band = row_pointer(target, first_row)
         for panel in range(target.num_panels):
             column = panel * LANES
-            for row in range(min(BAND_ROWS, rows - first_row)):
-                numbers = load_up_to(source + ((first_row + row) * width + column), width - column)
-                store(band + (panel * PANEL_STRIDE + row * LANES), numbers)
+            for row in range(min(BAND_ROWS, num_rows - first_row)):
+                values = load_up_to(source + ((first_row + row) * width + column), width - column)
+                store(band + (panel * PANEL_STRIDE + row * LANES), values)
 
 
 @jit_or_python
@@ -88,5 +98,6 @@ def ceil_div(total: int, part: int) -> int:
 
 
 @jit_or_python
-def banded_size(rows: int, num_panels: int) -> int:
-    return ceil_div(rows, BAND_ROWS) * num_panels * PANEL_STRIDE
+def banded_size(num_rows: int, num_panels: int) -> int:
+    """Returns how many floats a `BandedMatrix` of this shape takes."""
+    return ceil_div(num_rows, BAND_ROWS) * num_panels * PANEL_STRIDE

@@ -1,4 +1,9 @@
-"""Pointer arithmetic, atomic access and prefetching, which Numba lacks."""
+"""Numba intrinsics for what it lacks: pointer arithmetic, atomics and prefetching.
+
+An `@intrinsic` runs at compile time. It gets its arguments' types, and returns a signature and a
+function that emits LLVM IR. Its docstring says what the compiled call does. In this package, a
+function named `emit_*` adds IR to a builder.
+"""
 
 import operator
 from typing import Any
@@ -14,21 +19,23 @@ INT32 = ir.IntType(32)
 
 
 def emit_call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    """Emits a call to an LLVM intrinsic or a C function, which it declares if need be."""
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
 def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
-    """Starts to load a cache line. The address need not be valid."""
+    """Emits a prefetch of one cache line, for reading. The address need not be valid."""
     address = builder.bitcast(pointer, cgutils.voidptr_t)
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(3), INT32(1))
 
 
 @intrinsic
 def prefetch(typing_context: Any, pointer: Any) -> Any:
-    return types.void(pointer), lambda context, builder, signature, arguments: emit_prefetch(
-        builder, *arguments
-    )
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> None:
+        emit_prefetch(builder, *values)
+
+    return types.void(pointer), emit
 
 
 @intrinsic
@@ -43,16 +50,18 @@ def _advance(typing_context: Any, pointer: Any, elements: Any) -> Any:
 
 @overload(operator.add)
 def _pointer_plus_elements(pointer: Any, elements: Any) -> Any:
+    """Defines `pointer + n` as in C, where `n` counts elements. There is no `pointer - n`."""
+
     def add(pointer: Any, elements: Any) -> Any:
         return _advance(pointer, elements)
 
-    return (
-        add if isinstance(pointer, types.CPointer) and isinstance(elements, types.Integer) else None
-    )
+    if isinstance(pointer, types.CPointer) and isinstance(elements, types.Integer):
+        return add
+    return None
 
 
 def make_pointer_cast(struct: type) -> Any:
-    """Makes an intrinsic that casts a pointer."""
+    """Returns an intrinsic that casts any pointer to a pointer to the NamedTuple `struct`."""
     pointer_type = types.CPointer(struct_type(struct))
 
     @intrinsic
@@ -89,6 +98,8 @@ def atomic_store(typing_context: Any, pointer: Any, value: Any) -> Any:
 
 @intrinsic
 def atomic_add(typing_context: Any, pointer: Any, value: Any) -> Any:
+    """Adds `value` atomically, and returns the old value."""
+
     def emit(
         context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
     ) -> ir.Value:
@@ -99,7 +110,7 @@ def atomic_add(typing_context: Any, pointer: Any, value: Any) -> Any:
 
 @intrinsic
 def compare_and_swap(typing_context: Any, pointer: Any, old: Any, new: Any) -> Any:
-    """Stores `new` if it finds `old`, and says whether it did."""
+    """Stores `new` atomically if the current value is `old`, and returns whether it did."""
 
     def emit(
         context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]

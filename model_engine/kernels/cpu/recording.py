@@ -1,4 +1,8 @@
-"""Records a forward pass once, so that each step is one native call: the CPU's version of a CUDA graph."""
+"""Records a forward pass as a list of operations: the CPU's counterpart of CUDA graph capture.
+
+`replay.py` turns the list into native programs, so that a step runs no Python between its kernels.
+Unlike a CUDA graph, one recording serves every batch size up to its `max_rows`, with no padding.
+"""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -13,19 +17,21 @@ from torch.overrides import TorchFunctionMode
 from model_engine.kernels.cpu.attention_metadata import StepSize
 from model_engine.kernels.cpu.jobs import KernelCall
 from model_engine.kernels.cpu.memory import ActivationPool
-from model_engine.kernels.cpu.rowwise import CopyRowsArgs, copy_rows, make_rowwise_call
+from model_engine.kernels.cpu.rowwise import CopyRowsArgs, copy_rows, make_rowwise_operation
 
-EagerCall = Callable[[], object]  # Python that runs between two kernels
-# It holds the addresses of activations, so that their memory can be used again. None is nothing to do.
+EagerCall = Callable[[], object]  # Python that runs between two kernels, such as an all-reduce
+# An operation returns what to run for a step of a given size, or None if there is nothing to do.
+# It must hold only the addresses of activations, so that the pool can reuse their memory.
 Operation = Callable[[StepSize], KernelCall | EagerCall | None]
 
 ACTIVE_RECORDING: ContextVar["Recording | None"] = ContextVar("recording", default=None)
 
 
 class Recording(TorchFunctionMode):
-    """While it is entered, kernels add their calls to it instead of running. Tensors have room for `max_rows` tokens.
+    """A recorded forward pass. Inside its `with` block, kernels are added to it instead of running.
 
-    Between kernels, a model may take views, and copy or gather rows. Anything else must be an interlude.
+    Its activations have `max_rows` rows. Between kernels, a model may only take views, and copy or
+    gather rows. Any other torch function must go through `run_eager`, or is refused.
     """
 
     def __init__(self, max_rows: int) -> None:
@@ -33,9 +39,9 @@ class Recording(TorchFunctionMode):
         self.max_rows = max_rows
         self.activations = ActivationPool()
         self.operations: list[Operation] = []
-        self.num_operations_for_kv = 0  # this many operations
-        self._indices: list[tuple[np.ndarray, range]] = []
-        self._each_row = np.arange(max_rows, dtype=np.int64)
+        self.num_operations_for_kv = 0  # how many must run for the last layer's KV to be stored
+        self._watched_indices: list[tuple[np.ndarray, range]] = []
+        self._all_rows = np.arange(max_rows, dtype=np.int64)
 
     def __enter__(self) -> "Recording":
         self._token = ACTIVE_RECORDING.set(self)
@@ -46,46 +52,49 @@ class Recording(TorchFunctionMode):
         ACTIVE_RECORDING.reset(self._token)
 
     def add_eager_call(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        """Records a call to `function(x)`, and returns the tensor that will hold its result."""
         result = self.activations.empty(len(x), width)
-        source = _alias(x)
-        target = _alias(result)
+        source = _borrow_memory(x)
+        target = _borrow_memory(result)
 
         def operation(step_size: StepSize) -> EagerCall:
-            rows = torch.from_numpy(source[: step_size.rows])
-            into = torch.from_numpy(target[: step_size.rows])
-            return lambda: into.copy_(function(rows))
+            source_rows = torch.from_numpy(source[: step_size.num_rows])
+            target_rows = torch.from_numpy(target[: step_size.num_rows])
+            return lambda: target_rows.copy_(function(source_rows))
 
         self.operations.append(operation)
         return result
 
     def watch_indices(self, indices: Tensor, allowed: range) -> None:
-        self._indices.append((indices.numpy(), allowed))
+        """Registers an input that indexes a table, for `check_indices` to check at each step."""
+        self._watched_indices.append((indices.numpy(), allowed))
 
-    def check_indices(self, rows: int) -> None:
-        for indices, allowed in self._indices:
-            check_range(indices[:rows], allowed)
+    def check_indices(self, num_rows: int) -> None:
+        """Raises IndexError if a watched input is out of range in its first `num_rows` rows."""
+        for indices, allowed in self._watched_indices:
+            check_range(indices[:num_rows], allowed)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        """Records a gather or copy of rows, and refuses what makes or changes any other tensor."""
         match function, args:
             case Tensor.__getitem__, (source, Tensor() as rows):
                 self.watch_indices(rows, range(len(source)))
-                return self._copy(
-                    source, self.activations.empty(len(rows), *source.shape[1:]), rows.data_ptr()
-                )
+                target = self.activations.empty(len(rows), *source.shape[1:])
+                return self._record_copy(source, target, rows.data_ptr())
             case Tensor.contiguous, (source,) if not source.is_contiguous():
-                return self._copy(
-                    source, self.activations.empty(*source.shape), self._each_row.ctypes.data
-                )
+                target = self.activations.empty(*source.shape)
+                return self._record_copy(source, target, self._all_rows.ctypes.data)
         result = function(*args, **kwargs or {})
-        if result is None or (
-            function.__name__.endswith("_") and not function.__name__.endswith("__")
-        ):
+        if result is None or _is_in_place(function):
             raise _not_replayable(function)
-        return _view_of(args[0], result, function) if isinstance(result, Tensor) else result
+        if isinstance(result, Tensor) and not _is_view_of(result, args[0]):
+            raise _not_replayable(function)
+        return result
 
-    def _copy(self, source: Tensor, target: Tensor, source_rows: int) -> Tensor:
+    def _record_copy(self, source: Tensor, target: Tensor, source_rows: int) -> Tensor:
+        """Records a gather into `target` and returns it. `source_rows` is the indices' address."""
         if (
             len(target) != self.max_rows
             or source.shape[1:] != target.shape[1:]
@@ -94,42 +103,40 @@ class Recording(TorchFunctionMode):
             raise NotImplementedError("only copies of a float32 row for each token can be replayed")
         if not (source[0].is_contiguous() and target[0].is_contiguous()):
             raise NotImplementedError("only copies of contiguous rows can be replayed")
-        places = (
-            source.data_ptr(),
-            source_rows,
-            source.stride(0),
-            target.data_ptr(),
-            target.stride(0),
+        args = CopyRowsArgs(
+            num_rows=self.max_rows,
+            source=source.data_ptr(),
+            source_rows=source_rows,
+            source_stride=source.stride(0),
+            target=target.data_ptr(),
+            target_stride=target.stride(0),
+            width=target[0].numel(),
         )
-        width = target[0].numel()
-        self.operations.append(
-            lambda step_size: make_rowwise_call(
-                copy_rows, CopyRowsArgs(step_size.rows, *places, width)
-            )
-        )
+        self.operations.append(make_rowwise_operation(copy_rows, args))
         return target
 
 
 def check_range(indices: np.ndarray, allowed: range) -> None:
-    """The kernels themselves would read whatever lies there."""
+    """Raises IndexError unless all `indices` are in `allowed`. The kernels check no bounds."""
     values = indices.tolist()
     if not allowed.start <= min(values) <= max(values) < allowed.stop:
         raise IndexError(f"a token ID or a position is outside its table of {allowed.stop} rows")
 
 
-def _alias(tensor: Tensor) -> np.ndarray:
-    """Of a contiguous tensor's memory, which it does not keep from the pool."""
+def _borrow_memory(tensor: Tensor) -> np.ndarray:
+    """Returns an array over a contiguous tensor's memory, which the pool remains free to reuse."""
     memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
     return np.frombuffer(memoryview(memory), tensor.numpy().dtype).reshape(tensor.shape)
 
 
-def _view_of(base: Any, result: Tensor, function: Any) -> Tensor:
-    if (
-        not isinstance(base, Tensor)
-        or result.untyped_storage().data_ptr() != base.untyped_storage().data_ptr()
-    ):
-        raise _not_replayable(function)
-    return result
+def _is_in_place(function: Any) -> bool:
+    return function.__name__.endswith("_") and not function.__name__.endswith("__")
+
+
+def _is_view_of(tensor: Tensor, base: Any) -> bool:
+    if not isinstance(base, Tensor):
+        return False
+    return tensor.untyped_storage().data_ptr() == base.untyped_storage().data_ptr()
 
 
 def _not_replayable(function: Any) -> NotImplementedError:

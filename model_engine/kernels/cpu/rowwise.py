@@ -1,10 +1,12 @@
-"""Kernels that treat each row alone."""
+"""Kernels that compute each row on its own: norms, addition, embedding lookup and row copies."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from model_engine.kernels.cpu.attention_metadata import StepSize
 from model_engine.kernels.cpu.dtypes import widen
 from model_engine.kernels.cpu.jit import FloatPtr, IntPtr, StoredPtr, jit_helper
 from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
@@ -23,20 +25,45 @@ from model_engine.kernels.interface import INPUTS_EMBEDS_ID
 _MAX_JOBS = 16
 
 
-def make_rowwise_call(kernel: Any, arguments: Any, stored: torch.dtype | None = None) -> KernelCall:
-    return KernelCall(kernel, arguments, min(arguments.rows, _MAX_JOBS), stored=stored)
+def make_rowwise_call(
+    kernel: Any, args: Any, stored_dtype: torch.dtype | None = None
+) -> KernelCall:
+    """Returns a call that splits `args.num_rows` rows into the jobs that `claim_rows` expects."""
+    return KernelCall(kernel, args, min(args.num_rows, _MAX_JOBS), stored_dtype=stored_dtype)
+
+
+def make_rowwise_operation(
+    kernel: Any, args: Any, stored_dtype: torch.dtype | None = None
+) -> Callable[[StepSize], KernelCall]:
+    """Returns a function that makes the call for a step of any size.
+
+    The step's number of rows replaces `num_rows`, which must be the first field of `args`.
+    """
+    args_class = type(args)
+    other_args = args[1:]
+
+    def operation(step_size: StepSize) -> KernelCall:
+        return make_rowwise_call(kernel, args_class(step_size.num_rows, *other_args), stored_dtype)
+
+    return operation
 
 
 @jit_helper
-def claim_rows(job: Job, rows: int) -> range:
-    """These jobs are short, so they claim their rows first and work in place. A thread that is too late gets none."""
-    num_jobs = min(rows, _MAX_JOBS)
-    first = job.number * rows // num_jobs
-    return range(first, (job.number + 1) * rows // num_jobs if claim(job) else first)
+def claim_rows(job: Job, num_rows: int) -> range:
+    """Claims the job and returns its rows, or no rows if another thread has claimed it.
+
+    These jobs are short, so they claim before they compute, and can then work in place.
+    """
+    num_jobs = min(num_rows, _MAX_JOBS)
+    first = job.number * num_rows // num_jobs
+    end = (job.number + 1) * num_rows // num_jobs if claim(job) else first
+    return range(first, end)
 
 
 class RmsNormArgs(NamedTuple):
-    rows: int
+    """The arguments of the `rms_norm` kernel."""
+
+    num_rows: int
     x: FloatPtr
     weight: FloatPtr
     residual: FloatPtr
@@ -46,39 +73,41 @@ class RmsNormArgs(NamedTuple):
     epsilon: float
 
 
-def rms_norm(arguments: Any, job: Job) -> None:
-    rows, x, weight, residual, has_residual, out, width, epsilon = arguments[0]
-    for row in claim_rows(job, rows):
+def rms_norm(args_ptr: Any, job: Job) -> None:
+    num_rows, x, weight, residual, has_residual, out, width, epsilon = args_ptr[0]
+    for row in claim_rows(job, num_rows):
         start = row * width
         rms_norm_row(x + start, weight, residual + start, has_residual, out + start, width, epsilon)
 
 
 @jit_helper
 def rms_norm_row(
-    source: FloatPtr,
+    x: FloatPtr,
     weight: FloatPtr,
     residual: FloatPtr,
     has_residual: int,
-    target: FloatPtr,
+    out: FloatPtr,
     width: int,
     epsilon: float,
 ) -> None:
-    """The RMS norm of one row. `target` may be `source`."""
+    """Writes the RMS norm of one row, plus any residual, to `out`, which may be `x`."""
     squares = splat(0)
     for column in range(0, width, LANES):
-        numbers = load_up_to(source + column, width - column)
-        squares = fma(numbers, numbers, squares)
+        values = load_up_to(x + column, width - column)
+        squares = fma(values, values, squares)
     scale = 1 / np.sqrt(lane_sum(squares) / width + epsilon)
     for column in range(0, width, LANES):
         count = width - column
-        normed = load_up_to(source + column, count) * scale * load_up_to(weight + column, count)
+        normed = load_up_to(x + column, count) * scale * load_up_to(weight + column, count)
         if has_residual:
             normed = normed + load_up_to(residual + column, count)
-        store_up_to(target + column, count, normed)
+        store_up_to(out + column, count, normed)
 
 
 class LayerNormArgs(NamedTuple):
-    rows: int
+    """The arguments of the `layer_norm` kernel."""
+
+    num_rows: int
     x: FloatPtr
     weight: FloatPtr
     bias: FloatPtr
@@ -87,9 +116,9 @@ class LayerNormArgs(NamedTuple):
     epsilon: float
 
 
-def layer_norm(arguments: Any, job: Job) -> None:
-    rows, x, weight, bias, out, width, epsilon = arguments[0]
-    for row in claim_rows(job, rows):
+def layer_norm(args_ptr: Any, job: Job) -> None:
+    num_rows, x, weight, bias, out, width, epsilon = args_ptr[0]
+    for row in claim_rows(job, num_rows):
         source = x + row * width
         target = out + row * width
         sums = splat(0)
@@ -98,66 +127,73 @@ def layer_norm(arguments: Any, job: Job) -> None:
             sums = sums + load_up_to(source + column, width - column)
         mean = lane_sum(sums) / width
         for column in range(0, width, LANES):
-            centred = keep_first(
-                load_up_to(source + column, width - column) - mean, width - column, 0
-            )
-            squares = fma(centred, centred, squares)
+            count = width - column
+            centered = keep_first(load_up_to(source + column, count) - mean, count, 0)
+            squares = fma(centered, centered, squares)
         scale = 1 / np.sqrt(lane_sum(squares) / width + epsilon)
         for column in range(0, width, LANES):
             count = width - column
             normed = (load_up_to(source + column, count) - mean) * scale
-            store_up_to(
-                target + column,
-                count,
-                fma(normed, load_up_to(weight + column, count), load_up_to(bias + column, count)),
-            )
+            weights = load_up_to(weight + column, count)
+            biases = load_up_to(bias + column, count)
+            store_up_to(target + column, count, fma(normed, weights, biases))
 
 
 class AddArgs(NamedTuple):
-    rows: int
+    """The arguments of the `add` kernel."""
+
+    num_rows: int
     x: FloatPtr
     y: FloatPtr
     out: FloatPtr
     width: int
 
 
-def add(arguments: Any, job: Job) -> None:
-    rows, x, y, out, width = arguments[0]
-    for row in claim_rows(job, rows):
-        for at in range(row * width, (row + 1) * width):
-            out[at] = x[at] + y[at]
+def add(args_ptr: Any, job: Job) -> None:
+    num_rows, x, y, out, width = args_ptr[0]
+    for row in claim_rows(job, num_rows):
+        for index in range(row * width, (row + 1) * width):
+            out[index] = x[index] + y[index]
 
 
 class EmbedArgs(NamedTuple):
-    rows: int
+    """The arguments of the `embed` kernel. Those about the table are as in `PackedMatrix`."""
+
+    num_rows: int
     token_ids: IntPtr
     table: StoredPtr
     panels: SlicePtr
     segments: SlicePtr
     scales: FloatPtr
-    num_groups: int  # 0 if it has no scales
-    group: int
+    num_groups: int  # 0 if the table has no scales
+    group_size: int
     out: FloatPtr
     width: int
 
 
-def embed(arguments: Any, job: Job) -> None:
-    rows, token_ids, table, panels, segments, scales, num_groups, group, out, width = arguments[0]
-    for row in claim_rows(job, rows):
+def embed(args_ptr: Any, job: Job) -> None:
+    """Looks up embeddings in a packed weight, where a token's is one lane of a panel.
+
+    A negative ID gets the embedding of token 0.
+    """
+    args = args_ptr[0]
+    num_rows, token_ids, table, panels, segments, scales, num_groups, group_size, out, width = args
+    for row in claim_rows(job, num_rows):
         panel = max(token_ids[row], 0) // LANES
         lane = max(token_ids[row], 0) % LANES
-        numbers = table + (panels[panel].offset + lane)
+        embedding = table + (panels[panel].offset + lane)
         for column in range(width):
-            out[row * width + column] = widen(
-                numbers[segments[column // LANES].offset + column % LANES * LANES]
-            )
-        for index in range(num_groups):
-            for column in range(index * group, min((index + 1) * group, width)):
-                out[row * width + column] *= scales[(panel * num_groups + index) * LANES + lane]
+            offset = segments[column // LANES].offset + column % LANES * LANES
+            out[row * width + column] = widen(embedding[offset])
+        for group in range(num_groups):
+            for column in range(group * group_size, min((group + 1) * group_size, width)):
+                out[row * width + column] *= scales[(panel * num_groups + group) * LANES + lane]
 
 
 class MergeEmbedsArgs(NamedTuple):
-    rows: int
+    """The arguments of the `merge_embeds` kernel."""
+
+    num_rows: int
     token_ids: IntPtr
     inputs_embeds: FloatPtr
     x: FloatPtr
@@ -165,19 +201,19 @@ class MergeEmbedsArgs(NamedTuple):
     scale: float
 
 
-def merge_embeds(arguments: Any, job: Job) -> None:
-    rows, token_ids, inputs_embeds, x, width, scale = arguments[0]
-    for row in claim_rows(job, rows):
-        for at in range(row * width, (row + 1) * width):
-            x[at] = (
-                inputs_embeds[at]
-                if token_ids[row] == INPUTS_EMBEDS_ID
-                else x[at] * np.float32(scale)
-            )
+def merge_embeds(args_ptr: Any, job: Job) -> None:
+    """Scales `x` in place, but copies the row of `inputs_embeds` for each INPUTS_EMBEDS_ID."""
+    num_rows, token_ids, inputs_embeds, x, width, scale = args_ptr[0]
+    for row in claim_rows(job, num_rows):
+        for index in range(row * width, (row + 1) * width):
+            has_embeds = token_ids[row] == INPUTS_EMBEDS_ID
+            x[index] = inputs_embeds[index] if has_embeds else x[index] * np.float32(scale)
 
 
 class CopyRowsArgs(NamedTuple):
-    rows: int
+    """The arguments of the `copy_rows` kernel."""
+
+    num_rows: int
     source: FloatPtr
     source_rows: IntPtr
     source_stride: int
@@ -186,8 +222,9 @@ class CopyRowsArgs(NamedTuple):
     width: int
 
 
-def copy_rows(arguments: Any, job: Job) -> None:
-    rows, source, source_rows, source_stride, target, target_stride, width = arguments[0]
-    for row in claim_rows(job, rows):
+def copy_rows(args_ptr: Any, job: Job) -> None:
+    """Gathers rows: `target[row] = source[source_rows[row]]`."""
+    num_rows, source, source_rows, source_stride, target, target_stride, width = args_ptr[0]
+    for row in claim_rows(job, num_rows):
         for column in range(width):
             target[row * target_stride + column] = source[source_rows[row] * source_stride + column]

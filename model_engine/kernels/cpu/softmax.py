@@ -1,4 +1,8 @@
-"""The softmax over one row of attention scores, which lie in panels of uneven length."""
+"""The position bias, mask and softmax for one row of attention scores.
+
+The row has a panel for each KV slice (see `kv_slices.py`), so its panels differ in length. The
+scores have been multiplied by log2(e), so that the softmax can use `exp2`.
+"""
 
 from typing import NamedTuple
 
@@ -22,98 +26,107 @@ from model_engine.kernels.cpu.vectors import (
 
 
 class VisibleRange(NamedTuple):
-    """A row sees the positions before `sinks`, and those from `first` to `end`. Its panels skip to `resume`."""
+    """One query's attention mask: it sees the first `num_sinks` positions, and `first` to `end`."""
 
-    sinks: int
-    resume: int
+    num_sinks: int
+    after_gap: int  # the position that follows the sinks in the row of scores
     first: int
     end: int
-    whole_panels: int  # so many leading panels are full and wholly in visible
+    num_unmasked_panels: int  # how many leading panels are full and wholly visible
 
 
 @jit_helper
-def add_bias(
+def add_position_bias(
     scores: FloatPtr,
     panels: SlicePtr,
     num_panels: int,
     visible: VisibleRange,
     bias: FloatPtr,
     width: int,
-    own: int,
+    query_position: int,
 ) -> None:
-    """The middle entry of `bias` is for the row's `own` position."""
+    """Adds one head's relative position bias, a table of `width` entries, to a row of scores.
+
+    The middle entry is for the query's own position. A key beyond the table gets the nearest entry.
+    """
     position = 0
     for panel in range(num_panels):
-        position = visible.resume if position == visible.sinks else position
-        entry = width // 2 + position - own
+        position = visible.after_gap if position == visible.num_sinks else position
+        entry = width // 2 + position - query_position
         if 0 <= entry <= width - LANES:
-            added = load(bias + entry)
+            biases = load(bias + entry)
         else:
-            added = splat(bias[0 if entry < 0 else width - 1])
+            biases = splat(bias[0 if entry < 0 else width - 1])
             for index in range(max(0, -entry), min(LANES, width - entry)):
-                added = with_lane(added, bias[entry + index], index)
+                biases = with_lane(biases, bias[entry + index], index)
+            # A table narrower than a panel can be overrun at both ends.
             for index in range(width - entry, LANES if entry < 0 else 0):
-                added = with_lane(added, bias[width - 1], index)
-        store(
-            scores + panel * PANEL_STRIDE, fma(added, LOG2_E, load(scores + panel * PANEL_STRIDE))
-        )
+                biases = with_lane(biases, bias[width - 1], index)
+        panel_scores = scores + panel * PANEL_STRIDE
+        store(panel_scores, fma(biases, LOG2_E, load(panel_scores)))
         position += panels[panel].length
 
 
 @jit_helper
 def exponentiate(
-    scores: FloatPtr, panels: SlicePtr, num_panels: int, visible: VisibleRange, totals: FloatPtr
+    scores: FloatPtr, panels: SlicePtr, num_panels: int, visible: VisibleRange, exp_sums: FloatPtr
 ) -> None:
-    """Turns scores in base 2 into numerators, and leaves LANES totals whose sum is the denominator.
+    """Turns a row of scores into the softmax's numerators, in place.
 
-    Positions out of visible become zeros. Adding those changes no bit, so a row cannot tell where its tile lies.
-    Position p is added to total p % LANES, so a row cannot tell the size of the blocks either.
+    It writes LANES partial sums to `exp_sums`, which add up to the denominator.
+
+    Masked positions become zeros. Adding those changes no bit, so the result does not depend on
+    which query tile the row is in. Position p is added to partial sum p % LANES, so the result does
+    not depend on the block size either.
     """
-    highest = _highest(scores, panels, num_panels, visible)
+    max_score = _mask_and_find_max(scores, panels, num_panels, visible)
     sums = splat(0)
-    for panel in range(visible.whole_panels):
-        powers = exp2(load(scores + panel * PANEL_STRIDE) - highest)
+    for panel in range(visible.num_unmasked_panels):
+        powers = exp2(load(scores + panel * PANEL_STRIDE) - max_score)
         store(scores + panel * PANEL_STRIDE, powers)
         sums = sums + powers
-    store(totals, sums)
-    position = visible.whole_panels * LANES
-    for panel in range(visible.whole_panels, num_panels):
-        position = visible.resume if position == visible.sinks else position
+    store(exp_sums, sums)
+    position = visible.num_unmasked_panels * LANES
+    for panel in range(visible.num_unmasked_panels, num_panels):
+        position = visible.after_gap if position == visible.num_sinks else position
         numerators = scores + panel * PANEL_STRIDE
         length = panels[panel].length
-        store(numerators, exp2(load(numerators) - highest))
-        _hide(numerators, position, length, visible, 0)
+        store(numerators, exp2(load(numerators) - max_score))
+        _mask_panel(numerators, position, length, visible, 0)  # `exp2` never returns zero
         if position % LANES == 0:
-            store(totals, load(totals) + load(numerators))
+            store(exp_sums, load(exp_sums) + load(numerators))
         else:
             for index in range(length):
-                totals[(position + index) % LANES] += numerators[index]
+                exp_sums[(position + index) % LANES] += numerators[index]
         position += length
 
 
 @jit_helper
-def _highest(
+def _mask_and_find_max(
     scores: FloatPtr, panels: SlicePtr, num_panels: int, visible: VisibleRange
 ) -> np.float32:
-    highest = splat(-np.inf)
-    position = visible.whole_panels * LANES
-    for panel in range(visible.whole_panels):
-        highest = at_least(highest, load(scores + panel * PANEL_STRIDE))
-    for panel in range(visible.whole_panels, num_panels):
-        position = visible.resume if position == visible.sinks else position
-        _hide(scores + panel * PANEL_STRIDE, position, panels[panel].length, visible, -np.inf)
-        highest = at_least(highest, load(scores + panel * PANEL_STRIDE))
+    """Sets the masked scores to -inf, and returns the row's maximum."""
+    maxima = splat(-np.inf)
+    position = visible.num_unmasked_panels * LANES
+    for panel in range(visible.num_unmasked_panels):
+        maxima = at_least(maxima, load(scores + panel * PANEL_STRIDE))
+    for panel in range(visible.num_unmasked_panels, num_panels):
+        position = visible.after_gap if position == visible.num_sinks else position
+        _mask_panel(scores + panel * PANEL_STRIDE, position, panels[panel].length, visible, -np.inf)
+        maxima = at_least(maxima, load(scores + panel * PANEL_STRIDE))
         position += panels[panel].length
-    return lane_max(highest)
+    return lane_max(maxima)
 
 
 @jit_helper
-def _hide(
+def _mask_panel(
     panel: FloatPtr, position: int, length: int, visible: VisibleRange, filler: float
 ) -> None:
+    """Writes `filler` to the lanes that are masked or past `length`. Lane 0 is at `position`."""
     count = min(length, visible.end - position)
     if count < LANES:
         store(panel, keep_first(load(panel), count, filler))
     if position < visible.first:
-        for index in range(max(0, visible.sinks - position), min(length, visible.first - position)):
+        first_masked = max(0, visible.num_sinks - position)
+        for index in range(first_masked, min(length, visible.first - position)):
             panel[index] = filler

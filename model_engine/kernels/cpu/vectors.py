@@ -1,4 +1,8 @@
-"""A Numba type for LANES float32 numbers. LLVM splits it into the machine's own registers."""
+"""A SIMD vector type for Numba, with its arithmetic, loads and stores, `exp2` and GELU.
+
+A `Vector` is LANES float32 values, which LLVM splits into the machine's own registers. It supports
+`+`, `-`, `*` and `/`, and a scalar operand is broadcast to every lane.
+"""
 
 import math
 import operator
@@ -19,14 +23,37 @@ Vector: TypeAlias = Any
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(INT32, LANES)
 
+LOG2_E = math.log2(math.e)
+# Adding this to a float32 rounds it to an integer, and leaves that in the low bits with the
+# exponent's bias of 127.
+_ROUNDER = 1.5 * 2**23 + 127
+# These are the coefficients of the best polynomial fit to 2^r - 1, for r within 1/2 of zero.
+_C1 = 0.693146978
+_C2 = 0.240222421
+_C3 = 0.0555073375
+_C4 = 0.00967151297
+_C5 = 0.00132647274
+# These are the coefficients of the best polynomial fit to log2(tail(t)) + 1, for t from 0 to 6.
+# tail(t) is the probability that a standard normal variable exceeds t.
+_T1 = -1.1511338
+_T2 = -0.458971011
+_T3 = -0.0531561541
+_T4 = 0.00792237409
+_T5 = -0.000722892869
+_T6 = 2.7981987e-05
+
 
 class _VectorType(types.Type):
+    """The Numba type of a `Vector`."""
+
     def __init__(self) -> None:
         super().__init__("Vector")
 
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
+    """The data model that tells Numba to hold a `Vector` as one LLVM vector."""
+
     def __init__(self, manager: Any, numba_type: Any) -> None:
         super().__init__(manager, numba_type, FLOATS)
 
@@ -35,10 +62,10 @@ VECTOR = _VectorType()
 
 
 def emit_splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
-    first = builder.insert_element(
-        ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, INT32(0)
-    )
-    return builder.shuffle_vector(first, first, WORDS([0] * LANES))
+    """Emits a broadcast of `scalar` to every lane."""
+    undefined = ir.VectorType(scalar.type, LANES)(ir.Undefined)
+    in_lane_0 = builder.insert_element(undefined, scalar, INT32(0))
+    return builder.shuffle_vector(in_lane_0, in_lane_0, WORDS([0] * LANES))
 
 
 def emit_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
@@ -54,7 +81,7 @@ def emit_store(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> No
 
 
 def _lanewise(emit_operation: Callable[..., ir.Value], *operands: types.Type) -> Any:
-    """An intrinsic's signature and code. An operand that is a number stands for itself in every lane."""
+    """Returns the signature and emitter of an elementwise intrinsic, which broadcasts scalars."""
 
     def emit(
         context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
@@ -68,6 +95,8 @@ def _lanewise(emit_operation: Callable[..., ir.Value], *operands: types.Type) ->
 
 
 def _define_operator(python_operator: Any, emit_operation: Callable[..., ir.Value]) -> None:
+    """Overloads a binary operator for the case that either operand is a vector."""
+
     @intrinsic
     def operation(typing_context: Any, a: Any, b: Any) -> Any:
         return _lanewise(emit_operation, a, b)
@@ -88,36 +117,40 @@ _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 
 @intrinsic
 def splat(typing_context: Any, number: Any) -> Any:
+    """Broadcasts a scalar to every lane."""
     return _lanewise(lambda builder, vector: vector, number)
 
 
 @intrinsic
 def fma(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c`, rounded once."""
+    """Returns `a * b + c`, rounded once."""
     return _lanewise(emit_fma, a, b, c)
 
 
 @intrinsic
 def at_least(typing_context: Any, x: Any, bound: Any) -> Any:
-    """A NaN in `x` stays, here and in `at_most`."""
-    return _lanewise(
-        lambda builder, x, bound: builder.select(builder.fcmp_ordered(">", bound, x), bound, x),
-        x,
-        bound,
-    )
+    """Returns the elementwise maximum. A NaN in `x` is kept."""
+
+    def emit_max(builder: ir.IRBuilder, x: ir.Value, bound: ir.Value) -> ir.Value:
+        return builder.select(builder.fcmp_ordered(">", bound, x), bound, x)
+
+    return _lanewise(emit_max, x, bound)
 
 
 @intrinsic
 def at_most(typing_context: Any, x: Any, bound: Any) -> Any:
-    return _lanewise(
-        lambda builder, x, bound: builder.select(builder.fcmp_ordered("<", bound, x), bound, x),
-        x,
-        bound,
-    )
+    """Returns the elementwise minimum. A NaN in `x` is kept."""
+
+    def emit_min(builder: ir.IRBuilder, x: ir.Value, bound: ir.Value) -> ir.Value:
+        return builder.select(builder.fcmp_ordered("<", bound, x), bound, x)
+
+    return _lanewise(emit_min, x, bound)
 
 
 @intrinsic
 def _low_bits_as_exponent(typing_context: Any, x: Any) -> Any:
+    """Shifts each lane's low bits into the exponent field, which gives a power of two."""
+
     def emit_shift(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
         return builder.bitcast(builder.shl(builder.bitcast(x, WORDS), WORDS([23] * LANES)), FLOATS)
 
@@ -126,28 +159,28 @@ def _low_bits_as_exponent(typing_context: Any, x: Any) -> Any:
 
 @intrinsic
 def keep_first(typing_context: Any, vector: Any, count: Any, filler: Any) -> Any:
-    """`vector`, with `filler` in all lanes after the first `count`."""
+    """Returns `vector`, with `filler` in all lanes after the first `count`."""
 
     def emit(
         context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
     ) -> ir.Value:
-        kept = builder.icmp_signed(
-            "<", WORDS(list(range(LANES))), emit_splat(builder, arguments[1])
-        )
-        return builder.select(kept, arguments[0], emit_splat(builder, arguments[2]))
+        vector, count, filler = arguments
+        mask = builder.icmp_signed("<", WORDS(list(range(LANES))), emit_splat(builder, count))
+        return builder.select(mask, vector, emit_splat(builder, filler))
 
     return VECTOR(VECTOR, types.int32, types.float32), emit
 
 
 @intrinsic
 def lane(typing_context: Any, vector: Any, index: Any) -> Any:
-    return types.float32(
-        VECTOR, types.int32
-    ), lambda context, builder, _, values: builder.extract_element(*values)
+    """Returns the value in lane `index`."""
+    signature = types.float32(VECTOR, types.int32)
+    return signature, lambda context, builder, _, values: builder.extract_element(*values)
 
 
 @intrinsic
 def with_lane(typing_context: Any, vector: Any, number: Any, index: Any) -> Any:
+    """Returns `vector`, with `number` in lane `index`."""
     signature = VECTOR(VECTOR, types.float32, types.int32)
     return signature, lambda context, builder, _, values: builder.insert_element(*values)
 
@@ -159,14 +192,13 @@ def load(typing_context: Any, pointer: Any) -> Any:
 
 @intrinsic
 def store(typing_context: Any, pointer: Any, vector: Any) -> Any:
-    return types.void(pointer, VECTOR), lambda context, builder, _, values: emit_store(
-        builder, *values
-    )
+    signature = types.void(pointer, VECTOR)
+    return signature, lambda context, builder, _, values: emit_store(builder, *values)
 
 
 @jit_helper
 def load_up_to(pointer: FloatPtr, count: int) -> Vector:
-    """Reads no more than `count` numbers. Any other lanes are zero."""
+    """Loads a vector, but reads no more than `count` values. Any other lanes are zero."""
     if count >= LANES:
         return load(pointer)
     vector = splat(0)
@@ -177,6 +209,7 @@ def load_up_to(pointer: FloatPtr, count: int) -> Vector:
 
 @jit_helper
 def store_up_to(pointer: FloatPtr, count: int, vector: Vector) -> None:
+    """Stores a vector, but writes no more than `count` values."""
     if count >= LANES:
         store(pointer, vector)
     else:
@@ -186,6 +219,7 @@ def store_up_to(pointer: FloatPtr, count: int, vector: Vector) -> None:
 
 @jit_helper
 def lane_sum(vector: Vector) -> np.float32:
+    """Returns the sum of the lanes, added from first to last."""
     total = np.float32(0)
     for index in range(LANES):
         total += lane(vector, index)
@@ -194,56 +228,36 @@ def lane_sum(vector: Vector) -> np.float32:
 
 @intrinsic
 def lane_max(typing_context: Any, vector: Any) -> Any:
+    """Returns the maximum of the lanes, by a butterfly reduction."""
+
     def emit(
         context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
     ) -> ir.Value:
         (highest,) = arguments
-        distance = LANES
-        while distance := distance // 2:
-            other = builder.shuffle_vector(
-                highest, highest, WORDS([index ^ distance for index in range(LANES)])
-            )
+        distance = LANES // 2
+        while distance:
+            partners = WORDS([index ^ distance for index in range(LANES)])
+            other = builder.shuffle_vector(highest, highest, partners)
             highest = builder.select(builder.fcmp_ordered(">", other, highest), other, highest)
+            distance //= 2
         return builder.extract_element(highest, INT32(0))
 
     return types.float32(VECTOR), emit
 
 
-LOG2_E = math.log2(math.e)
-# added to a number, it leaves the nearest integer in the low bits, as an exponent
-_ROUNDER = 1.5 * 2**23 + 127
-_C1, _C2, _C3, _C4, _C5 = (
-    0.693146978,
-    0.240222421,
-    0.0555073375,
-    0.00967151297,
-    0.00132647274,
-)  # the best fit within 1/2 of zero
-
-
 @jit_helper
 def exp2(x: Vector) -> Vector:
-    """2^x to about two units in the last place, with x clamped to where the result is a normal number."""
+    """Returns 2^x to about 2 ULP, with x clamped to where the result is a normal number."""
     x = at_most(at_least(x, -125.0), 127.0)
     shifted = x + _ROUNDER
-    r = x - (shifted - _ROUNDER)
-    return fma(
-        r, fma(r, fma(r, fma(r, fma(r, _C5, _C4), _C3), _C2), _C1), 1.0
-    ) * _low_bits_as_exponent(shifted)
-
-
-# The best fit to log2 of the normal distribution's tail beyond t, less its value at 0, for t up to 6.
-_T1 = -1.1511338
-_T2 = -0.458971011
-_T3 = -0.0531561541
-_T4 = 0.00792237409
-_T5 = -0.000722892869
-_T6 = 2.7981987e-05
+    r = x - (shifted - _ROUNDER)  # x less the nearest integer
+    exp2_r = fma(r, fma(r, fma(r, fma(r, fma(r, _C5, _C4), _C3), _C2), _C1), 1.0)
+    return exp2_r * _low_bits_as_exponent(shifted)
 
 
 @jit_helper
 def gelu(x: Vector) -> Vector:
-    """The form with erf, which is `relu(x) - |x| * tail(|x|)`. The fit is off by about 1e-7 at most."""
+    """Returns GELU in its erf form, as `relu(x) - |x| * tail(|x|)`, to within about 1e-7."""
     t = at_most(at_least(x, 0.0 - x), 6.0)
     tail = exp2(fma(t, fma(t, fma(t, fma(t, fma(t, fma(t, _T6, _T5), _T4), _T3), _T2), _T1), -1.0))
     return at_least(x, 0.0) - t * tail

@@ -1,4 +1,8 @@
-"""Packs a weight in the order that the tiles read it."""
+"""Packs a weight into panels, in the order that the micro-kernel reads it.
+
+The weight is the matmul's right operand: its outputs are the columns, and its inputs the depth.
+`operands.py` defines *panel* and *segment*.
+"""
 
 from collections.abc import Sequence
 from functools import cache
@@ -15,43 +19,55 @@ from model_engine.kernels.cpu.memory import WeightArena
 from model_engine.kernels.cpu.operands import MatrixSlice, ceil_div
 from model_engine.quantization.scaled_weight import ScaledWeight, Weight
 
-# A panel's segments alternate between this many parts of the matrix, because a core reads several streams faster.
+# A panel's segments alternate between this many regions of the matrix, because a core reads several
+# sequential streams faster than one.
 _STREAMS = 2
-PANELS_PER_LONG_JOB = 6  # such a job prefetches the next one's
-SCALED_PANELS_AHEAD = 4  # for weights in 8 bits, prefetching pays on Zen 3 too
-# The list of panels goes on this far.
+# A job of a compute-bound matmul takes this many panels, and prefetches those of the next job.
+PANELS_PER_LONG_JOB = 6
+# This replaces `UNIT.panels_ahead` for 8-bit weights, where prefetching pays on Zen 3 too.
+SCALED_PANELS_AHEAD = 4
+# The list of panels has this many entries past its end, for the prefetches to read.
 _MAX_PANELS_AHEAD = max(PANELS_PER_LONG_JOB, SCALED_PANELS_AHEAD, UNIT.panels_ahead)
 
 
 class PackedMatrix(NamedTuple):
-    """If it is gated, each panel of gates is followed by the panel that it scales."""
+    """A linear layer's packed weight, with its bias and the activation that is fused into it.
+
+    In a gated weight, each panel of the gate projection is followed by the matching panel of the up
+    projection.
+    """
 
     numbers: Tensor  # [streams, panels, a stream's segments, LANES inputs, LANES outputs]
     bias: Tensor | None  # float32 [panels, LANES]
-    panels: np.ndarray  # of Piece
-    segments: np.ndarray  # likewise
+    panels: np.ndarray  # a MatrixSlice for each panel
+    segments: np.ndarray  # a MatrixSlice for each segment
     num_panels: int
     inputs: int
-    outputs: int  # of the product, so half of the weight's if gated
+    outputs: int  # the width of the result, which is half of the weight's if it is gated
     gate: Gate
     activation: Activation
-    scales: Tensor | None  # float32 [panels, groups, LANES], if the numbers have 8 bits
-    group: int
+    scales: Tensor | None  # float32 [panels, groups, LANES], for an 8-bit weight
+    group_size: int  # how many inputs share a scale, or 0 without scales
 
     @property
-    def scaling(self) -> tuple[int, int]:
-        """The scales' address, and the number of groups."""
-        return (0, 0) if self.scales is None else (self.scales.data_ptr(), self.scales.shape[1])
+    def scales_address(self) -> int:
+        return 0 if self.scales is None else self.scales.data_ptr()
+
+    @property
+    def num_groups(self) -> int:
+        return 0 if self.scales is None else self.scales.shape[1]
 
 
 class PackedExperts:
+    """One packed weight for each expert, all of one shape. The kernel finds them from the first."""
+
     def __init__(self, matrices: Sequence[PackedMatrix]) -> None:
         self.matrices = matrices
         self.first = matrices[0]
         addresses = np.array(
-            [(each.numbers.data_ptr(), each.scaling[0]) for each in matrices], np.int64
+            [(matrix.numbers.data_ptr(), matrix.scales_address) for matrix in matrices], np.int64
         )
-        # For each expert, how many elements its numbers and its scales lie after the first one's.
+        # This has the offsets of each expert's weight and scales from the first's, in elements.
         self.offsets = (addresses - addresses[0]) // (self.first.numbers.itemsize, 4)
 
 
@@ -63,57 +79,62 @@ def pack(
     dtype: torch.dtype,
     arena: WeightArena,
 ) -> PackedMatrix:
-    halves = 2 if gate else 1
+    """Packs an [outputs, inputs] weight into the arena, as `dtype` unless it is an 8-bit one."""
+    num_halves = 2 if gate else 1
     outputs, inputs = weight.shape
     scales = None
-    group = 0
+    group_size = 0
     if isinstance(weight, ScaledWeight):
-        by_group = _in_panels(weight.scales, halves).flatten(0, 1).mT
-        group = weight.group
-        scales = arena.empty(by_group.shape, torch.float32).copy_(by_group)
-        # As bytes, because torch can do little with FP8.
-        numbers = _arranged(weight.numbers.view(torch.int8), halves, torch.int8, arena).view(
-            weight.numbers.dtype
-        )
+        scales_by_panel = _split_into_panels(weight.scales, num_halves).flatten(0, 1).mT
+        group_size = weight.group
+        scales = arena.empty(scales_by_panel.shape, torch.float32).copy_(scales_by_panel)
+        # The values are packed as bytes, because torch has few operations on FP8.
+        as_bytes = _pack_values(weight.numbers.view(torch.int8), num_halves, torch.int8, arena)
+        values = as_bytes.view(weight.numbers.dtype)
     else:
-        numbers = _arranged(weight, halves, dtype, arena)
+        values = _pack_values(weight, num_halves, dtype, arena)
     if bias is not None:
-        bias = _in_panels(bias.to(dtype).float()[:, None], halves).reshape(-1, LANES).clone()
+        bias_column = bias.to(dtype).float()[:, None]
+        bias = _split_into_panels(bias_column, num_halves).reshape(-1, LANES).clone()
 
-    pieces = _pieces(numbers.shape[1], numbers.shape[2], inputs)
+    num_panels, segments_per_stream = values.shape[1:3]
+    panels, segments = _list_slices(num_panels, segments_per_stream, inputs)
     return PackedMatrix(
-        numbers,
-        bias,
-        *pieces,
-        numbers.shape[1],
-        inputs,
-        outputs // halves,
-        gate,
-        activation,
-        scales,
-        group,
+        numbers=values,
+        bias=bias,
+        panels=panels,
+        segments=segments,
+        num_panels=num_panels,
+        inputs=inputs,
+        outputs=outputs // num_halves,
+        gate=gate,
+        activation=activation,
+        scales=scales,
+        group_size=group_size,
     )
 
 
-def _arranged(weight: Tensor, halves: int, dtype: torch.dtype, arena: WeightArena) -> Tensor:
-    in_panels = _in_panels(_padded(weight, LANES * _STREAMS), halves)
-    arranged = in_panels.unflatten(-1, (-1, _STREAMS, LANES)).permute(4, 0, 1, 3, 5, 2)
-    return arena.empty(arranged.shape, dtype).copy_(arranged).flatten(1, 2)
+def _pack_values(weight: Tensor, num_halves: int, dtype: torch.dtype, arena: WeightArena) -> Tensor:
+    """Copies a weight into the arena, in the layout of `PackedMatrix.numbers`."""
+    panels = _split_into_panels(_pad_last_axis(weight, LANES * _STREAMS), num_halves)
+    permuted = panels.unflatten(-1, (-1, _STREAMS, LANES)).permute(4, 0, 1, 3, 5, 2)
+    return arena.empty(permuted.shape, dtype).copy_(permuted).flatten(1, 2)
 
 
 @cache
-def _pieces(
+def _list_slices(
     num_panels: int, segments_per_stream: int, inputs: int
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the panels and the segments of a packed weight, as arrays of `MatrixSlice`."""
     segment_size = LANES * LANES
     panel_size = segments_per_stream * segment_size
+    stream_size = num_panels * panel_size
     panels = [
         MatrixSlice(panel * panel_size, LANES) for panel in range(num_panels + _MAX_PANELS_AHEAD)
     ]
     segments = [
         MatrixSlice(
-            offset=segment % _STREAMS * num_panels * panel_size
-            + segment // _STREAMS * segment_size,
+            offset=segment % _STREAMS * stream_size + segment // _STREAMS * segment_size,
             length=min(LANES, inputs - segment * LANES),
         )
         for segment in range(ceil_div(inputs, LANES))
@@ -121,12 +142,15 @@ def _pieces(
     return np.array(panels, np.int64), np.array(segments, np.int64)
 
 
-def _in_panels(weight: Tensor, halves: int) -> Tensor:
-    """[panels of a half, halves, LANES outputs, inputs]"""
-    whole_panels = _padded(weight.unflatten(0, (halves, -1)).mT, LANES).mT
-    return whole_panels.unflatten(1, (-1, LANES)).transpose(0, 1)
+def _split_into_panels(weight: Tensor, num_halves: int) -> Tensor:
+    """Returns the weight as [panels of a half, halves, LANES outputs, inputs], padded with zeros.
+
+    A gated weight has two halves, the gate and up projections. Any other weight has one.
+    """
+    halves = _pad_last_axis(weight.unflatten(0, (num_halves, -1)).mT, LANES).mT
+    return halves.unflatten(1, (-1, LANES)).transpose(0, 1)
 
 
-def _padded(tensor: Tensor, multiple: int) -> Tensor:
-    missing = -tensor.shape[-1] % multiple
-    return functional.pad(tensor, (0, missing)) if missing else tensor
+def _pad_last_axis(tensor: Tensor, multiple: int) -> Tensor:
+    padding = -tensor.shape[-1] % multiple
+    return functional.pad(tensor, (0, padding)) if padding else tensor

@@ -1,4 +1,4 @@
-"""The cache of compiled CPU kernels."""
+"""The disk cache of compiled CPU kernels."""
 
 import runpy
 import shutil

@@ -35,12 +35,11 @@ def test_the_reference(check, dtype):
     check(ReferenceKernels(dtype, torch.device("cpu")), dtype)
 
 
-@pytest.mark.parametrize(("start", "length", "moved"), [(5, 3, 2), (5, 3, 9), (70, 1, 65)])
-def test_tree_slots_that_do_not_fit_their_span_are_refused(dtype, start, length, moved):
+@pytest.mark.parametrize(("start", "length", "num_tree_slots"), [(5, 3, 2), (5, 3, 9), (70, 1, 65)])
+def test_tree_slots_that_do_not_fit_their_span_are_refused(dtype, start, length, num_tree_slots):
+    span = Span(start, length, range(5), tree_slots=tuple(range(num_tree_slots)))
     with pytest.raises(ValueError, match="tree_slots must cover"):
-        CpuKernels(dtype, threads=1).build_attn_metadata(
-            [Span(start, length, range(5), tree_slots=tuple(range(moved)))], 16
-        )
+        CpuKernels(dtype, threads=1).build_attn_metadata([span], 16)
 
 
 def test_experts(dtype):

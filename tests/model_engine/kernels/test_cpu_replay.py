@@ -19,24 +19,22 @@ from tests.support.kernel_checks import assert_same_bits
 from tests.support.pipeline import TINY_SPEC
 
 SPEC = replace(TINY_SPEC, qkv_bias=True, qk_norm=True)
-DRAW = SamplingMetadata(SamplingParams())
+SAMPLING = SamplingMetadata(SamplingParams())
 
 
-def chunk(start, length, blocks, draw=DRAW):
-    return Chunk(
-        [(7 * position + blocks[0]) % SPEC.vocab_size for position in range(start, start + length)],
-        start,
-        [blocks],
-        draw,
-    )
+def chunk(start, length, blocks, sampling_metadata=SAMPLING):
+    positions = range(start, start + length)
+    token_ids = [(7 * position + blocks[0]) % SPEC.vocab_size for position in positions]
+    return Chunk(token_ids, start, [blocks], sampling_metadata)
 
 
 STEPS = [
-    [chunk(0, 20, [3, 1], draw=None)],
-    [chunk(0, 9, [2], draw=None), chunk(20, 3, [3, 1]), chunk(0, 1, [0])],
-    # more rows than the first recording has
+    [chunk(0, 20, [3, 1], sampling_metadata=None)],
+    [chunk(0, 9, [2], sampling_metadata=None), chunk(20, 3, [3, 1]), chunk(0, 1, [0])],
+    # This step has more rows than the first recording.
     [chunk(23, 300, [3, 1, *range(4, 24)]), chunk(9, 1, [2])],
-    [chunk(0, 2, [block]) for block in range(24, 64)],  # more draws than the second has
+    # This step needs more rows of logits than the second recording has.
+    [chunk(0, 2, [block]) for block in range(24, 64)],
     [chunk(10, 1, [2])],
 ]
 
@@ -60,26 +58,26 @@ def call_one_by_one(decoder, kv, chunk):
         torch.empty(length, SPEC.hidden_size),
         caches,
     )
-    return (
-        decoder.logits(hidden)[-1:] if chunk.sampling_metadata else torch.empty(0, SPEC.vocab_size)
-    )
+    if not chunk.sampling_metadata:
+        return torch.empty(0, SPEC.vocab_size)
+    return decoder.logits(hidden)[-1:]
 
 
 @pytest.mark.parametrize("threads", [1, 2, 9])
 def test_replay_changes_no_bit(threads):
-    plain = Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1))
-    plain_kv = new_kv()
+    eager = Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1))
+    eager_kv = new_kv()
     expected = [
-        torch.cat([call_one_by_one(plain, plain_kv, chunk) for chunk in chunks]) for chunks in STEPS
+        torch.cat([call_one_by_one(eager, eager_kv, chunk) for chunk in chunks]) for chunks in STEPS
     ]
     runner = ModelRunner(
         Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads)), new_kv()
     )
-    for _ in range(20):  # so that threads lose their cores in many places
+    for _ in range(20):  # so that threads are descheduled at many different points
         replayed = [runner.compute_logits(StepPlan(chunks)) for chunks in STEPS]
         assert_same_bits(torch.cat(replayed), torch.cat(expected), "logits")
-    for (_, blocks), (_, plain_blocks) in zip(runner.kv.layers, plain_kv.layers, strict=True):
-        assert_same_bits(blocks, plain_blocks, "KV")
+    for (_, blocks), (_, eager_blocks) in zip(runner.kv.layers, eager_kv.layers, strict=True):
+        assert_same_bits(blocks, eager_blocks, "KV")
 
 
 def test_the_model_runs_in_python_only_when_a_step_outgrows_the_recording(monkeypatch):
@@ -105,7 +103,7 @@ def test_a_row_outside_the_tables_is_refused(token_id, position):
         Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1)), new_kv()
     )
     with pytest.raises(IndexError, match="outside its table"):
-        runner.run(StepPlan([Chunk([token_id], position, [list(range(40))], DRAW)]))
+        runner.run(StepPlan([Chunk([token_id], position, [list(range(40))], SAMPLING)]))
 
 
 UNREPLAYABLE = {

@@ -1,4 +1,4 @@
-"""What the kernels' threads do when one of them stalls."""
+"""What the CPU kernels' thread pool does when one of its threads stalls."""
 
 import threading
 from typing import NamedTuple
@@ -11,14 +11,14 @@ from model_engine.kernels.cpu.pointers import atomic_add, atomic_load
 from model_engine.kernels.cpu.thread_pool import ThreadPool
 
 
-class Counters(NamedTuple):
+class StallArgs(NamedTuple):
     started: IntPtr
     written: IntPtr
     awaited: IntPtr
 
 
-def stall_on_the_first_try(arguments, job):
-    started, written, awaited = arguments[0]
+def stall_on_the_first_attempt(args_ptr, job):
+    started, written, awaited = args_ptr[0]
     if atomic_add(started, 1) == 0:
         while not atomic_load(awaited):
             pass
@@ -27,17 +27,17 @@ def stall_on_the_first_try(arguments, job):
 
 
 def test_a_stalled_job_is_done_by_another_thread_and_written_once():
-    """The stalled thread goes on only once the call after its own has been written."""
+    """The stalled thread continues only once the call after its own has been written."""
     started = np.array([[0], [1]])
     written = np.zeros((2, 1), np.int64)
-    calls = [
-        KernelCall(
-            stall_on_the_first_try,
-            Counters(*(each.ctypes.data for each in (started[i], written[i], written[1]))),
-            1,
+    calls = []
+    for index in range(2):
+        args = StallArgs(
+            started=started[index].ctypes.data,
+            written=written[index].ctypes.data,
+            awaited=written[1].ctypes.data,
         )
-        for i in range(2)
-    ]
+        calls.append(KernelCall(stall_on_the_first_attempt, args, num_jobs=1))
     running = threading.Thread(target=ThreadPool(threads=2).run, args=[Program(calls)])
     running.start()
     running.join(timeout=120)

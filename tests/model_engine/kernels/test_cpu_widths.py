@@ -1,4 +1,4 @@
-"""Each vector unit's tiles: run on this machine, and compiled for the unit that they are meant for."""
+"""Each vector unit's tile shapes: run on this machine, and cross-compiled for their own CPU."""
 
 import os
 import re
@@ -19,11 +19,13 @@ from tests.support.paths import ROOT
 
 
 class Target(NamedTuple):
+    """A CPU to compile for, and what to look for in its assembly."""
+
     triple: str
     cpu: str
     registers: int
-    multiply_add: str  # on whole registers
-    vector_on_stack: str
+    fma: str  # a regex for an FMA on whole registers
+    vector_on_stack: str  # a regex for a spill
 
 
 X86_VECTOR_ON_STACK = r"\(%rsp\).*mm\d|mm\d.*\(%rsp\)"
@@ -70,22 +72,20 @@ def test_the_tallest_tile_fills_its_registers_and_never_spills(probe):
     unit = VECTOR_UNITS[probe["unit"]]
     target = TARGETS[probe["unit"]]
     blocks = re.split(r"\n\.LBB\w+:", assembly(probe["code"], target))
-    sums = unit.tile_shapes[0].rows * unit.tile_shapes[0].panels * LANES // unit.lanes
-    assert sums == target.registers * 3 // 4
-    tallest = max(blocks, key=lambda block: len(re.findall(target.multiply_add, block)))
-    # LLVM may move a few to the next block
-    assert round(len(re.findall(target.multiply_add, tallest)) / LANES) == sums
+    shape = unit.tile_shapes[0]
+    num_accumulators = shape.rows * shape.panels * LANES // unit.lanes
+    assert num_accumulators == target.registers * 3 // 4
+    tallest = max(blocks, key=lambda block: len(re.findall(target.fma, block)))
+    # LLVM may move a few FMAs to the next basic block.
+    assert round(len(re.findall(target.fma, tallest)) / LANES) == num_accumulators
     assert not re.search(target.vector_on_stack, tallest)
 
 
 def test_the_unit_follows_the_machine():
     assert machine.default_vector_unit("x86_64", has_avx512=False) == AVX2
     assert machine.default_vector_unit("x86_64", has_avx512=True) == AVX512
-    assert (
-        machine.default_vector_unit("aarch64", has_avx512=False)
-        == machine.default_vector_unit("arm64", has_avx512=False)
-        == NEON
-    )
+    assert machine.default_vector_unit("aarch64", has_avx512=False) == NEON
+    assert machine.default_vector_unit("arm64", has_avx512=False) == NEON
 
 
 def test_an_unknown_unit_is_refused(monkeypatch):
