@@ -1,6 +1,7 @@
-"""What every kernel back end must do, as functions of `(kernels, dtype)`: the dtype of its weights and cache.
+"""Checks that every kernel back end must pass, and the helpers that they share.
 
-Inputs are rounded to that dtype first, so a back end and the float32 reference start from the same numbers.
+A check takes `(kernels, dtype)`, where `dtype` is that of the weights and the KV cache. Inputs are
+rounded to it first, so that the back end and the float32 reference start from the same numbers.
 """
 
 import itertools
@@ -18,11 +19,14 @@ from model_engine.step_plan import NO_LORA
 
 REFERENCE = ReferenceKernels(torch.float32, torch.device("cpu"))
 
-# By activation dtype, for results of about unit size. TF32 or a 16-bit intermediate would miss the float32 bound.
+# These go by activation dtype, and are for results of about unit size. TF32 or a 16-bit
+# intermediate would miss the float32 bound.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
 class AttentionShape(NamedTuple):
+    """The heads, block size and sliding window of an attention layer under test."""
+
     query_heads: int
     kv_heads: int
     head_size: int
@@ -41,7 +45,7 @@ class PagedSequences:
             draw(dtype, length, heads, shape.head_size, seed=index)
             for index, length in enumerate(lengths)
         ]
-        self.cos_sin = draw_cos_sin(max(lengths), shape.head_size)
+        self.cos_sin = random_cos_sin(max(lengths), shape.head_size)
 
         # Each table ends in a block that is reserved but never written.
         counts = [-(-length // shape.tokens_per_block) + 1 for length in lengths]
@@ -53,42 +57,39 @@ class PagedSequences:
         self.cache = torch.full(cache_shape, torch.nan, dtype=dtype, device=kernels.device)
 
     def step(self, *chunks):
-        """Writes and attends to a batch of (sequence, start, end) chunks. Gives one output for each."""
+        """Stores and attends to (sequence, start, end) chunks. Returns an output for each."""
+        kernels = self.kernels
         spans = [Span(start, end - start, self.tables[sequence]) for sequence, start, end in chunks]
-        qkv = place(
-            self.kernels,
-            torch.cat([self.qkv[sequence][start:end] for sequence, start, end in chunks]),
-        )
-        attn_metadata = self.kernels.build_attn_metadata(spans, self.shape.tokens_per_block)
-        cos_sin = torch.cat([self.cos_sin[start:end] for _, start, end in chunks]).to(
-            self.kernels.device
-        )
-        self.kernels.rotate_and_store(qkv, cos_sin, self.cache, attn_metadata)
-        return self.kernels.attend(qkv, self.cache, attn_metadata, self.shape.window).split(
-            [span.length for span in spans]
-        )
+        qkv = torch.cat([self.qkv[sequence][start:end] for sequence, start, end in chunks])
+        qkv = to_activation(kernels, qkv)
+        attn_metadata = kernels.build_attn_metadata(spans, self.shape.tokens_per_block)
+        cos_sin = torch.cat([self.cos_sin[start:end] for _, start, end in chunks])
+        kernels.rotate_and_store(qkv, cos_sin.to(kernels.device), self.cache, attn_metadata)
+        output = kernels.attend(qkv, self.cache, attn_metadata, self.shape.window)
+        return output.split([span.length for span in spans])
 
 
 def draw(dtype, *shape, seed=0, scale=1.0):
-    """Normal float32 values that `dtype` holds exactly."""
-    return (
-        (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * scale)
-        .to(dtype)
-        .float()
-    )
+    """Returns normally distributed float32 values that `dtype` holds exactly."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * scale
+    return values.to(dtype).float()
 
 
 def draw_weight(dtype, outputs, inputs):
     return draw(dtype, outputs, inputs, seed=1, scale=inputs**-0.5)
 
 
-def draw_cos_sin(rows, head_size):
-    """Quarter turns, which round nothing, so a 16-bit cache holds the very keys that the reference has."""
+def random_cos_sin(rows, head_size):
+    """Returns rotations by quarter turns.
+
+    These round nothing, so a 16-bit cache holds exactly the keys that the reference has.
+    """
     angles = draw(torch.float32, rows, head_size // 2, seed=1, scale=3).round() * torch.pi / 2
     return torch.stack([angles.cos(), angles.sin()], dim=1).round()
 
 
-def place(kernels, tensor):
+def to_activation(kernels, tensor):
+    """Returns a copy on the back end's device, in its activation dtype."""
     return tensor.to(kernels.device, kernels.activation_dtype, copy=True)
 
 
@@ -111,7 +112,7 @@ def assert_same_bits(actual, expected, case):
 
 
 def assert_rows_independent(compute, rows):
-    """`compute` takes a slice of the rows of its inputs."""
+    """Asserts batch invariance. `compute` takes a slice, and computes those rows of its inputs."""
     together = compute(slice(0, rows))
     for part in (
         slice(0, 1),
@@ -125,46 +126,44 @@ def assert_rows_independent(compute, rows):
 
 
 def compare_linear(kernels, dtype, rows, outputs, inputs):
+    """Compares `linear` with the reference, with and without a bias and a residual."""
     x = draw(dtype, rows, inputs)
     weight = draw_weight(dtype, outputs, inputs)
     biases = [None, draw(dtype, outputs, seed=2)]
     residuals = [None, draw(dtype, rows, outputs, seed=3)]
     for bias, residual in itertools.product(biases, residuals):
-        case = f"{rows}x{inputs} -> {outputs}, bias {bias is not None}, residual {residual is not None}"
-        placed_residual = None if residual is None else place(kernels, residual)
-        actual = kernels.linear(place(kernels, x), kernels.pack(weight, bias), placed_residual)
-        assert_close(
-            kernels, actual, REFERENCE.linear(x, REFERENCE.pack(weight, bias), residual), case
-        )
-        if residual is not None:
-            assert_same_bits(
-                placed_residual, place(kernels, residual), f"{case}: the residual was overwritten"
-            )
+        has_residual = residual is not None
+        case = f"{rows}x{inputs} -> {outputs}, bias {bias is not None}, residual {has_residual}"
+        residual_in = to_activation(kernels, residual) if has_residual else None
+        actual = kernels.linear(to_activation(kernels, x), kernels.pack(weight, bias), residual_in)
+        expected = REFERENCE.linear(x, REFERENCE.pack(weight, bias), residual)
+        assert_close(kernels, actual, expected, case)
+        if has_residual:
+            original = to_activation(kernels, residual)
+            assert_same_bits(residual_in, original, f"{case}: the residual was overwritten")
 
 
 def compare_rms_norm(kernels, dtype, rows, width):
     weight = draw(torch.float32, width, seed=1)
+    device_weight = weight.to(kernels.device)
     # Epsilon dominates at the small scale, and squares overflow float16 at the large one.
     for scale in (1e-3, 1, 300):
         x = draw(dtype, rows, width, scale=scale)
-        actual = kernels.rms_norm(place(kernels, x), weight.to(kernels.device), 1e-5)
-        assert_close(
-            kernels, actual, REFERENCE.rms_norm(x, weight, 1e-5), f"{rows}x{width} at scale {scale}"
-        )
+        actual = kernels.rms_norm(to_activation(kernels, x), device_weight, 1e-5)
+        expected = REFERENCE.rms_norm(x, weight, 1e-5)
+        assert_close(kernels, actual, expected, f"{rows}x{width} at scale {scale}")
     residual = draw(dtype, rows, width, seed=2)
-    actual = kernels.rms_norm(
-        place(kernels, x), weight.to(kernels.device), 1e-5, place(kernels, residual)
-    )
-    assert_close(
-        kernels,
-        actual,
-        REFERENCE.rms_norm(x, weight, 1e-5) + residual,
-        f"{rows}x{width} with a residual",
-    )
+    residual_in = to_activation(kernels, residual)
+    actual = kernels.rms_norm(to_activation(kernels, x), device_weight, 1e-5, residual_in)
+    expected = REFERENCE.rms_norm(x, weight, 1e-5) + residual
+    assert_close(kernels, actual, expected, f"{rows}x{width} with a residual")
 
 
 def compare_attention(kernels, dtype, shape, length):
-    """A prefill step, then one that mixes a decode, a later chunk and two new prompts."""
+    """Compares attention with the reference over two steps.
+
+    The first is a prefill. The second mixes a decode, a later prefill chunk and two new prompts.
+    """
     lengths = [length, 30, 1, 5]
     tested = PagedSequences(kernels, dtype, shape, lengths)
     reference = PagedSequences(REFERENCE, torch.float32, shape, lengths)
@@ -180,27 +179,27 @@ def compare_attention(kernels, dtype, shape, length):
 
 
 def compare_linear_batches(kernels, dtype, rows, outputs, inputs):
-    # Unrounded activations: products of 16-bit values often sum exactly, which would hide a change of order.
+    """Asserts that `linear` is batch-invariant at this shape."""
+    # The activations are not rounded. Products of 16-bit values often sum exactly, which would hide
+    # a change of order.
     x = draw(torch.float32, rows, inputs)
     residual = draw(torch.float32, rows, outputs, seed=3)
     matrix = kernels.pack(draw_weight(dtype, outputs, inputs), draw(dtype, outputs, seed=2))
-    assert_rows_independent(
-        lambda part: kernels.linear(
-            place(kernels, x[part]), matrix, place(kernels, residual[part])
-        ),
-        rows,
-    )
+
+    def linear(part):
+        residual_in = to_activation(kernels, residual[part])
+        return kernels.linear(to_activation(kernels, x[part]), matrix, residual_in)
+
+    assert_rows_independent(linear, rows)
 
 
 def compare_chunkings(kernels, dtype, shape, length):
+    """Asserts that attention gives the same bits however a sequence is cut into chunks."""
+
     def run(cuts):
         sequences = PagedSequences(kernels, dtype, shape, [length])
-        return torch.cat(
-            [
-                sequences.step((0, start, end))[0]
-                for start, end in itertools.pairwise([0, *cuts, length])
-            ]
-        )
+        bounds = itertools.pairwise([0, *cuts, length])
+        return torch.cat([sequences.step((0, start, end))[0] for start, end in bounds])
 
     token_by_token = run(range(1, length))
     for cuts in ([], [1, 3, 32, length - 1], [length // 3, length - 5]):
@@ -211,15 +210,14 @@ def check_embed_matches_reference(kernels, dtype):
     table = draw(dtype, 131, 40)
     token_ids = torch.tensor([130, 0, 64, 63, 7, 7, 128])
     actual = kernels.embed(token_ids.to(kernels.device), kernels.pack(table))
-    assert_same_bits(actual, place(kernels, table[token_ids]), "embedding")
+    assert_same_bits(actual, to_activation(kernels, table[token_ids]), "embedding")
     token_ids[2] = INPUTS_EMBEDS_ID
-    given = draw(dtype, 7, 40, seed=1)
-    on_device = token_ids.to(kernels.device)
-    actual = kernels.merge_inputs_embeds(
-        kernels.embed(on_device, kernels.pack(table)), 4.0, on_device, place(kernels, given)
-    )
-    expected = torch.cat([4 * table[token_ids[:2]], given[2:3], 4 * table[token_ids[3:]]])
-    assert_same_bits(actual, place(kernels, expected), "scaled, with a given row")
+    inputs_embeds = draw(dtype, 7, 40, seed=1)
+    device_ids = token_ids.to(kernels.device)
+    x = kernels.embed(device_ids, kernels.pack(table))
+    actual = kernels.merge_inputs_embeds(x, 4.0, device_ids, to_activation(kernels, inputs_embeds))
+    expected = torch.cat([4 * table[token_ids[:2]], inputs_embeds[2:3], 4 * table[token_ids[3:]]])
+    assert_same_bits(actual, to_activation(kernels, expected), "scaled, with inputs_embeds")
 
 
 def check_linear_matches_reference(kernels, dtype):
@@ -245,7 +243,7 @@ def check_gated_linear_matches_reference(kernels, dtype):
         weight[:width] *= gate_scale
         some_bias = draw(dtype, 2 * width, seed=2)
         for bias, gate in [(None, Gate.SILU), (some_bias, Gate.SILU), (some_bias, Gate.GELU)]:
-            actual = kernels.linear(place(kernels, x), kernels.pack(weight, bias, gate))
+            actual = kernels.linear(to_activation(kernels, x), kernels.pack(weight, bias, gate))
             expected = REFERENCE.linear(x, REFERENCE.pack(weight, bias, gate))
             assert_close(
                 kernels, actual, expected, f"{rows}x{inputs} -> {width}, bias {bias is not None}"
@@ -257,13 +255,12 @@ def check_rotation_matches_reference(kernels, dtype):
         qkv = draw(dtype, rows, 10, head_size)
         angles = draw(torch.float32, rows, 1, head_size // 2, seed=1, scale=3)
         results = []
-        for each in (kernels, REFERENCE):
-            rotated = place(each, qkv)
-            cache = torch.empty(2, 2, 2, 16, head_size, dtype=dtype, device=each.device)
-            cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1).to(each.device)
-            each.rotate_and_store(
-                rotated, cos_sin, cache, each.build_attn_metadata([Span(0, rows, [0])], 16)
-            )
+        for backend in (kernels, REFERENCE):
+            rotated = to_activation(backend, qkv)
+            cache = torch.empty(2, 2, 2, 16, head_size, dtype=dtype, device=backend.device)
+            cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1).to(backend.device)
+            attn_metadata = backend.build_attn_metadata([Span(0, rows, [0])], 16)
+            backend.rotate_and_store(rotated, cos_sin, cache, attn_metadata)
             results.append(rotated[:, :6].contiguous())
         assert_close(kernels, *results, f"head size {head_size}")
 
@@ -275,17 +272,15 @@ def check_head_norms_match_pytorch(kernels, dtype):
     for head_size, rotates in [(24, True), (128, False)]:
         qkv = draw(dtype, rows, 9, head_size, scale=0.5)
         weights = draw(torch.float32, 2, head_size, seed=1, scale=0.5)
-        cos_sin = draw_cos_sin(rows, head_size) if rotates else None
-        normed = (
-            functional.rms_norm(qkv[:, :7], [head_size], eps=epsilon) * weights[[0] * 5 + [1] * 2]
-        )
+        cos_sin = random_cos_sin(rows, head_size) if rotates else None
+        head_weights = weights[[0] * 5 + [1] * 2]  # for 5 query heads and 2 key heads
+        normed = functional.rms_norm(qkv[:, :7], [head_size], eps=epsilon) * head_weights
         if rotates:
-            turned = torch.complex(*normed.chunk(2, dim=-1)) * torch.complex(
-                *cos_sin.split(1, dim=1)
-            )
-            normed = torch.cat([turned.real, turned.imag], dim=-1)
+            rotation = torch.complex(*cos_sin.split(1, dim=1))
+            rotated = torch.complex(*normed.chunk(2, dim=-1)) * rotation
+            normed = torch.cat([rotated.real, rotated.imag], dim=-1)
 
-        actual = place(kernels, qkv)
+        actual = to_activation(kernels, qkv)
         cache = torch.zeros(
             2, 2, 2, 16, head_size, dtype=kernels.activation_dtype, device=kernels.device
         )
@@ -302,7 +297,7 @@ def check_head_norms_match_pytorch(kernels, dtype):
         assert_close(
             kernels, torch.cat([actual[:, :5], keys], dim=1), normed, f"head size {head_size}"
         )
-        assert_same_bits(values, place(kernels, qkv[:, 7:]).contiguous(), "values")
+        assert_same_bits(values, to_activation(kernels, qkv[:, 7:]).contiguous(), "values")
 
 
 def check_attention_matches_reference(kernels, dtype):
@@ -331,7 +326,8 @@ def check_attention_survives_large_scores(kernels, dtype):
     shape = AttentionShape(query_heads=1, kv_heads=1, head_size=16, tokens_per_block=16)
     for sign in (1, -1):
         sequences = PagedSequences(kernels, dtype, shape, [70])
-        # Every score is 256 or -256, out of exp's range. They are equal, so each output is a mean of values.
+        # Every score is 256 or -256, out of exp's range. They are equal, so each output is a mean
+        # of values.
         queries, keys, values = sequences.qkv[0].unbind(1)
         queries.fill_(8 * sign)
         keys.fill_(8)
@@ -349,14 +345,16 @@ def check_rms_norm_is_batch_invariant(kernels, dtype):
     x = draw(dtype, 40, 300)
     weight = draw(torch.float32, 300, seed=1).to(kernels.device)
     assert_rows_independent(
-        lambda part: kernels.rms_norm(place(kernels, x[part]), weight, 1e-5), 40
+        lambda part: kernels.rms_norm(to_activation(kernels, x[part]), weight, 1e-5), 40
     )
 
 
 def check_gated_linear_is_batch_invariant(kernels, dtype):
     x = draw(torch.float32, 70, 300)
     matrix = kernels.pack(draw_weight(dtype, 2 * 75, 300), gate=Gate.SILU)
-    assert_rows_independent(lambda part: kernels.linear(place(kernels, x[part]), matrix), 70)
+    assert_rows_independent(
+        lambda part: kernels.linear(to_activation(kernels, x[part]), matrix), 70
+    )
 
 
 def check_attention_ignores_neighbours(kernels, dtype):
@@ -375,66 +373,65 @@ def check_attention_ignores_chunking(kernels, dtype):
 def check_windows_ignore_chunking_block_size_and_what_they_hide(kernels, dtype):
     window = SlidingWindow(19, 3)
     length = 75
-    whole = PagedSequences(kernels, dtype, AttentionShape(2, 1, 16, 5, window), [length]).step(
-        (0, 0, length)
-    )[0]
+    unchunked = PagedSequences(kernels, dtype, AttentionShape(2, 1, 16, 5, window), [length])
+    expected = unchunked.step((0, 0, length))[0]
     sequences = PagedSequences(kernels, dtype, AttentionShape(2, 1, 16, 32, window), [length])
-    places = torch.from_numpy(kernels.slab_order(32, 16)).to(kernels.device)
+    offsets = torch.from_numpy(kernels.slab_order(32, 16)).to(kernels.device)
     for start, end in itertools.pairwise([0, 1, 21, 22, 23, 40, 41, 70, 71, length]):
         for position, side in itertools.product(window.hidden_from(start), range(2)):
             slab = sequences.cache[sequences.tables[0][position // 32], side, 0].view(-1)
-            slab[places[side, position % 32]] = torch.nan
-        assert_same_bits(
-            sequences.step((0, start, end))[0], whole[start:end], f"from {start} to {end}"
-        )
+            slab[offsets[side, position % 32]] = torch.nan
+        actual = sequences.step((0, start, end))[0]
+        assert_same_bits(actual, expected[start:end], f"from {start} to {end}")
 
 
-class AdaptedProduct:
-    """Slot 0 has ranks 5 and 20, slot 1 lacks a projection, and slot 2 was full but is now empty."""
+class LoraLinearCase:
+    """A fused linear layer with three LoRA slots, each of which held NaN before its adapter.
+
+    Slot 0 has ranks 5 and 20, slot 1 leaves the first projection alone, and slot 2 is empty.
+    """
 
     def __init__(self, kernels, dtype, inputs, outputs, gate=Gate.NONE):
-        def pair(part, rank):
-            down = draw(dtype, rank, inputs, seed=10 * part + rank, scale=inputs**-0.5)
-            return down, draw(dtype, outputs[part], rank, seed=part + rank, scale=0.5 * rank**-0.5)
+        def pair(projection, rank):
+            lora_a = draw(dtype, rank, inputs, seed=10 * projection + rank, scale=inputs**-0.5)
+            b_scale = 0.5 * rank**-0.5
+            lora_b = draw(dtype, outputs[projection], rank, seed=projection + rank, scale=b_scale)
+            return lora_a, lora_b
 
         self.kernels = kernels
         self.gate = gate
         self.x = draw(dtype, 50, inputs)
         self.weight = draw_weight(dtype, sum(outputs), inputs)
-        rest = [None] * (len(outputs) - 2)
+        projections = range(len(outputs))
         self.pairs = [
-            [pair(0, 5), pair(1, 20), *rest],
-            [None, *(pair(at, 16) for at in range(1, len(outputs)))],
+            [pair(0, 5), pair(1, 20), *(None for _ in projections[2:])],
+            [None, *(pair(projection, 16) for projection in projections[1:])],
+            [None for _ in projections],
         ]
-        self.pairs.append([None] * len(outputs))
         self.matrix = kernels.pack(self.weight, gate=gate)
         self.bank = kernels.new_lora_bank(LoraCapacity(3, 20), inputs, outputs)
         self._outputs = outputs
+        full_pairs = [pair(projection, 20) for projection in projections]
+        nan_pairs = [(lora_a * torch.nan, lora_b * torch.nan) for lora_a, lora_b in full_pairs]
         for slot, pairs in enumerate(self.pairs):
-            self.bank.fill(
-                slot,
-                [tuple(each * torch.nan for each in pair(at, 20)) for at in range(len(outputs))],
-            )
+            self.bank.fill(slot, nan_pairs)
             self.bank.fill(slot, pairs)
 
     def compute(self, *runs):
-        """Each run is (slot, first row, end row)."""
-        attn_metadata = self.kernels.build_attn_metadata(
-            [Span(0, end - first, range(4), slot) for slot, first, end in runs], 16
-        )
-        x = place(self.kernels, torch.cat([self.x[first:end] for _, first, end in runs]))
-        return self.kernels.linear(x, self.matrix, None, (self.bank, attn_metadata)).split(
-            [b - a for _, a, b in runs]
-        )
+        """Computes a batch of (LoRA slot, first row, end row) runs. Returns an output for each."""
+        spans = [Span(0, end - first, range(4), slot) for slot, first, end in runs]
+        attn_metadata = self.kernels.build_attn_metadata(spans, 16)
+        x = to_activation(self.kernels, torch.cat([self.x[first:end] for _, first, end in runs]))
+        output = self.kernels.linear(x, self.matrix, None, (self.bank, attn_metadata))
+        return output.split([span.length for span in spans])
 
     def with_merged_weights(self, slot, first, end):
+        """Returns the reference's output for one run, with `B @ A` merged into the weight."""
         weight = self.weight.clone()
-        for rows, pair in (
-            zip(weight.split(self._outputs), self.pairs[slot], strict=True)
-            if slot != NO_LORA
-            else ()
-        ):
-            rows += pair[1] @ pair[0] if pair else 0
+        if slot != NO_LORA:
+            for rows, pair in zip(weight.split(self._outputs), self.pairs[slot], strict=True):
+                if pair:
+                    rows += pair[1] @ pair[0]
         return REFERENCE.linear(self.x[first:end], REFERENCE.pack(weight, gate=self.gate))
 
 
@@ -451,27 +448,21 @@ LORA_RUNS = [
 
 def check_loras_match_merged_weights(kernels, dtype):
     for shape in (1100, [140, 24, 24]), (70, [75, 75], Gate.SILU):
-        product = AdaptedProduct(kernels, dtype, *shape)
-        for run, actual in zip(LORA_RUNS, product.compute(*LORA_RUNS), strict=True):
-            # 16-bit activations are rounded once more between A and B, and a gate multiplies two such errors.
-            assert_close(
-                kernels,
-                actual.contiguous() / 4,
-                product.with_merged_weights(*run) / 4,
-                f"{shape}, {run}",
-            )
+        layer = LoraLinearCase(kernels, dtype, *shape)
+        for run, actual in zip(LORA_RUNS, layer.compute(*LORA_RUNS), strict=True):
+            expected = layer.with_merged_weights(*run)
+            # The tolerance is looser because 16-bit activations are rounded once more between A and
+            # B, and a gate multiplies two such errors.
+            assert_close(kernels, actual.contiguous() / 4, expected / 4, f"{shape}, {run}")
 
 
 def check_loras_ignore_neighbours_and_chunking(kernels, dtype):
-    product = AdaptedProduct(kernels, dtype, 70, [75, 75], Gate.SILU)
-    together = torch.cat(product.compute(*LORA_RUNS))
+    layer = LoraLinearCase(kernels, dtype, 70, [75, 75], Gate.SILU)
+    together = torch.cat(layer.compute(*LORA_RUNS))
     for run in (1, 0, 1), (0, 1, 2), (0, 30, 36), (0, 35, 36), (1, 45, 50):
-        assert_same_bits(product.compute(run)[0], together[run[1] : run[2]], run)
-    assert_same_bits(
-        together[36:41],
-        kernels.linear(place(kernels, product.x[36:41]), product.matrix),
-        "no adapter",
-    )
+        assert_same_bits(layer.compute(run)[0], together[run[1] : run[2]], run)
+    without_loras = kernels.linear(to_activation(kernels, layer.x[36:41]), layer.matrix)
+    assert_same_bits(together[36:41], without_loras, "no adapter")
 
 
 ACCURACY_CHECKS = [

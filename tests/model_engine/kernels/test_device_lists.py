@@ -1,4 +1,4 @@
-"""Lists that stay on a device or in a follower, against the lists themselves."""
+"""Lists that are copied incrementally to a device or a follower, against the originals."""
 
 import random
 import threading
@@ -17,7 +17,7 @@ CPU = torch.device("cpu")
 
 
 def changing_batches(num_steps):
-    """Batches of up to 4 lists of up to 40 items. The lists grow, sit out steps, and give way to new ones."""
+    """Yields batches of up to 4 lists of up to 40 items, which grow, skip steps or are replaced."""
     rng = random.Random(0)
     lists = [[index] for index in range(6)]
     for _ in range(num_steps):
@@ -29,27 +29,25 @@ def changing_batches(num_steps):
 
 
 def test_each_copy_equals_its_list_through_growth_and_refills():
-    resident = DeviceLists(CPU, max_lists=4, max_items=4 * 42)
+    copies = DeviceLists(CPU, max_lists=4, max_items=4 * 42)
     for step, batch in enumerate(changing_batches(500)):
         headers = [(7, step // 50), (), (7, 0), (7, 0)]
-        starts = resident.update(
+        starts = copies.update(
             [(header, items, len(items)) for header, items in zip(headers, batch, strict=False)]
         )
         for start, header, items in zip(starts, headers, batch, strict=False):
-            assert resident.buffer[start - len(header) : start + len(items)].tolist() == [
-                *header,
-                *items,
-            ]
+            copy = copies.buffer[start - len(header) : start + len(items)]
+            assert copy.tolist() == [*header, *items]
 
 
 def test_a_step_uploads_only_the_new_items():
-    resident = DeviceLists(CPU, max_lists=1, max_items=5000)
+    copies = DeviceLists(CPU, max_lists=1, max_items=5000)
     items = list(range(4096))
-    resident.update([((), items, 4096)])
+    copies.update([((), items, 4096)])
     items += [5, 6]
     with mock.patch.object(device_lists, "upload", wraps=device_lists.upload) as upload:
-        resident.update([((), items, 4096)])
-        resident.update([((), items, 4097)])
+        copies.update([((), items, 4096)])
+        copies.update([((), items, 4097)])
     assert [call.args[0].tolist() for call in upload.call_args_list] == [[[4096], [5]]]
 
 
@@ -68,7 +66,7 @@ def test_a_follower_gets_each_table_whole_from_its_new_blocks(monkeypatch):
 
 
 def test_a_follower_that_lags_launches_each_step_with_the_table_that_the_leader_had():
-    """Its length helps to choose the CUDA graph, and ranks in unlike graphs would hang in a collective."""
+    """The table's length helps choose the CUDA graph, and ranks in different graphs would hang."""
 
     def launch(plan):
         all_are_submitted.wait()
@@ -76,13 +74,13 @@ def test_a_follower_that_lags_launches_each_step_with_the_table_that_the_leader_
 
     all_are_submitted = threading.Event()
     seen = []
-    stepper = FollowerRunner(mock.Mock(launch=launch))
+    runner = FollowerRunner(mock.Mock(launch=launch))
     encoder = TableEncoder()
     table = []
     steps = []
     for block in (7, 8, 9):
         table.append(block)
-        steps.append(stepper.submit(StepPlan([Chunk([0], 0, [], None)]), encoder.encode([[table]])))
+        steps.append(runner.submit(StepPlan([Chunk([0], 0, [], None)]), encoder.encode([[table]])))
     all_are_submitted.set()
     steps[-1].result(timeout=10)
     assert seen == [[7], [7, 8], [7, 8, 9]]
