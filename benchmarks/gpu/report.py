@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu import cluster, engine, kernels, peer, transfer
+from benchmarks.gpu import cluster, engine, kernels, transfer, transformers_baseline
 from benchmarks.gpu.figures import Figure, print_figures
 from benchmarks.gpu.rows import Row, argument_parser, exit_if_any_failed, run_rows
 from benchmarks.gpu.workloads import SIZES, Size
@@ -24,7 +24,7 @@ _MEASUREMENTS: dict[str, Measurement] = {
     "steps": engine.measure_steps,
     "fp8-throughput": engine.measure_throughput,
     "http-mixed": partial(cluster.measure_http, "mixed"),
-    "transformers": peer.measure_transformers,
+    "transformers": transformers_baseline.measure_transformers,
     # These two need NCCL, which is the likeliest to hang and so to spend the budget.
     "http-split": partial(cluster.measure_http, "split"),
     "links": transfer.measure_links,
