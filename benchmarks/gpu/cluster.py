@@ -22,14 +22,19 @@ Layout = Literal["split", "mixed"]
 _WORKER_FLAGS = {"split": "--context 1 --generation 1", "mixed": "--mixed 1"}
 
 
-class Addresses(NamedTuple):
+class ServerAddresses(NamedTuple):
+    """Where a running `baton serve` listens."""
+
     http_url: str
     grpc_address: str
 
 
 @contextmanager
-def serving(size: Size, layout: Layout, **settings: Any) -> Iterator[Addresses]:
-    """Runs a cluster for as long as the context lasts. `settings` are further keys of the cluster's YAML."""
+def serving(size: Size, layout: Layout, **settings: Any) -> Iterator[ServerAddresses]:
+    """Runs `baton serve` for as long as the context lasts.
+
+    `settings` are further keys of the cluster's YAML.
+    """
     grpc_port = free_port()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -45,18 +50,20 @@ def serving(size: Size, layout: Layout, **settings: Any) -> Iterator[Addresses]:
         }
         config_path = folder / "cluster.yaml"
         config_path.write_text(json.dumps(config | settings))
-        flags = f"--config {shlex.quote(str(config_path))} --grpc-port {grpc_port} {_WORKER_FLAGS[layout]}"
-        with running(f"{BATON_COMMAND} {flags}", shows_output=True) as server:
-            yield Addresses(server.url, f"127.0.0.1:{grpc_port}")
+        flags = f"--config {shlex.quote(str(config_path))} --grpc-port {grpc_port}"
+        with running(
+            f"{BATON_COMMAND} {flags} {_WORKER_FLAGS[layout]}", shows_output=True
+        ) as server:
+            yield ServerAddresses(server.url, f"127.0.0.1:{grpc_port}")
 
 
 def measure_http(layout: Layout, size: Size) -> Iterator[Figure]:
-    """One lone stream, and then a full batch, from the load generator of `baton bench`."""
+    """Times start-up, one stream and a full batch, with the load generator of `baton bench`."""
     contender = f"{layout}, through HTTP"
     started = time.monotonic()
     with serving(size, layout) as (url, _):
         yield Figure(f"Start-up: {layout}", time.monotonic() - started, "s")
-        _send(url, size.lone_decode, seed=0)  # a warm-up, which also makes the link
+        _send(url, size.lone_decode, seed=0)  # This warm-up also makes the link.
         lone = _send(url, size.lone_decode, seed=1)
         yield step_figure(size.lone_decode, contender, lone.step_seconds)
         timings = [_send(url, size.serving, seed) for seed in (2, 3)]
@@ -72,5 +79,6 @@ def measure_http(layout: Layout, size: Size) -> Iterator[Figure]:
 
 def _send(url: str, workload: Workload, seed: int) -> Timing:
     shapes = [RequestShape(workload.prompt_tokens, workload.output_tokens)] * workload.batch
-    timelines = send_together(url, shapes, seed)
-    return Timing(min(each.sent_at for each in timelines), [each.token_times for each in timelines])
+    timings = send_together(url, shapes, seed)
+    started = min(timing.sent_at for timing in timings)
+    return Timing(started, [timing.token_times for timing in timings])

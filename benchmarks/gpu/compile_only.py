@@ -12,15 +12,16 @@ from triton.compiler import CompiledKernel
 
 from model_engine.kernels.cuda import launch
 
-# The most that one program may use, by compute capability.
+# This is the most shared memory that one program may use, by compute capability.
 SHARED_MEMORY_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 
 
 @contextmanager
 def compile_only(capability: int) -> Iterator[list[CompiledKernel]]:
-    """Makes each launch compile instead, and adds the binary to the list. CPU tensors will do.
+    """Makes each Triton launch compile instead of run, and yields the list of the binaries.
 
-    It is specialised as on that GPU, so a real launch then finds it in Triton's cache on disk.
+    CPU tensors will do. A binary is specialised as on that GPU, so a real launch then finds it in
+    Triton's cache on disk.
     """
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{capability}",

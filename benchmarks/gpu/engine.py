@@ -1,4 +1,4 @@
-"""The rows that time one mixed worker at the engine, with no orchestrator."""
+"""The benchmark rows that time one mixed worker directly, with no orchestrator."""
 
 import statistics
 from collections import defaultdict, deque
@@ -22,8 +22,8 @@ _PER_TENSOR_FP8 = quantization_of({"quant_method": "fp8"})
 Contenders = Mapping[str, tuple[TimedWorker, SamplingParams]]
 
 
-def variants_of(size: Size) -> dict[str, Variant]:
-    """Every worker that the rows start."""
+def build_variants(size: Size) -> dict[str, Variant]:
+    """Returns the settings of every worker that the rows start, by name."""
     deterministic = Variant(
         spec=size.spec,
         max_batch_size=size.max_batch_size,
@@ -60,8 +60,8 @@ def compile_kernels(variant: Variant) -> None:
 
 
 def measure_steps(size: Size) -> Iterator[Figure]:
-    """Decode and prefill against the card's limits, and what determinism costs."""
-    variants = variants_of(size)
+    """Times decode and prefill against the card's limits, and what determinism costs."""
+    variants = build_variants(size)
     deterministic = TimedWorker(variants["deterministic"])
     contenders = {
         "default": (TimedWorker(variants["default"]), GREEDY),
@@ -75,7 +75,7 @@ def measure_steps(size: Size) -> Iterator[Figure]:
         bandwidths.append(limits.memory_bandwidth())
         matrix_rates.append(limits.matrix_rate())
 
-    medians = _median_steps(size, contenders, before_each_round=measure_limits)
+    medians = _time_steps(size, contenders, before_each_round=measure_limits)
     bandwidth = statistics.median(bandwidths[1:])
     matrix_rate = statistics.median(matrix_rates[1:])
     yield Figure("Memory bandwidth", bandwidth / 1e12, "TB/s")
@@ -87,32 +87,27 @@ def measure_steps(size: Size) -> Iterator[Figure]:
             measure = f"{workload.name}: {name}"
             if workload.decodes:
                 context = workload.batch * (workload.prompt_tokens + workload.output_tokens / 2)
-                share = (
-                    decode_bytes(size.spec, context, bytes_per_number=2) / seconds[name] / bandwidth
-                )
+                num_bytes = decode_bytes(size.spec, context, bytes_per_number=2)
+                share = num_bytes / seconds[name] / bandwidth
                 yield Figure(measure, 100 * share, "% of the bandwidth", at_least=80)
             else:
                 tokens = workload.prompt_tokens
-                share = (
-                    tokens
-                    * prefill_flops_per_token(size.spec, tokens)
-                    / seconds[name]
-                    / matrix_rate
-                )
+                flops = tokens * prefill_flops_per_token(size.spec, tokens)
+                share = flops / seconds[name] / matrix_rate
                 yield Figure(measure, 100 * share, "% of the matrix rate", at_least=70)
         cost = seconds["deterministic"] / seconds["default"] - 1
         yield Figure(f"{workload.name}: the cost of determinism", 100 * cost, "%", under=10)
 
 
 def measure_throughput(size: Size) -> Iterator[Figure]:
-    """One run, since it is long. Requests are preempted if the pool cannot hold them all."""
+    """Times offline throughput with FP8 weights and KV, in one run since it is long.
+
+    Requests are preempted if the KV pool cannot hold them all.
+    """
     workload = size.throughput
-    worker = TimedWorker(variants_of(size)["throughput"])
-    yield Figure(
-        "FP8 weights and KV: the pool",
-        100 * worker.pool_tokens / workload.kv_tokens,
-        "% of the need",
-    )
+    worker = TimedWorker(build_variants(size)["throughput"])
+    pool_percent = 100 * worker.pool_tokens / workload.kv_tokens
+    yield Figure("FP8 weights and KV: the pool", pool_percent, "% of the need")
     worker.run(size.lone_decode, seed=0)
     rate = worker.run(workload, seed=0).output_tokens_per_s
     measure = f"FP8 weights and KV, {workload.name}"
@@ -120,17 +115,20 @@ def measure_throughput(size: Size) -> Iterator[Figure]:
 
 
 def measure_fp8(size: Size) -> Iterator[Figure]:
-    """Times FP8 in blocks of 128 by 128, deterministic. The report compares it with `measure_steps`."""
-    contenders = _start(size, "fp8-weights", "fp8-weights-and-kv")
-    for workload, seconds in _median_steps(size, contenders).items():
+    """Times deterministic steps with FP8 weights that are scaled in blocks of 128 by 128.
+
+    The report compares the figures with those of `measure_steps`.
+    """
+    contenders = _start_workers(size, "fp8-weights", "fp8-weights-and-kv")
+    for workload, seconds in _time_steps(size, contenders).items():
         for name in contenders:
             yield step_figure(workload, name, seconds[name])
 
 
 def measure_experts(size: Size) -> Iterator[Figure]:
-    """Times experts against a dense model in which a token meets as many weights."""
-    contenders = _start(size, "dense-twin", "experts", "fp8-experts")
-    for workload, seconds in _median_steps(size, contenders).items():
+    """Times a mixture of experts against a dense model with as many active parameters."""
+    contenders = _start_workers(size, "dense-twin", "experts", "fp8-experts")
+    for workload, seconds in _time_steps(size, contenders).items():
         for name in contenders:
             yield step_figure(workload, name, seconds[name])
         for name in ("experts", "fp8-experts"):
@@ -141,20 +139,21 @@ def measure_experts(size: Size) -> Iterator[Figure]:
             )
 
 
-def _start(size: Size, *names: str) -> Contenders:
-    return {name: (TimedWorker(variants_of(size)[name]), GREEDY) for name in names}
+def _start_workers(size: Size, *names: str) -> Contenders:
+    return {name: (TimedWorker(build_variants(size)[name]), GREEDY) for name in names}
 
 
-def _median_steps(
+def _time_steps(
     size: Size, contenders: Contenders, before_each_round: Callable[[], None] = lambda: None
 ) -> dict[Workload, dict[str, float]]:
-    """Each contender's seconds for a step of each workload. The first round is a warm-up."""
+    """Returns each contender's median seconds a step, by workload, after a warm-up round."""
     runs: dict[tuple[Workload, str], list[float]] = defaultdict(list)
     turns = deque(contenders.items())
     repeats = count()
     for _ in range(1 + REPEATS):
         before_each_round()
-        turns.rotate()  # a card that has just drawn full power is slower
+        # The order changes each round, because a card that has just drawn full power is slower.
+        turns.rotate()
         for workload in size.step_workloads:
             for name, (worker, sampling) in turns:
                 timing = worker.run(workload, workload.step_seed(next(repeats)), sampling)

@@ -9,6 +9,8 @@ from benchmarks.tables import print_header, print_row
 
 
 class Figure(NamedTuple):
+    """One line of the report: a measured value, and its target if it has one."""
+
     measure: str
     value: float
     unit: str
@@ -16,17 +18,18 @@ class Figure(NamedTuple):
     under: float | None = None
 
     def cells(self) -> list[str]:
+        """Returns the text of the columns Measure, Result and Target."""
         digits = 0 if abs(self.value) >= 1000 else 2
         separator = "" if self.unit.startswith("%") else " "
         return [self.measure, f"{self.value:,.{digits}f}{separator}{self.unit}", self._verdict()]
 
     def _verdict(self) -> str:
         if self.at_least is not None:
-            return (
-                f"at least {self.at_least:,g}: {'met' if self.value >= self.at_least else 'MISSED'}"
-            )
+            outcome = "met" if self.value >= self.at_least else "MISSED"
+            return f"at least {self.at_least:,g}: {outcome}"
         if self.under is not None:
-            return f"under {self.under:,g}: {'met' if self.value < self.under else 'MISSED'}"
+            outcome = "met" if self.value < self.under else "MISSED"
+            return f"under {self.under:,g}: {outcome}"
         return ""
 
 
@@ -35,6 +38,7 @@ def step_figure(workload: Workload, contender: str, seconds: float) -> Figure:
 
 
 def serving_figures(workload: Workload, contender: str, timings: list[Timing]) -> Iterator[Figure]:
+    """Yields the throughput and the time to first token, each the median over `timings`."""
     measure = f"{workload.name}: {contender}"
     rate = statistics.median(timing.output_tokens_per_s for timing in timings)
     yield Figure(measure, rate, "output tokens/s")

@@ -1,4 +1,4 @@
-"""The rows that time each kernel, with the card's tiles, beside the library's that does the same work."""
+"""The benchmark rows that time each kernel beside a library's that does the same work."""
 
 import importlib.util
 from collections.abc import Callable, Iterator
@@ -13,10 +13,10 @@ from benchmarks.gpu.kernel_cases import (
     DTYPE,
     TOKENS_PER_BLOCK,
     AttentionCase,
-    ProductCase,
+    MatmulCase,
     Storage,
     is_near,
-    products_of,
+    list_matmul_shapes,
 )
 from benchmarks.gpu.limits import device_seconds
 from benchmarks.gpu.workloads import Size
@@ -29,9 +29,9 @@ Operation = Callable[[], Tensor]
 
 
 def measure_matmuls(storage: Storage, size: Size) -> Iterator[Figure]:
-    """Times each product beside the library's.
+    """Times each of the decoder's matmuls beside cuBLAS's, with the card's tiles.
 
-    Both sides include the gate or the residual, and in FP8 the quantization of the inputs.
+    Both sides include the gate or the residual, and in FP8 the quantisation of the inputs.
     """
     row_counts = [
         size.lone_decode.batch,
@@ -40,47 +40,43 @@ def measure_matmuls(storage: Storage, size: Size) -> Iterator[Figure]:
         size.prefill.prompt_tokens,
     ]
     library_name = "cuBLAS" if storage == "bfloat16" else "torch._scaled_mm"
-    for product in products_of(size.spec, storage):
-        case = ProductCase(product, max(row_counts), _GPU)
+    for shape in list_matmul_shapes(size.spec, storage):
+        case = MatmulCase(shape, max(row_counts), _GPU)
         library = case.library()
         for rows in row_counts:
             ours = case.operation(case.kernels(), rows)
-            measure = f"{product.name} in {storage}, {rows:,} rows"
-            yield from _compare(
-                measure,
-                ours,
-                library_name,
-                case.operation(library, rows),
-                in_fp8=bool(product.group),
-            )
+            measure = f"{shape.name} in {storage}, {rows:,} rows"
+            theirs = case.operation(library, rows)
+            yield from _compare(measure, ours, library_name, theirs, in_fp8=bool(shape.group))
 
 
 def measure_attention(size: Size) -> Iterator[Figure]:
-    """Times attention beside the libraries'.
+    """Times attention beside PyTorch's, and FlashInfer's if it is installed.
 
     PyTorch gets contiguous K and V in bfloat16, so it has no block table and no FP8 to widen.
     """
-    peers = {"PyTorch": _pytorch_attention}
+    libraries = {"PyTorch": _pytorch_attention}
     if importlib.util.find_spec("flashinfer"):
-        peers["FlashInfer"] = _flashinfer_attention
+        libraries["FlashInfer"] = _flashinfer_attention
     for kv_name, kv_dtype in ("bfloat16", DTYPE), ("FP8", FP8):
         for workload in size.step_workloads:
             case = AttentionCase(size.spec, kv_dtype, workload.batch, workload.prompt_tokens, _GPU)
             ours = case.operation(case.kernels(), case.whole_step(workload.decodes))
-            for name, peer in peers.items():
+            for name, build_operation in libraries.items():
                 measure = f"Attention over {kv_name} KV, {workload.name}"
-                yield from _compare(measure, ours, name, peer(case, workload.decodes))
+                yield from _compare(measure, ours, name, build_operation(case, workload.decodes))
 
 
 def _compare(
     measure: str, ours: Operation, name: str, theirs: Operation, in_fp8: bool = False
 ) -> Iterator[Figure]:
+    """Yields our time and our speed relative to the library `name`, whose result must agree."""
     our_seconds = device_seconds(ours)
     yield Figure(measure, 1e6 * our_seconds, "µs")
     try:
         their_result = theirs()
-    # which FP8 scales it takes depends on the card and on its build
     except (RuntimeError, ValueError) as error:
+        # Which FP8 scales a library accepts depends on the card and on its build.
         print(f"{measure}: {name} refuses it: {error}")
         return
     our_result = ours()
@@ -90,11 +86,12 @@ def _compare(
 
 
 def _pytorch_attention(case: AttentionCase, decodes: bool) -> Operation:
+    """Returns a call of PyTorch's SDPA, over a contiguous copy of the case's KV."""
     num_sequences = len(case.block_tables)
     queries = case.qkv(case.whole_step(decodes))[:, : case.query_heads].contiguous()
     queries = queries.unflatten(0, (num_sequences, -1)).transpose(1, 2)
     blocks = case.cache.to(DTYPE)[torch.tensor(case.block_tables, device=case.device)]
-    # From [sequences, blocks, K or V, heads, tokens, head size].
+    # `blocks` is [sequences, blocks, K or V, heads, tokens, head size].
     keys, values = (
         blocks.permute(2, 0, 3, 1, 4, 5).flatten(3, 4)[:, :, :, : case.length].contiguous()
     )
@@ -105,7 +102,7 @@ def _pytorch_attention(case: AttentionCase, decodes: bool) -> Operation:
 
 
 def _flashinfer_attention(case: AttentionCase, decodes: bool) -> Operation:
-    """FlashInfer's paged attention. It reads the same cache, whose layout it calls HND."""
+    """Returns a call of FlashInfer's paged attention, over the same cache (its HND layout)."""
     import flashinfer
 
     queries = case.qkv(case.whole_step(decodes))[:, : case.query_heads].contiguous()

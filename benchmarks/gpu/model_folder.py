@@ -12,7 +12,7 @@ _END_TOKEN = "<|end|>"
 
 
 def llama_config(spec: ModelSpec) -> dict[str, Any]:
-    """The contents of config.json. The last token is the end token."""
+    """Returns the contents of config.json. The last token is the end token."""
     return {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
@@ -34,7 +34,10 @@ def llama_config(spec: ModelSpec) -> dict[str, Any]:
 
 
 def numbered_tokenizer(vocab_size: int) -> Tokenizer:
-    """Byte-level, as Llama 3's is. After the 256 bytes, token N reads " N", so text shows the IDs."""
+    """Builds a byte-level tokeniser, as Llama 3's is, whose text shows the token IDs.
+
+    After the 256 bytes, token N reads " N".
+    """
     tokens = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokens += [f"Ġ{token_id}" for token_id in range(len(tokens), vocab_size - 1)]
     tokenizer = Tokenizer(

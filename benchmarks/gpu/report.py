@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.gpu import cluster, engine, kernels, transfer, transformers_baseline
 from benchmarks.gpu.figures import Figure, print_figures
-from benchmarks.gpu.rows import Row, argument_parser, exit_if_any_failed, run_rows
+from benchmarks.gpu.rows import RowSpec, argument_parser, exit_if_any_failed, run_rows
 from benchmarks.gpu.workloads import SIZES, Size
 
 Measurement = Callable[[Size], Iterator[Figure]]
@@ -35,9 +35,9 @@ _MEASUREMENTS: dict[str, Measurement] = {
     "kernels-fp8-channel": partial(kernels.measure_matmuls, "fp8-channel"),
     "kernels-fp8-block": partial(kernels.measure_matmuls, "fp8-block"),
 }
-_LIMIT_S = 180  # of a row, which may have to compile its own kernels
+_LIMIT_S = 180  # for a row, which may have to compile its own kernels
 
-# Contenders that different rows measure, and what each is compared with.
+# The report gives the speed ratio of each of these pairs, which different rows measure.
 _COMPARISONS = [
     ("default", "transformers"),
     ("split, through HTTP", "transformers"),
@@ -48,24 +48,32 @@ _COMPARISONS = [
 ]
 
 
-def rows_for(size: Size) -> list[Row]:
-    """The benchmark's rows. Timed rows run alone, so all their kernels are compiled first, on many cores."""
+def build_rows(size: Size) -> list[RowSpec]:
+    """Returns the benchmark's rows.
+
+    Timed rows run alone, so all their kernels are compiled first, on many cores.
+    """
     rows = [
-        Row(f"compile-{name}", partial(engine.compile_kernels, variant), _LIMIT_S, parallel=True)
-        for name, variant in engine.variants_of(size).items()
+        RowSpec(
+            f"compile-{name}", partial(engine.compile_kernels, variant), _LIMIT_S, parallel=True
+        )
+        for name, variant in engine.build_variants(size).items()
     ]
     for name, measurement in _MEASUREMENTS.items():
-        row = Row(name, partial(_take_figures, measurement, size), _LIMIT_S)
-        if name.startswith("kernels-"):  # for tuning, and with them a run would pass six minutes
+        row = RowSpec(name, partial(_collect_figures, measurement, size), _LIMIT_S)
+        if name.startswith("kernels-"):
+            # These rows are for tuning, and with them a run would pass six minutes.
             row = replace(row, process="kernels", optional=True)
         rows.append(row)
     return rows
 
 
-def speed_ratios(figures: Sequence[Figure]) -> Iterator[Figure]:
-    """The ratio of speeds on each workload that both contenders of a comparison have run."""
-    speeds = {each.measure: 1 / each.value for each in figures if each.unit == "ms"}
-    speeds |= {each.measure: each.value for each in figures if each.unit == "output tokens/s"}
+def compute_speed_ratios(figures: Sequence[Figure]) -> Iterator[Figure]:
+    """Yields the ratio of speeds on each workload that both contenders of a comparison ran."""
+    speeds = {figure.measure: 1 / figure.value for figure in figures if figure.unit == "ms"}
+    speeds |= {
+        figure.measure: figure.value for figure in figures if figure.unit == "output tokens/s"
+    }
     for measure, speed in speeds.items():
         workload, _, contender = measure.partition(": ")
         for ours, theirs in _COMPARISONS:
@@ -73,8 +81,8 @@ def speed_ratios(figures: Sequence[Figure]) -> Iterator[Figure]:
                 yield Figure(measure, speed / their_speed, f"times as fast as {theirs}")
 
 
-def _take_figures(measurement: Measurement, size: Size) -> list[dict[str, Any]]:
-    """Prints each figure as it comes, so that the log has it even if the row fails later."""
+def _collect_figures(measurement: Measurement, size: Size) -> list[dict[str, Any]]:
+    """Runs a measurement, printing each figure at once so that a later failure cannot lose it."""
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     figures = []
     for figure in measurement(size):
@@ -92,12 +100,11 @@ def main() -> None:
     if not (arguments.list or torch.cuda.is_available()):
         sys.exit("the GPU benchmark needs a CUDA device, and torch sees none")
     started = time.monotonic()
-    results = run_rows(
-        "bench", rows_for(SIZES[arguments.size]), arguments, jobs=os.cpu_count() or 1
-    )
+    rows = build_rows(SIZES[arguments.size])
+    results = run_rows("bench", rows, arguments, jobs=os.cpu_count() or 1)
     measured = [result for result in results if result.name in _MEASUREMENTS]
     figures = [Figure(**fields) for result in measured for fields in result.value or []]
-    print_figures([*figures, *speed_ratios(figures)])
+    print_figures([*figures, *compute_speed_ratios(figures)])
     print(f"\nThis took {time.monotonic() - started:.0f} s.")
     exit_if_any_failed(results)
 

@@ -1,9 +1,9 @@
-"""Runs named rows of work in child processes, so that a crash or a hang loses only that row.
+"""Runs *rows*, which are named jobs, in child processes, so that a crash or hang loses only one.
 
 A command builds its rows and hands them over:
 
     arguments = argument_parser("benchmarks.gpu.tune", __doc__).parse_args()
-    results = run_rows("tune", [Row("matmul", partial(sweep, 4096), limit_s=60)], arguments)
+    results = run_rows("tune", [RowSpec("matmul", partial(sweep, 4096), limit_s=60)], arguments)
     exit_if_any_failed(results)
 
 Each result is appended to `tune.jsonl` in the results folder as it comes. What the rows print
@@ -37,7 +37,7 @@ import psutil
 Status = Literal["ok", "failed", "crashed", "timed out", "skipped"]
 
 _BUDGET_S = 345  # with the imports before and the report after, under six minutes
-_MARK = "BATON_ROW_PROCESS"
+_MARK_VARIABLE = "BATON_ROW_PROCESS"  # a child's descendants inherit it, so they can be found
 _POLL_S = 0.1
 _STACK_DUMP_S = 0.3
 _EXIT_S = 10
@@ -45,8 +45,8 @@ _END_OF_ROW = "\0\n"  # the child prints it, so that a row's lines are logged be
 
 
 @dataclass(frozen=True)
-class Row:
-    """One piece of work.
+class RowSpec:
+    """A row: one named job, with its time limit.
 
     `run` is pickled, so it is a module's function or a `partial` of one. It returns something that
     JSON can hold, and raises to fail. `limit_s` includes the start of a process, if it needs one.
@@ -76,7 +76,7 @@ class RowResult:
 
 
 def argument_parser(module: str, description: str | None) -> argparse.ArgumentParser:
-    """The options that `run_rows` reads. A command may add its own."""
+    """Returns a parser of the options that `run_rows` reads. A command may add its own."""
     parser = argparse.ArgumentParser(prog=f"python -m {module}", description=description)
     parser.add_argument("rows", nargs="*", metavar="ROW", help="a name, or a pattern with *")
     parser.add_argument("--list", action="store_true", help="prints the rows' names, and runs none")
@@ -97,13 +97,13 @@ def argument_parser(module: str, description: str | None) -> argparse.ArgumentPa
     return parser
 
 
-def select_rows(rows: Sequence[Row], arguments: argparse.Namespace) -> list[Row]:
-    """The rows that the command line names, in their own order. Exits after a `--list`."""
+def select_rows(rows: Sequence[RowSpec], arguments: argparse.Namespace) -> list[RowSpec]:
+    """Returns the rows that the command line names, in their own order. A `--list` exits."""
     for pattern in arguments.rows:
         if not any(fnmatchcase(row.name, pattern) for row in rows):
             sys.exit(f"no row matches {pattern}. The rows: {' '.join(row.name for row in rows)}")
     patterns = arguments.rows or ["*"]
-    selected = [row for row in rows if any(fnmatchcase(row.name, each) for each in patterns)]
+    selected = [row for row in rows if any(fnmatchcase(row.name, pattern) for pattern in patterns)]
     if arguments.list:
         for row in selected:
             print(f"{row.name} (only when named)" if row.optional else row.name)
@@ -112,11 +112,11 @@ def select_rows(rows: Sequence[Row], arguments: argparse.Namespace) -> list[Row]
 
 
 def run_rows(
-    command: str, rows: Sequence[Row], arguments: argparse.Namespace, jobs: int = 1
+    command: str, rows: Sequence[RowSpec], arguments: argparse.Namespace, jobs: int = 1
 ) -> list[RowResult]:
     """Runs the selected rows in order, up to `jobs` of the parallel ones at a time."""
     selected = select_rows(rows, arguments)
-    output = _Output(arguments.results, command)
+    output = _ResultWriter(arguments.results, command)
     stopping = threading.Event()
     run_group = partial(
         _run_group, output=output, stopping=stopping, deadline=time.monotonic() + arguments.budget
@@ -144,8 +144,8 @@ def exit_if_any_failed(results: Sequence[RowResult]) -> None:
         sys.exit(f"{len(failed)} of {len(results)} rows did not finish well: {', '.join(failed)}")
 
 
-class _Output:
-    """The results file and the log. Both are appended to, so a second run keeps the first's rows."""
+class _ResultWriter:
+    """The writer of the results file and the log. It appends, so earlier runs are kept."""
 
     def __init__(self, folder: Path, command: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -167,16 +167,15 @@ class _Output:
 
 
 def _run_group(
-    rows: list[Row], output: _Output, stopping: threading.Event, deadline: float
+    rows: list[RowSpec], output: _ResultWriter, stopping: threading.Event, deadline: float
 ) -> list[RowResult]:
-    """Runs rows that share a process, and starts another after each that fails."""
+    """Runs rows that share a process, and starts a new process after a row fails."""
     results: list[RowResult] = []
     while len(results) < len(rows) and not stopping.is_set():
         if time.monotonic() > deadline:
-            results.append(
-                RowResult(rows[len(results)].name, "skipped", 0, error="the budget is spent")
-            )
-            output.record(results[-1])
+            skipped = RowResult(rows[len(results)].name, "skipped", 0, error="the budget is spent")
+            results.append(skipped)
+            output.record(skipped)
             continue
         process = _RowProcess(rows[len(results)].name, output)
         try:
@@ -195,7 +194,7 @@ def _run_group(
 class _RowProcess:
     """A child process that runs the rows it is sent, one at a time."""
 
-    def __init__(self, first_row_name: str, output: _Output) -> None:
+    def __init__(self, first_row_name: str, output: _ResultWriter) -> None:
         context = multiprocessing.get_context("spawn")
         self._row_name = first_row_name
         self._mark = secrets.token_hex(8)
@@ -211,7 +210,8 @@ class _RowProcess:
         self._logger = threading.Thread(target=self._log, args=(printed, output), daemon=True)
         self._logger.start()
 
-    def run(self, row: Row, stopping: threading.Event) -> RowResult:
+    def run(self, row: RowSpec, stopping: threading.Event) -> RowResult:
+        """Runs a row until it returns, its process dies, its time is up or `stopping` is set."""
         self._row_name = row.name
         self._row_is_logged.clear()
         started = time.monotonic()
@@ -252,20 +252,23 @@ class _RowProcess:
         self._connection.close()
 
     def _marked_processes(self) -> list[psutil.Process]:
+        """Returns the child's descendants, by the mark in their environment."""
         marked = []
         for pid in psutil.pids():
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
-                if process.environ().get(_MARK) == self._mark:
+                if process.environ().get(_MARK_VARIABLE) == self._mark:
                     marked.append(process)
         return marked
 
     def _dump_stacks(self) -> None:
+        """Makes the child's faulthandler print its stacks to the log."""
         assert self._process.pid
         os.kill(self._process.pid, signal.SIGUSR1)
         time.sleep(_STACK_DUMP_S)
 
-    def _log(self, printed: Connection, output: _Output) -> None:
+    def _log(self, printed: Connection, output: _ResultWriter) -> None:
+        """Copies what the child prints to the log, under the current row's name."""
         with printed, open(printed.fileno(), errors="replace", closefd=False) as lines:
             for line in lines:
                 if text := line.removesuffix(_END_OF_ROW):
@@ -275,10 +278,10 @@ class _RowProcess:
 
 
 def _serve_rows(connection: Connection, printed: Connection, mark: str) -> None:
-    """The child's side of `_RowProcess`."""
+    """Runs each row that arrives, and sends its result back. This is the child's main loop."""
     os.setsid()
     # Ray's processes overwrite their environment with their titles, unless SPT_NOENV is set.
-    os.environ.update({_MARK: mark, "SPT_NOENV": "1", "PYTHONUNBUFFERED": "1"})
+    os.environ.update({_MARK_VARIABLE: mark, "SPT_NOENV": "1", "PYTHONUNBUFFERED": "1"})
     for descriptor in (1, 2):
         os.dup2(printed.fileno(), descriptor)
     sys.stdout = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115

@@ -1,4 +1,4 @@
-"""The tiles that the tuner tries, and compiling them on all cores before it does."""
+"""Lists the tiles that the tuner tries, and compiles them on all cores beforehand."""
 
 import multiprocessing
 import os
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.gpu.compile_only import SHARED_MEMORY_BYTES, compile_only
-from benchmarks.gpu.kernel_cases import DTYPE, AttentionCase, Product
+from benchmarks.gpu.kernel_cases import DTYPE, AttentionCase, MatmulShape
 from model_engine.config.model_spec import ModelSpec
 from model_engine.kernels.activation import Activation
 from model_engine.kernels.cuda.matmul import fixed_order_linear
@@ -25,8 +25,8 @@ from model_engine.quantization.scaled_weight import FP8
 
 _CPU = torch.device("cpu")
 
-# Rows, outputs, inputs in 16 bits, and warps.
-_MATMUL_SHAPES = [
+# Each is a tile's rows, outputs, inputs (for 16-bit operands) and warps.
+_TILE_SHAPES = [
     (16, 32, 256, 4),
     (16, 64, 128, 4),
     (16, 64, 256, 4),
@@ -45,15 +45,17 @@ _MATMUL_SHAPES = [
 ]
 _STAGES = range(3, 13)
 _RESERVED_BYTES = 4096  # of a program's shared memory, for its barriers and scales
-_MOST_FP8_SUMS = 64  # for each thread, which holds them twice: a tile of inputs', and the total
+# This is for each thread, which holds them twice: for one tile of inputs, and for the total.
+_MAX_FP8_ACCUMULATORS = 64
 
 _KEYS = [32, 64, 128]
+# Each program is lanes, warps and stages.
 _PREFILL_PROGRAMS = [(32, 4, 5), (64, 4, 3), (64, 4, 5), (128, 8, 3), (128, 8, 5)]
 _DECODE_PROGRAMS = [(16, 2, 5), (16, 4, 5), (16, 4, 7), (64, 4, 3), (64, 4, 5), (64, 4, 7)]
 
 
 class AttentionCandidate(NamedTuple):
-    """Half of an `AttentionTile`. The halves are timed apart, and then paired."""
+    """The prefill or the decode half of an `AttentionTile`. Halves are timed apart, then paired."""
 
     decodes: bool
     keys: int
@@ -65,23 +67,26 @@ class AttentionCandidate(NamedTuple):
 
 
 def matmul_candidates(
-    product: Product, capability: int, defaults: Iterable[MatmulTile]
+    shape: MatmulShape, capability: int, defaults: Iterable[MatmulTile]
 ) -> list[MatmulTile]:
-    """Each shape with as many stages as leave room for one program on a multiprocessor, and for two."""
+    """Returns the defaults, and each tile shape with as many stages as shared memory allows.
+
+    A shape is tried with one program on each multiprocessor, and with two.
+    """
     shared_bytes = SHARED_MEMORY_BYTES.get(capability, min(SHARED_MEMORY_BYTES.values()))
     has_tma = capability in (90, 100)
     candidates = set(defaults)
-    for rows, outputs, inputs, warps in _MATMUL_SHAPES:
-        if product.group and rows * outputs > _MOST_FP8_SUMS * 32 * warps:
+    for rows, outputs, inputs, warps in _TILE_SHAPES:
+        if shape.group and rows * outputs > _MAX_FP8_ACCUMULATORS * 32 * warps:
             continue
         # 128 inputs in FP8 take as many bytes as 64 in 16 bits.
-        stage_bytes = (rows + outputs) * (SCALED_INPUTS if product.group else 2 * inputs)
+        stage_bytes = (rows + outputs) * (SCALED_INPUTS if shape.group else 2 * inputs)
         for programs in (1, 2):
             stages = min((shared_bytes // programs - _RESERVED_BYTES) // stage_bytes, _STAGES[-1])
             tile = MatmulTile(
                 rows,
                 outputs,
-                SCALED_INPUTS if product.group else inputs,
+                SCALED_INPUTS if shape.group else inputs,
                 warps,
                 stages,
                 descriptors=has_tma,
@@ -93,27 +98,31 @@ def matmul_candidates(
 
 
 def attention_candidates(default: AttentionTile) -> list[AttentionCandidate]:
+    """Returns the default's two halves, and each listed program with each number of keys."""
     candidates = {
         AttentionCandidate(False, default.keys, default.prefill),
         AttentionCandidate(True, default.keys, default.decode),
     }
     for decodes, programs in (False, _PREFILL_PROGRAMS), (True, _DECODE_PROGRAMS):
         candidates |= {
-            AttentionCandidate(decodes, keys, AttentionProgram(*each))
+            AttentionCandidate(decodes, keys, AttentionProgram(*program))
             for keys in _KEYS
-            for each in programs
+            for program in programs
         }
     return sorted(candidates)
 
 
-def compile_matmuls(product: Product, capability: int, tiles: list[MatmulTile]) -> list[MatmulTile]:
-    """Fills Triton's cache on disk, and gives the tiles that compile."""
-    return _compile_all(capability, partial(_launch_matmul, product), tiles)
+def compile_matmuls(
+    shape: MatmulShape, capability: int, tiles: list[MatmulTile]
+) -> list[MatmulTile]:
+    """Fills Triton's cache on disk, and returns the tiles that compile."""
+    return _compile_all(capability, partial(_launch_matmul, shape), tiles)
 
 
 def compile_attention(
     spec: ModelSpec, kv_dtype: torch.dtype, capability: int, candidates: list[AttentionCandidate]
 ) -> list[AttentionCandidate]:
+    """Fills Triton's cache on disk, and returns the candidates that compile."""
     return _compile_all(capability, partial(_launch_attention, spec, kv_dtype), candidates)
 
 
@@ -128,9 +137,9 @@ def _compile_all(capability: int, launch: Callable[..., None], candidates: list)
 
 @cache
 def _compiler_pool() -> ProcessPoolExecutor:
-    """The processes that compile candidates.
+    """Returns the pool of processes that compile candidates.
 
-    It lasts as long as this process, since its own take seconds to import torch.
+    It lasts as long as this process, since its processes take seconds to import torch.
     """
     return ProcessPoolExecutor(
         len(os.sched_getaffinity(0)), mp_context=multiprocessing.get_context("spawn")
@@ -141,21 +150,19 @@ def _compiles(capability: int, launch: Callable[..., None], candidate: object) -
     try:
         with compile_only(capability):
             launch(candidate)
-    except Exception as error:  # Triton's passes raise several kinds
+    except Exception as error:  # Triton's passes raise several kinds.
         print(f"{candidate} does not compile: {error!r}")
         return False
     return True
 
 
-def _launch_matmul(product: Product, tile: MatmulTile) -> None:
-    """The tensors' memory is never touched."""
-    weight = torch.empty(product.outputs, product.inputs, dtype=FP8 if product.group else DTYPE)
-    scales = (
-        torch.empty(product.inputs // product.group, product.outputs) if product.group else None
-    )
-    matrix = DenseMatrix(weight, None, product.gate, Activation.NONE, scales, product.group)
-    residual = torch.empty(1, product.outputs, dtype=DTYPE) if product.has_residual else None
-    fixed_order_linear(torch.empty(1, product.inputs, dtype=DTYPE), matrix, tile, residual)
+def _launch_matmul(shape: MatmulShape, tile: MatmulTile) -> None:
+    """Launches the matmul for `compile_only`, so the tensors' memory is never touched."""
+    weight = torch.empty(shape.outputs, shape.inputs, dtype=FP8 if shape.group else DTYPE)
+    scales = torch.empty(shape.inputs // shape.group, shape.outputs) if shape.group else None
+    matrix = DenseMatrix(weight, None, shape.gate, Activation.NONE, scales, shape.group)
+    residual = torch.empty(1, shape.outputs, dtype=DTYPE) if shape.has_residual else None
+    fixed_order_linear(torch.empty(1, shape.inputs, dtype=DTYPE), matrix, tile, residual)
 
 
 def _launch_attention(

@@ -1,7 +1,7 @@
 """Finds this card's fastest tiles for Llama-3-8B's shapes, and writes its table: `make tune-gpu`.
 
-Each row adds one shape to the table in model_engine/kernels/cuda/tile_tables, which is to be committed.
-The results folder gets a copy.
+Each row adds one shape to the table in model_engine/kernels/cuda/tile_tables, which is to be
+committed. The results folder gets a copy.
 """
 
 import sys
@@ -15,45 +15,47 @@ from benchmarks.gpu import tile_candidates
 from benchmarks.gpu.kernel_cases import (
     DTYPE,
     AttentionCase,
-    Product,
-    ProductCase,
+    MatmulCase,
+    MatmulShape,
     Storage,
-    products_of,
+    list_matmul_shapes,
 )
 from benchmarks.gpu.limits import device_seconds
-from benchmarks.gpu.rows import Row, argument_parser, exit_if_any_failed, run_rows
+from benchmarks.gpu.rows import RowSpec, argument_parser, exit_if_any_failed, run_rows
 from benchmarks.gpu.sweeps import AttentionCases, sweep_attention, sweep_matmul
 from benchmarks.gpu.workloads import FULL, Size
 from model_engine.kernels.cuda import tiles
 from model_engine.kernels.cuda.attention_metadata import SEGMENT_KEYS
 from model_engine.kernels.cuda.launch import capability
-from model_engine.kernels.cuda.matmul import operands_of
+from model_engine.kernels.cuda.matmul import choose_operands
 from model_engine.kernels.cuda.tile_table import TileTable, read_table, table_path, write_table
 from model_engine.quantization.scaled_weight import FP8
 
 _GPU = torch.device("cuda", 0)
 _RANGE_ENDS = [16, 64, 128, 256, 512, 1024]
 _COMPARED_TOKENS = 2 * SEGMENT_KEYS + 77
-_LIMIT_S = 75  # of a row
+_LIMIT_S = 75  # for a row
 
 Tuning = Callable[[], TileTable]
 
 
-def tune_matmul(product: Product, size: Size) -> TileTable:
-    most_rows = size.prefill.prompt_tokens
-    case = ProductCase(product, most_rows, _GPU)
-    defaults = tiles.matmul_ranges(capability(), operands_of(DTYPE, case.matrix), product.outputs)
+def tune_matmul(shape: MatmulShape, size: Size) -> TileTable:
+    """Sweeps one matmul's tiles, and returns a table with only its entry."""
+    max_rows = size.prefill.prompt_tokens
+    case = MatmulCase(shape, max_rows, _GPU)
+    defaults = tiles.matmul_ranges(capability(), choose_operands(DTYPE, case.matrix), shape.outputs)
     candidates = tile_candidates.matmul_candidates(
-        product, capability(), (each.tile for each in defaults)
+        shape, capability(), (row_range.tile for row_range in defaults)
     )
-    candidates = tile_candidates.compile_matmuls(product, capability(), candidates)
-    row_counts = [*(rows for rows in _RANGE_ENDS if rows < most_rows), most_rows]
+    candidates = tile_candidates.compile_matmuls(shape, capability(), candidates)
+    row_counts = [*(rows for rows in _RANGE_ENDS if rows < max_rows), max_rows]
     return TileTable(matmul={case.key: sweep_matmul(case, candidates, row_counts, device_seconds)})
 
 
 def tune_attention(kv_dtype: torch.dtype, size: Size) -> TileTable:
+    """Sweeps attention's tiles for one KV dtype, and returns a table with only its entries."""
     spec = size.spec
-    default = tiles.attention_tile(
+    default = tiles.default_attention_tile(
         capability(), DTYPE.itemsize, kv_dtype.itemsize, spec.head_size, has_bias=False
     )
     candidates = tile_candidates.attention_candidates(default)
@@ -63,21 +65,19 @@ def tune_attention(kv_dtype: torch.dtype, size: Size) -> TileTable:
         compared=new_case(1, min(_COMPARED_TOKENS, size.prefill.prompt_tokens)),
         prefill=new_case(1, size.prefill.prompt_tokens),
         decodes=[
-            new_case(each.batch, each.prompt_tokens)
-            for each in (size.lone_decode, size.batched_decode)
+            new_case(workload.batch, workload.prompt_tokens)
+            for workload in (size.lone_decode, size.batched_decode)
         ],
     )
     return TileTable(attention=sweep_attention(cases, candidates, device_seconds))
 
 
-def tunings_for(size: Size) -> dict[str, Tuning]:
-    """The sweeps by row name, the most important first."""
+def build_tunings(size: Size) -> dict[str, Tuning]:
+    """Returns the sweeps by row name, the most important first."""
 
     def matmuls(storage: Storage) -> dict[str, Tuning]:
-        products = products_of(size.spec, storage)
-        return {
-            f"{storage}-{product.name}": partial(tune_matmul, product, size) for product in products
-        }
+        shapes = list_matmul_shapes(size.spec, storage)
+        return {f"{storage}-{shape.name}": partial(tune_matmul, shape, size) for shape in shapes}
 
     return {
         "bfloat16-attention": partial(tune_attention, DTYPE, size),
@@ -89,7 +89,7 @@ def tunings_for(size: Size) -> dict[str, Tuning]:
 
 
 def run_row(tuning: Tuning, results: Path) -> str:
-    """Adds the tuned entry to the card's table, and gives the table's path."""
+    """Adds the tuned entry to the card's table, and returns the table's path."""
     path = table_path(torch.cuda.get_device_name())
     table = read_table(path)
     tuned = tuning()
@@ -106,8 +106,8 @@ def main() -> None:
     if not (arguments.list or torch.cuda.is_available()):
         sys.exit("tuning needs a CUDA device, and torch sees none")
     rows = [
-        Row(name, partial(run_row, tuning, arguments.results), _LIMIT_S, process="tune")
-        for name, tuning in tunings_for(FULL).items()
+        RowSpec(name, partial(run_row, tuning, arguments.results), _LIMIT_S, process="tune")
+        for name, tuning in build_tunings(FULL).items()
     ]
     results = run_rows("tune", rows, arguments)
     for path in {result.value for result in results} - {None}:

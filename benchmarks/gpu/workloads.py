@@ -1,4 +1,4 @@
-"""The models and the work that every contender is given."""
+"""The models and the workloads that the GPU benchmark gives to every contender."""
 
 import random
 import statistics
@@ -42,7 +42,7 @@ REPEATS = 3
 
 
 class Workload(NamedTuple):
-    """Requests of one shape that arrive together."""
+    """A batch of requests of one shape that arrive together."""
 
     name: str
     batch: int
@@ -64,19 +64,22 @@ class Workload(NamedTuple):
         ]
 
     def step_seed(self, repeat: int) -> int:
-        """A decode's prompts repeat, so that later runs find them cached. A prefill's never do."""
+        """Returns the seed of a repeat's prompts.
+
+        A decode's prompts repeat, so that later runs hit the prefix cache. A prefill's never do.
+        """
         return 0 if self.decodes else repeat
 
 
 class Timing(NamedTuple):
-    """When a workload was submitted, and when each of its requests got each token."""
+    """The times of one run: when it was submitted, and when each request got each token."""
 
     started: float
     token_times: list[list[float]]
 
     @property
     def step_seconds(self) -> float:
-        """A decode's mean step, while all its requests decode. A prefill's time to its token."""
+        """The mean step time while all requests decode, or for a prefill the time to its token."""
         start = max(times[0] for times in self.token_times)
         if len(self.token_times[0]) == 1:
             return start - self.started
@@ -86,7 +89,7 @@ class Timing(NamedTuple):
 
     @property
     def output_tokens_per_s(self) -> float:
-        """Over the whole run, prefill included."""
+        """The throughput over the whole run, prefill included."""
         end = max(times[-1] for times in self.token_times)
         return sum(map(len, self.token_times)) / (end - self.started)
 
@@ -97,7 +100,7 @@ class Timing(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Size:
-    """The models and the work of a whole run."""
+    """The models, engine limits and workloads of a whole benchmark run: `FULL` or `TINY`."""
 
     spec: ModelSpec
     experts_spec: ModelSpec
@@ -117,7 +120,7 @@ class Size:
 
 FULL = Size(
     spec=LLAMA_3_8B,
-    # a third, so that three variants fit one card
+    # The model has a third of its layers, so that three variants fit one card.
     experts_spec=replace(QWEN3_30B_A3B, num_layers=16),
     max_batch_size=64,
     max_num_tokens=8192,
@@ -127,7 +130,7 @@ FULL = Size(
     batched_decode=Workload("Decode, batch 64", 64, 992, 64),
     prefill=Workload("Prefill of 4,096", 1, 4096, 1),
     serving=Workload("64 requests, 1,000 in and 128 out", 64, 1000, 128),
-    # Their KV in FP8 takes 63 GiB, which is what an 80 GB card has left.
+    # These requests' KV in FP8 takes 63 GiB, which is what an 80 GB card has left.
     throughput=Workload("512 requests, 1,000 in and 1,000 out", 512, 1000, 1000),
 )
 
@@ -142,7 +145,7 @@ _TINY_LLAMA = replace(
     head_size=32,
     max_positions=128,
 )
-# For rehearsing on the stand-in GPU, with --no-data. Its figures mean nothing.
+# This size is for rehearsing on the stand-in GPU, with --no-data. Its figures mean nothing.
 TINY = Size(
     spec=_TINY_LLAMA,
     experts_spec=replace(
@@ -161,7 +164,7 @@ SIZES = {"full": FULL, "tiny": TINY}
 
 
 def dense_twin(spec: ModelSpec) -> ModelSpec:
-    """A token meets as many weights in it."""
+    """Returns a dense model whose MLP has as many parameters as the experts that a token uses."""
     assert spec.experts
     return replace(
         spec,

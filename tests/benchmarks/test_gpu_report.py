@@ -7,13 +7,13 @@ from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.gpu.figures import Figure
 from benchmarks.gpu.model_folder import write_model_folder
-from benchmarks.gpu.report import speed_ratios
+from benchmarks.gpu.report import compute_speed_ratios
 from benchmarks.gpu.workloads import LLAMA_3_8B, Timing
 from model_engine.config.model_spec import spec_from_config
 
 
 def test_a_step_is_timed_only_while_every_request_decodes():
-    early = [1.0, 3.0, 5.0, 5.5, 6.0]  # slow while the other prompt is read
+    early = [1.0, 3.0, 5.0, 5.5, 6.0]  # slow while the other prompt is prefilled
     late = [5.0, 5.5, 6.0, 6.25, 6.5]  # quick once it is alone
     timing = Timing(started=0.25, token_times=[early, late])
     assert timing.step_seconds == 0.5
@@ -31,7 +31,7 @@ def test_less_time_and_more_tokens_both_count_as_faster():
         Figure("Batch: mixed, through HTTP", 3000, "output tokens/s"),
         Figure("Batch: transformers", 1000, "output tokens/s"),
     ]
-    ratios = {figure.measure: figure.value for figure in speed_ratios(figures)}
+    ratios = {figure.measure: figure.value for figure in compute_speed_ratios(figures)}
     assert ratios == pytest.approx({"Decode: default": 4, "Batch: mixed, through HTTP": 3})
 
 

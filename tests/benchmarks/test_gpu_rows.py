@@ -16,7 +16,7 @@ COMMAND = """
 import ctypes, os, subprocess, sys, time
 from functools import partial
 from pathlib import Path
-from benchmarks.gpu.rows import Row, argument_parser, exit_if_any_failed, run_rows
+from benchmarks.gpu.rows import RowSpec, argument_parser, exit_if_any_failed, run_rows
 
 def leave_a_server(name):
     server = subprocess.Popen(["sleep", "600"], start_new_session=True)
@@ -41,16 +41,16 @@ def meet(own, other):
 
 if __name__ == "__main__":
     rows = [
-        Row("first", os.getpid, 60, "shared"),
-        Row("second", os.getpid, 60, "shared"),
-        Row("hang", hang, 1, "shared"),
-        Row("third", os.getpid, 60, "shared"),
-        Row("raise", partial(int, "x"), 60, "shared"),
-        Row("fourth", os.getpid, 60, "shared"),
-        Row("crash", crash, 60),
-        Row("meet-a", partial(meet, "a", "b"), 60, parallel=True),
-        Row("meet-b", partial(meet, "b", "a"), 60, parallel=True),
-        Row("stall", stall, 600, optional=True),
+        RowSpec("first", os.getpid, 60, "shared"),
+        RowSpec("second", os.getpid, 60, "shared"),
+        RowSpec("hang", hang, 1, "shared"),
+        RowSpec("third", os.getpid, 60, "shared"),
+        RowSpec("raise", partial(int, "x"), 60, "shared"),
+        RowSpec("fourth", os.getpid, 60, "shared"),
+        RowSpec("crash", crash, 60),
+        RowSpec("meet-a", partial(meet, "a", "b"), 60, parallel=True),
+        RowSpec("meet-b", partial(meet, "b", "a"), 60, parallel=True),
+        RowSpec("stall", stall, 600, optional=True),
     ]
     arguments = argument_parser("command", None).parse_args()
     exit_if_any_failed(run_rows("command", rows, arguments, jobs=2))
@@ -88,7 +88,7 @@ def test_a_row_that_raises_crashes_or_hangs_loses_only_itself(start, tmp_path):
     results = results_in(tmp_path)
     assert command.returncode == 1
     assert "3 of 9 rows" in printed
-    failures = {name: each["status"] for name, each in results.items() if each["status"] != "ok"}
+    failures = {name: row["status"] for name, row in results.items() if row["status"] != "ok"}
     assert failures == {"hang": "timed out", "raise": "failed", "crash": "crashed"}
     assert results["raise"]["error"].startswith("ValueError")
 

@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 
 from benchmarks.gpu import kernels, tile_candidates, tune
 from benchmarks.gpu.compile_only import compile_only
-from benchmarks.gpu.kernel_cases import DTYPE, Product, ProductCase
+from benchmarks.gpu.kernel_cases import DTYPE, MatmulCase, MatmulShape
 from benchmarks.gpu.tile_candidates import AttentionCandidate
 from benchmarks.gpu.workloads import TINY, Workload
 from model_engine.kernels.cuda import backend, tile_table
@@ -40,7 +40,7 @@ SMALL = MatmulTile(16, 32, 128, 4, 3)
 LARGE = MatmulTile(32, 32, 128, 4, 3)
 OTHER_BITS = SMALL._replace(stages=4)
 WRONG = SMALL._replace(stages=5)
-# At 16 rows and at 20.
+# Each entry is the seconds at 16 rows and at 20.
 MATMUL_SECONDS = {
     SMALL: (2, 9),
     LARGE: (3, 3),
@@ -64,8 +64,7 @@ def patched(*patches):
         yield
 
 
-def next_number(result):
-    """Differs in the last bit."""
+def add_one_ulp(result):
     return (result.view(torch.int16) + 1).view(result.dtype)
 
 
@@ -77,7 +76,7 @@ def tune_matmul(storage, library_scale=1):
     def faulty_multiply(x, matrix, tile, residual):
         used.append(tile)
         result = multiply(x, matrix, tile, residual)
-        return {OTHER_BITS: next_number(result), WRONG: 1.2 * result}.get(tile, result)
+        return {OTHER_BITS: add_one_ulp(result), WRONG: 1.2 * result}.get(tile, result)
 
     def library(*arguments):
         used.append("library")
@@ -94,7 +93,9 @@ def tune_matmul(storage, library_scale=1):
         (backend, "fixed_order_linear", faulty_multiply),
         (Cublas, "scaled_linear", library),
     ):
-        return tune.tune_matmul(Product("down", 32, 128, storage, has_residual=True), TWO_RANGES)
+        return tune.tune_matmul(
+            MatmulShape("down", 32, 128, storage, has_residual=True), TWO_RANGES
+        )
 
 
 def test_a_faster_tile_is_refused_if_it_is_wrong_or_changes_a_bit(interpreter):
@@ -111,7 +112,10 @@ def test_the_library_is_chosen_where_it_is_faster_and_right(interpreter, library
 
 
 def tune_attention():
-    """More stages are faster. The decode with 7 has other bits, and the one with 9 has other keys."""
+    """Tunes attention with made-up times, in which more stages are faster.
+
+    The decode with 7 stages gives other bits, and the one with 9 has another number of keys.
+    """
     attend = backend.attend
     used = []
     candidates = [
@@ -122,7 +126,7 @@ def tune_attention():
     def faulty_attend(qkv, cache, attn_metadata, tile, *rest):
         used.append(tile.decode.stages)
         result = attend(qkv, cache, attn_metadata, tile, *rest)
-        return next_number(result) if tile.decode.stages == 7 else result
+        return add_one_ulp(result) if tile.decode.stages == 7 else result
 
     def seconds(operation):
         operation()
@@ -167,14 +171,14 @@ def test_candidates_are_compiled_by_other_processes_into_the_binaries_that_a_lau
 ):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0})
-    product = Product("down", 32, 256, "fp8-block", has_residual=True)
+    shape = MatmulShape("down", 32, 256, "fp8-block", has_residual=True)
     impossible = SMALL._replace(rows=24)
     with tile_candidates._compiler_pool():
-        assert tile_candidates.compile_matmuls(product, 90, [impossible, SMALL]) == [SMALL]
+        assert tile_candidates.compile_matmuls(shape, 90, [impossible, SMALL]) == [SMALL]
     tile_candidates._compiler_pool.cache_clear()
     binaries = set(tmp_path.glob("*/*.cubin"))
     with compile_only(90):
-        case = ProductCase(product, 5, CPU)
+        case = MatmulCase(shape, 5, CPU)
         case.operation(case.kernels([RowRange(None, SMALL)]), 5)()
     assert set(tmp_path.glob("*/*.cubin")) == binaries
     assert len(binaries) == 2

@@ -1,3 +1,5 @@
+"""Fails the GPU tests if there is no GPU, and replaces a process that has a sticky CUDA error."""
+
 import os
 import sys
 
@@ -13,7 +15,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def _gpu():
-    # Not a skip: a run that tested nothing must not look like a pass.
+    # This is not a skip, because a run that tested nothing must not look like a pass.
     if not torch.cuda.is_available():
         pytest.exit("the GPU tests need a CUDA device, and torch sees none", returncode=2)
 
@@ -29,11 +31,11 @@ def pytest_runtest_logreport(report):
             file=sys.stderr,
             flush=True,
         )
-        os._exit(1)  # xdist starts another process for the remaining tests
+        os._exit(1)  # xdist starts another process for the remaining tests.
 
 
 def _has_sticky_cuda_error():
-    """After an illegal access, every CUDA call of this process fails."""
+    """Returns whether every CUDA call of this process now fails, as after an illegal access."""
     try:
         torch.cuda.synchronize()
     except RuntimeError:

@@ -11,32 +11,33 @@ import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks.gpu.rows import Row, argument_parser, exit_if_any_failed, run_rows
+from benchmarks.gpu.rows import RowSpec, argument_parser, exit_if_any_failed, run_rows
 from benchmarks.tables import print_header, print_row
 from tests.gpu.sizes import SIZE_VARIABLE, by_size
 
 _FOLDER = Path(__file__).parent
 _ROWS_AT_ONCE = 3  # the first two use NCCL, and if it hangs the others still get their time
-_MOST_CORES = 16  # each process also takes the card's memory
+_MAX_CORES = 16  # each process also takes the card's memory
 
 
 def run_pytest(path, marker, processes, test_limit_s, keyword):
     command = [sys.executable, "-m", "pytest", str(path), "-m", marker, "-k", keyword]
     command += ["-v", "--tb=short", "--no-summary", "--capture=no", "-p", "no:cacheprovider"]
     command += [f"--timeout={test_limit_s}", "--timeout-method=thread"]
-    # xdist hides pytest-timeout's stacks
+    # faulthandler prints the stacks, because xdist hides pytest-timeout's.
     command += ["-o", f"faulthandler_timeout={test_limit_s - 1}"]
     if processes:
         command += [f"--numprocesses={processes}", "--dist=worksteal"]
     else:
-        command += ["-o", "timeout_func_only=true"]  # a cluster's cold start has the row's limit
+        # Only the row's limit applies to fixtures, such as a cluster's cold start.
+        command += ["-o", "timeout_func_only=true"]
     if status := subprocess.call(command):
         raise RuntimeError(f"pytest ended with status {status}")
 
 
-def rows_for(cores, keyword):
-    """Tests spend most of their time compiling kernels, so they run in many processes."""
-    slowdown = by_size(1, tiny=10)  # of Triton's interpreter
+def build_rows(cores, keyword):
+    """Returns the rows. Tests mostly compile kernels, so they run in many processes."""
+    slowdown = by_size(1, tiny=10)  # the stand-in GPU runs Triton's interpreter
 
     def row(
         name,
@@ -48,12 +49,12 @@ def rows_for(cores, keyword):
         marker="not whole_gpu",
         optional=False,
     ):
-        """With no share, the tests run in pytest's own process, and the first hang ends the row."""
+        """Builds a row. With no share of cores there is no xdist, so one hang ends the row."""
         processes = share_of_cores and max(1, int(cores * share_of_cores))
         run = partial(
             run_pytest, _FOLDER / file, marker, processes, slowdown * test_limit_s, keyword
         )
-        return Row(name, run, slowdown * limit_s, parallel=parallel, optional=optional)
+        return RowSpec(name, run, slowdown * limit_s, parallel=parallel, optional=optional)
 
     return [
         row("serve", "test_serve.py", 0, test_limit_s=150, limit_s=285),
@@ -61,7 +62,8 @@ def rows_for(cores, keyword):
         row("kernels", "test_kernels.py", 1 / 2, test_limit_s=120, limit_s=270),
         row("engine", "test_engine.py", 1 / 4, test_limit_s=120, limit_s=270),
         row("memory", "", 1 / 16, test_limit_s=60, limit_s=90, parallel=False, marker="whole_gpu"),
-        # Each of its tests has up to eight ranks that take turns on the card, so it needs a run of its own.
+        # Each layout test has up to eight ranks that take turns on the card, so this row needs a
+        # run of its own.
         row(
             "layouts",
             "test_layouts.py",
@@ -85,11 +87,11 @@ def main():
     arguments = parser.parse_args()
     os.environ[SIZE_VARIABLE] = arguments.size
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the processes share the cores
-    # NCCL's error codes alone do not say what went wrong
+    # NCCL's error codes alone do not say what went wrong.
     os.environ.setdefault("NCCL_DEBUG", "WARN")
-    cores = min(os.cpu_count() or 1, _MOST_CORES)
+    cores = min(os.cpu_count() or 1, _MAX_CORES)
     started = time.monotonic()
-    results = run_rows("test", rows_for(cores, arguments.keyword), arguments, _ROWS_AT_ONCE)
+    results = run_rows("test", build_rows(cores, arguments.keyword), arguments, _ROWS_AT_ONCE)
     print_header("Row", "Result", "Seconds")
     for result in results:
         print_row(result.name, result.status, f"{result.seconds:.0f}")

@@ -1,4 +1,4 @@
-"""A whole engine on a real GPU: graphs, sampling on the device, and steps that overlap."""
+"""A whole engine on a real GPU: CUDA graphs, sampling on the device, and overlap scheduling."""
 
 from dataclasses import replace
 from functools import partial
@@ -47,7 +47,7 @@ def new_engine(
     dtype="bfloat16",
     max_num_tokens=MAX_NUM_TOKENS,
     device="cuda:0",
-    more=(),
+    engine_settings=(),
     **kv_cache,
 ):
     settings = EngineSettings(
@@ -60,19 +60,20 @@ def new_engine(
         max_batch_size=MAX_BATCH_SIZE,
         max_num_tokens=max_num_tokens,
         kv_cache=KvCacheConfig(**{"max_tokens": 16384, "enable_block_reuse": False} | kv_cache),
-        **dict(more),
+        **dict(engine_settings),
     )
     model = LoadedModel(settings)
     num_blocks = model.count_blocks(model.measure_free_memory()[1])
-    runner = model.build_leader_runner(own := model.build_runner(num_blocks), own.kv)
+    own_runner = model.build_runner(num_blocks)
+    runner = model.build_leader_runner(own_runner, own_runner.kv)
     return model.build_scheduler(num_blocks), runner
 
 
-def generate(engine, tasks, **options):
-    """Any wait for the device during a launch is an error."""
+def generate(engine, requests, **options):
+    """Runs the requests to their end, and fails if a launch waits for the device."""
     launch = waits_forbidden()(partial(CudaModelRunner.launch, engine[1]))
     with mock.patch.object(engine[1], "launch", launch):
-        return overlap.generate(engine, tasks, **options)
+        return overlap.generate(engine, requests, **options)
 
 
 @pytest.fixture(scope="module")
@@ -94,11 +95,11 @@ def test_greedy_tokens_equal_transformers(tmp_path):
         save_tiny_model(tmp_path, "qwen3"), dtype=torch.float32
     )
     engine = new_engine(spec_from_config(oracle.config), tmp_path, "float32", max_num_tokens=64)
-    tasks = [
+    requests = [
         replace(tokenized, sampling=SamplingParams())
         for tokenized in varied_tasks(0, [1, 17, 300], oracle.config.vocab_size, 30)
     ]
-    for tokenized, output in zip(tasks, generate(engine, tasks), strict=True):
+    for tokenized, output in zip(requests, generate(engine, requests), strict=True):
         logits = oracle(torch.tensor([tokenized.prompt_token_ids + output[:-1]])).logits[0, -30:]
         assert output == logits.argmax(-1).tolist()
 
@@ -110,16 +111,20 @@ def test_forks_beams_rules_and_outputs_equal_the_cpus(tmp_path):
     )
 
 
-@pytest.mark.parametrize("drafter", ["NGram", "DraftTarget"])
-def test_adapters_virtual_tokens_and_guesses_equal_the_cpus(tmp_path, drafter):
+@pytest.mark.parametrize("decoding_type", ["NGram", "DraftTarget"])
+def test_adapters_virtual_tokens_and_draft_tokens_equal_the_cpus(tmp_path, decoding_type):
     spec = spec_from_config(AutoConfig.from_pretrained(save_tiny_model(tmp_path)))
     loras = {"max_loras": 2, "max_lora_rank": 24}
-    draft = DraftFiles(spec, tmp_path) if drafter == "DraftTarget" else None
+    draft = DraftFiles(spec, tmp_path) if decoding_type == "DraftTarget" else None
     config = SpeculativeConfig(
-        decoding_type=drafter, speculative_model=draft and "itself", adaptive=False
+        decoding_type=decoding_type, speculative_model=draft and "itself", adaptive=False
     )
     on_gpu = new_engine(
-        spec, tmp_path, "float32", 64, more=loras | {"speculation": config, "draft": draft}
+        spec,
+        tmp_path,
+        "float32",
+        64,
+        engine_settings=loras | {"speculation": config, "draft": draft},
     )
     overlap.check_same_adapters(
         on_gpu, new_engine(spec, tmp_path, "float32", 64, "cpu", loras), spec
@@ -133,15 +138,15 @@ def test_each_kind_of_model_and_trees_equal_the_cpus(kind):
 
 def test_streamed_weights_free_the_device_and_change_no_token():
     spec = replace(SPEC, num_layers=by_size(16, tiny=4), intermediate_size=by_size(8192, tiny=1024))
-    tasks = varied_tasks(0, [5, by_size(2000, tiny=70)], max_tokens=8)
-    answers = []
+    requests = varied_tasks(0, [5, by_size(2000, tiny=70)], max_tokens=8)
+    runs = []
     used = []
     for share in (1.0, 0.25):
         before = torch.cuda.memory_allocated()
-        engine = new_engine(spec, more={"device_share": share})
+        engine = new_engine(spec, engine_settings={"device_share": share})
         used.append(torch.cuda.memory_allocated() - before)
-        answers.append((generate(engine, tasks), engine))
-    assert answers[0][0] == answers[1][0]
+        runs.append((generate(engine, requests), engine))
+    assert runs[0][0] == runs[1][0]
     if by_size(True, tiny=False):  # the stand-in's graphs keep every copy of a streamed weight
         assert used[0] - used[1] > 0.7 * 2 * replace(spec, vocab_size=0).num_parameters
 
@@ -151,33 +156,28 @@ def test_gemmas_windows_equal_transformers(tmp_path):
         save_tiny_model(tmp_path, "gemma3_text", **GEMMA), dtype=torch.float32
     )
     engine = new_engine(spec_from_config(oracle.config), tmp_path, "float32", max_num_tokens=64)
-    tasks = [
+    requests = [
         replace(tokenized, sampling=SamplingParams())
         for tokenized in varied_tasks(0, [5, 300], oracle.config.vocab_size, 30)
     ]
-    for tokenized, output in zip(tasks, generate(engine, tasks), strict=True):
-        assert (
-            output
-            == oracle(torch.tensor([tokenized.prompt_token_ids + output[:-1]]))
-            .logits[0, -30:]
-            .argmax(-1)
-            .tolist()
-        )
+    for tokenized, output in zip(requests, generate(engine, requests), strict=True):
+        logits = oracle(torch.tensor([tokenized.prompt_token_ids + output[:-1]])).logits[0, -30:]
+        assert output == logits.argmax(-1).tolist()
 
 
 def test_graphs_overlap_and_batching_change_no_token(engine):
     scheduler, runner = engine
-    tasks = varied_tasks(0, LENGTHS, SPEC.vocab_size, max_tokens=by_size(24, tiny=7))
+    requests = varied_tasks(0, LENGTHS, SPEC.vocab_size, max_tokens=by_size(24, tiny=7))
     plain = scheduler, CudaModelRunner(runner.model, runner.kv, graph_shapes=[])
-    expected = [generate(plain, [tokenized], overlaps=False)[0] for tokenized in tasks]
-    assert len({tuple(tokens) for tokens in expected}) == len(tasks)
-    assert generate(engine, tasks) == expected
-    assert [generate(engine, [tokenized])[0] for tokenized in tasks] == expected
+    expected = [generate(plain, [tokenized], overlaps=False)[0] for tokenized in requests]
+    assert len({tuple(tokens) for tokens in expected}) == len(requests)
+    assert generate(engine, requests) == expected
+    assert [generate(engine, [tokenized])[0] for tokenized in requests] == expected
 
     # An end ID now arrives while the next step is already running.
     ending = [
         replace(tokenized, end_ids=[tokens[5]])
-        for tokenized, tokens in zip(tasks, expected, strict=True)
+        for tokenized, tokens in zip(requests, expected, strict=True)
     ]
     assert generate(engine, ending) == [
         tokens[: tokens.index(tokens[5]) + 1] for tokens in expected
@@ -185,12 +185,12 @@ def test_graphs_overlap_and_batching_change_no_token(engine):
 
 
 def test_preemption_changes_no_token(engine):
-    tasks = varied_tasks(
+    requests = varied_tasks(
         1, [40] * by_size(12, tiny=2), SPEC.vocab_size, max_tokens=by_size(100, tiny=12)
     )
     small = new_engine(max_tokens=by_size(1024, tiny=112), max_num_tokens=50)
-    assert generate(small, tasks) == generate(engine, tasks)
-    assert small[0].prefill_tokens > len(tasks) * 40
+    assert generate(small, requests) == generate(engine, requests)
+    assert small[0].prefill_tokens > len(requests) * 40
 
 
 def test_kernels_that_depend_on_the_batch_are_refused_at_start():
@@ -210,14 +210,14 @@ def test_kernels_that_depend_on_the_batch_are_refused_at_start():
 @pytest.mark.whole_gpu
 def test_a_full_batch_is_sampled_beside_a_pool_that_takes_all_the_memory(engine):
     sampling = SamplingParams(temperature=1, top_k=50000, top_p=0.9, repetition_penalty=1.1)
-    tasks = [
+    requests = [
         TokenizedRequest([index] * by_size(130, tiny=9), 8, replace(sampling, seed=index))
         for index in range(MAX_BATCH_SIZE)
     ]
     try:
         full = new_engine(max_tokens=None, free_gpu_memory_fraction=0.995)
         assert torch.cuda.mem_get_info()[0] < 1 << 30
-        assert generate(full, tasks) == generate(engine, tasks)
+        assert generate(full, requests) == generate(engine, requests)
     finally:
         full = None
         torch.cuda.empty_cache()

@@ -16,16 +16,16 @@ from tests.support.kernel_checks import AttentionShape, PagedSequences
 GPU = torch.device("cuda", 0)
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
-NARROWING = by_size(1, tiny=64)
-WIDTH = 4096 // NARROWING
+SIZE_DIVISOR = by_size(1, tiny=64)
+WIDTH = 4096 // SIZE_DIVISOR
 LLAMA_8B_ATTENTION = by_size(AttentionShape(32, 8, 128, 16), tiny=AttentionShape(4, 1, 16, 16))
 LLAMA_8B_MATRICES = {
-    "qkv": (6144 // NARROWING, WIDTH),
+    "qkv": (6144 // SIZE_DIVISOR, WIDTH),
     "output": (WIDTH, WIDTH),
-    "gate_up": (28672 // NARROWING, WIDTH),
-    "down": (WIDTH, 14336 // NARROWING),
+    "gate_up": (28672 // SIZE_DIVISOR, WIDTH),
+    "down": (WIDTH, 14336 // SIZE_DIVISOR),
 }
-LLAMA_8B_VOCABULARY = 128256 // NARROWING
+LLAMA_8B_VOCABULARY = 128256 // SIZE_DIVISOR
 INT32_LIMIT = by_size(2**31, tiny=2**16)
 
 
@@ -57,14 +57,16 @@ def test_fp8_weights(check, dtype):
 
 
 @pytest.mark.parametrize("in_fp8", [False, True])
-def test_large_experts_and_fp8_products_give_the_same_bits_in_every_batch(kernels, in_fp8):
+def test_large_experts_and_fp8_matmuls_give_the_same_bits_in_every_batch(kernels, in_fp8):
     def weight(*shape):
         floats = torch.randn(shape, device=GPU, generator=generator) / 45
         return quantize(floats, FP8, 128) if in_fp8 else floats
 
     def compute(part):
-        mixed = kernels.fused_moe(x[part], logits[part], RouterConfig(8, True), inner, outer, None)
-        return torch.cat([mixed, kernels.linear(x[part], dense)], dim=1)
+        moe_output = kernels.fused_moe(
+            x[part], logits[part], RouterConfig(8, True), inner, outer, None
+        )
+        return torch.cat([moe_output, kernels.linear(x[part], dense)], dim=1)
 
     generator = torch.Generator(GPU).manual_seed(0)
     all_rows, width, expert_size, num_experts = by_size(

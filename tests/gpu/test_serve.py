@@ -1,6 +1,6 @@
-"""The main job: `baton serve` with 1 + 1 workers of Llama-3-8B's shape, against one mixed worker.
+"""The main job: `baton serve` with a context and a generation worker, against one mixed worker.
 
-With `device: cuda`, KV can only move over NCCL.
+The model has Llama-3-8B's shape. With `device: cuda`, KV can only move over NCCL.
 """
 
 import json
@@ -29,21 +29,21 @@ TIMEOUT_S = by_size(120, tiny=1200)
 SAMPLED = SamplingConfig(temperature=0.9, top_p=0.95, repetition_penalty=1.2, seed=1)
 
 
-def request_of(length, max_tokens, **options):
+def make_request(length, max_tokens, **options):
     return greedy(
         random.Random(length).choices(range(SPEC.vocab_size), k=length), max_tokens, **options
     )
 
 
 NUM_TOKENS = by_size(24, tiny=4)
-GREEDY = request_of(by_size(2500, tiny=40), NUM_TOKENS)  # its KV takes several staging buffers
-REQUESTS = [GREEDY, request_of(1, NUM_TOKENS), request_of(33, NUM_TOKENS, sampling=SAMPLED)]
-LONG_ANSWER = request_of(
+GREEDY = make_request(by_size(2500, tiny=40), NUM_TOKENS)  # its KV takes several staging buffers
+REQUESTS = [GREEDY, make_request(1, NUM_TOKENS), make_request(33, NUM_TOKENS, sampling=SAMPLED)]
+LONG_STREAM = make_request(
     by_size(300, tiny=20), by_size(400, tiny=10), sampling=SAMPLED, streaming=True
 )
 
 
-def answer(client, request):
+def generate_tokens(client, request):
     return tokens_of(client.generate(request, timeout=TIMEOUT_S))
 
 
@@ -53,18 +53,19 @@ def uncached(request):
 
 @pytest.fixture(scope="module")
 def expected():
-    """One mixed worker's answer to each request alone, by the length of the prompt."""
+    """Returns a lookup of one mixed worker's output for each request, run alone."""
     with serving(SIZE, "mixed", deterministic=True) as mixed, Client(mixed.grpc_address) as client:
-        answers = {
-            len(each.input_token_ids): answer(client, each) for each in [*REQUESTS, LONG_ANSWER]
+        outputs = {
+            len(request.input_token_ids): generate_tokens(client, request)
+            for request in [*REQUESTS, LONG_STREAM]
         }
-    assert len({tuple(tokens) for tokens in answers.values()}) == len(REQUESTS) + 1
-    return lambda request: answers[len(request.input_token_ids)]
+    assert len({tuple(tokens) for tokens in outputs.values()}) == len(REQUESTS) + 1
+    return lambda request: outputs[len(request.input_token_ids)]
 
 
 @pytest.fixture(scope="module")
 def split(expected):
-    """It starts after the mixed worker has gone, since a card need not hold three copies."""
+    """Starts after the mixed worker has gone, since a card need not hold three copies."""
     with serving(SIZE, "split", deterministic=True) as addresses:
         yield addresses
 
@@ -75,8 +76,8 @@ def client(split):
         yield opened
 
 
-def check_answers_across_the_split(client, expected):
-    """All the prompts' KV must arrive, and the generation worker must compute none of it."""
+def check_outputs_across_the_split(client, expected):
+    """Checks the outputs, that all the prompts' KV moved, and that none was recomputed."""
     before = workers_of(client)["generation-0"]
     responses = list(client.run(map(uncached, REQUESTS), timeout=TIMEOUT_S).values())
     assert list(map(tokens_of, responses)) == list(map(expected, REQUESTS))
@@ -88,12 +89,12 @@ def check_answers_across_the_split(client, expected):
     assert workers_of(client)["generation-0"]["prefill_tokens"] == before["prefill_tokens"]
 
 
-def test_grpc_answers_equal_one_mixed_workers(client, expected):
-    check_answers_across_the_split(client, expected)
+def test_grpc_outputs_equal_one_mixed_workers(client, expected):
+    check_outputs_across_the_split(client, expected)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_http_answers_equal_one_mixed_workers(split, client, expected, stream):
+def test_http_outputs_equal_one_mixed_workers(split, client, expected, stream):
     body = {
         "model": "random",
         "prompt": GREEDY.input_token_ids,
@@ -117,7 +118,7 @@ def test_http_answers_equal_one_mixed_workers(split, client, expected, stream):
 
 
 def kill_with_a_request(client, name, pid):
-    """The worker is frozen already, so the request cannot have left it."""
+    """Kills a worker once it has a request. It is already frozen, so the request cannot leave."""
     try:
         wait_for(lambda: workers_of(client)[name]["requests"], timeout_s=5)
     finally:
@@ -130,20 +131,20 @@ def check_replacement(client, name, expected):
         return worker["restarts"] == 1 and worker["state"] == "ready"
 
     wait_for(is_replaced, TIMEOUT_S)
-    check_answers_across_the_split(client, expected)
+    check_outputs_across_the_split(client, expected)
 
 
 def test_a_stream_is_the_same_through_a_kill_of_its_generation_worker(client, expected):
     pid = workers_of(client)["generation-0"]["pid"]
-    stream = client.generate(LONG_ANSWER, timeout=TIMEOUT_S)
+    stream = client.generate(LONG_STREAM, timeout=TIMEOUT_S)
     responses = [next(stream) for _ in range(3)]
     os.kill(pid, signal.SIGSTOP)
     kill_with_a_request(client, "generation-0", pid)
-    assert tokens_of([*responses, *stream]) == expected(LONG_ANSWER)
+    assert tokens_of([*responses, *stream]) == expected(LONG_STREAM)
     check_replacement(client, "generation-0", expected)
 
 
-def test_an_answer_is_the_same_through_a_kill_of_its_context_worker(client, expected):
+def test_an_output_is_the_same_through_a_kill_of_its_context_worker(client, expected):
     pid = workers_of(client)["context-0"]["pid"]
     os.kill(pid, signal.SIGSTOP)
     [global_id] = client.enqueue([uncached(GREEDY)])

@@ -36,5 +36,5 @@ def gpu_worker(**settings):
     return worker(**defaults | settings)
 
 
-def tasks_of(seed, lengths):
+def make_requests(seed, lengths):
     return varied_tasks(seed, lengths, SPEC.vocab_size, max_tokens=by_size(12, tiny=5))

@@ -1,4 +1,7 @@
-"""Run as a module with BATON_CPU_TILES set. Saves results of that vector unit's tiles, and their LLVM code."""
+"""Saves the results and the LLVM code of one vector unit's CPU tiles.
+
+Run it as a module, with BATON_CPU_TILES set to the unit.
+"""
 
 import sys
 
@@ -16,22 +19,23 @@ from tests.support.kernel_checks import CHECKS, AttentionShape, PagedSequences, 
 
 
 def results():
-    """Every tile height, in linear layers and in attention, with whole strips and with cut ones."""
+    """Runs every tile height, in linear layers and in attention, with whole and partial strips."""
     dtype = torch.bfloat16
     kernels = CpuKernels(dtype, threads=2)
     x = draw(torch.float32, 40, 75)
     matrices = [kernels.pack(draw_weight(dtype, 166, 75), gate=gate) for gate in Gate]
-    found = [kernels.linear(x[:rows], matrix) for matrix in matrices for rows in range(1, 27)]
+    outputs = [kernels.linear(x[:rows], matrix) for matrix in matrices for rows in range(1, 27)]
     for shape in (AttentionShape(3, 1, 64, 16), AttentionShape(2, 2, 24, 5)):
         sequences = PagedSequences(kernels, dtype, shape, [130])
-        found += [
+        outputs += [
             sequences.step((0, size * (size - 1) // 2, size * (size + 1) // 2))[0]
             for size in range(1, 16)
         ]
-    return torch.cat([each.flatten() for each in found])
+    return torch.cat([output.flatten() for output in outputs])
 
 
 def tile_code():
+    """Returns the LLVM IR of a row of tiles."""
     compute_tiles = tile_row(may_read_before=True)
     floats = types.CPointer(types.float32)
 

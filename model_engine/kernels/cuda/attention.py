@@ -1,12 +1,15 @@
-"""Paged attention: causal, or over the places that hold an encoder's output.
+"""Paged attention in Triton: causal, or over the slots that hold an encoder's output.
 
-A context is cut into *segments* at fixed positions. Each is summed from nothing, and the results are merged in order.
-A prefill tile does that in one program. A decode has too few rows to fill the GPU that way, so its segments go to
-different programs and a second kernel merges them, which gives the same bits.
+A context is cut into split-KV *segments* at fixed positions. Each segment gets an online softmax of
+its own, and the results are merged in order. `_prefill_kernel` does all that in one program. A
+decode has too few rows to fill the GPU that way, so `_decode_segments_kernel` gives its segments to
+different programs and `_decode_merge_kernel` merges them. Both ways give the same bits.
+
+The inner loop, and the terms *lane* and *state*, are in `softmax.py`.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,39 +22,42 @@ from model_engine.kernels.cuda.attention_metadata import (
     SEGMENT_KEYS,
     CudaAttentionMetadata,
 )
-from model_engine.kernels.cuda.fp8 import readable
+from model_engine.kernels.cuda.fp8 import to_kernel_dtype
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.softmax import (
-    count_encoded,
-    merge,
-    no_sums,
-    sum_segment,
-    weighted_mean,
+    attend_segment,
+    init_state,
+    load_num_encoded,
+    merge_states,
+    normalize_state,
 )
 from model_engine.kernels.cuda.tiles import AttentionTile
 
-SMALLEST_DOT_SIZE = 16
+_MIN_DOT_SIZE = 16  # the shortest side that `tl.dot` accepts
 
 
-class Head(NamedTuple):
-    """What the kernels are compiled for. It sets the order of sums, so none of it may depend on the batch."""
+class AttentionConstants(NamedTuple):
+    """The compile-time constants of the attention kernels, which get them as `ATTN`.
 
-    size: int
-    padded_size: int
-    group: int  # query heads for each KV head
+    They set the order of sums, so they may not depend on the batch, except for the last two.
+    """
+
+    head_size: int
+    padded_size: int  # the head size, rounded up to a power of two
+    group_size: int  # query heads for each KV head
     kv_heads: int
     tokens_per_block: int
-    scale: float  # for exp2
-    keys: int  # in a range
+    scale: float  # the softmax scale times log2(e), for exp2
+    tile_keys: int  # keys in each iteration of the inner loop
     segment_keys: int
-    row_heads: int  # of `qkv`
-    bias_width: int  # 0 for none
-    window: int = 0  # likewise
-    sinks: int = 0
-    sees_encoded: bool = False  # and nothing else
+    qkv_heads: int  # all the heads in a row of `qkv`
+    bias_width: int  # 0 for no bias
+    window: int  # 0 for no sliding window
+    sinks: int
+    encoder_only: bool  # whether rows see their encoder slots and no other
     # These two may depend on the batch, since they change only which keys are read.
-    skips_encoded: bool = False
-    supports_tree_slots: bool = False
+    skips_encoder: bool  # whether causal attention must leave out encoder slots
+    supports_tree_slots: bool
 
 
 def attend(
@@ -62,22 +68,9 @@ def attend(
     window: SlidingWindow | None,
     bias: Tensor | None,
 ) -> Tensor:
-    size, sinks = window or SlidingWindow(0)
-    sight = {
-        "skips_encoded": attn_metadata.shape.has_encoded,
-        "supports_tree_slots": attn_metadata.shape.has_tree_slots,
-    }
-    return _attend(
-        qkv,
-        qkv.shape[1] - 2 * cache.shape[2],
-        cache,
-        attn_metadata,
-        tile,
-        bias,
-        window=size,
-        sinks=sinks,
-        **sight,
-    )
+    """Runs causal attention, as `KernelBackend.attend` specifies."""
+    query_heads = qkv.shape[1] - 2 * cache.shape[2]
+    return _attend(qkv, query_heads, cache, attn_metadata, tile, bias, window, encoder_only=False)
 
 
 def attend_encoded(
@@ -88,7 +81,10 @@ def attend_encoded(
     tile: AttentionTile,
     bias: Tensor | None,
 ) -> Tensor:
-    return _attend(qkv, query_heads, cache, attn_metadata, tile, bias, sees_encoded=True)
+    """Runs attention over encoder slots, as `KernelBackend.attend_encoded` specifies."""
+    return _attend(
+        qkv, query_heads, cache, attn_metadata, tile, bias, window=None, encoder_only=True
+    )
 
 
 def _attend(
@@ -98,27 +94,42 @@ def _attend(
     attn_metadata: CudaAttentionMetadata,
     tile: AttentionTile,
     bias: Tensor | None,
-    **sight: Any,
+    window: SlidingWindow | None,
+    encoder_only: bool,
 ) -> Tensor:
-    rows, heads, head_size = qkv.shape
+    """Launches the prefill kernel for the step's tiles, and the decode kernels for its decodes."""
+    num_rows, qkv_heads, head_size = qkv.shape
     kv_heads, tokens_per_block = cache.shape[2:4]
-    padded_size = max(SMALLEST_DOT_SIZE, triton.next_power_of_2(head_size))
-    keys, prefill, decode = tile
-    scale = math.log2(math.e) / math.sqrt(head_size)
-    sizes = head_size, padded_size, query_heads // kv_heads, kv_heads, tokens_per_block
-    head = Head(
-        *sizes, scale, keys, SEGMENT_KEYS, heads, 0 if bias is None else bias.shape[1], **sight
-    )
-    options = {"HEAD": Head(*map(tl.constexpr, head)), **launch_options()}
-
-    output = qkv.new_empty(rows, query_heads * head_size)
+    padded_size = max(_MIN_DOT_SIZE, triton.next_power_of_2(head_size))
+    group_size = query_heads // kv_heads
+    tile_keys, prefill, decode = tile
+    window_size, num_sinks = window or (0, 0)
     shape = attn_metadata.shape
+    constants = AttentionConstants(
+        head_size=head_size,
+        padded_size=padded_size,
+        group_size=group_size,
+        kv_heads=kv_heads,
+        tokens_per_block=tokens_per_block,
+        scale=math.log2(math.e) / math.sqrt(head_size),
+        tile_keys=tile_keys,
+        segment_keys=SEGMENT_KEYS,
+        qkv_heads=qkv_heads,
+        bias_width=0 if bias is None else bias.shape[1],
+        window=window_size,
+        sinks=num_sinks,
+        encoder_only=encoder_only,
+        skips_encoder=shape.has_encoded and not encoder_only,
+        supports_tree_slots=shape.has_tree_slots and not encoder_only,
+    )
+    options = {"ATTN": AttentionConstants(*map(tl.constexpr, constants)), **launch_options()}
+
+    output = qkv.new_empty(num_rows, query_heads * head_size)
     if shape.tiles:
-        _prefill_kernel[
-            kv_heads, triton.cdiv(ROWS_PER_TILE * head.group, prefill.lanes), shape.tiles
-        ](
+        programs_per_tile = triton.cdiv(ROWS_PER_TILE * group_size, prefill.lanes)
+        _prefill_kernel[kv_heads, programs_per_tile, shape.tiles](
             qkv,
-            readable(cache),
+            to_kernel_dtype(cache),
             bias,
             output,
             attn_metadata.tiles,
@@ -129,18 +140,18 @@ def _attend(
             **options,
         )
     if shape.decodes:
-        mixed = qkv.new_empty(shape.segments, query_heads, padded_size, dtype=torch.float32)
-        statistics = mixed.new_empty(shape.segments, query_heads, 2)
-        # Enough to fill the GPU, and always a few, so that one long context does not hold a whole batch up.
+        partial_accs = qkv.new_empty(shape.segments, query_heads, padded_size, dtype=torch.float32)
+        partial_stats = partial_accs.new_empty(shape.segments, query_heads, 2)
+        # There are enough programs to fill the GPU, and always a few for each context, so that one
+        # long context does not hold a whole batch up.
         programs_per_context = min(max(256 // shape.decodes, 4), 32)
-        _segments_kernel[
-            kv_heads * triton.cdiv(head.group, decode.lanes), shape.decodes, programs_per_context
-        ](
+        programs_across_heads = kv_heads * triton.cdiv(group_size, decode.lanes)
+        _decode_segments_kernel[programs_across_heads, shape.decodes, programs_per_context](
             qkv,
-            readable(cache),
+            to_kernel_dtype(cache),
             bias,
-            mixed,
-            statistics,
+            partial_accs,
+            partial_stats,
             attn_metadata.decodes,
             attn_metadata.block_tables,
             decode.lanes,
@@ -148,13 +159,13 @@ def _attend(
             num_stages=decode.stages,
             **options,
         )
-        _merge_kernel[kv_heads, shape.decodes](
-            mixed,
-            statistics,
+        _decode_merge_kernel[kv_heads, shape.decodes](
+            partial_accs,
+            partial_stats,
             output,
             attn_metadata.decodes,
             attn_metadata.block_tables,
-            triton.next_power_of_2(head.group),
+            triton.next_power_of_2(group_size),
             **options,
         )
     return output
@@ -169,124 +180,147 @@ def _prefill_kernel(
     tiles: tl.tensor,
     block_tables: tl.tensor,
     LANES: tl.constexpr,
-    HEAD: tl.tuple,
-    EARLY: tl.constexpr,
+    ATTN: tl.tuple,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    """Attends `LANES` lanes of one prefill tile and one KV head, over all their segments."""
+    await_inputs(USE_PDL)
     kv_head = tl.program_id(0)
     first_lane = tl.program_id(1) * LANES
-    first_row, first_position, table_start, num_rows = _entry(tiles, tl.program_id(2))
-    if first_lane >= num_rows * HEAD.group:
+    first_row, first_position, table_start, num_rows = _load_entry(tiles, tl.program_id(2))
+    if first_lane >= num_rows * ATTN.group_size:
         return
     lanes = first_lane + tl.arange(0, LANES)
-    rows = first_row.to(tl.int64) + lanes // HEAD.group
-    heads = kv_head * HEAD.group + lanes % HEAD.group
-    in_tile = lanes < num_rows * HEAD.group
-    own = _load_lanes(qkv, bias, rows, heads, first_position + lanes // HEAD.group, in_tile, HEAD)
-    head_cache = cache + kv_head * HEAD.tokens_per_block * HEAD.size
+    rows = first_row.to(tl.int64) + lanes // ATTN.group_size
+    heads = kv_head * ATTN.group_size + lanes % ATTN.group_size
+    in_tile = lanes < num_rows * ATTN.group_size
+    lane_inputs = _load_lanes(
+        qkv, bias, rows, heads, first_position + lanes // ATTN.group_size, in_tile, ATTN
+    )
+    head_cache = cache + kv_head * ATTN.tokens_per_block * ATTN.head_size
     table = block_tables + table_start
 
-    sums = no_sums(LANES, HEAD.padded_size)
-    earliest = first_position + first_lane // HEAD.group
-    if HEAD.sees_encoded:
-        end = count_encoded(table)
-        seen_by_all = end // HEAD.segment_keys * HEAD.segment_keys
+    state = init_state(LANES, ATTN.padded_size)
+    earliest = first_position + first_lane // ATTN.group_size
+    if ATTN.encoder_only:
+        end = load_num_encoded(table)
+        unmasked_end = end // ATTN.segment_keys * ATTN.segment_keys
     else:
-        end = first_position + tl.minimum(num_rows, (first_lane + LANES - 1) // HEAD.group + 1)
-        seen_by_all = 0 if HEAD.window else earliest // HEAD.segment_keys * HEAD.segment_keys
-    for start in range(0, seen_by_all, HEAD.segment_keys):
-        stop = start + HEAD.segment_keys
-        sums = merge(sums, sum_segment(own, earliest, head_cache, table, start, stop, HEAD, False))
-    for start in range(seen_by_all, end, HEAD.segment_keys):
-        stop = tl.minimum(start + HEAD.segment_keys, end)
-        sums = merge(sums, sum_segment(own, earliest, head_cache, table, start, stop, HEAD, True))
-    _store_output(output, rows, heads, in_tile, sums, HEAD)
+        end = first_position + tl.minimum(num_rows, (first_lane + LANES - 1) // ATTN.group_size + 1)
+        unmasked_end = 0 if ATTN.window else earliest // ATTN.segment_keys * ATTN.segment_keys
+    # Every lane sees the whole of the segments before `unmasked_end`, so they need no mask.
+    for start in range(0, unmasked_end, ATTN.segment_keys):
+        stop = start + ATTN.segment_keys
+        state = merge_states(
+            state,
+            attend_segment(lane_inputs, earliest, head_cache, table, start, stop, ATTN, False),
+        )
+    for start in range(unmasked_end, end, ATTN.segment_keys):
+        stop = tl.minimum(start + ATTN.segment_keys, end)
+        state = merge_states(
+            state, attend_segment(lane_inputs, earliest, head_cache, table, start, stop, ATTN, True)
+        )
+    _store_output(output, rows, heads, in_tile, state, ATTN)
 
 
 @triton.jit
-def _segments_kernel(
+def _decode_segments_kernel(
     qkv: tl.tensor,
     cache: tl.tensor,
     bias: tl.tensor,
-    mixed: tl.tensor,
-    statistics: tl.tensor,
+    partial_accs: tl.tensor,
+    partial_stats: tl.tensor,
     decodes: tl.tensor,
     block_tables: tl.tensor,
     LANES: tl.constexpr,
-    HEAD: tl.tuple,
-    EARLY: tl.constexpr,
+    ATTN: tl.tuple,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
-    row, position, table_start, first_segment = _entry(decodes, tl.program_id(1))
-    last = _last_seen(position, block_tables + table_start, HEAD)
-    if tl.program_id(2) * HEAD.segment_keys > last:
+    """Attends one decode over some of its segments, and stores each segment's state.
+
+    The programs along the grid's last axis take the segments in turn. `partial_stats` gets each
+    lane's maximum and sum of exponentials, and `partial_accs` its accumulator.
+    """
+    await_inputs(USE_PDL)
+    row, position, table_start, first_segment = _load_entry(decodes, tl.program_id(1))
+    last_key = _last_visible_key(position, block_tables + table_start, ATTN)
+    if tl.program_id(2) * ATTN.segment_keys > last_key:
         return
-    kv_head = tl.program_id(0) % HEAD.kv_heads
-    lanes = tl.program_id(0) // HEAD.kv_heads * LANES + tl.arange(0, LANES)
-    heads = kv_head * HEAD.group + lanes
-    in_group = lanes < HEAD.group
-    own = _load_lanes(
-        qkv, bias, row.to(tl.int64), heads, tl.full([LANES], position, tl.int32), in_group, HEAD
+    kv_head = tl.program_id(0) % ATTN.kv_heads
+    lanes = tl.program_id(0) // ATTN.kv_heads * LANES + tl.arange(0, LANES)
+    heads = kv_head * ATTN.group_size + lanes
+    in_group = lanes < ATTN.group_size
+    lane_inputs = _load_lanes(
+        qkv, bias, row.to(tl.int64), heads, tl.full([LANES], position, tl.int32), in_group, ATTN
     )
-    head_cache = cache + kv_head * HEAD.tokens_per_block * HEAD.size
+    head_cache = cache + kv_head * ATTN.tokens_per_block * ATTN.head_size
     table = block_tables + table_start
 
-    for segment in range(tl.program_id(2), last // HEAD.segment_keys + 1, tl.num_programs(2)):
-        start = segment * HEAD.segment_keys
-        stop = tl.minimum(start + HEAD.segment_keys, last + 1)
-        sums = sum_segment(own, position, head_cache, table, start, stop, HEAD, True)
-        places = (first_segment + segment).to(tl.int64) * (HEAD.group * HEAD.kv_heads) + heads
-        tl.store(statistics + 2 * places, sums[0], mask=in_group)
-        tl.store(statistics + 2 * places + 1, sums[1], mask=in_group)
-        dims = tl.arange(0, HEAD.padded_size)[None, :]
-        tl.store(mixed + places[:, None] * HEAD.padded_size + dims, sums[2], mask=in_group[:, None])
+    for segment in range(tl.program_id(2), last_key // ATTN.segment_keys + 1, tl.num_programs(2)):
+        start = segment * ATTN.segment_keys
+        stop = tl.minimum(start + ATTN.segment_keys, last_key + 1)
+        state = attend_segment(lane_inputs, position, head_cache, table, start, stop, ATTN, True)
+        indices = (first_segment + segment).to(tl.int64) * (ATTN.group_size * ATTN.kv_heads) + heads
+        tl.store(partial_stats + 2 * indices, state[0], mask=in_group)
+        tl.store(partial_stats + 2 * indices + 1, state[1], mask=in_group)
+        dims = tl.arange(0, ATTN.padded_size)[None, :]
+        tl.store(
+            partial_accs + indices[:, None] * ATTN.padded_size + dims,
+            state[2],
+            mask=in_group[:, None],
+        )
 
 
 @triton.jit
-def _merge_kernel(
-    mixed: tl.tensor,
-    statistics: tl.tensor,
+def _decode_merge_kernel(
+    partial_accs: tl.tensor,
+    partial_stats: tl.tensor,
     output: tl.tensor,
     decodes: tl.tensor,
     block_tables: tl.tensor,
     LANES: tl.constexpr,
-    HEAD: tl.tuple,
-    EARLY: tl.constexpr,
+    ATTN: tl.tuple,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
-    row, position, table_start, first_segment = _entry(decodes, tl.program_id(1))
+    """Merges one decode's segments in order, for one KV head's group, and stores the output."""
+    await_inputs(USE_PDL)
+    row, position, table_start, first_segment = _load_entry(decodes, tl.program_id(1))
     if position < 0:
         return
     lanes = tl.arange(0, LANES)
-    dims = tl.arange(0, HEAD.padded_size)[None, :]
-    heads = tl.program_id(0) * HEAD.group + lanes
-    in_group = lanes < HEAD.group
-    sums = no_sums(LANES, HEAD.padded_size)
-    last = _last_seen(position, block_tables + table_start, HEAD)
-    for segment in tl.range((last + HEAD.segment_keys) // HEAD.segment_keys, num_stages=4):
-        places = (first_segment.to(tl.int64) + segment) * (HEAD.group * HEAD.kv_heads) + heads
-        maximum = tl.load(statistics + 2 * places, mask=in_group, other=0.0)
-        total = tl.load(statistics + 2 * places + 1, mask=in_group, other=1.0)
-        values = tl.load(
-            mixed + places[:, None] * HEAD.padded_size + dims, mask=in_group[:, None], other=0.0
+    dims = tl.arange(0, ATTN.padded_size)[None, :]
+    heads = tl.program_id(0) * ATTN.group_size + lanes
+    in_group = lanes < ATTN.group_size
+    state = init_state(LANES, ATTN.padded_size)
+    last_key = _last_visible_key(position, block_tables + table_start, ATTN)
+    for segment in tl.range((last_key + ATTN.segment_keys) // ATTN.segment_keys, num_stages=4):
+        indices = (first_segment.to(tl.int64) + segment) * (ATTN.group_size * ATTN.kv_heads) + heads
+        max_score = tl.load(partial_stats + 2 * indices, mask=in_group, other=0.0)
+        exp_sum = tl.load(partial_stats + 2 * indices + 1, mask=in_group, other=1.0)
+        acc = tl.load(
+            partial_accs + indices[:, None] * ATTN.padded_size + dims,
+            mask=in_group[:, None],
+            other=0.0,
         )
-        sums = merge(sums, (maximum, total, values))
-    _store_output(output, row.to(tl.int64), heads, in_group, sums, HEAD)
+        state = merge_states(state, (max_score, exp_sum, acc))
+    _store_output(output, row.to(tl.int64), heads, in_group, state, ATTN)
 
 
 @triton.jit
-def _entry(entries: tl.tensor, index: tl.tensor) -> tl.tuple:
+def _load_entry(entries: tl.tensor, index: tl.tensor) -> tl.tuple:
+    """Loads the four numbers of one of the metadata's `decodes` or `tiles`."""
     entry = entries + 4 * index
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
 
 
 @triton.jit
-def _last_seen(position: tl.tensor, table: tl.tensor, HEAD: tl.tuple) -> tl.tensor:
-    """By a decode. It is -1 if the entry is unused or sees nothing."""
+def _last_visible_key(position: tl.tensor, table: tl.tensor, ATTN: tl.tuple) -> tl.tensor:
+    """Returns the last position that a decode sees, or -1 if it is padding or sees nothing."""
     last = position
-    if HEAD.sees_encoded:  # noqa: SIM102, since only this one is decided as the kernel is compiled
+    # The two tests stay apart, because only the first is decided at compile time.
+    if ATTN.encoder_only:  # noqa: SIM102
         if position >= 0:
-            last = count_encoded(table) - 1
+            last = load_num_encoded(table) - 1
     return last
 
 
@@ -297,20 +331,21 @@ def _load_lanes(
     rows: tl.tensor,
     heads: tl.tensor,
     positions: tl.tensor,
-    used: tl.tensor,
-    HEAD: tl.tuple,
+    lane_mask: tl.tensor,
+    ATTN: tl.tuple,
 ) -> tl.tuple:
-    dims = tl.arange(0, HEAD.padded_size)[None, :]
-    starts = (rows * HEAD.row_heads + heads) * HEAD.size
+    """Returns the lanes' queries, their positions, and pointers to their bias at distance 0."""
+    dims = tl.arange(0, ATTN.padded_size)[None, :]
+    starts = (rows * ATTN.qkv_heads + heads) * ATTN.head_size
     queries = tl.load(
-        qkv + starts[:, None] + dims, mask=used[:, None] & (dims < HEAD.size), other=0.0
+        qkv + starts[:, None] + dims, mask=lane_mask[:, None] & (dims < ATTN.head_size), other=0.0
     )
-    middles = (
-        bias + tl.where(used, heads, 0) * HEAD.bias_width + HEAD.bias_width // 2
-        if HEAD.bias_width
+    bias_centers = (
+        bias + tl.where(lane_mask, heads, 0) * ATTN.bias_width + ATTN.bias_width // 2
+        if ATTN.bias_width
         else 0
     )
-    return queries, positions, middles
+    return queries, positions, bias_centers
 
 
 @triton.jit
@@ -318,11 +353,13 @@ def _store_output(
     output: tl.tensor,
     rows: tl.tensor,
     heads: tl.tensor,
-    used: tl.tensor,
-    sums: tl.tuple,
-    HEAD: tl.tuple,
+    lane_mask: tl.tensor,
+    state: tl.tuple,
+    ATTN: tl.tuple,
 ) -> None:
-    dims = tl.arange(0, HEAD.padded_size)[None, :]
-    starts = (rows * (HEAD.group * HEAD.kv_heads) + heads) * HEAD.size
-    means = weighted_mean(sums, HEAD.sees_encoded)
-    tl.store(output + starts[:, None] + dims, means, mask=used[:, None] & (dims < HEAD.size))
+    dims = tl.arange(0, ATTN.padded_size)[None, :]
+    starts = (rows * (ATTN.group_size * ATTN.kv_heads) + heads) * ATTN.head_size
+    attended = normalize_state(state, ATTN.encoder_only)
+    tl.store(
+        output + starts[:, None] + dims, attended, mask=lane_mask[:, None] & (dims < ATTN.head_size)
+    )

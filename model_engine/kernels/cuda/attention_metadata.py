@@ -1,10 +1,15 @@
-"""Where a step's rows live in the cache, as int32 that the kernels read: entries for the rows, and the block tables.
+"""The CUDA back end's attention metadata: a step's slot mapping, work lists and block tables.
 
-The kernels learn everything about a step from those, so one CUDA graph serves every step that fits its shape. An eager
-step uploads both as one array. A graph's block tables stay on the device between steps.
+It is all int32 on the device, and the kernels learn everything about a step from it. So one CUDA
+graph serves every step that fits its shape. An eager step uploads it all as one array, whereas a
+graph's block tables stay on the device between steps.
 
-Counting back from a span's block table, there are the span's number of encoded places, the first position of its
-detour (or _NO_DETOUR), and a block and a slot for each position of the detour.
+Each span's block table has a header before it, which the kernels read at negative indices:
+
+    table[-1]        the number of encoder slots
+    table[-2]        the first position that has a tree slot, or _NO_TREE_SLOTS
+    table[-3 - 2i]   the block of tree slot i
+    table[-4 - 2i]   the offset of tree slot i in that block
 """
 
 from collections.abc import Sequence
@@ -17,27 +22,32 @@ from torch import Tensor
 
 from model_engine.kernels.interface import AttentionMetadata, Span
 
-ROWS_PER_TILE = 32
-SEGMENT_KEYS = 512  # see attention.py
-_HEADER_SIZE = 2
+ROWS_PER_TILE = 32  # the most query rows in a prefill tile
+SEGMENT_KEYS = 512  # the length of a split-KV segment: see attention.py
+_HEADER_SIZE = 2  # without tree slots
 _NO_TREE_SLOTS = 1 << 30  # past every position
 
 
 class AttentionMetadataShape(NamedTuple):
-    """How much there is of each part. Spans of one row are *decodes*; the others are cut into *tiles*."""
+    """The size of each part of the metadata, either as a step needs it or as a graph has it.
+
+    A span of one row is a *decode*. Longer spans are cut into prefill *tiles*.
+    """
 
     rows: int
     decodes: int
     tiles: int
-    segments: int  # of all the decodes' contexts
-    blocks: int  # with all that comes before each table
-    # Attention is compiled with these only where they are needed. With them, it also serves spans that have none.
+    segments: int  # the split-KV segments of all the decodes
+    blocks: int  # the entries of all the block tables, headers included
+    # Attention is compiled with support for encoder slots and tree slots only where that is
+    # needed. With the support, it also serves spans that have none.
     has_encoded: bool = False
     has_tree_slots: bool = False
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> "AttentionMetadataShape":
-        rows = decodes = tiles = segments = blocks = num_encoded = num_detoured = 0
+        """Returns the smallest shape that holds `spans`."""
+        rows = decodes = tiles = segments = blocks = num_encoded = num_tree_slots = 0
         for span in spans:
             rows += span.length
             if span.length == 1:
@@ -47,8 +57,8 @@ class AttentionMetadataShape(NamedTuple):
                 tiles += -(-span.length // ROWS_PER_TILE)
             blocks += _HEADER_SIZE + len(span.blocks)
             num_encoded += span.num_encoded
-            num_detoured += len(span.tree_slots)
-        blocks += 2 * num_detoured
+            num_tree_slots += len(span.tree_slots)
+        blocks += 2 * num_tree_slots
         return cls(
             rows,
             decodes,
@@ -56,37 +66,46 @@ class AttentionMetadataShape(NamedTuple):
             segments,
             blocks,
             has_encoded=num_encoded > 0,
-            has_tree_slots=num_detoured > 0,
+            has_tree_slots=num_tree_slots > 0,
         )
 
     def holds(self, other: "AttentionMetadataShape") -> bool:
-        return all(room >= needed for room, needed in zip(self, other, strict=True))
+        """Returns whether a step of the shape `other` fits in this one."""
+        return all(capacity >= needed for capacity, needed in zip(self, other, strict=True))
 
     @property
     def part_sizes(self) -> list[int]:
-        """Whole multiples of 16 bytes, because Triton compiles a kernel again for a pointer that is not aligned."""
-        return [-(-self.rows // 4) * 4] * 4 + [4 * self.decodes, 4 * self.tiles]
+        """The lengths of the tensors of `CudaAttentionMetadata` in order, less the block tables.
+
+        Each is a whole multiple of 16 bytes, because Triton compiles a kernel again for a pointer
+        that is not aligned.
+        """
+        aligned_rows = -(-self.rows // 4) * 4
+        return [aligned_rows] * 4 + [4 * self.decodes, 4 * self.tiles]
 
 
 @dataclass(slots=True)
 class CudaAttentionMetadata(AttentionMetadata):
-    """On the device. Unused entries are -1."""
+    """One cache group's attention metadata, as flat tensors on the device. Padding is -1."""
 
     shape: AttentionMetadataShape
-    positions: Tensor  # for each row
-    places: Tensor  # for each row: where in its sequence its K and V go
-    table_starts: Tensor  # for each row: where its block table starts in `block_tables`
-    lora_slots: Tensor  # for each row
-    # for each: row, position, table start, and how many segments the decodes before it have
+    # These four have an entry for each row.
+    positions: Tensor
+    slots: Tensor  # the slot for its K and V: an index in its sequence, unlike vLLM's slot mapping
+    table_starts: Tensor  # where its block table starts in `block_tables`
+    lora_slots: Tensor
+    # A decode has four entries: its row, position, table start, and the number of segments that
+    # the decodes before it have.
     decodes: Tensor
-    tiles: Tensor  # for each: first row, first position, table start, and number of rows
+    # A tile has four entries: its first row, first position, table start, and number of rows.
+    tiles: Tensor
     block_tables: Tensor  # end to end, so that no kernel depends on a table width
 
     @classmethod
     def within(
         cls, packed: Tensor, shape: AttentionMetadataShape, block_tables: Tensor | None = None
     ) -> "CudaAttentionMetadata":
-        """Views of `packed`. The block tables are the rest of it, unless they are given."""
+        """Splits `packed` into views. The block tables are its tail, unless they are given."""
         *parts, rest = packed.split([*shape.part_sizes, len(packed) - sum(shape.part_sizes)])
         parts.append(rest if block_tables is None else block_tables)
         return cls(shape, *parts)
@@ -95,7 +114,7 @@ class CudaAttentionMetadata(AttentionMetadata):
 def pack_attn_metadata(
     spans: Sequence[Span], shape: AttentionMetadataShape, tokens_per_block: int
 ) -> np.ndarray:
-    """The whole array, with a copy of every block table."""
+    """Packs all the metadata into one array on the host, with a copy of every block table."""
     block_tables: list[int] = []
     table_starts = []
     for span in spans:
@@ -106,21 +125,21 @@ def pack_attn_metadata(
 
 
 def table_header(span: Span, tokens_per_block: int) -> tuple[int, ...]:
-    """What comes before a span's block table. Without a detour it is the same at every step."""
+    """Returns the header of a span's block table. Only tree slots make it vary between steps."""
     if not span.tree_slots:
         return _NO_TREE_SLOTS, span.num_encoded
     header: list[int] = []
-    for place in reversed(span.tree_slots):
-        header += place % tokens_per_block, span.blocks[place // tokens_per_block]
+    for slot in reversed(span.tree_slots):
+        header += slot % tokens_per_block, span.blocks[slot // tokens_per_block]
     return *header, span.start + span.length - len(span.tree_slots), span.num_encoded
 
 
 def pack_rows(
     spans: Sequence[Span], table_starts: Sequence[int], shape: AttentionMetadataShape
 ) -> list[int]:
-    """All the parts but the block tables, given where each span's table starts."""
+    """Packs and pads every part but the block tables, given where each span's table starts."""
     positions: list[int] = []
-    places: list[int] = []
+    slots: list[int] = []
     row_table_starts: list[int] = []
     lora_slots: list[int] = []
     decodes: list[int] = []
@@ -134,16 +153,15 @@ def pack_rows(
             num_segments += _count_segments(span)
         else:
             for offset in range(0, length, ROWS_PER_TILE):
-                tiles.append(
-                    (row + offset, start + offset, table_start, min(ROWS_PER_TILE, length - offset))
-                )
+                num_rows = min(ROWS_PER_TILE, length - offset)
+                tiles.append((row + offset, start + offset, table_start, num_rows))
         positions += range(start, start + length)
-        places += span.row_slots()
+        slots += span.row_slots()
         row_table_starts += [table_start] * length
         lora_slots += [lora_slot] * length
-    # the longest work first, so that the multiprocessors finish together
+    # The tiles with the longest contexts go first, so that the multiprocessors finish together.
     tiles.sort(key=lambda tile: -tile[1])
-    parts = [positions, places, row_table_starts, lora_slots, decodes, list(chain(*tiles))]
+    parts = [positions, slots, row_table_starts, lora_slots, decodes, list(chain(*tiles))]
     packed: list[int] = []
     for part, size in zip(parts, shape.part_sizes, strict=True):
         packed += part
@@ -152,5 +170,5 @@ def pack_rows(
 
 
 def _count_segments(decode: Span) -> int:
-    """For either kind of attention."""
+    """Returns enough segments for a decode's causal attention and for its cross-attention."""
     return max(decode.start, decode.num_encoded - 1) // SEGMENT_KEYS + 1

@@ -1,4 +1,7 @@
-"""The CUDA back end."""
+"""`CudaKernels`, the CUDA back end: it picks the kernel and the tile for each operation.
+
+`KernelBackend` in `../interface.py` specifies what each operation does.
+"""
 
 from collections.abc import Sequence
 
@@ -15,14 +18,14 @@ from model_engine.kernels.cuda.attention_metadata import (
     pack_attn_metadata,
 )
 from model_engine.kernels.cuda.cublas import Cublas
-from model_engine.kernels.cuda.gate import apply_gate, pair_up
+from model_engine.kernels.cuda.gate import apply_gate, interleave_halves
 from model_engine.kernels.cuda.grouped_matmul import grouped_linear
 from model_engine.kernels.cuda.launch import capability
 from model_engine.kernels.cuda.lora import apply_loras
-from model_engine.kernels.cuda.matmul import fixed_order_linear, operands_of
+from model_engine.kernels.cuda.matmul import choose_operands, fixed_order_linear
 from model_engine.kernels.cuda.moe_routing import route, sum_pairs
 from model_engine.kernels.cuda.norm import layer_norm, rms_norm
-from model_engine.kernels.cuda.rotary import rotate_and_store, store
+from model_engine.kernels.cuda.rotary import rotate_and_store, store_kv
 from model_engine.kernels.cuda.tile_table import (
     TileTable,
     attention_key,
@@ -30,7 +33,7 @@ from model_engine.kernels.cuda.tile_table import (
     read_table,
     table_path,
 )
-from model_engine.kernels.cuda.tiles import AttentionTile, MatmulTile, RowRange, range_for
+from model_engine.kernels.cuda.tiles import AttentionTile, MatmulTile, RowRange, find_range
 from model_engine.kernels.dense_loras import DenseLoraBank
 from model_engine.kernels.interface import HeadNorms, RouterConfig, Span
 from model_engine.kernels.reference import DenseKernels, DenseMatrix
@@ -39,9 +42,13 @@ from model_engine.quantization.scaled_weight import ScaledWeight, Weight
 
 
 class CudaKernels(DenseKernels):
-    """Triton kernels. Unless `deterministic`, cuBLAS does dense products, in FP8 only where the card's table says so.
+    """The kernel back end for NVIDIA GPUs, written in Triton.
 
-    Triton launches on the calling thread's current device, which must be `device`. A worker sees only its own GPU.
+    Unless it is `deterministic`, dense matmuls go to cuBLAS instead. FP8 ones do so only where the
+    card's tile table says that cuBLAS is faster.
+
+    Triton launches on the calling thread's current device, which must be `device`. A worker sees
+    only its own GPU.
     """
 
     def __init__(
@@ -51,7 +58,7 @@ class CudaKernels(DenseKernels):
         deterministic: bool,
         table: TileTable | None = None,
     ) -> None:
-        """`table` replaces the card's own."""
+        """Reads the card's tile table, unless `table` is given to replace it."""
         super().__init__(dtype, device)
         self.batch_invariant = deterministic
         self._cublas = Cublas()
@@ -66,16 +73,16 @@ class CudaKernels(DenseKernels):
         gate: Gate = Gate.NONE,
         activation: Activation = Activation.NONE,
     ) -> DenseMatrix:
-        def place(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-            return (
-                pair_up(tensor.to(self.device, dtype)) if gate else tensor.to(self.device, dtype)
-            ).contiguous()
+        def to_device(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+            tensor = tensor.to(self.device, dtype)
+            return interleave_halves(tensor) if gate else tensor.contiguous()
 
-        bias = None if bias is None else place(bias, self.activation_dtype)
+        bias = None if bias is None else to_device(bias, self.activation_dtype)
         if not isinstance(weight, ScaledWeight):
-            return DenseMatrix(place(weight, self.activation_dtype), bias, gate, activation)
-        numbers = place(weight.numbers.view(torch.int8), torch.int8).view(weight.numbers.dtype)
-        scales = place(weight.scales, torch.float32).T.contiguous()  # so that a tile's are adjacent
+            return DenseMatrix(to_device(weight, self.activation_dtype), bias, gate, activation)
+        numbers = to_device(weight.numbers.view(torch.int8), torch.int8).view(weight.numbers.dtype)
+        # The scales are stored as [groups, outputs], so that those of one tile are adjacent.
+        scales = to_device(weight.scales, torch.float32).T.contiguous()
         return DenseMatrix(numbers, bias, gate, activation, scales, weight.group)
 
     def embed(self, token_ids: Tensor, table: DenseMatrix) -> Tensor:
@@ -88,9 +95,8 @@ class CudaKernels(DenseKernels):
         self, spans: Sequence[Span], tokens_per_block: int
     ) -> CudaAttentionMetadata:
         shape = AttentionMetadataShape.of(spans)
-        return CudaAttentionMetadata.within(
-            upload(pack_attn_metadata(spans, shape, tokens_per_block), self.device), shape
-        )
+        packed = upload(pack_attn_metadata(spans, shape, tokens_per_block), self.device)
+        return CudaAttentionMetadata.within(packed, shape)
 
     def linear(
         self,
@@ -99,19 +105,21 @@ class CudaKernels(DenseKernels):
         residual: Tensor | None = None,
         loras: tuple[DenseLoraBank, CudaAttentionMetadata] | None = None,
     ) -> Tensor:
-        matrix = _on(x.device, matrix)
+        matrix = _copy_to_device(x.device, matrix)
         if matrix.scales is None and not self.batch_invariant:
-            product = self._cublas.linear(x, matrix.weight, matrix.bias)
+            output = self._cublas.linear(x, matrix.weight, matrix.bias)
         else:
-            _, tile, faster_in_torch = range_for(self.matmul_ranges(matrix), len(x))
+            _, tile, faster_in_torch = find_range(self.matmul_ranges(matrix), len(x))
             if self.batch_invariant or faster_in_torch != str(torch.__version__):
                 return _fused_linear(x, matrix, tile, residual, loras)
-            product = self._cublas.scaled_linear(x, matrix)
-        product = matrix.activate(product)
+            output = self._cublas.scaled_linear(x, matrix)
+        # cuBLAS has no epilogue here, so each of the remaining steps is a kernel of its own.
+        output = matrix.activate(output)
         if loras:
-            apply_loras(x, *loras, product, paired=bool(matrix.gate), adds=True)
-        product = apply_gate(product, matrix.gate) if matrix.gate else product
-        return product if residual is None else product.add_(residual)
+            apply_loras(x, *loras, output, paired=bool(matrix.gate), adds=True)
+        if matrix.gate:
+            output = apply_gate(output, matrix.gate)
+        return output if residual is None else output.add_(residual)
 
     def fused_moe(
         self,
@@ -124,8 +132,8 @@ class CudaKernels(DenseKernels):
     ) -> Tensor:
         routing = route(logits, router_config)
         for matrix in (inner, outer):
-            x = grouped_linear(x, _on(x.device, matrix), routing)
-        return sum_pairs(x, routing.shares, residual)
+            x = grouped_linear(x, _copy_to_device(x.device, matrix), routing)
+        return sum_pairs(x, routing.topk_weights, residual)
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
@@ -144,7 +152,7 @@ class CudaKernels(DenseKernels):
         norms: HeadNorms | None = None,
     ) -> None:
         if cos_sin is None and norms is None:
-            store(qkv, cache, attn_metadata)
+            store_kv(qkv, cache, attn_metadata)
         else:
             rotate_and_store(qkv, cos_sin, cache, attn_metadata, norms)
 
@@ -156,7 +164,8 @@ class CudaKernels(DenseKernels):
         window: SlidingWindow | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
-        tile = self.attention_tile(qkv.shape[1] - 2 * cache.shape[2], cache, bias)
+        query_heads = qkv.shape[1] - 2 * cache.shape[2]
+        tile = self.attention_tile(query_heads, cache, bias)
         return attend(qkv, cache, attn_metadata, tile, window, bias)
 
     def attend_encoded(
@@ -167,27 +176,21 @@ class CudaKernels(DenseKernels):
         attn_metadata: CudaAttentionMetadata,
         bias: Tensor | None = None,
     ) -> Tensor:
-        return attend_encoded(
-            qkv,
-            query_heads,
-            cache,
-            attn_metadata,
-            self.attention_tile(query_heads, cache, bias),
-            bias,
-        )
+        tile = self.attention_tile(query_heads, cache, bias)
+        return attend_encoded(qkv, query_heads, cache, attn_metadata, tile, bias)
 
     def matmul_ranges(self, matrix: DenseMatrix) -> list[RowRange]:
-        """A product's tiles, from the card's table, or else the architecture's defaults."""
+        """Returns a matmul's tiles by row count: the card's tuned ones, or else the defaults."""
         dtype = self.activation_dtype
         tuned = self._table.matmul.get(matmul_key(dtype, matrix))
-        return tuned or tiles.matmul_ranges(
-            capability(), operands_of(dtype, matrix), len(matrix.weight)
-        )
+        if tuned:
+            return tuned
+        return tiles.matmul_ranges(capability(), choose_operands(dtype, matrix), len(matrix.weight))
 
     def attention_tile(
         self, query_heads: int, cache: Tensor, bias: Tensor | None = None
     ) -> AttentionTile:
-        """Attention's tile, from the card's table or else the architecture's default.
+        """Returns attention's tile: the card's tuned one, or else the default.
 
         A bias takes shared memory that a tuned tile may not have left, so it gets the default.
         """
@@ -198,8 +201,8 @@ class CudaKernels(DenseKernels):
         )
         if bias is None and key in self._table.attention:
             return self._table.attention[key]
-        return tiles.attention_tile(
-            capability(), dtype.itemsize, cache.element_size(), head_size, bias is not None
+        return tiles.default_attention_tile(
+            capability(), dtype.itemsize, cache.element_size(), head_size, has_bias=bias is not None
         )
 
 
@@ -210,15 +213,17 @@ def _fused_linear(
     residual: Tensor | None,
     loras: tuple[DenseLoraBank, CudaAttentionMetadata] | None,
 ) -> Tensor:
+    """Runs the Triton matmul, whose epilogue adds any LoRA deltas along with the rest."""
     if loras is None:
         return fixed_order_linear(x, matrix, tile, residual)
+    bank, attn_metadata = loras
     deltas = x.new_empty(len(x), len(matrix.weight))
-    apply_loras(x, *loras, deltas, paired=bool(matrix.gate), adds=False)
-    return fixed_order_linear(x, matrix, tile, residual, deltas, loras[1].lora_slots)
+    apply_loras(x, bank, attn_metadata, deltas, paired=bool(matrix.gate), adds=False)
+    return fixed_order_linear(x, matrix, tile, residual, deltas, attn_metadata.lora_slots)
 
 
-def _on(device: torch.device, matrix: DenseMatrix) -> DenseMatrix:
-    """A streamed weight is copied there."""
+def _copy_to_device(device: torch.device, matrix: DenseMatrix) -> DenseMatrix:
+    """Returns `matrix` with its weight on `device`. Only a streamed weight needs the copy."""
     if matrix.weight.device == device:
         return matrix
     return matrix._replace(weight=matrix.weight.to(device, non_blocking=True))

@@ -1,6 +1,6 @@
-"""Matrix products by cuBLAS, at so few row counts that a warm-up can load every kernel that they need.
+"""Matmuls by cuBLAS, padded to so few row counts that a warm-up can load all their kernels.
 
-cuBLAS picks a kernel by the shape of a product and loads it on first use. That load waits for the
+cuBLAS picks a kernel by the shape of a matmul and loads it on first use. That load waits for the
 whole device, so during serving it would stall behind a posted NCCL receive.
 """
 
@@ -12,37 +12,43 @@ from torch.nn import functional
 
 from model_engine.kernels.reference import DenseMatrix
 
-_FEWEST_FP8_ROWS = 16  # so that each group's scales start at an aligned address
+_MIN_FP8_ROWS = 16  # so that each group's scales start at an aligned address
 
 
 def padded_rows(rows: int) -> int:
     """Rounds up to 1, 2, 4, 8, then 16 to 112 by 16, 128 to 1,024 by 64, and from there by 128."""
     if rows <= 8:
         return 1 << (rows - 1).bit_length() if rows else 0
-    step = 16 if rows <= 128 else 64 if rows <= 1024 else 128
+    if rows <= 128:
+        step = 16
+    elif rows <= 1024:
+        step = 64
+    else:
+        step = 128
     return -(-rows // step) * step
 
 
 class Cublas:
-    """Pads each product to `padded_rows`.
+    """A wrapper of PyTorch's cuBLAS matmuls that pads each input to `padded_rows`.
 
-    When a matrix shape first meets a larger row count, it also runs every smaller one. So one
-    step of the largest size loads all the kernels that any step needs.
+    When a matrix shape first meets a larger row count, it also runs every smaller one. So one step
+    of the largest size loads all the kernels that any step needs.
     """
 
     def __init__(self) -> None:
-        self._loaded_rows: dict[Hashable, int] = {}
+        self._max_loaded_rows: dict[Hashable, int] = {}  # by the weight's shape and type
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        kind = weight.shape, weight.dtype, bias is None
-        return self._run(kind, lambda rows: functional.linear(rows, weight, bias), x, fewest_rows=1)
+        key = weight.shape, weight.dtype, bias is None
+        return self._run(key, lambda rows: functional.linear(rows, weight, bias), x, min_rows=1)
 
     def scaled_linear(self, x: Tensor, matrix: DenseMatrix) -> Tensor:
-        """The product in FP8, before any gate. `x` is quantized in the weight's groups: whole rows, or 128 inputs.
+        """Returns the FP8 matmul plus the bias, before any activation or gate.
 
-        Which of the two `torch._scaled_mm` takes depends on the card and on PyTorch's build.
+        `x` is quantised in the weight's groups: whole rows, or 128 inputs. Which of the two
+        `torch._scaled_mm` accepts depends on the card and on PyTorch's build.
         """
-        # `padded_rows` must not need Triton
+        # The import is here because the users of `padded_rows` must not need Triton.
         from model_engine.kernels.cuda.fp8 import quantize_rows
 
         weight_scales = matrix.scales
@@ -50,32 +56,33 @@ class Cublas:
 
         def multiply(rows: Tensor) -> Tensor:
             numbers, scales = quantize_rows(rows, min(matrix.group, rows.shape[1]))
-            # It wants [rows, groups]: contiguous if there is one group, and otherwise column-major.
+            # PyTorch wants [rows, groups]: contiguous for one group, and otherwise column-major.
             row_scales = scales.view(-1, 1) if len(scales) == 1 else scales.T
             return torch._scaled_mm(
                 numbers, matrix.weight.T, row_scales, weight_scales, out_dtype=x.dtype
             )
 
-        kind = matrix.weight.shape, matrix.weight.dtype, matrix.group
-        product = self._run(kind, multiply, x, _FEWEST_FP8_ROWS)
-        return product if matrix.bias is None else product.add_(matrix.bias)
+        key = matrix.weight.shape, matrix.weight.dtype, matrix.group
+        output = self._run(key, multiply, x, _MIN_FP8_ROWS)
+        return output if matrix.bias is None else output.add_(matrix.bias)
 
     def _run(
-        self, kind: Hashable, multiply: Callable[[Tensor], Tensor], x: Tensor, fewest_rows: int
+        self, key: Hashable, multiply: Callable[[Tensor], Tensor], x: Tensor, min_rows: int
     ) -> Tensor:
-        padded = _pad(x, padded_rows(max(len(x), fewest_rows)))
-        loaded = self._loaded_rows.get(kind, fewest_rows - 1)
-        # A graph would replay the extra products at every step.
-        if len(padded) > loaded and not _is_capturing(x):
-            for rows in range(loaded + 1, len(padded)):
+        """Multiplies `x`, padded, after running any smaller sizes that `key` has not met."""
+        padded = _pad(x, padded_rows(max(len(x), min_rows)))
+        max_loaded = self._max_loaded_rows.get(key, min_rows - 1)
+        # A CUDA graph would replay the extra matmuls at every step.
+        if len(padded) > max_loaded and not _is_capturing(x):
+            for rows in range(max_loaded + 1, len(padded)):
                 if rows == padded_rows(rows):
                     multiply(padded[:rows])
-            self._loaded_rows[kind] = len(padded)
+            self._max_loaded_rows[key] = len(padded)
         return multiply(padded)[: len(x)]
 
 
 def _pad(x: Tensor, rows: int) -> Tensor:
-    """The added rows are not initialised, since no row of a product depends on another."""
+    """Extends `x` to `rows` rows, uninitialised, since no output row depends on another."""
     if rows == len(x):
         return x
     padded = x.new_empty(rows, x.shape[1])

@@ -1,45 +1,55 @@
-"""Products with experts' weights. A tile's rows all take one expert, and are summed as in matmul.py."""
+"""The grouped GEMM of a mixture of experts, like vLLM's `fused_moe_kernel`.
+
+All the rows of a tile go to one expert. The main loop and the epilogue are those of `matmul.py`, so
+it is batch-invariant too. `moe_routing.py` defines a *pair*.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from model_engine.kernels.activation import Gate
-from model_engine.kernels.cuda.fp8 import readable
+from model_engine.kernels.cuda.fp8 import to_kernel_dtype
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.matmul import (
-    finish,
-    multiply,
-    operands_of,
-    prepare_inputs,
+    choose_operands,
+    epilogue,
+    gemm_tile,
+    prepare_operands,
     scale_group,
 )
 from model_engine.kernels.cuda.moe_routing import CudaMoeRouting
-from model_engine.kernels.cuda.tiles import MatmulTile, experts_tile
+from model_engine.kernels.cuda.tiles import MatmulTile, grouped_matmul_tile
 from model_engine.kernels.reference import DenseMatrix
 
 
 def grouped_linear(x: Tensor, matrix: DenseMatrix, routing: CudaMoeRouting) -> Tensor:
-    """The result has a row for each pair. `x` has one for each pair, or for each row of the step."""
-    num_experts, outputs, inputs = matrix.weight.shape
-    num_pairs = routing.shares.numel()
-    result = x.new_empty(num_pairs, outputs // 2 if matrix.gate else outputs)
-    tile = experts_tile(operands_of(x.dtype, matrix), triton.cdiv(num_pairs, num_experts))
-    x, x_scales, tile = prepare_inputs(x, matrix, tile)
-    busy_experts = min(num_pairs, num_experts)
-    tiles_down = busy_experts + (num_pairs - busy_experts) // tile.rows
-    _grouped_kernel[(tiles_down * triton.cdiv(outputs, tile.outputs),)](
+    """Multiplies each pair's input by its expert's weight, and returns a row for each pair.
+
+    `x` has a row for each pair, or one for each row of the step, which that row's pairs share.
+    """
+    num_experts, num_outputs, num_inputs = matrix.weight.shape
+    num_pairs = routing.topk_weights.numel()
+    result = x.new_empty(num_pairs, num_outputs // 2 if matrix.gate else num_outputs)
+    tile = grouped_matmul_tile(
+        choose_operands(x.dtype, matrix), triton.cdiv(num_pairs, num_experts)
+    )
+    x, x_scales, tile = prepare_operands(x, matrix, tile)
+    # The grid is enough for any routing, so the host need not know the counts.
+    max_used_experts = min(num_pairs, num_experts)
+    num_row_tiles = max_used_experts + (num_pairs - max_used_experts) // tile.rows
+    _grouped_kernel[(num_row_tiles * triton.cdiv(num_outputs, tile.outputs),)](
         x,
         x_scales,
-        readable(matrix.weight),
+        to_kernel_dtype(matrix.weight),
         matrix.scales,
         routing.pairs,
         routing.counts,
         result,
-        len(routing.shares),
+        len(routing.topk_weights),
         len(x),
-        OUTPUTS=outputs,
-        INPUTS=inputs,
+        OUTPUTS=num_outputs,
+        INPUTS=num_inputs,
         TILE=MatmulTile(*map(tl.constexpr, tile)),
         GROUP=scale_group(matrix),
         EXPERTS=num_experts,
@@ -55,7 +65,7 @@ def grouped_linear(x: Tensor, matrix: DenseMatrix, routing: CudaMoeRouting) -> T
     return result
 
 
-@triton.jit(do_not_specialize=["step_rows", "x_rows"])
+@triton.jit(do_not_specialize=["num_step_rows", "num_x_rows"])
 def _grouped_kernel(
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -64,8 +74,8 @@ def _grouped_kernel(
     pairs: tl.tensor,
     counts: tl.tensor,
     result: tl.tensor,
-    step_rows: tl.tensor,
-    x_rows: tl.tensor,
+    num_step_rows: tl.tensor,
+    num_x_rows: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     TILE: tl.tuple,
@@ -76,35 +86,50 @@ def _grouped_kernel(
     GATED: tl.constexpr,
     GELU: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
-    # Programs that run together have the same outputs, so that an expert's weights are read from memory once.
-    tiles_down = tl.num_programs(0) // tl.cdiv(OUTPUTS, TILE.outputs)
-    tile = tl.program_id(0) % tiles_down
-    column = tl.program_id(0) // tiles_down
-    each = tl.arange(0, PADDED_EXPERTS)
-    tiles = tl.cdiv(tl.load(counts + each, mask=each < EXPERTS, other=0), TILE.rows)
-    is_earlier = tl.cumsum(tiles) <= tile
+    """Computes and stores one tile of one expert's result. A spare program returns at once."""
+    await_inputs(USE_PDL)
+    # Programs that run together have the same outputs, so that an expert's weights are read from
+    # memory once.
+    num_row_tiles = tl.num_programs(0) // tl.cdiv(OUTPUTS, TILE.outputs)
+    tile = tl.program_id(0) % num_row_tiles
+    tile_column = tl.program_id(0) // num_row_tiles
+    experts = tl.arange(0, PADDED_EXPERTS)
+    expert_tiles = tl.cdiv(tl.load(counts + experts, mask=experts < EXPERTS, other=0), TILE.rows)
+    is_earlier = tl.cumsum(expert_tiles) <= tile
     expert = tl.sum(is_earlier.to(tl.int32)).to(tl.int64)
     if expert >= EXPERTS:
         return
-    places = (tile - tl.sum(tl.where(is_earlier, tiles, 0))) * TILE.rows + tl.arange(0, TILE.rows)
-    exists = places < tl.load(counts + expert)
-    own_pairs = tl.load(pairs + expert * step_rows + places, mask=exists, other=0).to(tl.int64)
+    indices = (tile - tl.sum(tl.where(is_earlier, expert_tiles, 0))) * TILE.rows + tl.arange(
+        0, TILE.rows
+    )
+    row_mask = indices < tl.load(counts + expert)
+    pair_ids = tl.load(pairs + expert * num_step_rows + indices, mask=row_mask, other=0).to(
+        tl.int64
+    )
 
     weight += expert * (OUTPUTS * INPUTS)
     if scales is not None:
         scales += expert * (OUTPUTS * tl.cdiv(INPUTS, GROUP) if GROUP else OUTPUTS)
-    sizes = x_rows, OUTPUTS, INPUTS
-    sums = multiply(
-        x, x_scales, weight, scales, own_pairs // PAIRS_PER_ROW, None, column, sizes, TILE, GROUP
+    sizes = num_x_rows, OUTPUTS, INPUTS
+    acc = gemm_tile(
+        x,
+        x_scales,
+        weight,
+        scales,
+        pair_ids // PAIRS_PER_ROW,
+        None,
+        tile_column,
+        sizes,
+        TILE,
+        GROUP,
     )
-    finish(
-        sums,
-        own_pairs[:, None],
-        exists[:, None],
-        column,
+    epilogue(
+        acc,
+        pair_ids[:, None],
+        row_mask[:, None],
+        tile_column,
         bias=None,
         residual=None,
         deltas=None,

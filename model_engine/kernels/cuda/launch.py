@@ -1,4 +1,4 @@
-"""How the kernels are launched."""
+"""The launch options that the kernels share, and programmatic dependent launch (PDL)."""
 
 from functools import cache
 from typing import Any
@@ -9,25 +9,31 @@ import triton.language as tl
 
 @cache
 def capability() -> int:
-    """Of the current device: 80 for Ampere, 90 for Hopper."""
-    return (
-        0
-        if triton.knobs.runtime.interpret
-        else triton.runtime.driver.active.get_current_target().arch
-    )
+    """Returns the current device's compute capability, such as 80 for Ampere or 90 for Hopper.
+
+    It is 0 in Triton's interpreter.
+    """
+    if triton.knobs.runtime.interpret:
+        return 0
+    return triton.runtime.driver.active.get_current_target().arch
 
 
 def launch_options() -> dict[str, Any]:
-    """From Hopper on, a kernel is launched while the one before it still runs, and must begin with `await_inputs`.
+    """Returns the launch keywords for a kernel that has a `USE_PDL` parameter.
 
-    The compiler may not fuse a multiply and an add by itself, since it could choose differently in two kernels.
+    From Hopper on, PDL starts a kernel while the one before it still runs, so the kernel must begin
+    with `await_inputs`.
+
+    The compiler may not fuse a multiply and an add by itself, since it could choose differently in
+    two kernels that must give the same bits.
     """
-    early = capability() >= 90
-    return {"EARLY": early, "launch_pdl": early, "enable_fp_fusion": False}
+    use_pdl = capability() >= 90
+    return {"USE_PDL": use_pdl, "launch_pdl": use_pdl, "enable_fp_fusion": False}
 
 
 @triton.jit
-def await_inputs(EARLY: tl.constexpr) -> None:
-    if EARLY:
+def await_inputs(USE_PDL: tl.constexpr) -> None:
+    """With PDL, waits for the previous kernel to finish, and then lets the next one launch."""
+    if USE_PDL:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()

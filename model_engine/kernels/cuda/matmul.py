@@ -1,7 +1,9 @@
-"""A matrix product whose order of sums, unlike cuBLAS's, does not depend on the number of rows.
+"""A batch-invariant GEMM: unlike cuBLAS's, its order of sums does not depend on the row count.
 
-Each output is one running sum over the inputs, in order. The shape of a tile does not enter into that, so it can suit
-the batch. What is given up is splitting the inputs among programs.
+A tile's rows, outputs and inputs are a GEMM's M, N and K. Each output is one running sum over the
+inputs, in order. The shape of a tile does not enter into that, so it can suit the batch. What is
+given up is split-K. The epilogue fuses LoRA deltas, the bias, the activation or gate, and the
+residual.
 
 With FP8 weights, each tile of inputs is summed from zero, then scaled and added in float32, because
 the tensor cores' own FP8 sums keep too few bits. Those tiles always have the same number of inputs.
@@ -17,42 +19,47 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cuda import fp8
-from model_engine.kernels.cuda.fp8 import widened
+from model_engine.kernels.cuda.fp8 import widen_fp8
 from model_engine.kernels.cuda.gate import gate_pairs
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.tiles import SCALED_INPUTS, MatmulTile, Operands
 from model_engine.kernels.reference import DenseMatrix
 
-_TMA_ALIGNMENT = 16  # in bytes, of each row
-_FEWEST_FP8_INPUTS = 32  # that a tensor core instruction takes
-_BAND = tl.constexpr(16)  # in tiles
+_TMA_ALIGNMENT = 16  # the bytes to which TMA needs each row aligned
+_MIN_FP8_INPUTS = 32  # the fewest that an FP8 tensor core instruction takes
+_BAND = tl.constexpr(16)  # rows of tiles that are launched together: Triton's GROUP_SIZE_M
 _RELU = tl.constexpr(Activation.RELU.value)
 _EXACT_GELU = tl.constexpr(Activation.GELU.value)
 
 
-def operands_of(dtype: torch.dtype, matrix: DenseMatrix) -> Operands:
-    """What a product with activations of `dtype` multiplies on this GPU."""
+def choose_operands(dtype: torch.dtype, matrix: DenseMatrix) -> Operands:
+    """Returns the operand types that this GPU multiplies in, for activations of `dtype`."""
     if dtype == torch.float32:
         return Operands.FLOAT32
     if matrix.scales is None:
         return Operands.HALF
-    if fp8.has_fp8() and math.gcd(SCALED_INPUTS, scale_group(matrix)) >= _FEWEST_FP8_INPUTS:
+    if fp8.has_fp8() and math.gcd(SCALED_INPUTS, scale_group(matrix)) >= _MIN_FP8_INPUTS:
         return Operands.FP8
     return Operands.FP8_WEIGHTS
 
 
 def scale_group(matrix: DenseMatrix) -> int:
-    """How many inputs share a weight's scale, or 0 if all do or there is none."""
+    """Returns how many inputs share a weight's scale, or 0 if all do or there are no scales."""
     return matrix.group if matrix.group < matrix.weight.shape[-1] else 0
 
 
-def prepare_inputs(
+def prepare_operands(
     x: Tensor, matrix: DenseMatrix, tile: MatmulTile
 ) -> tuple[Tensor, Tensor | None, MatmulTile]:
-    """Narrows the tile so that it has one scale for each output, and quantizes `x` for an FP8 product."""
-    if group := scale_group(matrix):
+    """Returns `x`, its scales or None, and the tile, as the kernel needs them.
+
+    The tile is narrowed so that it has one weight scale for each output. For a matmul in FP8, `x`
+    is quantised with one scale for each tile of inputs.
+    """
+    group = scale_group(matrix)
+    if group:
         tile = tile._replace(inputs=math.gcd(tile.inputs, group))
-    if operands_of(x.dtype, matrix) == Operands.FP8:
+    if choose_operands(x.dtype, matrix) == Operands.FP8:
         return *fp8.quantize_rows(x, tile.inputs), tile
     return x, None, tile
 
@@ -65,18 +72,22 @@ def fixed_order_linear(
     deltas: Tensor | None = None,
     lora_slots: Tensor | None = None,
 ) -> Tensor:
-    """`deltas` are added before the gate, in the rows that have a slot."""
-    rows = len(x)
-    outputs, inputs = matrix.weight.shape
-    result = x.new_empty(rows, outputs // 2 if matrix.gate else outputs)
-    x, x_scales, tile = prepare_inputs(x, matrix, tile)
-    weight = fp8.readable(matrix.weight)
+    """Returns `x @ weight.T` with its epilogue applied, giving a row the same bits in any batch.
+
+    `deltas` are LoRA's. They are added before the gate, in the rows that have a LoRA slot.
+    """
+    num_rows = len(x)
+    num_outputs, num_inputs = matrix.weight.shape
+    result = x.new_empty(num_rows, num_outputs // 2 if matrix.gate else num_outputs)
+    x, x_scales, tile = prepare_operands(x, matrix, tile)
+    weight = fp8.to_kernel_dtype(matrix.weight)
     if tile.descriptors and _suits_tma(x) and _suits_tma(weight):
         x = TensorDescriptor.from_tensor(x, [tile.rows, tile.inputs])
         weight = TensorDescriptor.from_tensor(weight, [tile.outputs, tile.inputs])
     else:
         tile = tile._replace(descriptors=False)
-    _linear_kernel[(triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs),)](
+    num_tiles = triton.cdiv(num_rows, tile.rows) * triton.cdiv(num_outputs, tile.outputs)
+    _linear_kernel[(num_tiles,)](
         x,
         x_scales,
         weight,
@@ -86,10 +97,10 @@ def fixed_order_linear(
         deltas,
         lora_slots,
         result,
-        rows,
-        outputs,
+        num_rows,
+        num_outputs,
         result.shape[1],
-        inputs,
+        num_inputs,
         TILE=MatmulTile(*map(tl.constexpr, tile)),
         GROUP=scale_group(matrix),
         GATED=bool(matrix.gate),
@@ -127,27 +138,29 @@ def _linear_kernel(
     GATED: tl.constexpr,
     GELU: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
-    # Programs that run together cover a near square of tiles, so that they share their loads in the L2 cache.
+    """Computes and stores one tile of the result."""
+    await_inputs(USE_PDL)
+    # Programs that run together cover a near square of tiles, so that they share their loads in
+    # the L2 cache.
     tiles_per_band = tl.cdiv(num_outputs, TILE.outputs) * _BAND
     band = tl.program_id(0) // tiles_per_band
-    within = tl.program_id(0) % tiles_per_band
+    in_band = tl.program_id(0) % tiles_per_band
     band_height = tl.minimum(tl.cdiv(num_rows, TILE.rows) - band * _BAND, _BAND)
-    first_row = (band * _BAND + within % band_height) * TILE.rows
-    column = within // band_height
+    first_row = (band * _BAND + in_band % band_height) * TILE.rows
+    tile_column = in_band // band_height
 
     rows = first_row.to(tl.int64) + tl.arange(0, TILE.rows)
-    exists = rows < num_rows
-    x_rows = tl.where(exists, rows, 0)
+    row_mask = rows < num_rows
+    x_rows = tl.where(row_mask, rows, 0)
     sizes = num_rows, num_outputs, num_inputs
-    sums = multiply(x, x_scales, weight, scales, x_rows, first_row, column, sizes, TILE, GROUP)
-    finish(
-        sums,
+    acc = gemm_tile(x, x_scales, weight, scales, x_rows, first_row, tile_column, sizes, TILE, GROUP)
+    epilogue(
+        acc,
         rows[:, None],
-        exists[:, None],
-        column,
+        row_mask[:, None],
+        tile_column,
         bias,
         residual,
         deltas,
@@ -162,36 +175,36 @@ def _linear_kernel(
 
 
 @triton.jit
-def multiply(
+def gemm_tile(
     x: tl.tensor,
     x_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     rows: tl.tensor,
     first_row: tl.tensor,
-    column: tl.tensor,
+    tile_column: tl.tensor,
     sizes: tl.tuple,
     TILE: tl.tuple,
     GROUP: tl.constexpr,
 ) -> tl.tensor:
-    """One tile of `x @ weight.T` in float32. `sizes` is the rows of `x`, the outputs and the inputs.
+    """Returns one tile of `x @ weight.T` in float32. This is the GEMM's main loop.
 
-    `x` and `weight` are pointers or descriptors. `rows` must all exist, and a descriptor loads from
-    `first_row` on instead. `column` counts in tiles.
+    `x` and `weight` are pointers or TMA descriptors. `rows` must all exist, and a descriptor loads
+    from `first_row` on instead. `sizes` is the number of rows of `x`, of outputs and of inputs.
     """
     num_rows, num_outputs, num_inputs = sizes
-    outputs = column * TILE.outputs + tl.arange(0, TILE.outputs)
-    # the extra ones are not stored
+    outputs = tile_column * TILE.outputs + tl.arange(0, TILE.outputs)
+    # Outputs past the end read output 0 instead, and are never stored.
     outputs = tl.where(outputs < num_outputs, outputs, 0).to(tl.int64)
     ROW_AXIS: tl.constexpr = 1 if TILE.transposed else 0
-    sums = tl.zeros(
+    acc = tl.zeros(
         [TILE.outputs, TILE.rows] if TILE.transposed else [TILE.rows, TILE.outputs], tl.float32
     )
-    # Unless the loop itself names its stages, Triton fetches only the operands ahead, and not the scales.
+    # Unless the loop itself names its stages, Triton prefetches the operands but not the scales.
     for first_input in tl.range(0, num_inputs, TILE.inputs, num_stages=TILE.stages):
         if TILE.descriptors:
             activations = x.load([first_row, first_input])
-            weights = weight.load([column * TILE.outputs, first_input])
+            weights = weight.load([tile_column * TILE.outputs, first_input])
         else:
             inputs = first_input + tl.arange(0, TILE.inputs)[None, :]
             activations = tl.load(
@@ -201,12 +214,12 @@ def multiply(
                 weight + outputs[:, None] * num_inputs + inputs, mask=inputs < num_inputs, other=0.0
             )
         if x_scales is None:
-            weights = widened(weights, activations.dtype)
+            weights = widen_fp8(weights, activations.dtype)
         left = weights if TILE.transposed else activations
         right = activations.T if TILE.transposed else weights.T
 
         if x_scales is None and not GROUP:
-            sums = tl.dot(left, right, sums, input_precision="ieee")
+            acc = tl.dot(left, right, acc, input_precision="ieee")
         else:
             scale = 1.0
             if GROUP:
@@ -217,18 +230,18 @@ def multiply(
                 scale *= tl.expand_dims(
                     tl.load(x_scales + first_input // TILE.inputs * num_rows + rows), 1 - ROW_AXIS
                 )
-            sums = tl.fma(tl.dot(left, right, input_precision="ieee"), scale, sums)
+            acc = tl.fma(tl.dot(left, right, input_precision="ieee"), scale, acc)
     if scales is not None and not GROUP:
-        sums *= tl.expand_dims(tl.load(scales + outputs), ROW_AXIS)
-    return sums.T if TILE.transposed else sums
+        acc *= tl.expand_dims(tl.load(scales + outputs), ROW_AXIS)
+    return acc.T if TILE.transposed else acc
 
 
 @triton.jit
-def finish(
-    sums: tl.tensor,
+def epilogue(
+    acc: tl.tensor,
     rows: tl.tensor,
-    exists: tl.tensor,
-    column: tl.tensor,
+    row_mask: tl.tensor,
+    tile_column: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     deltas: tl.tensor,
@@ -240,26 +253,29 @@ def finish(
     GELU: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """Stores a tile's result. `rows` is a column of their numbers, and `column` counts in tiles."""
-    outputs = column * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+    """Applies LoRA deltas, bias, activation, gate and residual to a tile, and stores it.
+
+    `rows` and `row_mask` are column vectors. A gate halves the tile's width.
+    """
+    outputs = tile_column * acc.shape[1] + tl.arange(0, acc.shape[1])[None, :]
     if deltas is not None:
-        has_delta = (tl.load(lora_slots + rows, mask=exists, other=-1) >= 0) & (
+        has_delta = (tl.load(lora_slots + rows, mask=row_mask, other=-1) >= 0) & (
             outputs < num_outputs
         )
-        sums += tl.load(deltas + rows * num_outputs + outputs, mask=has_delta, other=0.0).to(
+        acc += tl.load(deltas + rows * num_outputs + outputs, mask=has_delta, other=0.0).to(
             tl.float32
         )
     if bias is not None:
-        sums += tl.load(bias + outputs, mask=outputs < num_outputs, other=0.0).to(tl.float32)
+        acc += tl.load(bias + outputs, mask=outputs < num_outputs, other=0.0).to(tl.float32)
     if ACTIVATION == _RELU:
-        sums = tl.where(sums < 0, 0.0, sums)  # unlike a maximum, it keeps NaN
+        acc = tl.where(acc < 0, 0.0, acc)  # Unlike a maximum, this keeps NaN.
     if ACTIVATION == _EXACT_GELU:
-        sums = 0.5 * sums * (1 + tl.erf(sums * 0.5**0.5))
+        acc = 0.5 * acc * (1 + tl.erf(acc * 0.5**0.5))
     if GATED:
-        sums = gate_pairs(sums, GELU)
-    columns = column * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+        acc = gate_pairs(acc, GELU)
+    columns = tile_column * acc.shape[1] + tl.arange(0, acc.shape[1])[None, :]
     offsets = rows * result_width + columns
-    inside = exists & (columns < result_width)
+    mask = row_mask & (columns < result_width)
     if residual is not None:
-        sums += tl.load(residual + offsets, mask=inside, other=0.0).to(tl.float32)
-    tl.store(result + offsets, sums, mask=inside)
+        acc += tl.load(residual + offsets, mask=mask, other=0.0).to(tl.float32)
+    tl.store(result + offsets, acc, mask=mask)

@@ -1,4 +1,7 @@
-"""Norms with one program for each row, so that the batch cannot change the order of their sums."""
+"""RMS norm and layer norm.
+
+One program handles one row, so the batch cannot change the order of a row's sums.
+"""
 
 import torch
 import triton
@@ -8,22 +11,24 @@ from torch import Tensor
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.tiles import ROWWISE_WARPS
 
-VECTOR_BYTES = 16
+_VECTOR_BYTES = 16
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None) -> Tensor:
-    return _norm(x, weight, None, epsilon, residual)
+    return _norm(x, weight, bias=None, epsilon=epsilon, residual=residual)
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-    return _norm(x, weight, bias, epsilon, None)
+    return _norm(x, weight, bias, epsilon, residual=None)
 
 
 def _norm(
     x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, residual: Tensor | None
 ) -> Tensor:
-    # Triton compiles another variant for a misaligned view, and that one shares the sum among threads differently.
-    if x.data_ptr() % VECTOR_BYTES:
+    """Runs a layer norm if there is a `bias`, and otherwise an RMS norm."""
+    # For a misaligned view, Triton would compile a variant that splits the sum among threads
+    # differently.
+    if x.data_ptr() % _VECTOR_BYTES:
         x = x.clone()
     width = x.shape[-1]
     result = torch.empty_like(x)
@@ -52,10 +57,10 @@ def _norm_kernel(
     EPSILON: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """A layer norm is an RMS norm of the centred row, plus a bias."""
-    await_inputs(EARLY)
+    """Normalises one row. A layer norm is an RMS norm of the centred row, plus a bias."""
+    await_inputs(USE_PDL)
     columns = tl.arange(0, PADDED_WIDTH)
     in_row = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns

@@ -1,4 +1,4 @@
-"""Adds the tensor ranks' parts in rank order, in one kernel."""
+"""The reduction of a deterministic all-reduce: adds the tensor ranks' parts in rank order."""
 
 import triton
 import triton.language as tl
@@ -30,13 +30,13 @@ def _ordered_sum_kernel(
     part_size: tl.tensor,
     NUM_PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    await_inputs(USE_PDL)
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     in_range = offsets < part_size
     pointers = parts + offsets
-    # starting from zero would lose the sign of -0
+    # The sum starts from the first part, because starting from zero would lose the sign of -0.
     sums = tl.load(pointers, mask=in_range).to(tl.float32)
     for _ in tl.static_range(1, NUM_PARTS):
         pointers += part_size

@@ -1,7 +1,8 @@
-"""Applies repetition, presence and frequency penalties and bans to logits, in place.
+"""Applies repetition, presence and frequency penalties and token bans to logits, in place.
 
-The kernel counts each row's tokens afresh at every step. That costs a few memory accesses for each token, where
-attention reads its whole KV, and it leaves no counts to keep right through forks, preemptions and rejected drafts.
+The kernel counts each row's tokens afresh at every step. That costs a few memory accesses for each
+token, where attention reads its whole KV. In return, there are no counts to keep right through
+forks, preemptions and rejected draft tokens.
 """
 
 import torch
@@ -9,36 +10,39 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_TOKENS_AT_ONCE = tl.constexpr(1024)
-_PENALISED = tl.constexpr(-1)  # in place of a count, once its token's logit has been changed
+_BLOCK = tl.constexpr(1024)  # tokens in each iteration
+_PENALIZED = tl.constexpr(-1)  # replaces a count, once its token's logit has been changed
 
 # The columns of `rows`. `CudaSampler._penalise` writes them in this order.
 _REPETITION_PENALTY = tl.constexpr(0)
 _PRESENCE_PENALTY = tl.constexpr(1)
 _FREQUENCY_PENALTY = tl.constexpr(2)
-FINAL_START = tl.constexpr(3)  # in `final_ids`
+FINAL_START = tl.constexpr(3)  # where the row's tokens start in `final_ids`
 NUM_FINAL = tl.constexpr(4)
 _PROMPT_LENGTH = tl.constexpr(5)  # the final tokens that only the repetition penalty sees
 _DRAFT_START = tl.constexpr(6)  # in `step_ids`, where the banned tokens follow the draft tokens
 _NUM_DRAFT = tl.constexpr(7)
 _NUM_BANNED = tl.constexpr(8)
-_CARRIED_FROM = tl.constexpr(9)  # in `last_sampled`, or -1
+_CARRIED_FROM = tl.constexpr(9)  # the carried token's index in `last_sampled`, or -1
 _NUM_COLUMNS = tl.constexpr(10)
 
 
 def penalise(
     logits: Tensor, rows: Tensor, final_ids: Tensor, step_ids: Tensor, last_sampled: Tensor
 ) -> None:
-    """A row's history is its final tokens, then its draft tokens, then any token carried from the step before.
+    """Applies each row's penalties and bans to its logits, in place.
 
-    `rows` has the columns above, all float64 so that they take one upload. A history's token that is not in the
-    vocabulary, such as a virtual one, is ignored. A carried token is also stored after its row's final tokens, where
-    the next step will look for it.
+    `rows` has the columns above, all float64 so that they take one upload.
+
+    A row's history is its final (committed) tokens, then its draft tokens, then any *carried*
+    token: one that the previous step sampled and that, with overlap scheduling, the host has not
+    seen. The kernel also stores a carried token after the row's final tokens, where the next step
+    will look for it. A token that is not in the vocabulary, such as a virtual one, is ignored.
     """
-    num_rows, vocabulary = logits.shape
+    num_rows, vocab_size = logits.shape
     counts = torch.empty_like(logits, dtype=torch.int32)
     _penalty_kernel[(num_rows,)](
-        logits, counts, rows, final_ids, step_ids, last_sampled, VOCABULARY=vocabulary, num_warps=8
+        logits, counts, rows, final_ids, step_ids, last_sampled, VOCAB_SIZE=vocab_size, num_warps=8
     )
 
 
@@ -50,11 +54,12 @@ def _penalty_kernel(
     final_ids: tl.tensor,
     step_ids: tl.tensor,
     last_sampled: tl.tensor,
-    VOCABULARY: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
 ) -> None:
+    """Handles one row in four passes: it zeroes the counts, counts, penalises, and bans."""
     row = tl.program_id(0).to(tl.int64)
-    logits += row * VOCABULARY
-    counts += row * VOCABULARY
+    logits += row * VOCAB_SIZE
+    counts += row * VOCAB_SIZE
     settings = rows + row * _NUM_COLUMNS
     final_ids += tl.load(settings + FINAL_START).to(tl.int32)
     num_final = tl.load(settings + NUM_FINAL).to(tl.int32)
@@ -69,42 +74,45 @@ def _penalty_kernel(
     length = num_final + num_draft + 1
 
     # `counts` is not initialised, and only the entries of this row's tokens are ever read.
-    for first in range(0, length, _TOKENS_AT_ONCE):
-        tokens, is_token = _load_tokens(history, first, VOCABULARY)
+    for first in range(0, length, _BLOCK):
+        tokens, is_token = _load_tokens(history, first, VOCAB_SIZE)
         tl.store(counts + tokens, 0, mask=is_token)
     tl.debug_barrier()
-    for first in range(prompt_length, length, _TOKENS_AT_ONCE):
-        tokens, is_token = _load_tokens(history, first, VOCABULARY)
+    for first in range(prompt_length, length, _BLOCK):
+        tokens, is_token = _load_tokens(history, first, VOCAB_SIZE)
         tl.atomic_add(counts + tokens, 1, mask=is_token, sem="relaxed")
     tl.debug_barrier()
-    for first in range(0, length, _TOKENS_AT_ONCE):
-        tokens, is_token = _load_tokens(history, first, VOCABULARY)
+    for first in range(0, length, _BLOCK):
+        tokens, is_token = _load_tokens(history, first, VOCAB_SIZE)
         # Of a token's occurrences, exactly one gets its count and applies the penalties.
-        count = tl.atomic_xchg(counts + tokens, _PENALISED, mask=is_token, sem="relaxed")
-        _apply(logits + tokens, count, is_token & (count != _PENALISED), settings)
+        count = tl.atomic_xchg(counts + tokens, _PENALIZED, mask=is_token, sem="relaxed")
+        _apply_to_logits(logits + tokens, count, is_token & (count != _PENALIZED), settings)
     tl.debug_barrier()
-    for first in range(0, num_banned, _TOKENS_AT_ONCE):
-        indices = first + tl.arange(0, _TOKENS_AT_ONCE)
+    for first in range(0, num_banned, _BLOCK):
+        indices = first + tl.arange(0, _BLOCK)
         banned = tl.load(step_ids + num_draft + indices, mask=indices < num_banned, other=0)
         tl.store(logits + banned, float("-inf"), mask=indices < num_banned)
 
 
 @triton.jit
-def _load_tokens(history: tl.tuple, first: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tuple:
-    """The history's tokens from index `first` on, and which of them are in the vocabulary."""
+def _load_tokens(history: tl.tuple, first: tl.tensor, VOCAB_SIZE: tl.constexpr) -> tl.tuple:
+    """Returns the history's tokens from index `first` on, and which are in the vocabulary."""
     final_ids, num_final, draft_ids, num_draft, carried = history
-    indices = first + tl.arange(0, _TOKENS_AT_ONCE)
+    indices = first + tl.arange(0, _BLOCK)
     in_draft = indices - num_final
     tokens = tl.where(in_draft == num_draft, carried, -1)
     tokens = tl.load(
         draft_ids + in_draft, mask=(in_draft >= 0) & (in_draft < num_draft), other=tokens
     )
     tokens = tl.load(final_ids + indices, mask=indices < num_final, other=tokens)
-    return tokens, (tokens >= 0) & (tokens < VOCABULARY)
+    return tokens, (tokens >= 0) & (tokens < VOCAB_SIZE)
 
 
 @triton.jit
-def _apply(pointers: tl.tensor, counts: tl.tensor, mask: tl.tensor, settings: tl.tensor) -> None:
+def _apply_to_logits(
+    pointers: tl.tensor, counts: tl.tensor, mask: tl.tensor, settings: tl.tensor
+) -> None:
+    """Penalises the logits at `pointers`. `counts` is how often each token was generated."""
     repetition_penalty = tl.load(settings + _REPETITION_PENALTY)
     presence_penalty = tl.load(settings + _PRESENCE_PENALTY)
     frequency_penalty = tl.load(settings + _FREQUENCY_PENALTY)

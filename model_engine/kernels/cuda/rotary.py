@@ -1,11 +1,14 @@
-"""Norms and rotates queries and keys, and stores keys and values in the paged cache, in one pass."""
+"""Writes a step's K and V to the paged cache, fused with the query and key norms and with RoPE.
+
+One kernel does the work of vLLM's `rotary_embedding` and `reshape_and_cache`.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from model_engine.kernels.cuda.attention_metadata import CudaAttentionMetadata
-from model_engine.kernels.cuda.fp8 import narrowed, readable
+from model_engine.kernels.cuda.fp8 import to_cache_dtype, to_kernel_dtype
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.tiles import ROWWISE_WARPS
 from model_engine.kernels.interface import HeadNorms
@@ -18,23 +21,24 @@ def rotate_and_store(
     attn_metadata: CudaAttentionMetadata,
     norms: HeadNorms | None,
 ) -> None:
-    rows, heads, head_size = qkv.shape
+    """Normalises, rotates and stores, as `KernelBackend.rotate_and_store` specifies."""
+    num_rows, num_heads, head_size = qkv.shape
     kv_heads, tokens_per_block = cache.shape[2:4]
     query_norm, key_norm, epsilon = norms or (None, None, None)
-    _rotary_kernel[(rows,)](
+    _rotary_kernel[(num_rows,)](
         qkv,
         cos_sin,
         query_norm,
         key_norm,
-        readable(cache),
-        attn_metadata.places,
+        to_kernel_dtype(cache),
+        attn_metadata.slots,
         attn_metadata.table_starts,
         attn_metadata.block_tables,
         EPSILON=epsilon,
-        HEADS=heads,
+        HEADS=num_heads,
         KV_HEADS=kv_heads,
         HALF=head_size // 2,
-        PADDED_HEADS=triton.next_power_of_2(heads),
+        PADDED_HEADS=triton.next_power_of_2(num_heads),
         PADDED_HALF=triton.next_power_of_2(head_size // 2),
         TOKENS_PER_BLOCK=tokens_per_block,
         num_warps=ROWWISE_WARPS,
@@ -42,49 +46,55 @@ def rotate_and_store(
     )
 
 
-def store(qkv: Tensor, cache: Tensor, attn_metadata: CudaAttentionMetadata) -> None:
+def store_kv(qkv: Tensor, cache: Tensor, attn_metadata: CudaAttentionMetadata) -> None:
     """Stores keys and values with no norm and no rotation, so the queries are not read."""
-    rows, heads, head_size = qkv.shape
+    num_rows, num_heads, head_size = qkv.shape
     kv_heads, tokens_per_block = cache.shape[2:4]
-    tables = (attn_metadata.places, attn_metadata.table_starts, attn_metadata.block_tables)
-    padded = triton.next_power_of_2(head_size)
-    sizes = (
-        heads,
-        kv_heads,
-        head_size,
-        triton.next_power_of_2(2 * kv_heads),
-        padded,
-        tokens_per_block,
+    _store_kernel[(num_rows,)](
+        qkv,
+        to_kernel_dtype(cache),
+        attn_metadata.slots,
+        attn_metadata.table_starts,
+        attn_metadata.block_tables,
+        HEADS=num_heads,
+        KV_HEADS=kv_heads,
+        SIZE=head_size,
+        PADDED_HEADS=triton.next_power_of_2(2 * kv_heads),
+        PADDED_SIZE=triton.next_power_of_2(head_size),
+        TOKENS_PER_BLOCK=tokens_per_block,
+        **launch_options(),
     )
-    _store_kernel[(rows,)](qkv, readable(cache), *tables, *sizes, **launch_options())
 
 
 @triton.jit
-def _find_slot(
-    places: tl.tensor,
+def _find_cache_index(
+    slots: tl.tensor,
     table_starts: tl.tensor,
     block_tables: tl.tensor,
     row: tl.tensor,
     KV_HEADS: tl.constexpr,
     TOKENS_PER_BLOCK: tl.constexpr,
 ) -> tl.tuple:
-    """Whether the row is in the step, and how many heads' worth of the cache lie before its first key."""
-    place = tl.load(places + row)
+    """Returns whether the row is real and not padding, and where its first KV head's key goes.
+
+    The index counts vectors of one head size from the start of the cache.
+    """
+    slot = tl.load(slots + row)
     block = tl.load(
-        block_tables + tl.load(table_starts + row) + place // TOKENS_PER_BLOCK,
-        mask=place >= 0,
+        block_tables + tl.load(table_starts + row) + slot // TOKENS_PER_BLOCK,
+        mask=slot >= 0,
         other=0,
     )
-    return place >= 0, block.to(tl.int64) * (
+    return slot >= 0, block.to(tl.int64) * (
         2 * KV_HEADS * TOKENS_PER_BLOCK
-    ) + place % TOKENS_PER_BLOCK
+    ) + slot % TOKENS_PER_BLOCK
 
 
 @triton.jit
 def _store_kernel(
     qkv: tl.tensor,
     cache: tl.tensor,
-    places: tl.tensor,
+    slots: tl.tensor,
     table_starts: tl.tensor,
     block_tables: tl.tensor,
     HEADS: tl.constexpr,
@@ -93,21 +103,24 @@ def _store_kernel(
     PADDED_HEADS: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
     TOKENS_PER_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    """Stores one row's keys and values."""
+    await_inputs(USE_PDL)
     row = tl.program_id(0).to(tl.int64)
-    in_step, first_slot = _find_slot(
-        places, table_starts, block_tables, row, KV_HEADS, TOKENS_PER_BLOCK
+    is_real, first_index = _find_cache_index(
+        slots, table_starts, block_tables, row, KV_HEADS, TOKENS_PER_BLOCK
     )
-    # keys, then values
+    # The heads are the keys, and then the values.
     heads, dims = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_SIZE)[None, :]
-    stored = (heads < 2 * KV_HEADS) & (dims < SIZE) & in_step
-    numbers = tl.load(qkv + ((row + 1) * HEADS - 2 * KV_HEADS + heads) * SIZE + dims, mask=stored)
+    store_mask = (heads < 2 * KV_HEADS) & (dims < SIZE) & is_real
+    numbers = tl.load(
+        qkv + ((row + 1) * HEADS - 2 * KV_HEADS + heads) * SIZE + dims, mask=store_mask
+    )
     tl.store(
-        cache + (first_slot + heads * TOKENS_PER_BLOCK) * SIZE + dims,
-        narrowed(numbers, cache.dtype.element_ty),
-        mask=stored,
+        cache + (first_index + heads * TOKENS_PER_BLOCK) * SIZE + dims,
+        to_cache_dtype(numbers, cache.dtype.element_ty),
+        mask=store_mask,
     )
 
 
@@ -118,7 +131,7 @@ def _rotary_kernel(
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     cache: tl.tensor,
-    places: tl.tensor,
+    slots: tl.tensor,
     table_starts: tl.tensor,
     block_tables: tl.tensor,
     EPSILON: tl.constexpr,
@@ -128,31 +141,33 @@ def _rotary_kernel(
     PADDED_HEADS: tl.constexpr,
     PADDED_HALF: tl.constexpr,
     TOKENS_PER_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """One program does all the heads of one row."""
-    await_inputs(EARLY)
+    """Handles all the heads of one row. RoPE pairs each head's `low` half with its `high` half."""
+    await_inputs(USE_PDL)
     row = tl.program_id(0).to(tl.int64)
-    in_step, first_slot = _find_slot(
-        places, table_starts, block_tables, row, KV_HEADS, TOKENS_PER_BLOCK
+    is_real, first_index = _find_cache_index(
+        slots, table_starts, block_tables, row, KV_HEADS, TOKENS_PER_BLOCK
     )
 
     heads = tl.arange(0, PADDED_HEADS)[:, None]
     dims = tl.arange(0, PADDED_HALF)[None, :]
-    present = (heads < HEADS) & (dims < HALF)
+    mask = (heads < HEADS) & (dims < HALF)
     source = qkv + (row * HEADS + heads) * (2 * HALF) + dims
-    low = tl.load(source, mask=present).to(tl.float32)
-    high = tl.load(source + HALF, mask=present).to(tl.float32)
+    low = tl.load(source, mask=mask).to(tl.float32)
+    high = tl.load(source + HALF, mask=mask).to(tl.float32)
     cache_heads = heads - (HEADS - 2 * KV_HEADS)  # keys, then values; negative for queries
     is_query = cache_heads < 0
     is_value = cache_heads >= KV_HEADS
     if query_norm is not None:
-        squares = tl.sum(tl.where(present, low * low + high * high, 0.0), axis=1, keep_dims=True)
+        squares = tl.sum(tl.where(mask, low * low + high * high, 0.0), axis=1, keep_dims=True)
         scale = tl.rsqrt(squares / (2 * HALF) + EPSILON)
         low = tl.where(
-            is_value, low, low * scale * _norm_weights(query_norm, key_norm, is_query, dims, HALF)
+            is_value,
+            low,
+            low * scale * _load_norm_weights(query_norm, key_norm, is_query, dims, HALF),
         )
-        high_weights = _norm_weights(query_norm + HALF, key_norm + HALF, is_query, dims, HALF)
+        high_weights = _load_norm_weights(query_norm + HALF, key_norm + HALF, is_query, dims, HALF)
         high = tl.where(is_value, high, high * scale * high_weights)
     if cos_sin is not None:
         cos = tl.load(cos_sin + row * (2 * HALF) + dims, mask=dims < HALF)
@@ -161,20 +176,24 @@ def _rotary_kernel(
         high = tl.where(is_value, high, high * cos + low * sin)
         low = tl.where(is_value, low, rotated_low)
 
-    tl.store(source, low, mask=present & is_query)
-    tl.store(source + HALF, high, mask=present & is_query)
-    slots = first_slot + cache_heads * TOKENS_PER_BLOCK
-    stored = present & ~is_query & in_step
-    tl.store(cache + slots * (2 * HALF) + dims, narrowed(low, cache.dtype.element_ty), mask=stored)
+    tl.store(source, low, mask=mask & is_query)
+    tl.store(source + HALF, high, mask=mask & is_query)
+    indices = first_index + cache_heads * TOKENS_PER_BLOCK
+    store_mask = mask & ~is_query & is_real
     tl.store(
-        cache + slots * (2 * HALF) + HALF + dims,
-        narrowed(high, cache.dtype.element_ty),
-        mask=stored,
+        cache + indices * (2 * HALF) + dims,
+        to_cache_dtype(low, cache.dtype.element_ty),
+        mask=store_mask,
+    )
+    tl.store(
+        cache + indices * (2 * HALF) + HALF + dims,
+        to_cache_dtype(high, cache.dtype.element_ty),
+        mask=store_mask,
     )
 
 
 @triton.jit
-def _norm_weights(
+def _load_norm_weights(
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     is_query: tl.tensor,

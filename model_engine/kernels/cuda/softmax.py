@@ -1,10 +1,12 @@
-"""The sums of attention, which prefill and decode share so that they agree in every bit.
+"""Attention's inner loop, an online softmax. Prefill and decode share it to agree in every bit.
 
-A program works on *lanes*, each one query head of one row. All its lanes use the same KV head, so a GQA group shares
-each load of K and V. A lane's *sums* are its highest score, and its total weight and weighted values relative to that.
+A program works on *lanes*, each one query head of one row. All its lanes use the same KV head, so a
+GQA group shares each load of K and V. A lane's *state* is FlashAttention's (m, l, acc): its maximum
+score, its sum of exponentials, and its accumulator of weighted values. The last two are relative to
+the maximum.
 
-Keys are taken in fixed ranges counted from position 0. A range wholly out of a lane's sight scales its sums by one and
-adds zero, so a row cannot tell where its chunk lies.
+Keys are taken in fixed tiles counted from position 0. A tile that is wholly masked for a lane
+scales its state by one and adds zero, so chunked prefill cannot change a row's result.
 """
 
 import math
@@ -12,19 +14,21 @@ import math
 import triton
 import triton.language as tl
 
-from model_engine.kernels.cuda.fp8 import widened
+from model_engine.kernels.cuda.fp8 import widen_fp8
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
-def count_encoded(block_table: tl.tensor) -> tl.tensor:
+def load_num_encoded(block_table: tl.tensor) -> tl.tensor:
+    """Loads a span's number of encoder slots from the header of its block table."""
     return tl.load(block_table - 1)
 
 
 @triton.jit
-def no_sums(LANES: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
-    # Finite, because the difference of two infinite maxima is NaN.
+def init_state(LANES: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
+    """Returns the state of lanes that have seen no key."""
+    # The maximum is finite, because the difference of two infinite maxima is NaN.
     return (
         tl.full([LANES], -1e30, tl.float32),
         tl.zeros([LANES], tl.float32),
@@ -33,113 +37,126 @@ def no_sums(LANES: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def sum_segment(
-    lanes: tl.tuple,
+def attend_segment(
+    lane_inputs: tl.tuple,
     earliest: tl.tensor,
     head_cache: tl.tensor,
     block_table: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
-    HEAD: tl.tuple,
+    ATTN: tl.tuple,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """Over the keys from `start` to `end`. Unless MASKED, they fill whole ranges and every lane sees them all.
+    """Returns the lanes' state over the keys from `start` to `end`, beginning from an empty one.
 
-    `lanes` has their queries, their positions, and the middles of their rows of the bias if there is one.
-    No lane's position is before `earliest`.
+    Unless `MASKED`, those keys fill whole tiles and every lane sees them all. `lane_inputs` has the
+    lanes' queries, their positions, and pointers to their bias at distance 0 if there is a bias. No
+    lane's position is before `earliest`.
     """
-    queries = lanes[0]
-    lane_positions = lanes[1]
-    maximum, total, mixed = no_sums(queries.shape[0], HEAD.padded_size)
-    dims = tl.arange(0, HEAD.padded_size)[None, :]
-    side_stride: tl.constexpr = HEAD.kv_heads * HEAD.tokens_per_block * HEAD.size
-    if HEAD.window:
-        first_in_window = tl.maximum(earliest + 1 - HEAD.window, 0)
+    queries = lane_inputs[0]
+    lane_positions = lane_inputs[1]
+    max_score, exp_sum, acc = init_state(queries.shape[0], ATTN.padded_size)
+    dims = tl.arange(0, ATTN.padded_size)[None, :]
+    k_to_v_stride: tl.constexpr = ATTN.kv_heads * ATTN.tokens_per_block * ATTN.head_size
+    if ATTN.window:
+        first_in_window = tl.maximum(earliest + 1 - ATTN.window, 0)
         start = tl.where(
-            start < HEAD.sinks, start, tl.maximum(start, first_in_window // HEAD.keys * HEAD.keys)
+            start < ATTN.sinks,
+            start,
+            tl.maximum(start, first_in_window // ATTN.tile_keys * ATTN.tile_keys),
         )
-    if HEAD.skips_encoded:
-        num_encoded = count_encoded(block_table)
-        start = tl.maximum(start, num_encoded // HEAD.keys * HEAD.keys)
-    turn = tl.load(block_table - 2) if HEAD.supports_tree_slots else 0
-    for first_key in range(start, end, HEAD.keys):
-        positions = tl.multiple_of(first_key, HEAD.keys) + tl.arange(0, HEAD.keys)
-        # Later slots may hold NaN, which a weight of zero would not cancel, so they are never loaded.
-        written = positions < end if MASKED else tl.full([HEAD.keys], True, tl.int1)
-        if HEAD.window:
-            written &= (positions < HEAD.sinks) | (positions >= first_in_window)
-        if HEAD.skips_encoded:
-            written &= positions >= num_encoded
-        blocks, slots = _locate(block_table, positions, written, turn, HEAD)
-        key_starts = blocks * (2 * side_stride) + slots * HEAD.size
+    if ATTN.skips_encoder:
+        num_encoded = load_num_encoded(block_table)
+        start = tl.maximum(start, num_encoded // ATTN.tile_keys * ATTN.tile_keys)
+    tree_start = tl.load(block_table - 2) if ATTN.supports_tree_slots else 0
+    for first_key in range(start, end, ATTN.tile_keys):
+        positions = tl.multiple_of(first_key, ATTN.tile_keys) + tl.arange(0, ATTN.tile_keys)
+        # Later slots may hold NaN, which a zero weight would not cancel, so they are never loaded.
+        key_mask = positions < end if MASKED else tl.full([ATTN.tile_keys], True, tl.int1)
+        if ATTN.window:
+            key_mask &= (positions < ATTN.sinks) | (positions >= first_in_window)
+        if ATTN.skips_encoder:
+            key_mask &= positions >= num_encoded
+        blocks, offsets = _locate_keys(block_table, positions, key_mask, tree_start, ATTN)
+        key_starts = blocks * (2 * k_to_v_stride) + offsets * ATTN.head_size
         key_pointers = head_cache + key_starts[:, None] + dims
-        readable = written[:, None] & (dims < HEAD.size)
-        keys = widened(tl.load(key_pointers, mask=readable, other=0.0), queries.dtype)
-        values = widened(
-            tl.load(key_pointers + side_stride, mask=readable, other=0.0), queries.dtype
+        load_mask = key_mask[:, None] & (dims < ATTN.head_size)
+        keys = widen_fp8(tl.load(key_pointers, mask=load_mask, other=0.0), queries.dtype)
+        values = widen_fp8(
+            tl.load(key_pointers + k_to_v_stride, mask=load_mask, other=0.0), queries.dtype
         )
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        if HEAD.bias_width:
-            window_policy: tl.constexpr = HEAD.bias_width // 2
+        if ATTN.bias_width:
+            max_distance: tl.constexpr = ATTN.bias_width // 2
             distances = tl.minimum(
-                tl.maximum(positions[None, :] - lane_positions[:, None], -window_policy),
-                window_policy,
+                tl.maximum(positions[None, :] - lane_positions[:, None], -max_distance),
+                max_distance,
             )
-            scores = tl.fma(tl.load(lanes[2][:, None] + distances), _LOG2_E / HEAD.scale, scores)
+            scores = tl.fma(
+                tl.load(lane_inputs[2][:, None] + distances), _LOG2_E / ATTN.scale, scores
+            )
         if MASKED:
-            last_seen = end - 1 if HEAD.sees_encoded else lane_positions[:, None]
-            scores = tl.where(positions[None, :] <= last_seen, scores, float("-inf"))
-        if HEAD.skips_encoded:
+            last_visible = end - 1 if ATTN.encoder_only else lane_positions[:, None]
+            scores = tl.where(positions[None, :] <= last_visible, scores, float("-inf"))
+        if ATTN.skips_encoder:
             scores = tl.where(positions[None, :] >= num_encoded, scores, float("-inf"))
-        if HEAD.window:
-            in_sight = (positions[None, :] < HEAD.sinks) | (
-                positions[None, :] > lane_positions[:, None] - HEAD.window
+        if ATTN.window:
+            in_window = (positions[None, :] < ATTN.sinks) | (
+                positions[None, :] > lane_positions[:, None] - ATTN.window
             )
-            scores = tl.where(in_sight, scores, float("-inf"))
-        new_maximum = tl.maximum(maximum, tl.max(scores, axis=1) * HEAD.scale)
-        weights = tl.exp2(tl.fma(scores, HEAD.scale, -new_maximum[:, None]))
-        rescale = tl.exp2(maximum - new_maximum)
-        total = total * rescale + tl.sum(weights, axis=1)
-        mixed = tl.dot(
-            weights.to(values.dtype), values, mixed * rescale[:, None], input_precision="ieee"
+            scores = tl.where(in_window, scores, float("-inf"))
+        new_max = tl.maximum(max_score, tl.max(scores, axis=1) * ATTN.scale)
+        weights = tl.exp2(tl.fma(scores, ATTN.scale, -new_max[:, None]))
+        rescale = tl.exp2(max_score - new_max)
+        exp_sum = exp_sum * rescale + tl.sum(weights, axis=1)
+        acc = tl.dot(
+            weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee"
         )
-        maximum = new_maximum
-    return maximum, total, mixed
+        max_score = new_max
+    return max_score, exp_sum, acc
 
 
 @triton.jit
-def _locate(
+def _locate_keys(
     block_table: tl.tensor,
     positions: tl.tensor,
-    written: tl.tensor,
-    turn: tl.tensor,
-    HEAD: tl.tuple,
+    key_mask: tl.tensor,
+    tree_start: tl.tensor,
+    ATTN: tl.tuple,
 ) -> tl.tuple:
-    """Blocks and slots. Neither load waits for the other, which would keep Triton from fetching keys ahead."""
-    entries = positions // HEAD.tokens_per_block
-    slots = positions % HEAD.tokens_per_block
-    if HEAD.supports_tree_slots:
-        moved = written & (positions >= turn)
-        entries = tl.where(moved, -3 - 2 * (positions - turn), entries)
-        slots = tl.where(moved, tl.load(block_table + entries - 1, mask=moved, other=0), slots)
-    return tl.load(block_table + entries, mask=written, other=0).to(tl.int64), slots
+    """Returns each position's block, and its offset in that block.
+
+    Positions from `tree_start` on are looked up in the block table's header. Neither load waits for
+    the other, which would keep Triton from prefetching keys.
+    """
+    entries = positions // ATTN.tokens_per_block
+    offsets = positions % ATTN.tokens_per_block
+    if ATTN.supports_tree_slots:
+        in_tree = key_mask & (positions >= tree_start)
+        entries = tl.where(in_tree, -3 - 2 * (positions - tree_start), entries)
+        offsets = tl.where(
+            in_tree, tl.load(block_table + entries - 1, mask=in_tree, other=0), offsets
+        )
+    return tl.load(block_table + entries, mask=key_mask, other=0).to(tl.int64), offsets
 
 
 @triton.jit
-def merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
-    maximum = tl.maximum(earlier[0], later[0])
-    earlier_scale = tl.exp2(earlier[0] - maximum)
-    later_scale = tl.exp2(later[0] - maximum)
-    total = earlier[1] * earlier_scale + later[1] * later_scale
+def merge_states(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
+    """Returns the state over two segments, given the state over each."""
+    max_score = tl.maximum(earlier[0], later[0])
+    earlier_scale = tl.exp2(earlier[0] - max_score)
+    later_scale = tl.exp2(later[0] - max_score)
+    exp_sum = earlier[1] * earlier_scale + later[1] * later_scale
     return (
-        maximum,
-        total,
+        max_score,
+        exp_sum,
         tl.fma(later[2], later_scale[:, None], earlier[2] * earlier_scale[:, None]),
     )
 
 
 @triton.jit
-def weighted_mean(sums: tl.tuple, MAY_BE_EMPTY: tl.constexpr) -> tl.tensor:
-    total = tl.where(sums[1] == 0, 1.0, sums[1]) if MAY_BE_EMPTY else sums[1]
-    return sums[2] * (1 / total)[:, None]
+def normalize_state(state: tl.tuple, MAY_BE_EMPTY: tl.constexpr) -> tl.tensor:
+    """Returns attention's output. With `MAY_BE_EMPTY`, a lane that saw no key gets zeros."""
+    exp_sum = tl.where(state[1] == 0, 1.0, state[1]) if MAY_BE_EMPTY else state[1]
+    return state[2] * (1 / exp_sum)[:, None]

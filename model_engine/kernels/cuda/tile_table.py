@@ -1,6 +1,7 @@
-"""A card's table of tuned tiles, which overrides the defaults in tiles.py for the shapes that it names.
+"""Reads, checks and writes a card's tile table: its tuned kernel configurations, as JSON.
 
-`make tune-gpu` writes it, as JSON in the folder tile_tables, and a worker reads it as it starts.
+A table overrides the defaults in `tiles.py` for the shapes that it names. `make tune-gpu` writes it
+to the folder `tile_tables`, and a worker reads it as it starts.
 """
 
 import json
@@ -23,19 +24,24 @@ _MATMUL_KEY = re.compile(rf"{_DTYPE} \d+x\d+( fp8/(\d+|channel))?")
 _ATTENTION_KEY = re.compile(
     rf"{_DTYPE} kv=({_DTYPE}|float8_e4m3fn) head=\d+ group=\d+( deterministic)?"
 )
-_SMALLEST_SIDE = 16  # of a tile, for tensor cores
+_MIN_TILE_SIDE = 16  # of a tile, for tensor cores
 
 
 @dataclass
 class TileTable:
+    """One card's tuned tiles, by shape."""
+
     matmul: dict[str, list[RowRange]] = field(default_factory=dict)  # by `matmul_key`
     attention: dict[str, AttentionTile] = field(default_factory=dict)  # by `attention_key`
 
 
 def matmul_key(dtype: torch.dtype, matrix: DenseMatrix) -> str:
-    """Names a product in the table: "bfloat16 6144x4096", plus " fp8/128" or " fp8/channel" for FP8 scales."""
+    """Returns a matmul's key in the table, such as "bfloat16 6144x4096".
+
+    For FP8 weights it ends in " fp8/128" or " fp8/channel", which says what shares a scale.
+    """
     outputs, inputs = matrix.weight.shape
-    key = f"{_name(dtype)} {outputs}x{inputs}"
+    key = f"{_dtype_name(dtype)} {outputs}x{inputs}"
     if matrix.scales is None:
         return key
     return f"{key} fp8/{matrix.group if matrix.group < inputs else 'channel'}"
@@ -44,53 +50,56 @@ def matmul_key(dtype: torch.dtype, matrix: DenseMatrix) -> str:
 def attention_key(
     dtype: torch.dtype, kv_dtype: torch.dtype, head_size: int, group: int, deterministic: bool
 ) -> str:
-    """Names an attention shape in the table.
+    """Returns an attention shape's key in the table.
 
-    `group` is the number of query heads for each KV head.
-
-    Only in a `deterministic` entry must a decode give the bits of a prefill.
+    `group` is the number of query heads for each KV head. Only in a `deterministic` entry must a
+    decode give the bits of a prefill.
     """
-    key = f"{_name(dtype)} kv={_name(kv_dtype)} head={head_size} group={group}"
+    key = f"{_dtype_name(dtype)} kv={_dtype_name(kv_dtype)} head={head_size} group={group}"
     return f"{key} deterministic" if deterministic else key
 
 
 def table_path(card_name: str) -> Path:
-    return FOLDER / f"{re.sub(r'[^a-z0-9]+', '-', card_name.lower()).strip('-')}.json"
+    slug = re.sub(r"[^a-z0-9]+", "-", card_name.lower()).strip("-")
+    return FOLDER / f"{slug}.json"
 
 
 def read_table(path: Path) -> TileTable:
-    """A card that has no file has an empty table."""
+    """Reads and checks a table. A missing file is an empty table, and a broken one an error."""
     try:
-        return _parse_table(json.loads(path.read_bytes(), object_pairs_hook=_without_repeats))
+        document = json.loads(path.read_bytes(), object_pairs_hook=_reject_duplicate_keys)
+        return _parse_table(document)
     except FileNotFoundError:
         return TileTable()
     except (OSError, ValueError) as error:
         raise ConfigError(
-            f"the tile table {path} is broken: {error}. Delete it, and run make tune-gpu to write it again"
+            f"the tile table {path} is broken: {error}. "
+            "Delete it, and run make tune-gpu to write it again"
         ) from error
 
 
 def write_table(path: Path, table: TileTable) -> None:
-    """Replaces the file in one step, so that a crash leaves the old one."""
+    """Writes a table, replacing the file in one step so that a crash leaves the old one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_suffix(".tmp")
     unfinished.write_text(json.dumps(_to_json(vars(table)), indent=1) + "\n")
     unfinished.replace(path)
 
 
-def _name(dtype: torch.dtype) -> str:
+def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def _to_json(value: Any) -> Any:
+    """Turns named tuples into dicts at any depth, since `json` would write them as lists."""
     if isinstance(value, tuple):
         value = value._asdict()  # type: ignore[attr-defined]
     if isinstance(value, dict):
-        return {name: _to_json(each) for name, each in value.items()}
+        return {name: _to_json(item) for name, item in value.items()}
     return list(map(_to_json, value)) if isinstance(value, list) else value
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     names = [name for name, _ in pairs]
     for name in names:
         _require(names.count(name) == 1, f'"{name}" appears twice')
@@ -109,22 +118,22 @@ def _parse_table(document: Any) -> TileTable:
 
 def _parse_matmul(key: str, entries: Any) -> list[RowRange]:
     where = f'matmul["{key}"]'
-    _require(
-        bool(_MATMUL_KEY.fullmatch(key)), f'{where} must be named like "bfloat16 6144x4096 fp8/128"'
-    )
+    example = "bfloat16 6144x4096 fp8/128"
+    _require(bool(_MATMUL_KEY.fullmatch(key)), f'{where} must be named like "{example}"')
     _require(isinstance(entries, list) and bool(entries), f"{where} must be a list of row ranges")
     ranges = [
         _parse_record(RowRange, entry, f"{where}[{index}]") for index, entry in enumerate(entries)
     ]
-    limits = [each.max_rows for each in ranges[:-1]]
+    limits = [row_range.max_rows for row_range in ranges[:-1]]
     _require(
         ranges[-1].max_rows is None and None not in limits and limits == sorted(set(limits)),
         f"in {where}, max_rows must rise, and be null in the last range alone",
     )
-    for each in ranges:
-        _require_matmul_tile(each.tile, "fp8" in key, where)
+    is_fp8 = "fp8" in key
+    for row_range in ranges:
+        _require_matmul_tile(row_range.tile, is_fp8, where)
         _require(
-            "fp8" in key or not each.faster_in_torch, f"in {where}, faster_in_torch is only for FP8"
+            is_fp8 or not row_range.faster_in_torch, f"in {where}, faster_in_torch is only for FP8"
         )
     return ranges
 
@@ -132,7 +141,7 @@ def _parse_matmul(key: str, entries: Any) -> list[RowRange]:
 def _require_matmul_tile(tile: MatmulTile, is_fp8: bool, where: str) -> None:
     smallest = min(tile.rows, tile.outputs, tile.inputs)
     _require(
-        smallest >= _SMALLEST_SIDE, f"in {where}, no side of a tile may be under {_SMALLEST_SIDE}"
+        smallest >= _MIN_TILE_SIDE, f"in {where}, no side of a tile may be under {_MIN_TILE_SIDE}"
     )
     _require(
         not is_fp8 or tile.inputs == SCALED_INPUTS, f"in {where}, inputs must be {SCALED_INPUTS}"
@@ -145,30 +154,33 @@ def _parse_attention(key: str, entry: Any) -> AttentionTile:
     _require(bool(_ATTENTION_KEY.fullmatch(key)), f'{where} must be named like "{example}"')
     tile = _parse_record(AttentionTile, entry, where)
     _require(
-        _SMALLEST_SIDE <= tile.keys <= SEGMENT_KEYS,
-        f"{where}.keys must be from {_SMALLEST_SIDE} to {SEGMENT_KEYS}",
+        _MIN_TILE_SIDE <= tile.keys <= SEGMENT_KEYS,
+        f"{where}.keys must be from {_MIN_TILE_SIDE} to {SEGMENT_KEYS}",
     )
     return tile
 
 
-def _parse_record(record: Any, entry: Any, where: str) -> Any:
-    """Builds one of the named tuples of tiles.py. All their numbers but `stages` are powers of two."""
-    _require_fields(entry, record._fields, where)
+def _parse_record(record_type: Any, entry: Any, where: str) -> Any:
+    """Builds one of the named tuples of `tiles.py` from JSON, checking each field's type.
+
+    All their numbers but `stages` must be powers of two. `where` names the entry in errors.
+    """
+    _require_fields(entry, record_type._fields, where)
     values = {}
-    for name, kind in get_type_hints(record).items():
+    for name, field_type in get_type_hints(record_type).items():
         value = entry[name]
         found = f"{where}.{name} is {json.dumps(value)}"
-        if hasattr(kind, "_fields"):
-            value = _parse_record(kind, value, f"{where}.{name}")
-        elif not isinstance(value, kind) or isinstance(value, bool) != (kind is bool):
-            raise ValueError(f"{found}, and must be {getattr(kind, '__name__', kind)}")
+        if hasattr(field_type, "_fields"):
+            value = _parse_record(field_type, value, f"{where}.{name}")
+        elif not isinstance(value, field_type) or isinstance(value, bool) != (field_type is bool):
+            raise ValueError(f"{found}, and must be {getattr(field_type, '__name__', field_type)}")
         elif type(value) is int:
             _require(value > 0, f"{found}, and must be positive")
             _require(
                 name == "stages" or value.bit_count() == 1, f"{found}, and must be a power of two"
             )
         values[name] = value
-    return record(**values)
+    return record_type(**values)
 
 
 def _require_fields(entry: Any, names: Any, where: str) -> None:
@@ -179,6 +191,6 @@ def _require_fields(entry: Any, names: Any, where: str) -> None:
         _require(name in entry, f'{where} lacks "{name}"')
 
 
-def _require(holds: bool, cause: str) -> None:
-    if not holds:
+def _require(condition: bool, cause: str) -> None:
+    if not condition:
         raise ValueError(cause)

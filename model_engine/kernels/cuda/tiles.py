@@ -1,50 +1,58 @@
-"""The tiles, warps and pipeline stages that the kernels are compiled with, by architecture.
+"""The default tile sizes, warps and pipeline stages of the kernels, by GPU architecture.
 
-These defaults compile without spills and within shared memory, but they have not been timed.
-A card's own table overrides them: see tile_table.py.
+These defaults compile without spills and within shared memory, but they have not been timed. A
+card's own table overrides them: see `tile_table.py`. The fields of `RowRange`, `AttentionTile` and
+the tuples in them are that table's JSON keys.
 """
 
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-SCALED_INPUTS = 128  # an FP8 product sums at most this many inputs before it applies their scales
-ROWWISE_WARPS = 8  # of the norm and rotary kernels, which have a program for each row
+SCALED_INPUTS = 128  # an FP8 matmul sums at most this many inputs before it applies their scales
+ROWWISE_WARPS = 8  # for the norm and rotary kernels, which have a program for each row
 
 
 class Operands(Enum):
-    FLOAT32 = auto()  # activations, with any weights
+    """The types that a matmul's operands are multiplied in."""
+
+    FLOAT32 = auto()  # float32 activations, with any weights
     HALF = auto()  # bfloat16 or float16
-    FP8 = auto()  # on both sides
-    FP8_WEIGHTS = auto()  # widened to the 16 bits of the activations
+    FP8 = auto()  # FP8 weights, and activations quantised to FP8
+    FP8_WEIGHTS = auto()  # FP8 weights, widened to the 16 bits of the activations
 
 
 class MatmulTile(NamedTuple):
-    rows: int
-    outputs: int
-    inputs: int
+    """A GEMM's launch configuration."""
+
+    rows: int  # BLOCK_M
+    outputs: int  # BLOCK_N
+    inputs: int  # BLOCK_K
     warps: int
     stages: int
-    # Loads by tensor descriptors (TMA). Before Hopper, Triton turns them into unpipelined 2-byte loads.
+    # This loads by tensor descriptors (TMA). Before Hopper, Triton turns them into unpipelined
+    # 2-byte loads.
     descriptors: bool = False
-    # Swaps the operands, since wgmma takes at least 64 lines of its left one but 8 of its right.
+    # This swaps the operands, since wgmma takes at least 64 lines of the left but 8 of the right.
     transposed: bool = False
 
 
 class RowRange(NamedTuple):
-    """The tile for products with more rows than the range before it, and up to `max_rows`.
+    """The tile for matmuls with more rows than the range before it, and up to `max_rows`.
 
     `max_rows` is a power of two, so that the warm-up's doubling sizes compile every tile. The last
-    range has None. All the tiles of one product must give the same bits.
+    range has None. All the tiles of one matmul must give the same bits.
     """
 
     max_rows: int | None
     tile: MatmulTile
-    # The version of PyTorch whose `_scaled_mm` was found right, and faster than the tile.
+    # This is the version of PyTorch, if any, whose `_scaled_mm` was right and beat the tile.
     faster_in_torch: str | None = None
 
 
 class AttentionProgram(NamedTuple):
+    """The launch configuration of the prefill kernel, or of the decode kernel."""
+
     lanes: int  # pairs of a row and a query head
     warps: int
     # A key's address is itself loaded from the block table, and Triton shares the stages between
@@ -53,17 +61,19 @@ class AttentionProgram(NamedTuple):
 
 
 class AttentionTile(NamedTuple):
-    """How the attention kernels are tiled.
+    """The launch configuration of attention.
 
     Prefill and decode share `keys`, so that they can add up a lane in one order.
     """
 
-    keys: int  # in each iteration
+    keys: int  # in each iteration of the inner loop
     prefill: AttentionProgram
     decode: AttentionProgram
 
 
 class LoraTile(NamedTuple):
+    """The launch configuration of the LoRA kernels."""
+
     inputs: int
     outputs: int
     warps: int
@@ -106,7 +116,7 @@ _HOPPER = {
     Operands.FP8_WEIGHTS: [RowRange(None, MatmulTile(64, 64, 128, 4, 3))],
 }
 _HOPPER_WIDE_TILE = MatmulTile(64, 128, 64, 4, 4, descriptors=True)
-_WIDE_OUTPUTS = 8192  # enough to give most multiprocessors one of those
+_WIDE_OUTPUTS = 8192  # enough to give most multiprocessors a wide tile
 _BLACKWELL = {
     Operands.HALF: [
         RowRange(64, MatmulTile(64, 32, 128, 4, 8, descriptors=True)),
@@ -118,7 +128,7 @@ _BLACKWELL = {
     ],
     Operands.FP8_WEIGHTS: [RowRange(None, MatmulTile(64, 64, 128, 4, 3))],
 }
-# Any other card gets Ampere's, which need no more than the 99 KiB of shared memory that all have.
+# Any other card gets Ampere's tiles, which fit in the 99 KiB of shared memory that all have.
 _MATMUL_BY_CAPABILITY = {90: _HOPPER, 100: _BLACKWELL}
 # Triton's interpreter rounds after each tile of inputs, so it must have one tile for every batch.
 _INTERPRETED = {
@@ -141,48 +151,54 @@ _EXPERTS = {
 }
 
 
-def range_for(ranges: Sequence[RowRange], rows: int) -> RowRange:
-    return next(each for each in ranges if each.max_rows is None or rows <= each.max_rows)
+def find_range(ranges: Sequence[RowRange], num_rows: int) -> RowRange:
+    """Returns the range that covers a matmul of `num_rows` rows."""
+    return next(entry for entry in ranges if entry.max_rows is None or num_rows <= entry.max_rows)
 
 
 def matmul_ranges(capability: int, operands: Operands, outputs: int) -> list[RowRange]:
+    """Returns a matmul's default tiles by row count. Capability 0 is Triton's interpreter."""
     if operands == Operands.FLOAT32:
         return _FLOAT32
     if not capability:
         return _INTERPRETED[operands]
     ranges = _MATMUL_BY_CAPABILITY.get(capability, _AMPERE_AND_ADA)[operands]
     if capability == 90 and operands == Operands.HALF and outputs >= _WIDE_OUTPUTS:
-        return [RowRange(64, _HOPPER_WIDE_TILE) if each.max_rows == 64 else each for each in ranges]
+        wide = RowRange(64, _HOPPER_WIDE_TILE)
+        return [wide if entry.max_rows == 64 else entry for entry in ranges]
     return ranges
 
 
-def experts_tile(operands: Operands, rows_per_expert: int) -> MatmulTile:
-    """The tile for experts' products. Descriptors cannot gather an expert's rows, so all architectures share these."""
-    return range_for(_EXPERTS[operands], rows_per_expert).tile
+def grouped_matmul_tile(operands: Operands, rows_per_expert: int) -> MatmulTile:
+    """Returns the tile for the experts' grouped GEMM.
+
+    TMA descriptors cannot gather an expert's rows, so all architectures share these tiles.
+    """
+    return find_range(_EXPERTS[operands], rows_per_expert).tile
 
 
-def attention_tile(
+def default_attention_tile(
     capability: int, element_bytes: int, kv_bytes: int, head_size: int, has_bias: bool
 ) -> AttentionTile:
-    """The default tile for attention, as large as fits in registers.
+    """Returns the default tile for attention, as large as fits in registers.
 
-    Prefill holds two sums for each lane: a segment's, and the total.
+    Prefill holds two accumulators for each lane: the segment's, and the merged one.
     """
     if not capability:
-        return _attention(keys=64, prefill_lanes=64, decode_lanes=16)
+        return _build_tile(keys=64, prefill_lanes=64, decode_lanes=16)
     if element_bytes == 4:
-        return _attention(keys=16, prefill_lanes=16, decode_lanes=16)
+        return _build_tile(keys=16, prefill_lanes=16, decode_lanes=16)
     if head_size > 128:
-        return _attention(keys=32, prefill_lanes=16, decode_lanes=16)
+        return _build_tile(keys=32, prefill_lanes=16, decode_lanes=16)
     if head_size <= 64:
-        return _attention(keys=32 if has_bias else 64, prefill_lanes=64, decode_lanes=64)
-    if capability in (90, 100):  # their tensor core instructions take at least 64 lanes
-        return _attention(keys=32, prefill_lanes=64, decode_lanes=64)
+        return _build_tile(keys=32 if has_bias else 64, prefill_lanes=64, decode_lanes=64)
+    if capability in (90, 100):  # Their tensor core instructions take at least 64 lanes.
+        return _build_tile(keys=32, prefill_lanes=64, decode_lanes=64)
     # With fewer lanes than keys, Triton divides the keys among the warps, alike in both programs.
-    return _attention(keys=64, prefill_lanes=32, decode_lanes=16, warps=8 if kv_bytes == 1 else 4)
+    return _build_tile(keys=64, prefill_lanes=32, decode_lanes=16, warps=8 if kv_bytes == 1 else 4)
 
 
-def _attention(keys: int, prefill_lanes: int, decode_lanes: int, warps: int = 4) -> AttentionTile:
-    return AttentionTile(
-        keys, AttentionProgram(prefill_lanes, warps, 5), AttentionProgram(decode_lanes, warps, 5)
-    )
+def _build_tile(keys: int, prefill_lanes: int, decode_lanes: int, warps: int = 4) -> AttentionTile:
+    prefill = AttentionProgram(prefill_lanes, warps, stages=5)
+    decode = AttentionProgram(decode_lanes, warps, stages=5)
+    return AttentionTile(keys, prefill, decode)

@@ -1,4 +1,4 @@
-"""Which row counts reach cuBLAS. PyTorch's CPU product stands in for it."""
+"""Which row counts reach cuBLAS. PyTorch's CPU matmul stands in for it."""
 
 import pytest
 import torch
@@ -33,12 +33,12 @@ def test_rows_are_rounded_up_to_the_next_size():
 def test_padding_does_not_show_in_the_result(rows):
     x = torch.arange(rows * 4.0).view(rows, 4)
     bias = torch.tensor([1.0, 2.0, 3.0])
-    product = Cublas().linear(x, WEIGHT, bias)
-    assert product.is_contiguous()
-    assert torch.equal(product, x @ WEIGHT.T + bias)
+    output = Cublas().linear(x, WEIGHT, bias)
+    assert output.is_contiguous()
+    assert torch.equal(output, x @ WEIGHT.T + bias)
 
 
-def test_each_smaller_size_runs_once_for_each_kind_of_product(rows_seen):
+def test_each_smaller_size_runs_once_for_each_kind_of_matmul(rows_seen):
     library = Cublas()
     for rows in (20, 1100):
         library.linear(torch.ones(rows, 4), WEIGHT, None)
@@ -54,7 +54,7 @@ def test_each_smaller_size_runs_once_for_each_kind_of_product(rows_seen):
     assert rows_seen == [1, 2, 4, 1, 2, 4]
 
 
-def test_a_graph_captures_only_the_product_that_was_asked_for(rows_seen, monkeypatch):
+def test_a_graph_captures_only_the_matmul_that_was_asked_for(rows_seen, monkeypatch):
     library = Cublas()
     with monkeypatch.context() as capture:
         capture.setattr(cublas, "_is_capturing", lambda x: True)

@@ -53,10 +53,8 @@ def test_a_gpu_reads_its_own_table_which_overrides_only_what_it_names(path, monk
     assert kernels.attention_tile(64, cache) != ATTENTION
     assert kernels.attention_tile(32, cache.bfloat16()) != ATTENTION
     assert kernels.attention_tile(32, cache, bias=torch.empty(32, 3)) != ATTENTION
-    assert (
-        CudaKernels(torch.bfloat16, kernels.device, deterministic=False).attention_tile(32, cache)
-        != ATTENTION
-    )
+    default_mode = CudaKernels(torch.bfloat16, kernels.device, deterministic=False)
+    assert default_mode.attention_tile(32, cache) != ATTENTION
 
 
 @pytest.mark.parametrize(
@@ -70,7 +68,7 @@ def test_a_gpu_reads_its_own_table_which_overrides_only_what_it_names(path, monk
         (False, None, 17, LARGE),
     ],
 )
-def test_which_product_runs(monkeypatch, deterministic, faster_in_torch, rows, expected):
+def test_which_matmul_runs(monkeypatch, deterministic, faster_in_torch, rows, expected):
     monkeypatch.setattr(backend, "fixed_order_linear", lambda x, matrix, tile, residual: tile)
     monkeypatch.setattr(Cublas, "scaled_linear", mock.Mock(return_value="library"))
     kernels = CudaKernels(
