@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 from torch import Tensor
 
@@ -32,7 +32,10 @@ from orchestrator.model.worker_settings import DeviceInfo, build_worker_settings
 from orchestrator.monitoring.recorder import Recorder
 from orchestrator.outputs.factory import build_new_request
 from orchestrator.supervision.startup import start_workers
-from worker_process.worker import Worker
+from worker_process.worker import Worker, WorkerMethod
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 HOST = "127.0.0.1"
 SHORT_TOKENS = 32
@@ -188,8 +191,10 @@ class Rig:
     def _prefill_tokens(self) -> list[int]:
         return [worker.stats.prefill_tokens for worker in self._dispatcher.workers.values()]
 
-    def _call(self, name: str, method: str, *arguments: Any) -> Awaitable[Any]:
-        return asyncio.to_thread(getattr(self._workers[name], method), *arguments)
+    def _call(
+        self, name: str, method: WorkerMethod[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Awaitable[T]:
+        return asyncio.to_thread(method, self._workers[name], *args, **kwargs)
 
     def _hear(self, name: str) -> None:
         try:

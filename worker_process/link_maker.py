@@ -12,6 +12,7 @@ from baton.messages import KvFormat, LinkName
 from kv_transfer.plan import TransferPlanner
 from kv_transfer.transfer_table import Transfer
 from kv_transfer.transport import TransportError
+from worker_process.ranks.rank import Rank
 from worker_process.ranks.rank_group import RankGroup
 from worker_process.ranks.rpc import on_a_thread, results_of
 
@@ -26,7 +27,7 @@ class LinkMaker:
 
     def open(self, receiver: KvFormat) -> list[bytes]:
         """At the sender: an address for each route."""
-        of_ranks = self.team.call("open_link", TransferPlanner(self.kv_format, receiver))
+        of_ranks = self.team.call(Rank.open_link, TransferPlanner(self.kv_format, receiver))
         return [
             address
             for _, address in sorted(each for addresses in of_ranks for each in addresses.items())
@@ -38,12 +39,12 @@ class LinkMaker:
             (self.kv_format, peer) if link.sender == self.worker_name else (peer, self.kv_format)
         )
         planner = TransferPlanner(*formats)
-        connecting = self.team.begin("connect_link", link, planner, addresses)
+        connecting = self.team.begin(Rank.connect_link, link, planner, addresses)
         try:
             results_of(connecting)
         except Exception:
             on_a_thread(wait, connecting).add_done_callback(
-                lambda _: self.team.tell("close_link", link)
+                lambda _: self.team.tell(Rank.close_link, link)
             )
             raise
         return RankGroupLink(self.team, link, planner)
@@ -67,15 +68,15 @@ class RankGroupLink:
         ).start()
 
     def post_transfer(self, transfer: Transfer) -> None:
-        self._posted.put((transfer, self._rank_group.post("post", self._name, transfer)))
+        self._posted.put((transfer, self._rank_group.post(Rank.post, self._name, transfer)))
 
     def drop(self, transfer: Transfer) -> None:
-        self._rank_group.tell("drop", self._name, transfer.sequence_number)
+        self._rank_group.tell(Rank.drop, self._name, transfer.sequence_number)
 
     def close(self) -> None:
         self._closed = True
         self._posted.put(None)
-        self._rank_group.tell("close_link", self._name)
+        self._rank_group.tell(Rank.close_link, self._name)
 
     def _watch(self, on_done: Callable[[Transfer], None], on_broken: Callable[[], None]) -> None:
         try:

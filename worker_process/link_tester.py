@@ -1,9 +1,10 @@
 """A worker's part in `baton verify`. It uses the pool as it likes, so it must be done before any request comes."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from baton.errors import BatonError
 from baton.messages import KvChunk, KvFormat, LinkName, RequestKey
@@ -12,7 +13,11 @@ from kv_transfer.transport import TransportError
 from worker_process.link_maker import LinkMaker, RankGroupLink
 from worker_process.ranks.inventory import Inventory
 from worker_process.ranks.kv_pattern import Pattern, WrongHead
+from worker_process.ranks.rank import Rank
 from worker_process.ranks.rpc import on_a_thread, results_of
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _CONNECT_POLL_S = 0.25
 _NO_REQUEST = RequestKey(0, 0)
@@ -43,7 +48,7 @@ class LinkTester:
         self._block_size = link_maker.kv_format.tokens_per_block
 
     def take_inventory(self) -> list[Inventory]:
-        return self._rank_group.call("take_inventory")
+        return self._rank_group.call(Rank.take_inventory)
 
     def open(self, receiver: KvFormat) -> list[bytes] | Breakage:
         """At the sender."""
@@ -73,7 +78,9 @@ class LinkTester:
     def prepare_blocks(self) -> None:
         trial = self._trial
         self._rank_group.call(
-            "write_pattern", trial.table, trial.pattern if trial.link.sender == self._name else None
+            Rank.write_pattern,
+            trial.table,
+            trial.pattern if trial.link.sender == self._name else None,
         )
 
     def carry(self, pieces: list[KvChunk]) -> float | Breakage:
@@ -85,7 +92,7 @@ class LinkTester:
             for number, piece in enumerate(pieces):
                 tables = [trial.table] * (piece.group + 1)
                 transfer = Transfer.from_chunk(_NO_REQUEST, number, piece, tables, self._block_size)
-                posted.append(self._rank_group.post("post", trial.link, transfer))
+                posted.append(self._rank_group.post(Rank.post, trial.link, transfer))
             for parts in posted:
                 results_of(parts)
                 ended_at.append(time.perf_counter())
@@ -95,13 +102,16 @@ class LinkTester:
 
     def compare(self) -> list[list[WrongHead]]:
         """At the receiver: for each rank."""
-        return self._rank_group.call("compare_pattern", self._trial.table, self._trial.pattern)
+        return self._rank_group.call(Rank.compare_pattern, self._trial.table, self._trial.pattern)
 
     def close(self) -> None:
         """A link that is still being made is closed if it ever is."""
         self._trial.connecting.add_done_callback(
             lambda made: None if made.exception() else made.result().close()
         )
+
+
+LinkTesterMethod = Callable[Concatenate[LinkTester, P], T]
 
 
 def _breakage_of(error: BaseException) -> Breakage:

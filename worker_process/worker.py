@@ -4,9 +4,8 @@ import time
 from collections import ChainMap
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 from socket import socket
-from typing import Any
+from typing import Concatenate, ParamSpec, TypeVar
 
 import safetensors.torch
 
@@ -19,13 +18,16 @@ from worker_process.authenticated_listener import AuthenticatedListener, Listene
 from worker_process.core import WorkerCore
 from worker_process.host_copier import HostCopier
 from worker_process.link_maker import LinkMaker
-from worker_process.link_tester import LinkTester
+from worker_process.link_tester import LinkTester, LinkTesterMethod
 from worker_process.loop import Publish, WorkerLoop
 from worker_process.ranks.rank import FreeMemory, Rank
 from worker_process.ranks.rank_group import RankGroup
 from worker_process.ranks.rank_group_runner import RankGroupRunner
 from worker_process.ranks.rpc import on_a_thread
 from worker_process.settings import WorkerSettings
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Worker:
@@ -56,8 +58,8 @@ class Worker:
             )
         except TimeoutError:
             raise UnavailableError(f"its other ranks could not reach {self._node}") from None
-        addresses = dict(ChainMap(*self._rank_group.call("open_groups")))
-        self._processes, checksums = zip(*self._rank_group.call("load", addresses), strict=True)
+        addresses = dict(ChainMap(*self._rank_group.call(Rank.open_groups)))
+        self._processes, checksums = zip(*self._rank_group.call(Rank.load, addresses), strict=True)
         weights = fingerprint(checksums)
         staging_bytes = self._settings.staging_bytes
         self._kv_format = self._leader.model.kv_format._replace(
@@ -66,16 +68,16 @@ class Worker:
         return weights
 
     def rooms(self) -> list[FreeMemory]:
-        return self._rank_group.call("room")
+        return self._rank_group.call(Rank.room)
 
     def start(self, memory_shares: tuple[int, ...]) -> WorkerInfo:
         """It is told each rank's part of the free memory."""
         settings = self._settings
         team = self._rank_group
         model = self._leader.model
-        num_blocks = min(team.call("count_blocks", memory_shares))
+        num_blocks = min(team.call(Rank.count_blocks, memory_shares))
         num_host_blocks = self._count_host_blocks()
-        team.call("start", num_blocks, num_host_blocks)
+        team.call(Rank.start, num_blocks, num_host_blocks)
         scheduler = model.build_scheduler(num_blocks, num_host_blocks)
         timeouts = settings.lease_s, settings.transfer_timeout_s
         core = WorkerCore(settings.name, scheduler, time.monotonic, *timeouts, settings.times_steps)
@@ -90,7 +92,7 @@ class Worker:
             model.build_leader_runner(runner, self._leader.runner.kv),
             link_maker,
             settings.step_timeout_s,
-            HostCopier(partial(team.call, "copy")) if num_host_blocks else None,
+            HostCopier(lambda copy: team.call(Rank.copy, copy)) if num_host_blocks else None,
             team.memory_in_use,
             self._debug_tensors,
         )
@@ -111,9 +113,9 @@ class Worker:
             is_gpu=settings.engine.device != "cpu",
         )
 
-    def examine(self, step: str, *arguments: Any) -> Any:
+    def examine(self, step: LinkTesterMethod[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Only for `baton verify`."""
-        return getattr(self._link_tester, step)(*arguments)
+        return step(self._link_tester, *args, **kwargs)
 
     def submit(self, commands: list[WorkerCommand]) -> None:
         self._loop.submit(commands)
@@ -130,7 +132,7 @@ class Worker:
 
     def _debug_tensors(self) -> bytes:
         return safetensors.torch.save(
-            dict(ChainMap(*map(safetensors.torch.load, self._rank_group.call("debug_tensors"))))
+            dict(ChainMap(*map(safetensors.torch.load, self._rank_group.call(Rank.debug_tensors))))
         )
 
     def _count_host_blocks(self) -> int:
@@ -143,3 +145,6 @@ class Worker:
         return count_host_blocks(
             self._settings.engine.kv_cache.host_cache_size, token_bytes * kv.tokens_per_block
         )
+
+
+WorkerMethod = Callable[Concatenate[Worker, P], T]

@@ -1,5 +1,6 @@
 """A rank of a worker as a Ray actor."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -44,9 +45,11 @@ class RankActor:
         self._end = WorkerServer(self._node)
         return self._end.invitation
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def call(
+        self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         with reduce_gc_pauses():
-            return getattr(self._worker, method)(*arguments)
+            return method(self._worker, *args, **kwargs)
 
     def serve(self) -> None:
         """Lasts as long as the worker does, so its error tells the orchestrator what happened."""

@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -21,10 +21,16 @@ from orchestrator.supervision.ray_resources import reserve
 from orchestrator.supervision.ray_session import ray_session
 from orchestrator.supervision.startup import all_or_none
 from orchestrator.utils.addresses import join_address
+from worker_process.link_tester import LinkTesterMethod
 from worker_process.ranks.rank_group import LOADING_SILENCE_S
+from worker_process.ranks.rpc import method_name
 from worker_process.settings import WorkerSettings
+from worker_process.worker import Worker, WorkerMethod
 
 log = logging.getLogger("baton")
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _BEGIN_TIMEOUT_S = 180.0
 _START_CALL_TIMEOUT_S = 3600.0
@@ -61,6 +67,7 @@ class RayWorker:
         self._actors: list[Any] = []
         # For calls that wait for Ray's control server, which the other workers can serve without.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="placement")
+        self._serving: Awaitable[None] | None = None
         self._is_killed = threading.Event()
         self._removal: Future[None] | None = None
 
@@ -73,7 +80,7 @@ class RayWorker:
             async with asyncio.timeout(_BEGIN_TIMEOUT_S):
                 begun = all_or_none(actor.__ray_ready__.remote() for actor in self._actors)
                 await _first_of(begun, _notice_loss_of_ray())
-                invitation = await self._actors[0].listen.remote()
+                invitation = await _call_actor(self._actors[0], RankActor.listen)
         except TimeoutError:
             raise ConfigError(
                 f"{self._name} has its place, but did not begin in {_BEGIN_TIMEOUT_S:g} s"
@@ -87,28 +94,38 @@ class RayWorker:
             raise UnavailableError(
                 f"cannot connect to {self._name} at {place}: {error!r}"
             ) from error
-        preparing = all_or_none(actor.prepare.remote(self._snapshots) for actor in self._actors)
+        preparing = all_or_none(
+            _call_actor(actor, RankActor.prepare, self._snapshots) for actor in self._actors
+        )
         await self._during_start("finding its weights", preparing, _DOWNLOAD_TIMEOUT_S)
         if followers := self._actors[1:]:
-            invitation = await self.call("invite_followers")
-            self._following = [actor.follow.remote(invitation) for actor in followers]
+            invitation = await self.call(Worker.invite_followers)
+            self._following = [
+                _call_actor(actor, RankActor.follow, invitation) for actor in followers
+            ]
 
-    async def call(self, method: str, *arguments: Any) -> Any:
+    async def call(self, method: WorkerMethod[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """For start-up."""
         return await self._during_start(
-            method, self._actors[0].call.remote(method, *arguments), _START_CALL_TIMEOUT_S
+            method_name(method),
+            _call_actor(self._actors[0], RankActor.call, method, args, kwargs),
+            _START_CALL_TIMEOUT_S,
         )
 
-    async def examine(self, step: str, *arguments: Any) -> Any:
+    async def examine(
+        self, step: LinkTesterMethod[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
         """For `baton verify`, between start-up and `serve`."""
-        job = self._actors[0].call.remote("examine", step, *arguments)
+        job = _call_actor(self._actors[0], RankActor.call, Worker.examine, (step, *args), kwargs)
         timeout_s = self._settings.transfer_timeout_s + _EXAMINE_TIMEOUT_S
-        return await self._during_start(f"the step {step!r}", job, timeout_s, "was lost")
+        return await self._during_start(
+            f"the step {method_name(step)!r}", job, timeout_s, "was lost"
+        )
 
     async def serve(self, on_report: Callable[[WorkerReport], None]) -> str:
         """Returns once the worker must count as dead, with the first sign of that. No report follows."""
         self._end.on_report = on_report
-        self._serving = self._actors[0].serve.remote()
+        self._serving = _call_actor(self._actors[0], RankActor.serve)
         silence = self._notice_silence(self._settings.silence_timeout_s)
         try:
             await _first_of(self._serving, self._end.wait_closed(), silence)
@@ -195,6 +212,13 @@ class RayWorker:
             await asyncio.sleep(_WATCH_INTERVAL_S)
             silent_s = silent_s + _WATCH_INTERVAL_S if self._end.num_frames == heard else 0.0
         raise TimeoutError(f"it sent no heartbeat for {limit_s:g} s")
+
+
+def _call_actor(
+    actor: Any, method: Callable[Concatenate[RankActor, P], T], /, *args: P.args, **kwargs: P.kwargs
+) -> Awaitable[T]:
+    """Does `actor.<method>.remote(...)` in a way that mypy can check."""
+    return getattr(actor, method_name(method)).remote(*args, **kwargs)
 
 
 async def _notice_loss_of_ray() -> None:

@@ -4,24 +4,33 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Iterable, Sequence
+from typing import ParamSpec, Protocol, TypeVar
 
 from baton.errors import ConfigError
 from baton.messages import WorkerInfo
 from worker_process.ranks.rank import FreeMemory
 from worker_process.settings import WorkerSettings
+from worker_process.worker import Worker, WorkerMethod
 
 log = logging.getLogger("baton")
 
+P = ParamSpec("P")
 T = TypeVar("T")
-Call = Callable[..., Awaitable[Any]]  # (worker name, method, *arguments)
 
 _PROGRESS_INTERVAL_S = 15.0
 
 
+class WorkerCaller(Protocol):
+    """Calls a method of the named worker's `Worker`, wherever that object lives."""
+
+    def __call__(
+        self, name: str, method: WorkerMethod[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Awaitable[T]: ...
+
+
 async def start_workers(
-    workers: Sequence[WorkerSettings], call: Call, serving: WorkerInfo | None = None
+    workers: Sequence[WorkerSettings], call: WorkerCaller, serving: WorkerInfo | None = None
 ) -> list[WorkerInfo]:
     """They must have the same weights as each other, and as a worker that is `serving` already."""
     fingerprints = await all_or_none(_load(worker.name, call) for worker in workers)
@@ -35,7 +44,7 @@ async def start_workers(
 
     # Everyone measures before anyone allocates, and then the ranks on a device divide what is left.
     rooms: list[list[FreeMemory]] = await all_or_none(
-        call(worker.name, "rooms") for worker in workers
+        call(worker.name, Worker.rooms) for worker in workers
     )
     _require_host_tiers_to_fit(workers, rooms)
     sharers = Counter((room.node, room.device) for own in rooms for room in own)
@@ -43,16 +52,16 @@ async def start_workers(
         tuple(room.free_bytes // sharers[room.node, room.device] for room in own) for own in rooms
     ]
     return await all_or_none(
-        call(worker.name, "start", own) for worker, own in zip(workers, shares, strict=True)
+        call(worker.name, Worker.start, own) for worker, own in zip(workers, shares, strict=True)
     )
 
 
-async def start_replacement(name: str, first: WorkerInfo, call: Call) -> WorkerInfo:
+async def start_replacement(name: str, first: WorkerInfo, call: WorkerCaller) -> WorkerInfo:
     """It gets the first one's shares of memory, so that the cluster's limits stay."""
     _require_same_weights(
         name, await _load(name, call), "the cluster", first.kv_format.weights_fingerprint
     )
-    return await call(name, "start", first.memory_shares)
+    return await call(name, Worker.start, first.memory_shares)
 
 
 async def all_or_none(jobs: Iterable[Awaitable[T]]) -> list[T]:
@@ -88,10 +97,10 @@ def _require_host_tiers_to_fit(
             )
 
 
-async def _load(name: str, call: Call) -> str:
+async def _load(name: str, call: WorkerCaller) -> str:
     """Gives the fingerprint of its weights."""
     began = time.monotonic()
-    loading = asyncio.ensure_future(call(name, "load"))
+    loading = asyncio.ensure_future(call(name, Worker.load))
     try:
         while not (await asyncio.wait([loading], timeout=_PROGRESS_INTERVAL_S))[0]:
             log.info(

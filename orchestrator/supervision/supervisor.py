@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from baton.errors import BatonError
 from baton.messages import WorkerCommand, WorkerInfo
@@ -14,8 +14,12 @@ from orchestrator.supervision.ray_worker import RayLostError, RayWorker
 from orchestrator.supervision.startup import all_or_none, start_replacement, start_workers
 from orchestrator.utils.backoff import Backoff
 from worker_process.settings import WorkerSettings
+from worker_process.worker import WorkerMethod
 
 log = logging.getLogger("baton")
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Supervisor:
@@ -65,8 +69,10 @@ class Supervisor:
         self._tasks[name] = asyncio.create_task(job)
         self._tasks[name].add_done_callback(partial(_report_crash, service))
 
-    async def _call(self, name: str, method: str, *arguments: Any) -> Any:
-        return await self._workers[name].call(method, *arguments)
+    async def _call(
+        self, name: str, method: WorkerMethod[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        return await self._workers[name].call(method, *args, **kwargs)
 
     async def _keep_alive(
         self, settings: WorkerSettings, first: WorkerInfo, service: Service

@@ -16,6 +16,8 @@ from orchestrator.cli.verify.report import report, require_passed
 from tests.support.nccl_standin import build_standin, standin_transport, take_violations
 from tests.support.pipeline import TINY_SPEC, layout, worker
 from tests.support.verifying import Verifying, results_of, verdict_on
+from worker_process.link_tester import LinkTester
+from worker_process.ranks.rank import Rank
 
 ONLY_PAIR = "context-0 -> generation-0"
 SOUND = ("intact", "equal")
@@ -197,7 +199,7 @@ def test_workers_without_links_are_compared_alone(count):
 
 def test_a_lost_worker_is_named_once_and_the_links_without_it_pass():
     async def examine(step, *arguments):
-        if step == "prepare_blocks":
+        if step is LinkTester.prepare_blocks:
             raise UnavailableError("generation-0 was lost: its process ended")
         return await sound(step, *arguments)
 
@@ -220,9 +222,12 @@ def test_sockets_between_nodes_and_another_python_are_only_warnings(monkeypatch)
         remote = cluster.subjects["generation-0"]
         rank = cluster.workers["generation-0"]._leader
         remote.process = replace(remote.process, ranks=(RankProcess(1, "elsewhere"),))
-        monkeypatch.setattr(
-            rank, "take_inventory", lambda own=rank.take_inventory: own() | {"Python": "3.99.0"}
-        )
+        take_inventory = Rank.take_inventory
+
+        def with_another_python(self):
+            return take_inventory(self) | ({"Python": "3.99.0"} if self is rank else {})
+
+        monkeypatch.setattr(Rank, "take_inventory", with_another_python)
         verdict = cluster.verdict()
     assert [(each.subject, each.is_failure) for each in verdict.faults] == [
         ("Python", False),

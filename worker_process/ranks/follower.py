@@ -35,13 +35,13 @@ def follow(rank: Rank, index: int, invitation: ListenerAddress) -> None:
     ).start()
     try:
         while call := _next_call(line):
-            method = getattr(rank, call.method)
+            method = getattr(rank, call.method_name)
             if call.manner is CallMode.TELLS:
-                method(*call.arguments)
+                method(*call.args, **call.kwargs)
             elif call.manner is CallMode.POSTS:
-                _reply_after(method(*call.arguments), line, call.number)
+                _reply_after(method(*call.args, **call.kwargs), line, call.number)
             else:
-                _reply_after([on_a_thread(method, *call.arguments)], line, call.number)
+                _reply_after([on_a_thread(method, *call.args, **call.kwargs)], line, call.number)
     finally:
         has_ended.set()
         line.hang_up()

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import count
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from baton.errors import UnavailableError
 from baton.messages import MemoryUsage
@@ -15,10 +15,15 @@ from worker_process.ranks.rpc import (
     RankCall,
     RankConnection,
     RankReply,
+    method_name,
     on_a_thread,
     pickled,
     results_of,
 )
+
+P = ParamSpec("P")
+T = TypeVar("T")
+RankMethod = Callable[Concatenate[Rank, P], T]
 
 LOADING_SILENCE_S = 60.0  # compiling and loading can hold the GIL for far longer than a step does
 _TICK_S = 0.25
@@ -38,30 +43,36 @@ class RankGroup:
         ]
         self._followers = sorted(joined, key=lambda follower: follower.index)
 
-    def call(self, method: str, *arguments: Any) -> list[Any]:
+    def call(self, method: RankMethod[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """Each rank's result."""
         if not self._followers:
-            return [getattr(self.leader, method)(*arguments)]
-        return results_of(self.begin(method, *arguments))
+            return [method(self.leader, *args, **kwargs)]
+        return results_of(self.begin(method, *args, **kwargs))
 
-    def begin(self, method: str, *arguments: Any) -> list[Future[Any]]:
+    def begin(
+        self, method: RankMethod[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[Future[T]]:
         return [
-            on_a_thread(getattr(self.leader, method), *arguments),
-            *self._send(CallMode.WAITS, method, arguments),
+            on_a_thread(method, self.leader, *args, **kwargs),
+            *self._send(CallMode.WAITS, method, args, kwargs),
         ]
 
-    def post(self, method: str, *arguments: Any) -> list[Future[None]]:
+    def post(
+        self, method: RankMethod[P, list[Future[None]]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[Future[None]]:
         return [
-            *self.post_to_followers(method, *arguments),
-            *getattr(self.leader, method)(*arguments),
+            *self.post_to_followers(method, *args, **kwargs),
+            *method(self.leader, *args, **kwargs),
         ]
 
-    def post_to_followers(self, method: str, *arguments: Any) -> list[Future[None]]:
-        return self._send(CallMode.POSTS, method, arguments)
+    def post_to_followers(
+        self, method: RankMethod[P, list[Future[None]]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[Future[None]]:
+        return self._send(CallMode.POSTS, method, args, kwargs)
 
-    def tell(self, method: str, *arguments: Any) -> None:
-        self._send(CallMode.TELLS, method, arguments)
-        getattr(self.leader, method)(*arguments)
+    def tell(self, method: RankMethod[P, None], /, *args: P.args, **kwargs: P.kwargs) -> None:
+        self._send(CallMode.TELLS, method, args, kwargs)
+        method(self.leader, *args, **kwargs)
 
     def watch(self, silence_timeout_s: float, fail: Callable[[Exception], None]) -> None:
         """Once the worker serves."""
@@ -81,10 +92,16 @@ class RankGroup:
         for follower in self._followers:
             follower.line.hang_up()
 
-    def _send(self, manner: CallMode, method: str, arguments: tuple[Any, ...]) -> list[Future[Any]]:
+    def _send(
+        self,
+        manner: CallMode,
+        method: Callable[..., object],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> list[Future[Any]]:
         if not self._followers:
             return []
-        call = RankCall(next(self._numbers), manner, method, arguments)
+        call = RankCall(next(self._numbers), manner, method_name(method), args, kwargs)
         replies = (
             []
             if manner is CallMode.TELLS

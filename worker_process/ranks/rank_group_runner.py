@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from baton.messages import SamplingParams
 from model_engine.step_plan import Chunk, Outcome, SamplingMetadata, StepPlan
+from worker_process.ranks.rank import Rank
 from worker_process.ranks.rank_group import RankGroup
 from worker_process.ranks.rpc import results_of
 from worker_process.ranks.table_deltas import TableEncoder
@@ -26,7 +27,7 @@ class RankGroupRunner:
     def launch(self, plan: StepPlan) -> None:
         theirs = replace(plan, chunks=list(map(_for_followers, plan.chunks)))
         tables = self._tables.encode([chunk.block_tables for chunk in plan.chunks])
-        self._launched.append(self._rank_group.post_to_followers("step", theirs, tables))
+        self._launched.append(self._rank_group.post_to_followers(Rank.step, theirs, tables))
         for done in self._launched[-1]:
             done.add_done_callback(self._notice_failure)
         self._own.launch(plan)

@@ -8,8 +8,9 @@ from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
 from enum import Enum, auto
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -22,8 +23,9 @@ class CallMode(Enum):
 class RankCall(NamedTuple):
     number: int
     manner: CallMode
-    method: str
-    arguments: tuple[Any, ...]
+    method_name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class RankReply(NamedTuple):
@@ -53,17 +55,25 @@ class RankConnection:
         self._socket.close()
 
 
+def method_name(method: Callable[..., object]) -> str:
+    """Returns the name by which a method is called in another process, on a rank or a Ray actor.
+
+    Callers pass the method itself, such as `Rank.load`, so that mypy checks their arguments.
+    """
+    return method.__name__
+
+
 def pickled(message: object) -> bytes:
     return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
 
 
-def on_a_thread(function: Callable[..., T], *arguments: Any) -> Future[T]:
+def on_a_thread(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
     """One that can be abandoned, since it may wait for a rank that has died."""
     outcome: Future[T] = Future()
 
     def run() -> None:
         try:
-            outcome.set_result(function(*arguments))
+            outcome.set_result(function(*args, **kwargs))
         except Exception as error:
             outcome.set_exception(error)
 

@@ -13,6 +13,7 @@ from orchestrator.cli.verify.output_check import OutputCheck, probe_tasks
 from orchestrator.cli.verify.versions import differences, some_of
 from orchestrator.cli.verify.workers import WorkerPair, WorkerUnderTest, in_rounds
 from orchestrator.dispatch.routing.partners import choose_link_partners
+from worker_process.link_tester import LinkTester
 from worker_process.ranks.inventory import baton_build
 
 log = logging.getLogger("baton")
@@ -30,7 +31,9 @@ class VerifyResult(NamedTuple):
 
 async def verify(subjects: Sequence[WorkerUnderTest], max_links: int) -> VerifyResult:
     tasks = probe_tasks(subjects)
-    inventories = await asyncio.gather(*(each.examine("take_inventory") for each in subjects))
+    inventories = await asyncio.gather(
+        *(each.examine(LinkTester.take_inventory) for each in subjects)
+    )
     for subject, of_ranks in zip(subjects, inventories, strict=True):
         subject.inventories = of_ranks
     links = [

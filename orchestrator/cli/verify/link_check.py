@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 from baton.errors import BatonError
 from baton.messages import KvChunk, KvPart, LinkName
@@ -14,8 +14,11 @@ from kv_transfer.route_endpoint import CONNECT_TIMEOUT_S
 from orchestrator.cli.verify.causes import LOST_WORKER, Trouble, likely_cause
 from orchestrator.cli.verify.findings import CheckOutcome
 from orchestrator.cli.verify.workers import WorkerPair, WorkerUnderTest
-from worker_process.link_tester import Breakage
+from worker_process.link_tester import Breakage, LinkTester, LinkTesterMethod
 from worker_process.ranks.kv_pattern import Pattern, WrongHead
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 PATTERN_EPOCH = 0
 # so that a route's own deadline comes first, and names the route
@@ -36,39 +39,42 @@ class LinkCheck:
     async def run(self) -> None:
         try:
             if await self._connect() and await self._carry():
-                self._judge(await self._pair.second.examine("compare"))
+                self._judge(await self._pair.second.examine(LinkTester.compare))
         except BatonError as error:
             self._outcome.pattern = "WORKER LOST"
             self._outcome.fail(str(error), LOST_WORKER)
         for end in self._begun:
             with suppress(BatonError):  # the subject remembers its loss
-                await end.examine("close")
+                await end.examine(LinkTester.close)
 
     async def _connect(self) -> bool:
         sender, receiver = self._pair.ends
-        addresses = await sender.examine("open", receiver.process.kv_format)
-        if self._has_broken(Trouble.UNMADE, [addresses]):
+        addresses = await sender.examine(LinkTester.open, receiver.process.kv_format)
+        if isinstance(addresses, Breakage):
+            self._has_broken(Trouble.UNMADE, [addresses])
             return False
         link = LinkName(sender.name, receiver.name, PATTERN_EPOCH)
         # fresh, so that no stale buffer can pass
         pattern = Pattern(secrets.randbits(32), self._pieces[-1].end)
         for end, peer in ((sender, receiver), (receiver, sender)):
-            await end.examine("begin", link, peer.process.kv_format, addresses, pattern)
+            await end.examine(LinkTester.begin, link, peer.process.kv_format, addresses, pattern)
             self._begun.append(end)
         deadline = time.monotonic() + MAKING_LIMIT_S
         states: list[bool | Breakage] = [False]
         while not all(states) and not any(isinstance(each, Breakage) for each in states):
             is_late = time.monotonic() > deadline
-            states = [_TOO_LATE] if is_late else await self._at_both_ends("is_connected")
+            states = [_TOO_LATE] if is_late else await self._at_both_ends(LinkTester.is_connected)
         return not self._has_broken(Trouble.UNMADE, states)
 
     async def _carry(self) -> bool:
-        await self._at_both_ends("prepare_blocks")
-        seconds = await self._at_both_ends("carry", self._pieces)
+        await self._at_both_ends(LinkTester.prepare_blocks)
+        seconds = await self._at_both_ends(LinkTester.carry, self._pieces)
         if self._has_broken(Trouble.STALLED, seconds):
             return False
         if timed_bytes := sum(piece.num_bytes for piece in self._pieces[1:]):
-            self._outcome.bytes_per_s = timed_bytes / max(seconds)
+            self._outcome.bytes_per_s = timed_bytes / max(
+                s for s in seconds if not isinstance(s, Breakage)
+            )
         return True
 
     def _judge(self, wrong_by_rank: list[list[WrongHead]]) -> None:
@@ -106,8 +112,12 @@ class LinkCheck:
             f"rank {rank} on {end.process.ranks[rank].node}" for end, rank in ends
         )
 
-    async def _at_both_ends(self, step: str, *arguments: object) -> list[Any]:
-        return await _in_order_of_ending(end.examine(step, *arguments) for end in self._pair.ends)
+    async def _at_both_ends(
+        self, step: LinkTesterMethod[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]:
+        return await _in_order_of_ending(
+            end.examine(step, *args, **kwargs) for end in self._pair.ends
+        )
 
 
 def _pieces_for(pair: WorkerPair, planner: TransferPlanner) -> list[KvChunk]:
@@ -135,9 +145,9 @@ def _holds(part: KvPart, wrong: WrongHead) -> bool:
     )
 
 
-async def _in_order_of_ending(jobs: Iterable[Awaitable[Any]]) -> list[Any]:
+async def _in_order_of_ending(jobs: Iterable[Awaitable[T]]) -> list[T]:
     """It waits for all even if one raises, so that no worker is still busy when its next link's turn comes."""
-    ended: list[asyncio.Future[Any]] = []
+    ended: list[asyncio.Future[T]] = []
     tasks = [asyncio.ensure_future(job) for job in jobs]
     for task in tasks:
         task.add_done_callback(ended.append)

@@ -2,18 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, ParamSpec, Protocol, TypeVar
 
 from baton.errors import BatonError, UnavailableError
 from baton.messages import WorkerCommand, WorkerInfo, WorkerReport
+from worker_process.link_tester import LinkTesterMethod
 from worker_process.ranks.inventory import Inventory
 from worker_process.settings import WorkerSettings
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class WorkerHandle(Protocol):
     """A worker that has started, and does not serve yet."""
 
-    async def examine(self, step: str, *arguments: Any) -> Any:
+    async def examine(
+        self, step: LinkTesterMethod[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
         """Calls its Examiner. Raises a BatonError that names the worker if that is lost."""
 
     async def serve(self, on_report: Callable[[WorkerReport], None]) -> str:
@@ -38,11 +44,13 @@ class WorkerUnderTest:
     def nodes(self) -> list[str]:
         return list(dict.fromkeys(rank.node for rank in self.process.ranks))
 
-    async def examine(self, step: str, *arguments: Any) -> Any:
+    async def examine(
+        self, step: LinkTesterMethod[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
         if self.loss:
             raise UnavailableError(self.loss)
         try:
-            return await self.handle.examine(step, *arguments)
+            return await self.handle.examine(step, *args, **kwargs)
         except BatonError as error:
             self.loss = str(error)
             raise

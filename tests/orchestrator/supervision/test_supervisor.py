@@ -17,6 +17,7 @@ from orchestrator.supervision.scaler import Scaler
 from orchestrator.supervision.supervisor import Supervisor
 from tests.support.pipeline import TINY_SPEC
 from worker_process.ranks.rank import FreeMemory
+from worker_process.worker import Worker
 
 CONFIG = load_config({"mixed_servers": {}})
 MODEL = SimpleNamespace(
@@ -53,7 +54,7 @@ class ScriptedProcess:
     async def call(self, method, *arguments):
         if self.error:
             raise self.error
-        if method == "start":
+        if method is Worker.start:
             return WorkerInfo(
                 ranks=(RankProcess(self.pid, ""),),
                 max_seq_len=self.max_seq_len,
@@ -61,7 +62,7 @@ class ScriptedProcess:
             )
         return (
             self.weights
-            if method == "load"
+            if method is Worker.load
             else [FreeMemory("node", "device", 1000 // self.pid, 0)]
         )
 
