@@ -1,26 +1,17 @@
-"""`baton check` and `baton verify`: the two commands that test a cluster before it serves.
-
-`check` validates a cluster file and its model, and starts nothing. `verify` starts the workers and
-tests the hardware. Only its flags are here: its checks are in the package verify/.
-"""
+"""`baton check`: validates a cluster file and its model, and starts nothing."""
 
 import json
 import sys
-from argparse import Namespace
 from dataclasses import asdict
 
 from baton import ClusterConfig, load_config
 from orchestrator.cli.clusters import model_override
-from orchestrator.cli.flags import MODEL_HELP, RAY_ADDRESS_HELP, Subparsers
+from orchestrator.cli.flags import Subparsers
+from orchestrator.cli.verify import command as verify
 from orchestrator.frontends.access import check_access_settings
 
 
 def add_commands(subparsers: Subparsers) -> None:
-    _add_check(subparsers)
-    _add_verify(subparsers)
-
-
-def _add_check(subparsers: Subparsers) -> None:
     summary = "validate a cluster YAML and print its resolved settings"
     parser = subparsers.add_parser("check", help=summary)
     parser.set_defaults(run=lambda arguments: check_cluster_file(arguments.file, arguments.model))
@@ -28,6 +19,7 @@ def _add_check(subparsers: Subparsers) -> None:
     parser.add_argument(
         "--model", metavar="M", help="a Hugging Face name or a folder, in place of the file's"
     )
+    verify.add_commands(subparsers)
 
 
 def check_cluster_file(path: str, model: str | None = None) -> None:
@@ -68,21 +60,3 @@ def _check_model(config: ClusterConfig) -> None:
                 "its weights are not downloaded",
                 file=sys.stderr,
             )
-
-
-def _add_verify(subparsers: Subparsers) -> None:
-    summary = "test this hardware: versions, every link, and that split answers equal one worker's"
-    parser = subparsers.add_parser("verify", help=summary, description=summary)
-    parser.set_defaults(run=_run_verify)
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument("--model", metavar="M", help=MODEL_HELP)
-    source.add_argument("--config", metavar="FILE", help="a cluster YAML")
-    parser.add_argument("--ray-address", metavar="A", help=RAY_ADDRESS_HELP)
-
-
-def _run_verify(arguments: Namespace) -> None:
-    config = load_config(arguments.config, model_override(arguments.model))
-    # The error for a wrong file should not wait for the orchestrator's imports.
-    from orchestrator.cli.verify.command import run
-
-    run(config, arguments.ray_address)
