@@ -1,4 +1,7 @@
-"""Measures what one very long prompt and many short requests do to each other, on a tiny model and a slow link."""
+"""Measures how one very long prompt and many short requests delay each other, on a slow link.
+
+The model is tiny, so that the link or the prefill can be made the bottleneck.
+"""
 
 import argparse
 import asyncio
@@ -40,7 +43,7 @@ T = TypeVar("T")
 HOST = "127.0.0.1"
 SHORT_TOKENS = 32
 OUTPUT_TOKENS = 8
-FLOOD = 16  # short requests in flight
+NUM_SHORT = 16  # short requests in flight, under the heavier load
 SPARE_POOL_TOKENS = 4096
 
 
@@ -66,6 +69,8 @@ def tiny_model(num_layers: int, max_positions: int) -> ModelSpec:
 
 
 class SlowChannel:
+    """A channel that sleeps before each send, to imitate a link of a given speed."""
+
     def __init__(self, channel: Channel, bytes_per_s: float) -> None:
         self._channel = channel
         self._bytes_per_s = bytes_per_s
@@ -85,6 +90,8 @@ class SlowChannel:
 
 
 class SlowTransport(GlooTransport):
+    """A gloo transport whose channels are SlowChannels."""
+
     def __init__(self, bytes_per_s: float) -> None:
         super().__init__(HOST)
         self._bytes_per_s = bytes_per_s
@@ -94,66 +101,72 @@ class SlowTransport(GlooTransport):
 
 
 @dataclass
-class Trial:
+class LongPromptTrial:
+    """What one run measured: the requests' latencies, and the tokens sent and prefilled."""
+
     long_s: float | None = None
     short_s: list[float] = field(default_factory=list)
     prompt_tokens: int = 0
-    # of the context and the generation worker
+    # The context worker's count is first, and the generation worker's second.
     prefill_tokens: list[int] = field(default_factory=list)
 
 
-class Rig:
+class LongPromptRig:
     """A context worker, a generation worker and the dispatcher, all in this process."""
 
     def __init__(self, num_layers: int, long_tokens: int, link_bytes_per_s: float) -> None:
         self._spec = tiny_model(num_layers, long_tokens + SPARE_POOL_TOKENS)
         self._rng = random.Random(0)
         worker = WorkerConfig(kv_cache_config=KvCacheConfig(max_tokens=self._spec.max_positions))
-        one = SectionConfig(num_instances=1, instances=[worker])
+        section = SectionConfig(num_instances=1, instances=[worker])
         config = ClusterConfig(
             load_format="dummy",
-            context_servers=one,
-            generation_servers=one,
+            context_servers=section,
+            generation_servers=section,
             mixed_servers=SectionConfig(),
         )
-        settings = build_worker_settings(config, self._spec, Path(), DeviceInfo("cpu", cpus=1))
+        all_settings = build_worker_settings(config, self._spec, Path(), DeviceInfo("cpu", cpus=1))
+        new_transport = partial(SlowTransport, link_bytes_per_s)
         self._workers = {
-            each.name: Worker(each, HOST, partial(SlowTransport, link_bytes_per_s))
-            for each in settings
+            settings.name: Worker(settings, HOST, new_transport) for settings in all_settings
         }
-        started = asyncio.run(start_workers(settings, self._call))
+        infos = asyncio.run(start_workers(all_settings, self._call))
         records = [
-            WorkerRecord(each.name, each.role, info)
-            for each, info in zip(settings, started, strict=True)
+            WorkerRecord(settings.name, settings.role, info)
+            for settings, info in zip(all_settings, infos, strict=True)
         ]
         self._dispatcher = Dispatcher(config, records, count(1), time.monotonic, Recorder(config))
         self._reports: queue.SimpleQueue[tuple[str, WorkerReport | Exception]] = queue.SimpleQueue()
         for name in self._workers:
-            threading.Thread(target=self._hear, args=(name,), daemon=True).start()
+            threading.Thread(target=self._queue_reports, args=(name,), daemon=True).start()
 
     def close(self) -> None:
         for worker in self._workers.values():
             worker.stop()
         for thread in threading.enumerate():
-            # one that is still inside gloo as the interpreter exits aborts the process
+            # A thread that is still inside gloo as the interpreter exits aborts the process.
             if thread.name == "link":
                 thread.join(timeout=5)
 
-    def run(self, long_tokens: int, shorts_at_once: int, seconds: float = 0) -> Trial:
-        """Short requests follow one another for as long as the long one takes, or for `seconds` if there is none."""
-        trial = Trial()
+    def run(self, long_tokens: int, num_short_at_once: int, seconds: float = 0) -> LongPromptTrial:
+        """Sends short requests until the long one ends, or for `seconds` if there is none."""
+        trial = LongPromptTrial()
         before = self._prefill_tokens()
-        began = time.monotonic()
+        started_at = time.monotonic()
         long_id = self._submit(long_tokens, trial) if long_tokens else None
         sent_at: dict[int, float] = {}
-        while (
-            goes_on := trial.long_s is None if long_id else time.monotonic() < began + seconds
-        ) or sent_at:
-            while goes_on and len(sent_at) < shorts_at_once:
+        while True:
+            if long_id:
+                keeps_sending = trial.long_s is None
+            else:
+                keeps_sending = time.monotonic() < started_at + seconds
+            if not keeps_sending and not sent_at:
+                break
+            while keeps_sending and len(sent_at) < num_short_at_once:
                 sent_at[self._submit(SHORT_TOKENS, trial)] = time.monotonic()
-            for global_id in self._ended():
+            for global_id in self._advance():
                 if global_id == long_id:
-                    trial.long_s = time.monotonic() - began
+                    trial.long_s = time.monotonic() - started_at
                 else:
                     trial.short_s.append(time.monotonic() - sent_at.pop(global_id))
         trial.prefill_tokens = [
@@ -161,17 +174,20 @@ class Rig:
         ]
         return trial
 
-    def _submit(self, length: int, trial: Trial) -> int:
+    def _submit(self, length: int, trial: LongPromptTrial) -> int:
         trial.prompt_tokens += length
         tokenized = TokenizedRequest(
             self._rng.choices(range(self._spec.vocab_size), k=length), OUTPUT_TOKENS
         )
         request = Request(input_token_ids=tokenized.prompt_token_ids, max_tokens=OUTPUT_TOKENS)
-        [ticket] = self._dispatcher.submit([build_new_request(request, tokenized)])
-        return ticket.global_id
+        [submitted] = self._dispatcher.submit([build_new_request(request, tokenized)])
+        return submitted.global_id
 
-    def _ended(self) -> list[int]:
-        """Passes on the dispatcher's commands, and then waits for a report unless some request has ended."""
+    def _advance(self) -> list[int]:
+        """Passes on the dispatcher's commands, and returns the IDs of the requests that ended.
+
+        If none did, it first waits for a report and gives that to the dispatcher.
+        """
         commands, responses = self._dispatcher.take_decisions()
         for name, batch in commands.items():
             self._workers[name].submit(batch)
@@ -196,20 +212,20 @@ class Rig:
     ) -> Awaitable[T]:
         return asyncio.to_thread(method, self._workers[name], *args, **kwargs)
 
-    def _hear(self, name: str) -> None:
+    def _queue_reports(self, name: str) -> None:
         try:
             self._workers[name].report_to(lambda report: self._reports.put((name, report)))
         except Exception as error:
             self._reports.put((name, error))
 
 
-def print_trial(name: str, trial: Trial) -> None:
+def print_trial(name: str, trial: LongPromptTrial) -> None:
     long = "" if trial.long_s is None else f"{trial.long_s:.1f}"
     shorts = trial.short_s
-    latency = (
-        f"{1000 * statistics.median(shorts):,.0f}, {1000 * max(shorts):,.0f}" if shorts else ""
-    )
-    counts = (f"{each:,}" for each in (trial.prompt_tokens, *trial.prefill_tokens))
+    latency = ""
+    if shorts:
+        latency = f"{1000 * statistics.median(shorts):,.0f}, {1000 * max(shorts):,.0f}"
+    counts = (f"{tokens:,}" for tokens in (trial.prompt_tokens, *trial.prefill_tokens))
     print_row(name, long, f"{len(shorts):,}", latency, *counts)
 
 
@@ -224,11 +240,12 @@ def main() -> None:
         help="from 2 on, the prefill takes longer than the link",
     )
     arguments = parser.parse_args()
+    link_bytes_per_s = 1e6 * arguments.link_mb_per_s
     with (
         clean_exit(),
-        closing(Rig(arguments.layers, arguments.tokens, 1e6 * arguments.link_mb_per_s)) as rig,
+        closing(LongPromptRig(arguments.layers, arguments.tokens, link_bytes_per_s)) as rig,
     ):
-        rig.run(0, FLOOD, seconds=0.2)  # warms up
+        rig.run(0, NUM_SHORT, seconds=0.2)  # warms up
         print_header(
             "Load",
             "Long one, s",
@@ -239,10 +256,10 @@ def main() -> None:
             "On generation",
         )
         print_trial("Short, one at a time", rig.run(0, 1, seconds=2))
-        print_trial(f"Short, {FLOOD} at a time", rig.run(0, FLOOD, seconds=2))
+        print_trial(f"Short, {NUM_SHORT} at a time", rig.run(0, NUM_SHORT, seconds=2))
         print_trial("Long", rig.run(arguments.tokens, 0))
         print_trial("Long, and short one at a time", rig.run(arguments.tokens, 1))
-        print_trial(f"Long, and short {FLOOD} at a time", rig.run(arguments.tokens, FLOOD))
+        print_trial(f"Long, and short {NUM_SHORT} at a time", rig.run(arguments.tokens, NUM_SHORT))
 
 
 if __name__ == "__main__":

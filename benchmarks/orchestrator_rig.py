@@ -1,4 +1,7 @@
-"""The orchestrator in one process, and in another a worker whose steps compute nothing."""
+"""Runs the real orchestrator in one process, and in another a worker whose steps compute nothing.
+
+benchmarks/orchestrator.py sends it load, to measure what the orchestrator costs for each token.
+"""
 
 import asyncio
 import multiprocessing
@@ -41,16 +44,19 @@ _ORDINARY_TOKEN_IDS = range(1000, 30000)
 
 @dataclass(frozen=True)
 class Rig:
+    """A running orchestrator with its worker: the HTTP port, and the process to measure."""
+
     port: int
     orchestrator: psutil.Process
-    _step_seconds: Any
+    _step_seconds: Any  # a double in memory that the worker's process shares
 
     def pace(self, step_seconds: float) -> None:
+        """Sets how long each of the worker's steps takes."""
         self._step_seconds.value = step_seconds
 
 
 class _NoOpRunner:
-    """Draws random tokens, at a set pace."""
+    """A StepRunner that returns random tokens, at a set pace."""
 
     steps_ahead = 0
 
@@ -60,28 +66,30 @@ class _NoOpRunner:
         self._due_at = 0.0
 
     def launch(self, plan: StepPlan) -> None:
-        self._num_draws = sum(chunk.sampling_metadata is not None for chunk in plan.chunks)
+        self._num_sampled = sum(chunk.sampling_metadata is not None for chunk in plan.chunks)
 
     def collect(self) -> list[Outcome]:
         now = time.monotonic()
         self._due_at = max(now, self._due_at + self._step_seconds.value)
         time.sleep(self._due_at - now)
-        return list(self._rng.choices(_ORDINARY_TOKEN_IDS, k=self._num_draws))
+        return list(self._rng.choices(_ORDINARY_TOKEN_IDS, k=self._num_sampled))
 
 
 @contextmanager
 def running_rig(model: str) -> Iterator[Rig]:
+    """Starts the two processes, and kills them on leaving."""
     context = multiprocessing.get_context("spawn")
     step_seconds = context.RawValue("d", 0.0)
-    invitation_in, invitation_out = context.Pipe(duplex=False)
+    address_in, address_out = context.Pipe(duplex=False)
     port_in, port_out = context.Pipe(duplex=False)
-    worker = context.Process(target=_run_worker, args=(step_seconds, invitation_out), daemon=True)
+    worker = context.Process(target=_run_worker, args=(step_seconds, address_out), daemon=True)
     orchestrator = context.Process(
-        target=_run_orchestrator, args=(model, invitation_in, port_out), daemon=True
+        target=_run_orchestrator, args=(model, address_in, port_out), daemon=True
     )
     for process in (worker, orchestrator):
         process.start()
-    for pipe in (invitation_out, port_out):  # so that a process that dies ends the wait for it
+    # These ends are closed here, so that a process that dies ends the wait for it.
+    for pipe in (address_out, port_out):
         pipe.close()
     try:
         try:
@@ -95,7 +103,7 @@ def running_rig(model: str) -> Iterator[Rig]:
             process.join()
 
 
-def _run_worker(step_seconds: Any, invitation_out: Connection) -> None:
+def _run_worker(step_seconds: Any, address_out: Connection) -> None:
     cache = KvCacheManager(
         _MAX_STREAMS * _MAX_SEQ_LEN // _TOKENS_PER_BLOCK,
         _TOKENS_PER_BLOCK,
@@ -103,30 +111,30 @@ def _run_worker(step_seconds: Any, invitation_out: Connection) -> None:
     )
     scheduler = Scheduler(cache, _MAX_STREAMS, _MAX_STREAMS * _MAX_SEQ_LEN)
     core = WorkerCore(_WORKER, scheduler, time.monotonic, 60, 60)
-    end = WorkerServer(HOST)
-    invitation_out.send(end.invitation)
+    server = WorkerServer(HOST)
+    address_out.send(server.address)
     with suppress(ConnectionError, KeyboardInterrupt), reduce_gc_pauses():
-        end.serve(
-            WorkerLoop(core, _NoOpRunner(step_seconds), cast(LinkMaker, None), step_timeout_s=60)
-        )
+        no_links = cast(LinkMaker, None)
+        server.serve(WorkerLoop(core, _NoOpRunner(step_seconds), no_links, step_timeout_s=60))
 
 
-def _run_orchestrator(model: str, invitation_in: Connection, port_out: Connection) -> None:
+def _run_orchestrator(model: str, address_in: Connection, port_out: Connection) -> None:
     with suppress(KeyboardInterrupt):
-        asyncio.run(_serve(model, invitation_in.recv(), port_out))
+        asyncio.run(_serve(model, address_in.recv(), port_out))
 
 
-async def _serve(model: str, invitation: ListenerAddress, port_out: Connection) -> None:
+async def _serve(model: str, address: ListenerAddress, port_out: Connection) -> None:
     config = load_config(
         {"model": model, "max_queue_size": _MAX_STREAMS, "mixed_servers": {"num_instances": 1}}
     )
     model_files = ModelFiles(ModelSource(config))
-    process = WorkerInfo(max_seq_len=_MAX_SEQ_LEN)
+    info = WorkerInfo(max_seq_len=_MAX_SEQ_LEN)
     service = build_service(
-        config, model_files, [process], lambda worker, commands: end.send(commands)
+        config, model_files, [info], lambda worker, commands: connection.send(commands)
     )
-    end = WorkerConnection(partial(service.on_report, _WORKER))
-    await end.connect(invitation)
-    port_out.send((await start_http_server(service, HOST, 0)).port)
+    connection = WorkerConnection(partial(service.on_report, _WORKER))
+    await connection.connect(address)
+    http_server = await start_http_server(service, HOST, 0)
+    port_out.send(http_server.port)
     with reduce_gc_pauses():
-        await asyncio.gather(end.wait_closed(), service.run_deadline_checks())
+        await asyncio.gather(connection.wait_closed(), service.run_deadline_checks())

@@ -1,4 +1,7 @@
-"""Starts a whole cluster, and stops all of it again."""
+"""`Cluster`, which starts a whole cluster with its gRPC and HTTP ports, and stops it again.
+
+launch.py starts the workers and the service behind those ports.
+"""
 
 import asyncio
 import logging
@@ -18,20 +21,22 @@ from orchestrator.utils.open_files import raise_open_file_limit
 
 log = logging.getLogger("baton")
 
-DELIVERY_WAIT_S = 5.0
+DELIVERY_WAIT_S = 5.0  # how long a drained cluster waits for clients to take their last responses
 _DELIVERY_POLL_S = 0.02
 
 
 class Cluster:
-    """A context manager. Entering it returns once the cluster serves; leaving it stops all that it started.
+    """A Baton cluster, as a context manager.
 
-    `config` is a ClusterConfig, a YAML file's path, or a mapping with the YAML's keys.
+    Entering it returns once the cluster serves, and leaving it stops all that it started. `config`
+    is a ClusterConfig, a YAML file's path, or a mapping with the YAML's keys.
     """
 
-    # For clients on this machine.
+    # These are for clients on this machine.
     grpc_address: str
     http_url: str
-    # For other machines: on a joined Ray cluster, a wildcard hostname becomes this node's address.
+    # These are for other machines. On a joined Ray cluster, a wildcard hostname becomes this node's
+    # address.
     advertised_grpc_address: str
     advertised_http_url: str
 
@@ -52,7 +57,8 @@ class Cluster:
             self._access.warn_if_exposed()
             if self.config.allow_anonymous and self._access.api_key:
                 log.warning(
-                    "Callers must show the API key: allow_anonymous applies only to a server that has none"
+                    "Callers must show the API key: "
+                    "allow_anonymous applies only to a server that has none"
                 )
             raise_open_file_limit()
             self._service, self._loop = launch(self.config, self._ray_address, self._cleanup)
@@ -67,13 +73,16 @@ class Cluster:
 
     @property
     def is_live(self) -> bool:
-        """False once only a restart can help, as `/live` says."""
+        """Whether the cluster is live, as `/live` says: False once only a restart can help."""
         return self._service.is_live
 
     def client(
         self, *, ca_file: str | os.PathLike[str] | None = None, server_name: str | None = None
     ) -> Client:
-        """It has the cluster's key. Under TLS it trusts the cluster's own certificate, unless given `ca_file`."""
+        """Returns a new client that has the cluster's API key.
+
+        Under TLS it trusts the cluster's own certificate, unless it is given `ca_file`.
+        """
         ca_file = ca_file or self.config.ssl_certfile
         return Client(
             self.grpc_address,
@@ -83,7 +92,10 @@ class Cluster:
         )
 
     def drain(self, worker: str | None = None) -> None:
-        """Returns once a worker's requests have moved away or, with no name, the whole cluster's have ended."""
+        """Takes a worker out of service, and returns once its requests have moved away.
+
+        With no name it drains the whole cluster, and returns once every request has ended.
+        """
         self._loop.run(self._drain(worker))
 
     def resume(self, worker: str | None = None) -> None:
@@ -96,13 +108,13 @@ class Cluster:
 
     async def _drain(self, worker: str | None) -> None:
         await self._service.drain(worker)
-        # stopping usually comes next, and must not cut off the last responses
+        if worker is not None:
+            return
+        # Stopping usually comes next, and must not cut off the last responses.
+        servers = (self._grpc_server, self._http_server)
         with suppress(TimeoutError):
             async with asyncio.timeout(DELIVERY_WAIT_S):
-                while worker is None and (
-                    self._grpc_server.has_pending_responses
-                    or self._http_server.has_pending_responses
-                ):
+                while any(server.has_pending_responses for server in servers):
                     await asyncio.sleep(_DELIVERY_POLL_S)
 
     async def _open_ports(self) -> None:
@@ -121,9 +133,9 @@ class Cluster:
             raise ConfigError(f"a port was taken while the cluster started: {error}") from error
         scheme = "https" if access.tls else "http"
         node = ray_session.node_address
-        self.grpc_address = local_address(host, self._grpc_server.port)
-        self.http_url = f"{scheme}://{local_address(host, self._http_server.port)}"
-        self.advertised_grpc_address = advertised_address(host, self._grpc_server.port, node)
-        self.advertised_http_url = (
-            f"{scheme}://{advertised_address(host, self._http_server.port, node)}"
-        )
+        grpc_port = self._grpc_server.port
+        http_port = self._http_server.port
+        self.grpc_address = local_address(host, grpc_port)
+        self.http_url = f"{scheme}://{local_address(host, http_port)}"
+        self.advertised_grpc_address = advertised_address(host, grpc_port, node)
+        self.advertised_http_url = f"{scheme}://{advertised_address(host, http_port, node)}"

@@ -1,4 +1,8 @@
-"""Takes a cluster from its settings to a service whose workers are ready."""
+"""Starts a cluster: reads the model, connects to Ray, starts the workers and builds the service.
+
+Start at `launch`. Ray and torch are imported late on purpose: a wrong setting is refused at once,
+and Ray reads its environment as it is imported.
+"""
 
 import asyncio
 import logging
@@ -29,15 +33,17 @@ T = TypeVar("T")
 
 
 class LoopThread:
-    """The orchestrator's event loop, for callers on other threads."""
+    """The orchestrator's event loop, on a thread of its own, for callers on other threads."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
+        """Schedules a coroutine on the loop, and returns its future."""
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Runs a coroutine on the loop and returns its result. An interrupt cancels it."""
         future = self.start(coroutine)
         try:
             return future.result()
@@ -46,6 +52,7 @@ class LoopThread:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Runs the loop's thread for as long as the context lasts."""
         stopping = asyncio.Event()
 
         def run() -> None:
@@ -76,46 +83,46 @@ def read_model(config: ClusterConfig, cleanup: ExitStack) -> "ModelFiles":
     return model
 
 
-def prepare(
+def prepare_workers(
     model: "ModelFiles", ray_address: str | None, cleanup: ExitStack
 ) -> tuple["WorkerSettingsBuilder", list["WorkerSettings"]]:
-    """Starts or joins Ray, and works out each worker's settings."""
+    """Starts or joins Ray, and works out each worker's settings. It starts no worker."""
     config = model.config
     sources = [model.source, *model.draft_sources.values()]
-    # a cluster's nodes have caches of their own
-    if config.load_format != "dummy" and would_start_ray(ray_address):
-        for each in sources:
-            each.require_cached_if_offline()
+    needs_weights = config.load_format != "dummy"
+    # The nodes of a joined cluster have caches of their own, so this one's says nothing of them.
+    if needs_weights and would_start_ray(ray_address):
+        for source in sources:
+            source.require_cached_if_offline()
     log.info("Connecting to Ray")
     cleanup.enter_context(ray_session.use(ray_address))
 
-    # Only now, because Ray reads its environment as it is imported.
+    # This import comes only now, because Ray reads its environment as it is imported.
     from orchestrator.supervision.worker_settings_builder import WorkerSettingsBuilder
 
-    settings_builder = WorkerSettingsBuilder(
-        config, model, {each.folder: each.snapshot() for each in sources}, ray_session.is_embedded
-    )
-    settings = settings_builder.settings_for(config.workers())
-    # here, where the user sees the progress
-    if config.load_format != "dummy" and ray_session.is_embedded:
-        for each in sources:
-            each.fetch_weights()
-    log.info(
-        "Starting %s on %s",
-        ", ".join(each.name for each in settings),
-        settings_builder.hardware.device,
-    )
-    return settings_builder, settings
+    snapshots = {source.folder: source.snapshot() for source in sources}
+    settings_builder = WorkerSettingsBuilder(config, model, snapshots, ray_session.is_embedded)
+    all_settings = settings_builder.build_settings(config.workers())
+    # On one machine the weights are downloaded by this process, where the user sees the progress.
+    if needs_weights and ray_session.is_embedded:
+        for source in sources:
+            source.fetch_weights()
+    names = ", ".join(settings.name for settings in all_settings)
+    log.info("Starting %s on %s", names, settings_builder.hardware.device)
+    return settings_builder, all_settings
 
 
 def launch(
     config: ClusterConfig, ray_address: str | None, cleanup: ExitStack
 ) -> tuple[Service, LoopThread]:
-    """All that it starts is added to `cleanup`."""
+    """Returns a service whose workers are ready, and its event loop.
+
+    Everything that it starts is added to `cleanup`.
+    """
     trace = _start_tracing(config, cleanup)
     require_listening(ray_address)  # first, because reading the model takes seconds
     model = read_model(config, cleanup)
-    settings_builder, settings = prepare(model, ray_address, cleanup)
+    settings_builder, all_settings = prepare_workers(model, ray_address, cleanup)
     config = model.config
 
     from orchestrator.service.builder import build_service, log_serving_summary
@@ -127,17 +134,18 @@ def launch(
     cleanup.enter_context(loop.running())
     supervisor = Supervisor(settings_builder.new_worker)
     cleanup.callback(lambda: loop.run(supervisor.stop()))
-    started = loop.run(supervisor.start(settings))
-    service = build_service(config, model, started, supervisor.send, trace)
+    infos = loop.run(supervisor.start(all_settings))
+    service = build_service(config, model, infos, supervisor.send, trace)
     service.model_fingerprint = model.fingerprint
-    scaler = Scaler(config, settings_builder.settings_for, supervisor, service)
+    scaler = Scaler(config, settings_builder.build_settings, supervisor, service)
     service.scale = scaler.scale
     cleanup.callback(lambda: loop.run(scaler.stop()))
     cleanup.enter_context(reduce_gc_pauses())  # again, for all that has been made since
-    loop.run(supervisor.supervise(service, settings, started))
+    loop.run(supervisor.supervise(service, all_settings, infos))
     if config.autoscale:
-        cleanup.callback(loop.start(autoscale(config, service, scaler)).cancel)
-    log_serving_summary(settings, service)
+        autoscaling = loop.start(autoscale(config, service, scaler))
+        cleanup.callback(autoscaling.cancel)
+    log_serving_summary(all_settings, service)
     return service, loop
 
 
@@ -156,7 +164,11 @@ def _start_tracing(config: ClusterConfig, cleanup: ExitStack) -> Trace | None:
 
 
 def _import_and_read(source: ModelSource, reading: "Future[ModelFiles]") -> None:
-    """Runs on its own thread, because a Ctrl-C inside the import of torch can be swallowed or crash Python."""
+    """Imports torch and reads the model into `reading`.
+
+    It runs on its own thread, because a Ctrl-C inside the import of torch can be swallowed or crash
+    Python.
+    """
     try:
         reading.set_result(import_module("orchestrator.model.check").read_servable_model(source))
     except Exception as error:

@@ -1,4 +1,7 @@
-"""A port that lets in only those who were told its secret."""
+"""A TCP port that accepts only callers who send its random secret.
+
+A worker's leader opens one for the orchestrator, and another for its followers.
+"""
 
 import secrets
 import socket
@@ -11,47 +14,55 @@ _SECRET_BYTES = 32
 
 
 class ListenerAddress(NamedTuple):
-    """Where a worker listens, and the bytes that a caller must send first. It travels through Ray."""
+    """Where a worker listens, and the secret that a caller sends first. It travels through Ray."""
 
     host: str
     port: int
     secret: bytes
 
-    def accept(self) -> socket.socket:
+    def connect(self) -> socket.socket:
+        """Connects to the listener and sends the secret."""
         connection = socket.create_connection((self.host, self.port), _ACCEPT_TIMEOUT_S)
         connection.sendall(self.secret)
-        return _ready(connection)
+        _set_blocking_and_no_delay(connection)
+        return connection
 
 
 class AuthenticatedListener:
+    """A listening socket on a free port. Give `address` to those who may connect."""
+
     def __init__(self, host: str) -> None:
-        self._listener = socket.create_server(
-            (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host, 0), family=family)
         self._listener.settimeout(_ACCEPT_TIMEOUT_S)
-        self.invitation = ListenerAddress(
-            host, self._listener.getsockname()[1], secrets.token_bytes(_SECRET_BYTES)
-        )
+        port = self._listener.getsockname()[1]
+        self.address = ListenerAddress(host, port, secrets.token_bytes(_SECRET_BYTES))
 
-    def admit(self, count: int) -> list[socket.socket]:
-        """Waits for so many callers, and closes the port."""
-        admitted: list[socket.socket] = []
+    def accept(self, num_callers: int) -> list[socket.socket]:
+        """Waits until `num_callers` callers have sent the secret, and then closes the port."""
+        accepted: list[socket.socket] = []
         with self._listener:
-            while len(admitted) < count:
-                caller = self._listener.accept()[0]
-                admitted.append(_ready(caller)) if self._shows_secret(caller) else caller.close()
-        return admitted
+            while len(accepted) < num_callers:
+                caller, _ = self._listener.accept()
+                if self._sends_secret(caller):
+                    _set_blocking_and_no_delay(caller)
+                    accepted.append(caller)
+                else:
+                    caller.close()
+        return accepted
 
-    def _shows_secret(self, caller: socket.socket) -> bool:
+    def _sends_secret(self, caller: socket.socket) -> bool:
         caller.settimeout(_SECRET_TIMEOUT_S)
-        shown = b""
+        received = b""
         with suppress(OSError):
-            while len(shown) < _SECRET_BYTES and (data := caller.recv(_SECRET_BYTES - len(shown))):
-                shown += data
-        return secrets.compare_digest(shown, self.invitation.secret)
+            while len(received) < _SECRET_BYTES:
+                data = caller.recv(_SECRET_BYTES - len(received))
+                if not data:
+                    break
+                received += data
+        return secrets.compare_digest(received, self.address.secret)
 
 
-def _ready(connection: socket.socket) -> socket.socket:
+def _set_blocking_and_no_delay(connection: socket.socket) -> None:
     connection.settimeout(None)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-    return connection

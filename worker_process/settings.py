@@ -1,4 +1,7 @@
-"""All that a worker's ranks are told as they are made."""
+"""The settings that each rank of a worker is created with.
+
+orchestrator/model/worker_settings.py builds them from the cluster's YAML and the model's files.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,11 +10,13 @@ from baton.config import Role
 from model_engine.config.engine_settings import EngineSettings
 from model_engine.distributed.sharding import Shard
 
-HEARTBEAT_S = 0.5
+HEARTBEAT_S = 0.5  # from a leader to the orchestrator, and from a follower to its leader
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings:
+    """One worker's settings, which are the same for all of its ranks."""
+
     name: str
     role: Role
     engine: EngineSettings
@@ -20,23 +25,25 @@ class WorkerSettings:
     max_seq_len: int
     shares_gpu: bool
     nccl_env: dict[str, str] = field(default_factory=dict)
-    staging_bytes: int  # that a rank may stage of one piece
-    link_bytes: int = 0  # that each rank keeps out of its pool, for links that are made later
+    staging_bytes: int  # the most that a rank may stage of one KV chunk
+    link_bytes: int = 0  # what each rank keeps out of its KV pool, for links that are made later
     lease_s: float
     transfer_timeout_s: float
     step_timeout_s: float
-    silence_timeout_s: float = 8.0
+    silence_timeout_s: float = 8.0  # the time without a heartbeat after which a rank is dead
     times_steps: bool = True
 
     @property
     def shards(self) -> list[Shard]:
+        """Each rank's shard of the model, in the ranks' order."""
         return Shard(self.tensor_size, self.num_stages).with_peers()
 
-    def name_of(self, rank: int) -> str:
+    def rank_name(self, rank: int) -> str:
+        """Returns a rank's name for messages. The leader has the worker's own name."""
         return f"{self.name} rank {rank}" if rank else self.name
 
 
 def answer_alike(workers: Sequence[WorkerSettings]) -> bool:
-    """Whether they promise the same answers, bit for bit, on one kind of device."""
-    kinds = {(each.engine.dtype, each.tensor_size) for each in workers}
-    return len(kinds) == 1 and all(each.engine.deterministic for each in workers)
+    """Returns whether the workers promise the same outputs, bit for bit, on one kind of device."""
+    kinds = {(worker.engine.dtype, worker.tensor_size) for worker in workers}
+    return len(kinds) == 1 and all(worker.engine.deterministic for worker in workers)

@@ -1,4 +1,8 @@
-"""A worker as the orchestrator drives it, through its leader: load, size the pool, serve."""
+"""A context (prefill), generation (decode) or mixed worker, as the orchestrator drives it.
+
+The object lives in the worker's leader (rank 0). It loads the model on every rank, sizes the KV
+pool, and builds the WorkerLoop that then serves. orchestrator/supervision/startup.py calls it.
+"""
 
 import time
 from collections import ChainMap
@@ -14,6 +18,7 @@ from baton.messages import WorkerCommand, WorkerInfo
 from kv_transfer.transport import Transport
 from model_engine.kv_cache.host_tensors import count_host_blocks
 from model_engine.loader.fingerprint import fingerprint
+from model_engine.step_plan import StepRunner
 from worker_process.authenticated_listener import AuthenticatedListener, ListenerAddress
 from worker_process.core import WorkerCore
 from worker_process.host_copier import HostCopier
@@ -23,7 +28,7 @@ from worker_process.loop import Publish, WorkerLoop
 from worker_process.ranks.rank import FreeMemory, Rank
 from worker_process.ranks.rank_group import RankGroup
 from worker_process.ranks.rank_group_runner import RankGroupRunner
-from worker_process.ranks.rpc import on_a_thread
+from worker_process.ranks.rpc import run_on_thread
 from worker_process.settings import WorkerSettings
 
 P = ParamSpec("P")
@@ -31,7 +36,10 @@ T = TypeVar("T")
 
 
 class Worker:
-    """The methods before `submit` are start-up's, in the order that it calls them."""
+    """One worker: a model replica with its own scheduler and KV pool, on one or more ranks.
+
+    Start-up calls the methods from `invite_followers` to `start`, in the order written here.
+    """
 
     def __init__(
         self,
@@ -42,66 +50,65 @@ class Worker:
         self._settings = settings
         self._node = node
         self._leader = Rank(settings, 0, node, new_transport)
-        self._arrivals: Future[list[socket]] | None = None
+        self._follower_sockets: Future[list[socket]] | None = None
 
     def invite_followers(self) -> ListenerAddress:
-        """Only if it has other ranks. Each must then `follow`."""
-        doorway = AuthenticatedListener(self._node)
-        self._arrivals = on_a_thread(doorway.admit, len(self._settings.shards) - 1)
-        return doorway.invitation
+        """Opens a port for the other ranks, and returns the address that each must `follow`.
+
+        Call it only for a worker that has other ranks.
+        """
+        listener = AuthenticatedListener(self._node)
+        self._follower_sockets = run_on_thread(listener.accept, len(self._settings.shards) - 1)
+        return listener.address
 
     def load(self) -> str:
-        """Gives the fingerprint of its weights."""
+        """Loads the model on every rank, and returns the fingerprint of its weights."""
         try:
-            self._rank_group = RankGroup(
-                self._leader, self._arrivals.result() if self._arrivals else []
-            )
+            followers = self._follower_sockets.result() if self._follower_sockets else []
+            self._rank_group = RankGroup(self._leader, followers)
         except TimeoutError:
             raise UnavailableError(f"its other ranks could not reach {self._node}") from None
-        addresses = dict(ChainMap(*self._rank_group.call(Rank.open_groups)))
-        self._processes, checksums = zip(*self._rank_group.call(Rank.load, addresses), strict=True)
-        weights = fingerprint(checksums)
-        staging_bytes = self._settings.staging_bytes
+        addresses = dict(ChainMap(*self._rank_group.call(Rank.open_process_groups)))
+        loaded = self._rank_group.call(Rank.load, addresses)
+        self._rank_processes = tuple(process for process, _ in loaded)
+        weights_fingerprint = fingerprint([checksums for _, checksums in loaded])
         self._kv_format = self._leader.model.kv_format._replace(
-            weights_fingerprint=weights, staging_bytes=staging_bytes
+            weights_fingerprint=weights_fingerprint, staging_bytes=self._settings.staging_bytes
         )
-        return weights
+        return weights_fingerprint
 
-    def rooms(self) -> list[FreeMemory]:
+    def measure_free_memory(self) -> list[FreeMemory]:
+        """Returns the memory that is free at each rank, now that the weights are loaded."""
         return self._rank_group.call(Rank.room)
 
     def start(self, memory_shares: tuple[int, ...]) -> WorkerInfo:
-        """It is told each rank's part of the free memory."""
+        """Allocates the KV pool and starts the engine, given each rank's share of free memory."""
         settings = self._settings
-        team = self._rank_group
+        rank_group = self._rank_group
         model = self._leader.model
-        num_blocks = min(team.call(Rank.count_blocks, memory_shares))
+
+        # A block has the same number on every rank, so all of their pools have one size.
+        num_blocks = min(rank_group.call(Rank.count_blocks, memory_shares))
         num_host_blocks = self._count_host_blocks()
-        team.call(Rank.start, num_blocks, num_host_blocks)
+        rank_group.call(Rank.start, num_blocks, num_host_blocks)
+
         scheduler = model.build_scheduler(num_blocks, num_host_blocks)
-        timeouts = settings.lease_s, settings.transfer_timeout_s
-        core = WorkerCore(settings.name, scheduler, time.monotonic, *timeouts, settings.times_steps)
+        core = WorkerCore(
+            settings.name,
+            scheduler,
+            time.monotonic,
+            settings.lease_s,
+            settings.transfer_timeout_s,
+            settings.times_steps,
+        )
         stats = core.stats()
-        link_maker = LinkMaker(settings.name, team, self._kv_format)
-        self._link_tester = LinkTester(link_maker)
-        runner = (
-            RankGroupRunner(team, settings.num_stages) if self._arrivals else self._leader.runner
-        )
-        self._loop = WorkerLoop(
-            core,
-            model.build_leader_runner(runner, self._leader.runner.kv),
-            link_maker,
-            settings.step_timeout_s,
-            HostCopier(lambda copy: team.call(Rank.copy, copy)) if num_host_blocks else None,
-            team.memory_in_use,
-            self._debug_tensors,
-        )
-        team.watch(settings.silence_timeout_s, self._loop.fail)
+        self._loop = self._start_loop(core, has_host_tier=num_host_blocks > 0)
+        rank_group.watch_followers(settings.silence_timeout_s, self._loop.fail)
         model.on_progress = self._loop.renew_step
         if model.grammar_manager:
             model.grammar_manager.on_ready = self._loop.wake
         return WorkerInfo(
-            ranks=self._processes,
+            ranks=self._rank_processes,
             max_seq_len=min(settings.max_seq_len, num_blocks * scheduler.cache.tokens_per_block),
             kv_format=self._kv_format,
             memory_shares=memory_shares,
@@ -113,14 +120,17 @@ class Worker:
             is_gpu=settings.engine.device != "cpu",
         )
 
-    def examine(self, step: LinkTesterMethod[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Only for `baton verify`."""
+    def call_link_tester(
+        self, step: LinkTesterMethod[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Runs one step of `baton verify`'s link test."""
         return step(self._link_tester, *args, **kwargs)
 
     def submit(self, commands: list[WorkerCommand]) -> None:
         self._loop.submit(commands)
 
     def report_to(self, publish: Publish) -> None:
+        """Publishes reports and heartbeats until the worker stops, and then raises the reason."""
         self._loop.report_to(publish)
 
     def fail(self, error: Exception) -> None:
@@ -128,23 +138,46 @@ class Worker:
 
     def stop(self) -> None:
         self._loop.stop()
-        self._rank_group.dismiss()
+        self._rank_group.disconnect_followers()
 
-    def _debug_tensors(self) -> bytes:
-        return safetensors.torch.save(
-            dict(ChainMap(*map(safetensors.torch.load, self._rank_group.call(Rank.debug_tensors))))
+    def _start_loop(self, core: WorkerCore, has_host_tier: bool) -> WorkerLoop:
+        settings = self._settings
+        rank_group = self._rank_group
+        leader = self._leader
+        link_maker = LinkMaker(settings.name, rank_group, self._kv_format)
+        self._link_tester = LinkTester(link_maker)
+        runner: StepRunner = leader.runner
+        if self._follower_sockets:
+            runner = RankGroupRunner(rank_group, settings.num_stages)
+        copier = None
+        if has_host_tier:
+            copier = HostCopier(lambda copy: rank_group.call(Rank.run_host_copy, copy))
+        return WorkerLoop(
+            core,
+            leader.model.build_leader_runner(runner, leader.runner.kv),
+            link_maker,
+            step_timeout_s=settings.step_timeout_s,
+            copier=copier,
+            measure_memory=rank_group.memory_in_use,
+            debug_tensors=self._gather_debug_tensors,
         )
+
+    def _gather_debug_tensors(self) -> bytes:
+        """Returns the debug tensors of all pipeline stages, as one safetensors file."""
+        files = self._rank_group.call(Rank.debug_tensors)
+        tensors = ChainMap(*map(safetensors.torch.load, files))
+        return safetensors.torch.save(dict(tensors))
 
     def _count_host_blocks(self) -> int:
-        kv = self._kv_format
+        """Returns how many blocks fit in `host_cache_size`, which all the ranks share."""
+        kv_format = self._kv_format
         token_bytes = sum(
-            kv.token_bytes(part, group)
-            for part in kv.parts
-            for group in range(len(kv.layer_groups))
+            kv_format.token_bytes(part, group)
+            for part in kv_format.parts
+            for group in range(len(kv_format.layer_groups))
         )
-        return count_host_blocks(
-            self._settings.engine.kv_cache.host_cache_size, token_bytes * kv.tokens_per_block
-        )
+        block_bytes = token_bytes * kv_format.tokens_per_block
+        return count_host_blocks(self._settings.engine.kv_cache.host_cache_size, block_bytes)
 
 
-WorkerMethod = Callable[Concatenate[Worker, P], T]
+WorkerMethod = Callable[Concatenate[Worker, P], T]  # such as `Worker.load`

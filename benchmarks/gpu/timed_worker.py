@@ -1,4 +1,4 @@
-"""Times a mixed worker from outside: commands go in and reports come out, as with an orchestrator."""
+"""Times a mixed worker from outside, by its commands and reports, as an orchestrator sees it."""
 
 import threading
 import time
@@ -31,7 +31,7 @@ _SILENCE_S = 10  # a live worker sends heartbeats
 
 @dataclass(frozen=True, kw_only=True)
 class Variant:
-    """What differs between the workers that are compared."""
+    """The settings that differ between the workers that are compared."""
 
     spec: ModelSpec
     max_batch_size: int
@@ -47,23 +47,24 @@ class TimedWorker:
     def __init__(self, variant: Variant) -> None:
         self._spec = variant.spec
         self._global_ids = count()
-        self._worker = Worker(_settings_of(variant), "127.0.0.1")
+        self._worker = Worker(_build_settings(variant), "127.0.0.1")
         self._worker.load()
-        started = self._worker.start(tuple(room.free_bytes for room in self._worker.rooms()))
-        self.pool_tokens = started.num_blocks * started.kv_format.tokens_per_block
+        memory_shares = tuple(free.free_bytes for free in self._worker.measure_free_memory())
+        info = self._worker.start(memory_shares)
+        self.pool_tokens = info.num_blocks * info.kv_format.tokens_per_block
         self._reports: SimpleQueue[tuple[WorkerReport, float]] = SimpleQueue()
-        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._queue_reports, daemon=True).start()
 
     def run(self, workload: Workload, seed: int, sampling: SamplingParams = GREEDY) -> Timing:
+        """Submits the workload's requests at once, and returns the time of each of their tokens."""
         commands = []
         for prompt in workload.prompts(self._spec, seed):
             key = RequestKey(next(self._global_ids), 0)
-            commands.append(
-                Generate(key, TokenizedRequest(prompt, workload.output_tokens, sampling), [[]])
-            )
+            tokenized = TokenizedRequest(prompt, workload.output_tokens, sampling)
+            commands.append(Generate(key, tokenized, [[]]))
         token_times: dict[RequestKey, list[float]] = {command.key: [] for command in commands}
         tokens_left = workload.batch * workload.output_tokens
-        started = time.perf_counter()
+        started_at = time.perf_counter()
         self._worker.submit(list(commands))
         while tokens_left:
             report, now = self._reports.get(timeout=_SILENCE_S)
@@ -73,15 +74,15 @@ class TimedWorker:
                     tokens_left -= 1
                 elif not isinstance(event, RequestReceived | ProgressEvent):
                     raise RuntimeError(f"the worker reported {event}")
-        return Timing(started, list(token_times.values()))
+        return Timing(started_at, list(token_times.values()))
 
-    def _listen(self) -> None:
-        # a failure is logged, and ends the heartbeats that `run` waits for
+    def _queue_reports(self) -> None:
+        # The worker logs a failure, which also ends the heartbeats that `run` waits for.
         with suppress(RuntimeError):
             self._worker.report_to(lambda report: self._reports.put((report, time.perf_counter())))
 
 
-def _settings_of(variant: Variant) -> WorkerSettings:
+def _build_settings(variant: Variant) -> WorkerSettings:
     kv_cache = KvCacheConfig(
         max_tokens=variant.pool_tokens,
         dtype=variant.kv_dtype,

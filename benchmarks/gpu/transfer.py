@@ -1,4 +1,4 @@
-"""Times a prompt's KV on its way between two pools: the copies alone, and a whole link against one plain send."""
+"""Times KV transfer on GPUs: the gather and scatter alone, and a link against a plain send."""
 
 import multiprocessing
 import random
@@ -32,17 +32,17 @@ _TIMEOUT_S = 60
 
 
 def measure_links(size: Size) -> Iterator[Figure]:
-    for name, share in copy_shares(size.spec).items():
+    for name, share in measure_copy_shares(size.spec).items():
         yield Figure(f"{name} of KV blocks", 100 * share, "% of a plain copy's speed", at_least=60)
-    link, plain = link_rates(size.spec)
+    link, plain = measure_link_rates(size.spec)
     route = "between two GPUs" if torch.cuda.device_count() > 1 else "through sockets on one GPU"
     yield Figure(f"A link, {route}", link / 1e9, "GB/s")
     yield Figure(f"A link, {route}", 100 * link / plain, "% of one plain NCCL send", at_least=80)
 
 
-def copy_shares(spec: ModelSpec) -> dict[str, float]:
-    """The speed of gathering and of scattering one piece, as a share of a plain copy's."""
-    kv, table = _pool_and_table(spec, torch.device("cuda"))
+def measure_copy_shares(spec: ModelSpec) -> dict[str, float]:
+    """Returns the speed of gathering and of scattering a KV chunk, as a share of a plain copy's."""
+    kv, table = _build_pool_and_table(spec, torch.device("cuda"))
     blocks = table[: _STAGING_BYTES // kv.layout.block_bytes[0]]
     staging, other = torch.empty(
         2, len(blocks) * kv.layout.block_bytes[0], dtype=torch.uint8, device="cuda"
@@ -54,8 +54,11 @@ def copy_shares(spec: ModelSpec) -> dict[str, float]:
     }
 
 
-def link_rates(spec: ModelSpec) -> tuple[float, float]:
-    """Bytes a second of a link and of a plain send: between two GPUs, or through sockets if there is only one."""
+def measure_link_rates(spec: ModelSpec) -> tuple[float, float]:
+    """Returns the bytes a second of a link and of a plain NCCL send.
+
+    They go between two GPUs, or through sockets if there is only one.
+    """
     context = multiprocessing.get_context("spawn")
     ends = context.Pipe()
     with ProcessPoolExecutor(2, mp_context=context) as processes:
@@ -66,7 +69,8 @@ def link_rates(spec: ModelSpec) -> tuple[float, float]:
         return receiver.result()
 
 
-def _pool_and_table(spec: ModelSpec, device: torch.device) -> tuple[KvTensors, list[int]]:
+def _build_pool_and_table(spec: ModelSpec, device: torch.device) -> tuple[KvTensors, list[int]]:
+    """Returns a KV pool of random numbers, and one prompt's block table, scattered over it."""
     kv = KvTensors(KvLayout(spec, torch.bfloat16, _TOKENS_PER_BLOCK), 4 * _PROMPT_BLOCKS, device)
     for _, blocks in kv.layers:
         blocks.normal_()
@@ -75,8 +79,10 @@ def _pool_and_table(spec: ModelSpec, device: torch.device) -> tuple[KvTensors, l
 
 
 def _time_end(spec: ModelSpec, rank: int, peer: Connection) -> tuple[float, float]:
-    def meet(message: bytes = b"") -> bytes:
-        """Both ends wait for each other, and get the sender's message."""
+    """Runs one end of the link, and returns its median rates: the link's and the plain send's."""
+
+    def synchronize(message: bytes = b"") -> bytes:
+        """Waits for the other end. Both ends get the sender's message."""
         peer.send_bytes(message)
         if not peer.poll(_TIMEOUT_S):
             raise TimeoutError("the other end of the link stopped")
@@ -86,10 +92,10 @@ def _time_end(spec: ModelSpec, rank: int, peer: Connection) -> tuple[float, floa
         nccl.share_gpu_with_peers(f"rank-{rank}")
     device = torch.device("cuda", rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    kv, table = _pool_and_table(spec, device)
+    kv, table = _build_pool_and_table(spec, device)
     transport = nccl.NcclTransport(device)
     plain_address, link_address = (
-        meet(transport.open() if rank == SENDER_RANK else b"") for _ in range(2)
+        synchronize(transport.open() if rank == SENDER_RANK else b"") for _ in range(2)
     )
     channel = transport.connect(plain_address, rank)
     kv_format = build_kv_format(kv.layout, Shard())._replace(staging_bytes=_STAGING_BYTES)
@@ -99,26 +105,33 @@ def _time_end(spec: ModelSpec, rank: int, peer: Connection) -> tuple[float, floa
     link = Link(
         transport, planner, [link_address], 0, rank == SENDER_RANK, lambda *_: store, _TIMEOUT_S
     )
-    pieces = planner.split_into_chunks(0, _PROMPT_BLOCKS * _TOKENS_PER_BLOCK)
-    whole = torch.empty(sum(piece.num_bytes for piece in pieces), dtype=torch.uint8, device=device)
+    kv_chunks = planner.split_into_chunks(0, _PROMPT_BLOCKS * _TOKENS_PER_BLOCK)
+    whole = torch.empty(
+        sum(kv_chunk.num_bytes for kv_chunk in kv_chunks), dtype=torch.uint8, device=device
+    )
 
-    def over_link() -> None:
+    def move_over_link() -> None:
         transfers = [
-            Transfer.from_chunk(RequestKey(0, 0), *each, [table], _TOKENS_PER_BLOCK)
-            for each in enumerate(pieces)
+            Transfer.from_chunk(RequestKey(0, 0), number, kv_chunk, [table], _TOKENS_PER_BLOCK)
+            for number, kv_chunk in enumerate(kv_chunks)
         ]
-        for moved in [moved for transfer in transfers for moved in link.post_to_routes(transfer)]:
-            moved.result(_TIMEOUT_S)
+        futures = [future for transfer in transfers for future in link.post_to_routes(transfer)]
+        for future in futures:
+            future.result(_TIMEOUT_S)
 
-    def plainly() -> None:
-        (channel.receive if rank == RECEIVER_RANK else channel.send)(whole, _TIMEOUT_S)
+    def move_plainly() -> None:
+        if rank == RECEIVER_RANK:
+            channel.receive(whole, _TIMEOUT_S)
+        else:
+            channel.send(whole, _TIMEOUT_S)
 
     rates: list[list[float]] = [[], []]
     for _ in range(1 + REPEATS):
-        for move, measured in zip((over_link, plainly), rates, strict=True):
-            meet()
+        for move, measured in zip((move_over_link, move_plainly), rates, strict=True):
+            synchronize()
             started = time.perf_counter()
             move()
             measured.append(len(whole) / (time.perf_counter() - started))
-    meet()
-    return statistics.median(rates[0][1:]), statistics.median(rates[1][1:])
+    synchronize()
+    link_rates, plain_rates = rates  # the first of each is a warm-up
+    return statistics.median(link_rates[1:]), statistics.median(plain_rates[1:])

@@ -1,1 +1,1 @@
-"""What dividing a worker among ranks costs."""
+"""What sharding a worker costs: in memory (memory.py) and KV transfer (transfer.py)."""

@@ -1,4 +1,4 @@
-"""Each rank's peak resident memory, until it has served, over that of a worker with next to no weights."""
+"""Measures each rank's peak resident memory, less that of a worker with almost no weights."""
 
 import argparse
 import json
@@ -20,7 +20,7 @@ from orchestrator.model.worker_settings import (
     weight_bytes_per_rank,
 )
 
-_EMPTY = {
+_EMPTY_MODEL_CONFIG = {
     "hidden_size": 16,
     "intermediate_size": 16,
     "num_hidden_layers": 1,
@@ -36,7 +36,8 @@ _SETTINGS = {
 }
 
 
-def peak_bytes(settings: dict[str, object]) -> list[int]:
+def measure_peak_bytes(settings: dict[str, object]) -> list[int]:
+    """Starts a worker, serves one request, and returns each rank's peak resident memory."""
     with Cluster(_SETTINGS | settings) as cluster, cluster.client() as client:
         list(client.generate(Request(input_token_ids=list(range(32)), max_tokens=16)))
         [worker] = client.status()["workers"]
@@ -44,22 +45,25 @@ def peak_bytes(settings: dict[str, object]) -> list[int]:
     return [int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) << 10 for status in statuses]
 
 
-def shard_bytes(model: ModelFiles, layout: dict[str, object]) -> list[int]:
-    return weight_bytes_per_rank(
-        build_worker_settings(load_config(layout), model.spec, model.folder, DeviceInfo("cpu", 1))[
-            0
-        ]
+def count_shard_bytes(model: ModelFiles, layout: dict[str, object]) -> list[int]:
+    """Returns the bytes of weights that each rank holds under that layout."""
+    all_settings = build_worker_settings(
+        load_config(layout), model.spec, model.folder, DeviceInfo("cpu", cpus=1)
     )
+    return weight_bytes_per_rank(all_settings[0])
 
 
 def save_empty_model(like: Path, folder: Path, num_layers: int) -> None:
-    """It has the same tokenizer, which takes a leader tens of megabytes."""
+    """Saves the files of a model like the one in `like`, with no weights and tiny sizes.
+
+    It keeps the tokenizer, which takes a leader tens of megabytes.
+    """
     shutil.copytree(
         like, folder, ignore=shutil.ignore_patterns("model*.safetensors*"), dirs_exist_ok=True
     )
-    config = (
-        json.loads((like / "config.json").read_bytes()) | _EMPTY | {"num_hidden_layers": num_layers}
-    )
+    config = json.loads((like / "config.json").read_bytes())
+    config |= _EMPTY_MODEL_CONFIG
+    config["num_hidden_layers"] = num_layers
     config["hidden_size"] = config["num_attention_heads"]
     (folder / "config.json").write_text(json.dumps(config))
 
@@ -82,7 +86,7 @@ def main() -> None:
     )
     with clean_exit(), tempfile.TemporaryDirectory() as empty:
         model = ModelFiles(ModelSource(load_config({"model": arguments.model})))
-        [weights] = shard_bytes(model, {})
+        [weights] = count_shard_bytes(model, {})
         for sizes in arguments.sizes:
             tensor_size, num_stages = map(int, sizes.split("x"))
             layout: dict[str, object] = {
@@ -90,16 +94,12 @@ def main() -> None:
                 "pipeline_parallel_size": num_stages,
             }
             save_empty_model(model.folder, Path(empty), num_stages)
-            bases = peak_bytes(layout | {"model": empty, "load_format": "dummy"})
-            grown = [
-                peak - base
-                for peak, base in zip(
-                    peak_bytes(layout | {"model": arguments.model}), bases, strict=True
-                )
-            ]
-            shards = shard_bytes(model, layout)
-            beyond = max(own - shard for own, shard in zip(grown, shards, strict=True))
-            megabytes = (f"{each / 1e6:,.0f}" for each in (weights, max(shards), max(grown)))
+            bases = measure_peak_bytes(layout | {"model": empty, "load_format": "dummy"})
+            peaks = measure_peak_bytes(layout | {"model": arguments.model})
+            growths = [peak - base for peak, base in zip(peaks, bases, strict=True)]
+            shards = count_shard_bytes(model, layout)
+            beyond = max(growth - shard for growth, shard in zip(growths, shards, strict=True))
+            megabytes = (f"{size / 1e6:,.0f}" for size in (weights, max(shards), max(growths)))
             print_row(sizes, *megabytes, f"{beyond / weights:.0%} of the weights")
 
 

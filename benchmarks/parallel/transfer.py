@@ -1,4 +1,7 @@
-"""Times a prompt's KV from pool to pool over gloo, resharded against plain. Each rank is a process."""
+"""Times a prompt's KV transfer over gloo, between like and unlike shardings and block sizes.
+
+Each rank is a process.
+"""
 
 import argparse
 import multiprocessing
@@ -12,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from baton.messages import KvPart, RequestKey
+from baton.messages import KvFormat, KvPart, RequestKey
 from benchmarks.gpu.workloads import LLAMA_3_8B
 from benchmarks.tables import median_and_range, print_header, print_row
 from kv_transfer.gloo import GlooTransport
@@ -26,109 +29,119 @@ from model_engine.kv_cache.tensors import KvLayout, KvTensors
 
 TOKENS = 1024
 STAGING_BYTES = 16 << 20
-MOST_RANKS = 4
+MAX_RANKS = 4
 TIMEOUT_S = 120
 
 
-class Layout(NamedTuple):
+class PoolShape(NamedTuple):
+    """How one end of a link shards its KV, and the size of its blocks."""
+
     tensor_size: int = 1
     num_stages: int = 1
     tokens_per_block: int = 16
 
+    @property
+    def num_ranks(self) -> int:
+        return self.tensor_size * self.num_stages
 
+    def kv_format(self) -> KvFormat:
+        layout = KvLayout(LLAMA_3_8B, torch.bfloat16, self.tokens_per_block)
+        kv_format = build_kv_format(layout, Shard(self.tensor_size, self.num_stages))
+        return kv_format._replace(staging_bytes=STAGING_BYTES)
+
+
+# Each case has the sender's shape, and then the receiver's.
 CASES = {
-    "Plain": (Layout(), Layout()),
-    "Tensor 2 → 1": (Layout(2), Layout()),
-    "Tensor 1 → 2": (Layout(), Layout(2)),
-    "Tensor 2 → 4": (Layout(2), Layout(4)),
-    "Pipeline 2 → 1": (Layout(1, 2), Layout()),
-    "Tensor 2 × pipeline 2 → 1": (Layout(2, 2), Layout()),  # noqa: RUF001
-    "Blocks of 16 → 32": (Layout(), Layout(tokens_per_block=32)),
-    "Tensor 2, blocks of 64 → 1, of 16": (Layout(2, 1, 64), Layout()),
-    "Blocks of 8 → 16": (Layout(tokens_per_block=8), Layout()),
+    "Plain": (PoolShape(), PoolShape()),
+    "Tensor 2 → 1": (PoolShape(2), PoolShape()),
+    "Tensor 1 → 2": (PoolShape(), PoolShape(2)),
+    "Tensor 2 → 4": (PoolShape(2), PoolShape(4)),
+    "Pipeline 2 → 1": (PoolShape(1, 2), PoolShape()),
+    "Tensor 2 × pipeline 2 → 1": (PoolShape(2, 2), PoolShape()),  # noqa: RUF001
+    "Blocks of 16 → 32": (PoolShape(), PoolShape(tokens_per_block=32)),
+    "Tensor 2, blocks of 64 → 1, of 16": (PoolShape(2, 1, 64), PoolShape()),
+    "Blocks of 8 → 16": (PoolShape(tokens_per_block=8), PoolShape()),
 }
 
 
-class End:
-    """One rank's part in one case."""
+class TransferRank:
+    """One rank's KV pool and its end of the link, in one case."""
 
-    def __init__(self, layouts: tuple[Layout, Layout], sends: bool, rank: int) -> None:
-        formats = [
-            build_kv_format(KvLayout(LLAMA_3_8B, torch.bfloat16, size), Shard(*sizes))._replace(
-                staging_bytes=STAGING_BYTES
-            )
-            for *sizes, size in layouts
-        ]
-        tensor_size, num_stages, self._block_size = layouts[not sends]
-        self._planner = TransferPlanner(*formats)
+    def __init__(self, sender: PoolShape, receiver: PoolShape, sends: bool, rank: int) -> None:
+        shape = sender if sends else receiver
+        self._tokens_per_block = shape.tokens_per_block
+        self._planner = TransferPlanner(sender.kv_format(), receiver.kv_format())
         self._sends = sends
         self._rank = rank
-        self._own = formats[not sends].parts[rank]
+        self._kv_part = shape.kv_format().parts[rank]
         self._transport = GlooTransport("127.0.0.1")
-        layout = KvLayout(
-            Shard(tensor_size, num_stages, rank).local_spec(LLAMA_3_8B),
-            torch.bfloat16,
-            self._block_size,
-        )
-        num_blocks = TOKENS // self._block_size
+        spec = Shard(shape.tensor_size, shape.num_stages, rank).local_spec(LLAMA_3_8B)
+        layout = KvLayout(spec, torch.bfloat16, shape.tokens_per_block)
+        num_blocks = TOKENS // shape.tokens_per_block
         self._kv = KvTensors(layout, num_blocks, torch.device("cpu"))
         self._table = random.sample(range(num_blocks), num_blocks)
         self._kv.words(0).fill_(1)
         self.addresses = open_routes(self._transport, self._planner, rank) if sends else {}
 
     def connect(self, addresses: list[bytes]) -> None:
-        def store_of(part: KvPart, grain: int) -> KvSlice:
-            return KvSlice(
-                self._kv,
-                part.relative_to(self._own),
-                grain,
-                CpuKernels(torch.bfloat16, 1).slab_order,
-            )
+        def build_slice(part: KvPart, grain: int) -> KvSlice:
+            slab_order = CpuKernels(torch.bfloat16, 1).slab_order
+            return KvSlice(self._kv, part.relative_to(self._kv_part), grain, slab_order)
 
         self._link = Link(
-            self._transport, self._planner, addresses, self._rank, self._sends, store_of, TIMEOUT_S
+            self._transport,
+            self._planner,
+            addresses,
+            self._rank,
+            self._sends,
+            build_slice,
+            TIMEOUT_S,
         )
 
     def move(self) -> None:
-        pieces = enumerate(self._planner.split_into_chunks(0, TOKENS))
+        """Sends or receives this rank's part of the prompt's KV, and waits until it has moved."""
+        key = RequestKey(0, 0)
         transfers = [
-            Transfer.from_chunk(RequestKey(0, 0), *each, [self._table], self._block_size)
-            for each in pieces
+            Transfer.from_chunk(key, number, kv_chunk, [self._table], self._tokens_per_block)
+            for number, kv_chunk in enumerate(self._planner.split_into_chunks(0, TOKENS))
         ]
-        for moved in [
-            moved for transfer in transfers for moved in self._link.post_to_routes(transfer)
-        ]:
-            moved.result()
+        futures = []
+        for transfer in transfers:
+            futures += self._link.post_to_routes(transfer)
+        for future in futures:
+            future.result()
 
 
-def take_part(
+def run_rank(
     sends: bool,
     rank: int,
     repeats: int,
-    meeting: Barrier,
+    barrier: Barrier,
     addresses: MutableMapping[tuple[str, int], bytes],
 ) -> dict[str, list[tuple[float, float]]]:
-    """When it began and ended each repeat of each case that it has a part in. The cases take turns."""
+    """Runs one rank in each case that has it, and returns when each repeat began and ended.
+
+    The cases take turns. The first repeat is an extra one, which warms up.
+    """
     torch.set_num_threads(1)
-    ends = {
-        name: End(case, sends, rank)
-        for name, case in CASES.items()
-        if rank < case[not sends][0] * case[not sends][1]
-    }
-    addresses.update(
-        {(name, index): each for name, end in ends.items() for index, each in end.addresses.items()}
-    )
-    meeting.wait()
+    ends = {}
+    for name, (sender, receiver) in CASES.items():
+        shape = sender if sends else receiver
+        if rank < shape.num_ranks:
+            ends[name] = TransferRank(sender, receiver, sends, rank)
+            for route_index, address in ends[name].addresses.items():
+                addresses[name, route_index] = address
+    barrier.wait()
     for name, end in ends.items():
         end.connect([address for (case, _), address in sorted(addresses.items()) if case == name])
     spans: dict[str, list[tuple[float, float]]] = {name: [] for name in ends}
     for name in list(CASES) * (1 + repeats):
-        meeting.wait()
+        barrier.wait()
         if name in ends:
-            began = time.monotonic()
+            started_at = time.monotonic()
             ends[name].move()
-            spans[name].append((began, time.monotonic()))
-    meeting.wait()
+            spans[name].append((started_at, time.monotonic()))
+    barrier.wait()
     return spans
 
 
@@ -139,21 +152,22 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=15, help="default: %(default)s")
     repeats = parser.parse_args().repeats
     spawning = multiprocessing.get_context("spawn")
-    with spawning.Manager() as manager, ProcessPoolExecutor(2 * MOST_RANKS, spawning) as processes:
-        shared = manager.Barrier(2 * MOST_RANKS, timeout=TIMEOUT_S), manager.dict()
+    with spawning.Manager() as manager, ProcessPoolExecutor(2 * MAX_RANKS, spawning) as processes:
+        barrier = manager.Barrier(2 * MAX_RANKS, timeout=TIMEOUT_S)
+        addresses = manager.dict()
         jobs = [
-            processes.submit(take_part, sends, rank, repeats, *shared)
+            processes.submit(run_rank, sends, rank, repeats, barrier, addresses)
             for sends in (True, False)
-            for rank in range(MOST_RANKS)
+            for rank in range(MAX_RANKS)
         ]
-        of_ranks = [job.result() for job in jobs]
-    ms = {
-        name: [
-            1000 * (max(end for _, end in spans) - min(spans)[0])
-            for spans in zip(*(each[name] for each in of_ranks if name in each), strict=True)
-        ][1:]
-        for name in CASES
-    }
+        results = [job.result() for job in jobs]
+    ms: dict[str, list[float]] = {}
+    for name in CASES:
+        spans_by_rank = [result[name] for result in results if name in result]
+        ms[name] = []
+        for spans in list(zip(*spans_by_rank, strict=True))[1:]:
+            starts, ends = zip(*spans, strict=True)
+            ms[name].append(1000 * (max(ends) - min(starts)))
     print_header("Transfer", "ms", "Ratio to plain")
     for name, times in ms.items():
         ratio = statistics.median(

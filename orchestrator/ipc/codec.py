@@ -1,4 +1,8 @@
-"""Commands and reports as msgpack: one message for a whole step, never one for each token."""
+"""Encodes commands and reports as msgpack, and frames them for a TCP stream.
+
+One message carries a whole step's events, never a single token. Each command or event is tagged
+with the name of its class in baton.messages.
+"""
 
 import struct
 from collections.abc import Sequence
@@ -10,14 +14,14 @@ from msgspec import Raw, msgpack
 from baton import messages
 from baton.messages import IterationStats, KvChange, WorkerCommand, WorkerReport, WorkerStats
 
-_Tagged = list[tuple[str, Raw]]
+_Tagged = list[tuple[str, Raw]]  # class names, each with a body that is still encoded
 _DECODERS = {
-    name: msgpack.Decoder(kind)
-    for name, kind in vars(messages).items()
-    if isinstance(kind, type) and is_dataclass(kind)
+    name: msgpack.Decoder(cls)
+    for name, cls in vars(messages).items()
+    if isinstance(cls, type) and is_dataclass(cls)
 }
-_COMMANDS = msgpack.Decoder(_Tagged)
-_REPORT = msgpack.Decoder(
+_COMMANDS_DECODER = msgpack.Decoder(_Tagged)
+_REPORT_DECODER = msgpack.Decoder(
     tuple[_Tagged, WorkerStats, list[KvChange] | None, IterationStats | None, bytes | None]
 )
 _LENGTH = struct.Struct("<Q")
@@ -26,22 +30,25 @@ STILL_LOADING = b""  # the heartbeat of a worker that has nothing to report yet
 
 
 def frame(message: bytes) -> bytes:
+    """Returns the message with its length before it."""
     return _LENGTH.pack(len(message)) + message
 
 
 class FrameReader:
-    """Cuts a stream of bytes into the messages that were framed."""
+    """A buffer that cuts a stream of bytes into the messages that were framed."""
 
     def __init__(self) -> None:
         self._unread = bytearray()
 
     def feed(self, data: bytes | memoryview) -> list[bytes]:
+        """Takes the stream's next bytes, and returns the messages that they complete."""
         unread = self._unread
         messages = []
         unread += data
-        while len(unread) >= _LENGTH.size and len(unread) >= (
-            end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]
-        ):
+        while len(unread) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(unread)[0]
+            if len(unread) < end:
+                break
             messages.append(bytes(unread[_LENGTH.size : end]))
             del unread[:end]
         return messages
@@ -52,7 +59,7 @@ def encode_commands(commands: Sequence[WorkerCommand]) -> bytes:
 
 
 def decode_commands(data: bytes) -> list[WorkerCommand]:
-    return _untag(_COMMANDS.decode(data))
+    return _untag(_COMMANDS_DECODER.decode(data))
 
 
 def encode_report(report: WorkerReport) -> bytes:
@@ -60,7 +67,7 @@ def encode_report(report: WorkerReport) -> bytes:
 
 
 def decode_report(data: bytes) -> WorkerReport:
-    fields = _REPORT.decode(data)
+    fields = _REPORT_DECODER.decode(data)
     return WorkerReport(_untag(fields[0]), *fields[1:])
 
 

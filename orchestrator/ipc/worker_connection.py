@@ -1,4 +1,4 @@
-"""The orchestrator's end of its connection to a worker."""
+"""The orchestrator's end of its connection to a worker: commands go out and reports come in."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,26 +12,27 @@ _READ_BYTES = 1 << 18
 
 
 class WorkerConnection(asyncio.BufferedProtocol):
-    """Reports are handled as they are read, with no task in between."""
+    """An asyncio protocol that calls `on_report` as it reads each report, with no task between."""
 
     def __init__(self, on_report: Callable[[WorkerReport], None] = lambda report: None) -> None:
-        self.num_frames = 0
+        self.num_frames = 0  # RayWorker watches this grow, to tell that the worker is alive
         self.on_report = on_report
         self._transport: asyncio.Transport | None = None
         self._buffer = memoryview(bytearray(_READ_BYTES))
-        self._frames = codec.FrameReader()
+        self._frame_reader = codec.FrameReader()
         self._closed = asyncio.Event()
         self._handler_error: Exception | None = None
 
-    async def connect(self, invitation: ListenerAddress) -> None:
+    async def connect(self, address: ListenerAddress) -> None:
         async with asyncio.timeout(_CONNECT_TIMEOUT_S):
             loop = asyncio.get_running_loop()
             self._transport, _ = await loop.create_connection(
-                lambda: self, invitation.host, invitation.port
+                lambda: self, address.host, address.port
             )
-        self._transport.write(invitation.secret)
+        self._transport.write(address.secret)
 
     def send(self, commands: list[WorkerCommand]) -> None:
+        """Sends the commands, or drops them if the connection is not open."""
         if self._transport and not self._transport.is_closing():
             self._transport.write(codec.frame(codec.encode_commands(commands)))
 
@@ -40,7 +41,7 @@ class WorkerConnection(asyncio.BufferedProtocol):
             self._transport.abort()
 
     async def wait_closed(self) -> None:
-        """Raises the error, if it was closed because a report could not be handled."""
+        """Waits until the connection closes. If handling a report closed it, raises that error."""
         await self._closed.wait()
         if self._handler_error:
             raise self._handler_error
@@ -50,7 +51,7 @@ class WorkerConnection(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         try:
-            for frame in self._frames.feed(self._buffer[:nbytes]):
+            for frame in self._frame_reader.feed(self._buffer[:nbytes]):
                 self.num_frames += 1
                 if frame != codec.STILL_LOADING:
                     self.on_report(codec.decode_report(frame))

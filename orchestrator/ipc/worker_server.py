@@ -1,4 +1,4 @@
-"""A worker's end of its connection to the orchestrator."""
+"""A worker's end of its connection to the orchestrator: commands come in and reports go out."""
 
 import socket
 import threading
@@ -17,6 +17,8 @@ _READ_BYTES = 1 << 16
 
 
 class ServingWorker(Protocol):
+    """What WorkerServer needs of a started worker. Worker and WorkerLoop both have it."""
+
     def submit(self, commands: list[WorkerCommand]) -> None: ...
 
     def report_to(self, publish: Publish) -> None: ...
@@ -25,21 +27,26 @@ class ServingWorker(Protocol):
 
 
 class WorkerServer:
-    """Listens until one caller has shown the secret in `invitation`, and then serves that caller alone."""
+    """A server for one caller: the first that sends the secret in `address`."""
 
     def __init__(self, host: str) -> None:
         self._listener = AuthenticatedListener(host)
-        self.invitation = self._listener.invitation
+        self.address = self._listener.address
         self._unsent: deque[memoryview] = deque()
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
         self._has_loaded = threading.Event()
-        self._greeted: Future[None] = Future()
-        threading.Thread(target=self._greet, name="greeter", daemon=True).start()
+        self._connected: Future[None] = Future()
+        threading.Thread(
+            target=self._accept_and_send_heartbeats, name="heartbeat", daemon=True
+        ).start()
 
     def serve(self, worker: ServingWorker) -> None:
-        """Raises once the worker has failed or the orchestrator has gone."""
+        """Passes commands to the worker and sends its reports.
+
+        It never returns. It raises once the worker has failed or the orchestrator has gone.
+        """
         self._has_loaded.set()
-        self._greeted.result()
+        self._connected.result()
         reader = threading.Thread(
             target=self._read_commands, args=(worker,), name="commands", daemon=True
         )
@@ -51,33 +58,37 @@ class WorkerServer:
                 with suppress(OSError):
                     self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _greet(self) -> None:
-        """Sends heartbeats until the worker serves, so that one that is loading can be told from one that froze."""
+    def _accept_and_send_heartbeats(self) -> None:
+        """Waits for the orchestrator, and sends it heartbeats until the worker serves.
+
+        They let it tell a worker that is loading from one that has frozen.
+        """
         try:
-            [self._socket] = self._listener.admit(1)
+            [self._socket] = self._listener.accept(1)
         except OSError as error:
-            self._greeted.set_exception(error)
+            self._connected.set_exception(error)
             return
         while not self._has_loaded.wait(HEARTBEAT_S):
             self._send(codec.STILL_LOADING)
-        self._greeted.set_result(None)
+        self._connected.set_result(None)
 
     def _read_commands(self, worker: ServingWorker) -> None:
-        frames = codec.FrameReader()
+        frame_reader = codec.FrameReader()
         try:
             while data := self._socket.recv(_READ_BYTES):
-                for frame in frames.feed(data):
+                for frame in frame_reader.feed(data):
                     worker.submit(codec.decode_commands(frame))
             raise ConnectionError("the orchestrator closed the connection")
         except Exception as error:
             worker.fail(error)
 
     def _send(self, message: bytes) -> None:
-        """Never waits. What the socket has no room for is left to a thread."""
+        """Sends a message without blocking. What the socket cannot take now is left to a thread."""
         data = memoryview(codec.frame(message))
-        with self._sending:
+        with self._send_lock:
             if not self._unsent:
-                with suppress(OSError):  # full, or broken, which the reader notices
+                # The socket may be full. If it is broken, `_read_commands` notices.
+                with suppress(OSError):
                     data = data[self._socket.send(data, socket.MSG_DONTWAIT) :]
                 if not data:
                     return
@@ -85,12 +96,16 @@ class WorkerServer:
             self._unsent.append(data)
 
     def _send_backlog(self) -> None:
-        with self._sending:
+        """Sends the queued messages in order, and ends when there are none.
+
+        A message stays in the queue while it is being sent, so that `_send` cannot overtake it.
+        """
+        with self._send_lock:
             data = self._unsent[0]
         with suppress(OSError):
             while True:
                 self._socket.sendall(data)
-                with self._sending:
+                with self._send_lock:
                     self._unsent.popleft()
                     if not self._unsent:
                         return

@@ -1,4 +1,4 @@
-"""A rank of a worker as a Ray actor."""
+"""The Ray actor that hosts one rank of a worker. RayWorker creates the actors and calls them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,41 +17,51 @@ from worker_process.worker import Worker
 
 
 class RankActor:
+    """One rank's process. The leader's holds the Worker, and a follower's only runs `follow`."""
+
     def __init__(self, settings: WorkerSettings, rank: int) -> None:
         self._settings = settings
         self._rank = rank
         self._node = ray.util.get_node_ip_address()
 
     def __repr__(self) -> str:
-        # Ray puts this before each line that the process logs
-        return self._settings.name_of(self._rank)
+        # Ray puts this before each line that the process logs.
+        return self._settings.rank_name(self._rank)
 
     def prepare(self, snapshots: Snapshots) -> None:
-        if folder := (engine := self._settings.engine).checkpoint:
-            engine = replace(engine, checkpoint=find_weights(folder, snapshots[folder], self._node))
-            if self._rank == 0 and (draft := engine.draft) and (folder := draft.checkpoint):
-                found = find_weights(folder, snapshots[folder], self._node)
-                engine = replace(engine, draft=draft._replace(checkpoint=found))
+        """Finds or downloads the weights on this node. On the leader it also makes the Worker."""
+        is_leader = self._rank == 0
+        engine = self._settings.engine
+        if engine.checkpoint:
+            folder = find_weights(engine.checkpoint, snapshots[engine.checkpoint], self._node)
+            engine = replace(engine, checkpoint=folder)
+            draft = engine.draft
+            if is_leader and draft and draft.checkpoint:
+                folder = find_weights(draft.checkpoint, snapshots[draft.checkpoint], self._node)
+                engine = replace(engine, draft=draft._replace(checkpoint=folder))
             self._settings = replace(self._settings, engine=engine)
-        if self._rank == 0:
+        if is_leader:
             self._worker = Worker(self._settings, self._node)
 
-    def follow(self, invitation: ListenerAddress) -> None:
-        """All that the other ranks do. The methods below are the leader's."""
+    def follow(self, leader_address: ListenerAddress) -> None:
+        """Runs a follower until its leader has gone. The methods below are for the leader."""
         with reduce_gc_pauses():
-            follow(Rank(self._settings, self._rank, self._node), self._rank, invitation)
+            rank = Rank(self._settings, self._rank, self._node)
+            follow(rank, self._rank, leader_address)
 
     def listen(self) -> ListenerAddress:
-        self._end = WorkerServer(self._node)
-        return self._end.invitation
+        """Opens the port for the orchestrator's direct connection, and returns its address."""
+        self._server = WorkerServer(self._node)
+        return self._server.address
 
-    def call(
+    def call_worker(
         self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        """Calls a method of the Worker. `RayWorker.call` is the typed way to this."""
         with reduce_gc_pauses():
             return method(self._worker, *args, **kwargs)
 
     def serve(self) -> None:
-        """Lasts as long as the worker does, so its error tells the orchestrator what happened."""
+        """Serves for as long as the worker lives, so its error tells the orchestrator the cause."""
         with reduce_gc_pauses():
-            self._end.serve(self._worker)
+            self._server.serve(self._worker)

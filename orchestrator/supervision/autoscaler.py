@@ -1,4 +1,4 @@
-"""Carries out the rebalancing policy's decisions, for as long as the cluster serves."""
+"""The autoscaling loop: it asks AutoscalePolicy what to change, and has the Scaler do it."""
 
 import asyncio
 import logging
@@ -19,6 +19,7 @@ log = logging.getLogger("baton")
 
 
 async def autoscale(config: ClusterConfig, service: Service, scaler: Scaler) -> None:
+    """Rebalances the cluster until it is cancelled."""
     if keys := obstacles_to_role_changes(config):
         log.warning(
             "Rebalancing cannot change roles, because the two sides differ in %s", ", ".join(keys)
@@ -27,7 +28,7 @@ async def autoscale(config: ClusterConfig, service: Service, scaler: Scaler) -> 
     while True:
         await asyncio.sleep(INTERVAL_S)
         try:
-            await _look(policy, service, scaler)
+            await _rebalance_once(policy, service, scaler)
         except Exception as error:  # Ray's own too, which must not end rebalancing for good
             cause = None if isinstance(error, BatonError) else error
             log.warning(
@@ -36,14 +37,13 @@ async def autoscale(config: ClusterConfig, service: Service, scaler: Scaler) -> 
             policy.on_failed(time.monotonic())
 
 
-async def _look(policy: AutoscalePolicy, service: Service, scaler: Scaler) -> None:
-    if (
-        scaler.is_busy
-        or service.is_draining
-        or any(each.state is not WorkerState.READY for each in service.workers.values())
-    ):
+async def _rebalance_once(policy: AutoscalePolicy, service: Service, scaler: Scaler) -> None:
+    are_all_ready = all(worker.state is WorkerState.READY for worker in service.workers.values())
+    if scaler.is_busy or service.is_draining or not are_all_ready:
         policy.rest()
-    elif decision := policy.decide(scaler.counts, service.demand(), time.monotonic()):
+        return
+    decision = policy.decide(scaler.counts, service.demand(), time.monotonic())
+    if decision:
         log.info("Rebalancing: %s", decision)
         await scaler.scale(decision.applied_to(scaler.counts))
         policy.on_done(decision, time.monotonic())

@@ -1,4 +1,7 @@
-"""Divides a Ray cluster's resources among the workers' ranks, or says what is missing."""
+"""Divides a Ray cluster's resources among the workers' ranks, or says what is missing.
+
+This is only arithmetic. ray_resources.py asks Ray what it has, and makes the placement groups.
+"""
 
 import logging
 import math
@@ -15,159 +18,188 @@ Resources = Mapping[str, float]  # as Ray names them: CPU, GPU, memory
 
 PROCESS_BYTES = 400 << 20  # a rank's libraries and kernels
 _GIB = 1 << 30
-_ACCELERATOR = "accelerator_type:"
-_TOKEN_AMOUNT = 0.001  # of a resource that only marks a node
+_ACCELERATOR_PREFIX = "accelerator_type:"
+_MARKER_AMOUNT = 0.001  # what a rank asks for of a resource that only marks a node
+_EPSILON = 1e-9  # for the rounding in sums of fractional resources
 
 
 class AvailableResources(NamedTuple):
     """What a Ray cluster has."""
 
-    nodes: Sequence[Resources]
-    free: Resources
-    may_grow: bool = False  # an autoscaler or an operator starts its nodes
+    nodes: Sequence[Resources]  # each node's total
+    free: Resources  # the sum over the nodes
+    may_grow: bool = False  # whether an autoscaler or an operator starts its nodes
 
 
 class ResourceRequest(NamedTuple):
-    """A worker's placement group."""
+    """What one worker asks of Ray: the bundles and the strategy of its placement group."""
 
     bundles: list[dict[str, float]]
     ranks_per_bundle: int
     strategy: str
-    gpus: float  # of each rank
+    gpus_per_rank: float
 
     def without_cpus(self) -> "ResourceRequest":
-        return self._replace(
-            bundles=[
-                {name: n for name, n in each.items() if name != "CPU"} for each in self.bundles
-            ]
-        )
+        bundles = [
+            {name: amount for name, amount in bundle.items() if name != "CPU"}
+            for bundle in self.bundles
+        ]
+        return self._replace(bundles=bundles)
 
 
-def choose_device(asked: str, supply: AvailableResources, why_no_nccl: str | None) -> str:
-    has_gpu = any(node.get("GPU") for node in supply.nodes)
-    if asked == "cuda" and not (has_gpu or supply.may_grow):
+def choose_device(requested: str, available: AvailableResources, why_no_nccl: str | None) -> str:
+    """Resolves the `device` setting to "cuda" or "cpu"."""
+    has_gpu = any(node.get("GPU") for node in available.nodes)
+    if requested == "cuda" and not (has_gpu or available.may_grow):
         raise ConfigError("device is cuda, but Ray finds no GPU")
-    if asked == "auto" and has_gpu and why_no_nccl:
+    if requested == "auto" and has_gpu and why_no_nccl:
         log.warning("There is a GPU, but %s, so Baton runs on the CPU", why_no_nccl)
-    if asked == "auto":
+    if requested == "auto":
         return "cuda" if has_gpu and not why_no_nccl else "cpu"
-    return asked
+    return requested
 
 
-def share_out(
-    device: str, workers: Sequence[WorkerConfig], supply: AvailableResources
+def divide_devices(
+    device: str, workers: Sequence[WorkerConfig], available: AvailableResources
 ) -> DeviceInfo:
+    """Returns the cores, or the share of a GPU, that each rank gets."""
     num_ranks = sum(worker.num_ranks for worker in workers)
     if device == "cpu":
-        most = max(int(node.get("CPU", 0)) for node in supply.nodes)
-        return DeviceInfo(device, cpus=_largest_share("CPU", num_ranks, supply, most))
-    is_particular = any(each.accelerator_type or each.resources for each in workers)
-    # Sharing is for trying Baton on one machine. Elsewhere, too few GPUs is a mistake, or more are on their way.
-    if is_particular or supply.may_grow or sum(bool(node.get("GPU")) for node in supply.nodes) != 1:
+        max_cores = max(int(node.get("CPU", 0)) for node in available.nodes)
+        return DeviceInfo(device, cpus=_largest_share("CPU", num_ranks, available, max_cores))
+    # Sharing a GPU is for trying Baton on one machine. Elsewhere, too few GPUs is a mistake, or
+    # more are on their way.
+    selects_nodes = any(worker.accelerator_type or worker.resources for worker in workers)
+    num_gpu_nodes = sum(bool(node.get("GPU")) for node in available.nodes)
+    if selects_nodes or available.may_grow or num_gpu_nodes != 1:
         return DeviceInfo(device, cpus=0, gpus=1)
-    if 0 < (share := _largest_share("GPU", num_ranks, supply, most=1)) < 1:
-        log.warning(_describe_sharing(num_ranks, supply.free["GPU"]))
+    share = _largest_share("GPU", num_ranks, available, max_share=1)
+    if 0 < share < 1:
+        log.warning(_describe_sharing(num_ranks, available.free["GPU"]))
     return DeviceInfo(device, cpus=0, gpus=share or 1)
 
 
 def require_memory(rank_bytes: Sequence[int], free_bytes: int) -> None:
-    """For CPU ranks on one machine."""
-    if (needed := sum(rank_bytes) + len(rank_bytes) * PROCESS_BYTES) > free_bytes:
+    """Raises ConfigError if CPU ranks with weights of these sizes do not fit on one machine."""
+    needed_bytes = sum(rank_bytes) + len(rank_bytes) * PROCESS_BYTES
+    if needed_bytes > free_bytes:
         raise ConfigError(
-            f"the cluster does not fit: {len(rank_bytes)} worker processes need {needed / _GIB:.1f} GiB of memory "
-            f"before their KV pools, and {free_bytes / _GIB:.1f} GiB are free"
+            f"the cluster does not fit: {len(rank_bytes)} worker processes need "
+            f"{needed_bytes / _GIB:.1f} GiB of memory before their KV pools, "
+            f"and {free_bytes / _GIB:.1f} GiB are free"
         )
 
 
 def claim_of(
-    worker: WorkerConfig, hardware: DeviceInfo, weight_bytes: int, embedded: bool = False
+    worker: WorkerConfig, hardware: DeviceInfo, weight_bytes: int, is_embedded: bool = False
 ) -> ResourceRequest:
-    """From what each rank gets and loads. A stage is one bundle, so its ranks share a node."""
-    if gpus := hardware.gpus:
-        # an autoscaler that was not told its nodes' memory would add none for a claim to some
-        each = {"GPU": gpus}
-    # a private Ray has no cores and a stale figure for memory, but a bundle cannot be empty
-    elif embedded:
-        each = {"memory": 1}
+    """Returns a worker's request to Ray, from what each of its ranks gets and loads.
+
+    A pipeline stage is one bundle, so that its tensor-parallel ranks share a node.
+    """
+    if hardware.gpus:
+        # No memory is requested: an autoscaler that was not told its nodes' memory would add none.
+        per_rank = {"GPU": hardware.gpus}
+    elif is_embedded:
+        # A private Ray has no cores and a stale figure for memory, but a bundle cannot be empty.
+        per_rank = {"memory": 1}
     else:
-        each = {"CPU": hardware.cpus, "memory": weight_bytes + PROCESS_BYTES}
-    each |= worker.resources
+        per_rank = {"CPU": hardware.cpus, "memory": weight_bytes + PROCESS_BYTES}
+    per_rank |= worker.resources
     if worker.accelerator_type:
-        each[_ACCELERATOR + worker.accelerator_type] = _TOKEN_AMOUNT
-    shares_gpu = 0 < gpus < 1  # Ray cannot put parts of several GPUs in one bundle
-    size = 1 if shares_gpu else worker.tensor_parallel_size
-    bundle = {name: amount * size for name, amount in each.items() if amount}
+        per_rank[_ACCELERATOR_PREFIX + worker.accelerator_type] = _MARKER_AMOUNT
+    shares_gpu = 0 < hardware.gpus < 1  # Ray cannot put parts of several GPUs in one bundle
+    ranks_per_bundle = 1 if shares_gpu else worker.tensor_parallel_size
+    bundle = {name: amount * ranks_per_bundle for name, amount in per_rank.items() if amount}
     if bundle.get("CPU", 0) > 1:
         bundle["CPU"] = math.floor(bundle["CPU"])
     return ResourceRequest(
-        [bundle] * (worker.num_ranks // size), size, "STRICT_PACK" if shares_gpu else "PACK", gpus
+        bundles=[bundle] * (worker.num_ranks // ranks_per_bundle),
+        ranks_per_bundle=ranks_per_bundle,
+        strategy="STRICT_PACK" if shares_gpu else "PACK",
+        gpus_per_rank=hardware.gpus,
     )
 
 
-def what_is_missing(claim: ResourceRequest, free_by_node: Sequence[Resources]) -> str:
-    [bundle, *others] = claim.bundles
-    wanted = {
+def describe_shortage(request: ResourceRequest, free_by_node: Sequence[Resources]) -> str:
+    """Says what a worker that does not fit needs, and what the node that comes nearest has."""
+    bundle = request.bundles[0]
+    num_bundles = len(request.bundles)
+    # The byte that only keeps a bundle from being empty is named only if there is nothing else.
+    needed = {
         name: amount
         for name, amount in bundle.items()
         if name != "memory" or amount >= PROCESS_BYTES
-    } or bundle
+    }
+    needed = needed or bundle
 
-    def count_places(node: Resources) -> int:
-        return min(
-            (int(node.get(name, 0) / amount + 1e-9) for name, amount in wanted.items()), default=0
-        )
-
-    def shortfall(node: Resources) -> dict[str, float]:
-        left = {
-            name: node.get(name, 0) - count_places(node) * amount for name, amount in wanted.items()
-        }
-        return {name: amount for name, amount in left.items() if amount < wanted[name] - 1e-9}
-
-    needs = (f"{len(claim.bundles)} times " if others else "") + ", ".join(
-        _described(*each) for each in wanted.items()
-    )
+    needs = ", ".join(_describe_amount(name, amount) for name, amount in needed.items())
+    text = f"{needs} on one node"
+    if num_bundles > 1:
+        text = f"{num_bundles} times {text}"
     nearest = min(
-        map(shortfall, free_by_node),
-        key=lambda short: (len(short), -sum(short.values())),
+        (_find_scarce_resources(needed, node) for node in free_by_node),
+        key=lambda scarce: (len(scarce), -sum(scarce.values())),
         default={},
     )
-    room = f"there is room for {sum(map(count_places, free_by_node))}, and then " if others else ""
-    has = [
-        f"only {_described(name, n)} free" if n > 1e-9 else f"no {_noun(name)}"
-        for name, n in nearest.items()
-    ]
-    return f"{needs} on one node" + (
-        f"; {room}the nearest node has {' and '.join(has)}" if has else ""
-    )
+    if not nearest:
+        return text
+    text += "; "
+    if num_bundles > 1:
+        num_fitting = sum(_count_fitting_bundles(needed, node) for node in free_by_node)
+        text += f"there is room for {num_fitting}, and then "
+    has = " and ".join(_describe_free(name, amount) for name, amount in nearest.items())
+    return f"{text}the nearest node has {has}"
+
+
+def _count_fitting_bundles(bundle: Resources, node: Resources) -> int:
+    counts = (int(node.get(name, 0) / amount + _EPSILON) for name, amount in bundle.items())
+    return min(counts, default=0)
+
+
+def _find_scarce_resources(bundle: Resources, node: Resources) -> dict[str, float]:
+    """Fills a node with bundles, and returns what is left of each resource that runs out."""
+    num_fitting = _count_fitting_bundles(bundle, node)
+    left = {name: node.get(name, 0) - num_fitting * amount for name, amount in bundle.items()}
+    return {name: amount for name, amount in left.items() if amount < bundle[name] - _EPSILON}
 
 
 def _describe_sharing(num_ranks: int, free_gpus: float) -> str:
     num_gpus = math.ceil(free_gpus)
     gpus = "one GPU" if num_gpus == 1 else f"{num_gpus} GPUs"
     return (
-        f"{num_ranks} ranks share {gpus}: they take turns to compute, each worker holds its own copy of the "
-        f"weights, and NCCL moves KV through sockets. That is for trying a layout out. "
+        f"{num_ranks} ranks share {gpus}: they take turns to compute, each worker holds its own "
+        "copy of the weights, and NCCL moves KV through sockets. That is for trying a layout out. "
         f"One rank for each GPU, as with `--mixed {num_gpus}`, is faster here."
     )
 
 
-def _described(resource: str, amount: float) -> str:
-    if resource.startswith(_ACCELERATOR):
-        return _noun(resource)
-    return (
-        f"{amount / _GIB:.1f} GiB of memory" if resource == "memory" else f"{amount:g} {resource}"
-    )
+def _describe_free(resource: str, amount: float) -> str:
+    if amount > _EPSILON:
+        return f"only {_describe_amount(resource, amount)} free"
+    return f"no {_describe_resource(resource)}"
 
 
-def _noun(resource: str) -> str:
-    return resource.replace(_ACCELERATOR, "accelerator type ")
+def _describe_amount(resource: str, amount: float) -> str:
+    if resource.startswith(_ACCELERATOR_PREFIX):
+        return _describe_resource(resource)
+    if resource == "memory":
+        return f"{amount / _GIB:.1f} GiB of memory"
+    return f"{amount:g} {resource}"
 
 
-def _largest_share(resource: str, num_ranks: int, supply: AvailableResources, most: int) -> float:
-    """Whole units if every rank can have some, else an equal fraction of one, or none."""
-    fractions = (math.floor(1000 / sharers) / 1000 for sharers in range(2, 1001))
-    for share in (*range(most, 0, -1), *fractions):
-        places = sum(int(node.get(resource, 0) / share + 1e-9) for node in supply.nodes)
-        if places >= num_ranks and share * num_ranks <= supply.free.get(resource, 0) + 1e-9:
+def _describe_resource(resource: str) -> str:
+    return resource.replace(_ACCELERATOR_PREFIX, "accelerator type ")
+
+
+def _largest_share(
+    resource: str, num_ranks: int, available: AvailableResources, max_share: int
+) -> float:
+    """Returns the most that every rank can have: whole units, else a fraction of one, else 0."""
+    fractions = (math.floor(1000 / num_sharers) / 1000 for num_sharers in range(2, 1001))
+    free = available.free.get(resource, 0)
+    for share in (*range(max_share, 0, -1), *fractions):
+        max_ranks = sum(_count_fitting_bundles({resource: share}, node) for node in available.nodes)
+        if max_ranks >= num_ranks and share * num_ranks <= free + _EPSILON:
             return share
     return 0

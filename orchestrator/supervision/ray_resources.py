@@ -1,4 +1,4 @@
-"""Asks Ray what it has, and for a worker's share of it."""
+"""Asks Ray what resources it has, and reserves a worker's share of them as a placement group."""
 
 import importlib.util
 import logging
@@ -21,97 +21,107 @@ from orchestrator.supervision.placement import AvailableResources, ResourceReque
 
 log = logging.getLogger("baton")
 
-_GRACE_S = 2.0  # for Ray to hear that a worker which has just ended has left its resources
+# Ray takes a moment to hear that a worker which has just ended has freed its resources.
+_GRACE_S = 2.0
 _NOTICE_INTERVAL_S = 30.0
 
 
-def find_hardware(config: ClusterConfig, embedded: bool) -> DeviceInfo:
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    supply = AvailableResources(nodes, ray.available_resources(), not embedded and _may_grow())
-    if embedded:  # it was told of no cores
-        only = nodes[0] | {"CPU": get_num_cpus()}
-        supply = AvailableResources([only], only)
+def find_hardware(config: ClusterConfig, is_embedded: bool) -> DeviceInfo:
+    """Chooses the kind of device for the cluster, and each rank's share of cores or of a GPU."""
+    nodes = _live_node_resources()
+    may_grow = not is_embedded and _may_grow()
+    available = AvailableResources(nodes, ray.available_resources(), may_grow)
+    if is_embedded:  # a private Ray is started with no cores
+        only_node = nodes[0] | {"CPU": get_num_cpus()}
+        available = AvailableResources([only_node], free=only_node)
     why_no_nccl = None
     if importlib.util.find_spec("cupy") is None:
         why_no_nccl = "cupy is not installed (the cuda12 or cuda13 extra)"
     elif torch.version.cuda is None:
         why_no_nccl = "this build of torch has no CUDA"
     workers = [worker for _, _, worker in config.workers()]
-    asked = (
-        "cuda"
-        if config.device == "auto" and any(each.accelerator_type for each in workers)
-        else config.device
-    )
-    device = placement.choose_device(asked, supply, why_no_nccl)
-    return placement.share_out(device, workers, supply)
+    requested = config.device
+    if requested == "auto" and any(worker.accelerator_type for worker in workers):
+        requested = "cuda"
+    device = placement.choose_device(requested, available, why_no_nccl)
+    return placement.divide_devices(device, workers, available)
 
 
-def largest_node(config: ClusterConfig, embedded: bool) -> tuple[str, str, int]:
-    """The kind of device that would be used, its name, and how many of them the node has."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    if find_hardware(config, embedded).device == "cpu":
-        return (
-            "cpu",
-            "CPU cores",
-            int(get_num_cpus() if embedded else max(each.get("CPU", 1) for each in nodes)),
-        )
-    node = max(nodes, key=lambda each: each.get("GPU", 0))
-    kinds = [name.partition(":")[2] for name in node if name.startswith("accelerator_type:")]
-    return "cuda", " ".join([*kinds, "GPUs"]), int(node.get("GPU", 0))
+def largest_node(config: ClusterConfig, is_embedded: bool) -> tuple[str, str, int]:
+    """Returns the kind of device that would be used, its name, and the most that one node has."""
+    nodes = _live_node_resources()
+    if find_hardware(config, is_embedded).device == "cpu":
+        num_cores = get_num_cpus() if is_embedded else max(node.get("CPU", 1) for node in nodes)
+        return "cpu", "CPU cores", int(num_cores)
+    largest = max(nodes, key=lambda node: node.get("GPU", 0))
+    kinds = [name.partition(":")[2] for name in largest if name.startswith("accelerator_type:")]
+    return "cuda", " ".join([*kinds, "GPUs"]), int(largest.get("GPU", 0))
 
 
-def reserve(
-    name: str, claim: ResourceRequest, timeout_s: float, is_called_off: threading.Event
+def reserve_placement_group(
+    name: str, request: ResourceRequest, timeout_s: float, is_cancelled: threading.Event
 ) -> PlacementGroup:
-    """Ray itself would let a group that does not fit wait for ever. It blocks, so call it on a thread."""
-    group = ray.util.placement_group(claim.bundles, claim.strategy)
+    """Creates a worker's placement group, and blocks until Ray has placed it.
+
+    It raises ConfigError for a group that does not fit, which Ray would let wait for ever. Cores
+    can be shared, so a request for some is first tried again without them.
+    """
+    group = ray.util.placement_group(request.bundles, request.strategy)
     try:
-        if _is_placed(name, group, claim, timeout_s, is_called_off):
+        if _wait_until_placed(name, group, request, timeout_s, is_cancelled):
             return group
     except BaseException:
         ray.util.remove_placement_group(group)
         raise
     ray.util.remove_placement_group(group)
-    return reserve(name, claim.without_cpus(), timeout_s, is_called_off)
+    return reserve_placement_group(name, request.without_cpus(), timeout_s, is_cancelled)
 
 
-def _is_placed(
+def _wait_until_placed(
     name: str,
     group: PlacementGroup,
-    claim: ResourceRequest,
+    request: ResourceRequest,
     timeout_s: float,
-    is_called_off: threading.Event,
+    is_cancelled: threading.Event,
 ) -> bool:
-    """False if it should try again with no cores of its own. Those can be shared."""
-    began = time.monotonic()
-    noticed_at = -_NOTICE_INTERVAL_S
+    """Returns True once the group is placed, or False if it should be tried without cores."""
+    started_at = time.monotonic()
+    last_notice_s = -_NOTICE_INTERVAL_S
     while not group.wait(timeout_seconds=1):
-        waited_s = time.monotonic() - began
-        if is_called_off.is_set():
+        waited_s = time.monotonic() - started_at
+        if is_cancelled.is_set():
             raise ConfigError(f"{name} was called off")
         state = ray.util.placement_group_table(group)["stats"]["scheduling_state"]
-        if waited_s < timeout_s and (
-            waited_s < _GRACE_S or state not in ("NO_RESOURCES", "INFEASIBLE")
-        ):
+        lacks_resources = waited_s >= _GRACE_S and state in ("NO_RESOURCES", "INFEASIBLE")
+        if waited_s < timeout_s and not lacks_resources:
             continue
-        if "CPU" in claim.bundles[0]:
+        if "CPU" in request.bundles[0]:
             return False
-        missing = placement.what_is_missing(claim, list(available_resources_per_node().values()))
+        free_by_node = list(available_resources_per_node().values())
+        missing = placement.describe_shortage(request, free_by_node)
         if not _may_grow():
             raise ConfigError(f"the cluster does not fit: {name} needs {missing}")
         if waited_s >= timeout_s:
             raise ConfigError(
-                f"no node came in {timeout_s:g} s (placement_timeout_seconds): {name} needs {missing}"
+                f"no node came in {timeout_s:g} s (placement_timeout_seconds): "
+                f"{name} needs {missing}"
             )
-        if waited_s - noticed_at >= _NOTICE_INTERVAL_S:
-            noticed_at = waited_s
+        if waited_s - last_notice_s >= _NOTICE_INTERVAL_S:
+            last_notice_s = waited_s
             log.warning(
                 "%s is waiting for Ray's autoscaler (%.0f s): it needs %s", name, waited_s, missing
             )
     return True
 
 
+def _live_node_resources() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
 def _may_grow() -> bool:
-    """`ray up` and KubeRay give each node a type. `ray start` by hand does not."""
+    """Returns whether an autoscaler or an operator may add nodes to this Ray cluster.
+
+    `ray up` and KubeRay give each node a type. `ray start` by hand does not.
+    """
     state = get_cluster_resource_state(internal_kv_get_gcs_client())
     return any(node.ray_node_type_name for node in state.node_states)

@@ -1,9 +1,9 @@
-"""The fewest changes that take a cluster's workers to a number for each role."""
+"""Plans the fewest changes that give each role a wanted number of workers. Scaler makes them."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
-from itertools import count
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 from baton.config import MAX_INSTANCES, ClusterConfig, Role, WorkerConfig
@@ -11,40 +11,50 @@ from baton.errors import ConfigError
 
 
 class Member(NamedTuple):
-    """A worker keeps its name and its settings through any change of role."""
+    """A worker of the cluster. It keeps its name and its settings through any change of role."""
 
-    name: str
+    name: str  # its original role and a number, such as "context-1"
     role: Role
     settings: WorkerConfig
 
 
 class Resize(NamedTuple):
-    members: list[Member]  # afterwards
+    """A plan for scaling: the workers to add, to give a new role, and to remove, by name."""
+
+    members: list[Member]  # the whole cluster afterwards
     added: list[str]
     new_roles: dict[str, Role]
     removed: list[str]
 
 
 def first_members(config: ClusterConfig) -> list[Member]:
+    """Returns the workers that the cluster starts with."""
     return [
-        Member(name, role, _as_run(settings, role)) for name, role, settings in config.workers()
+        Member(name, role, _effective_settings(settings, role))
+        for name, role, settings in config.workers()
     ]
 
 
-def differences(settings: WorkerConfig, config: ClusterConfig, role: Role) -> list[str]:
-    """The keys that keep a worker with those settings from taking the role."""
-    own = _as_run(settings, role)
-    section = config.section(role)
-    wanted = [_as_run(each, role) for each in (_plain(config, role), *section.instances)]
-    keys = [each.name for each in fields(WorkerConfig)]
-    return min(
-        ([key for key in keys if getattr(own, key) != getattr(each, key)] for each in wanted),
-        key=len,
-    )
+def find_differing_keys(settings: WorkerConfig, config: ClusterConfig, role: Role) -> list[str]:
+    """Returns the YAML keys that keep a worker with those settings from taking the role.
+
+    It may match the role's section or any of its instances. The keys are those of the nearest.
+    """
+    own = _effective_settings(settings, role)
+    keys = [field.name for field in fields(WorkerConfig)]
+    differences = []
+    for candidate in (_section_defaults(config, role), *config.section(role).instances):
+        wanted = _effective_settings(candidate, role)
+        differences.append([key for key in keys if getattr(own, key) != getattr(wanted, key)])
+    return min(differences, key=len)
 
 
 def needs_drain(old: Role, new: Role) -> bool:
-    """Answers would stall behind a context worker's prompts. Prompts end soon, and so can finish where they are."""
+    """Returns whether a worker must be drained before it changes from one role to the other.
+
+    Decodes would stall behind a context worker's prefills. Prefills end soon, and so can finish
+    where they are.
+    """
     return old.runs_decode and not new.runs_decode
 
 
@@ -54,82 +64,95 @@ def plan_resize(
     counts: Mapping[Role, int],
     may_take: Callable[[str, Role], bool],
 ) -> Resize:
-    """`counts` has every role. `may_take` is asked only about workers whose settings suit the role."""
+    """Plans how to reach `counts`, which has every role. It prefers a role change to a new worker.
+
+    `may_take(name, role)` can veto a role change. It is asked only about workers whose settings
+    suit the role.
+    """
     _require_valid(config, counts)
-    surplus = Counter(each.role for each in members)
+    surplus = Counter(member.role for member in members)  # negative for a role that lacks workers
     surplus.subtract(counts)
-    leaving_first = sorted(
-        members, key=lambda each: (_first_role(each.name) is each.role, -_number(each.name))
-    )
+    leaving_order = sorted(members, key=_leaving_priority)
+
     new_roles: dict[str, Role] = {}
     for role in Role:
-        for name, old, settings in sorted(
-            leaving_first, key=lambda each: _first_role(each.name) is not role
-        ):
-            is_spare = surplus[old] > 0 > surplus[role] and name not in new_roles
-            if is_spare and not differences(settings, config, role) and may_take(name, role):
+        # Workers that started in this role are the first to take it.
+        candidates = sorted(leaving_order, key=lambda member: _original_role(member) is not role)
+        for name, old_role, settings in candidates:
+            is_spare = surplus[old_role] > 0 > surplus[role] and name not in new_roles
+            if not is_spare or find_differing_keys(settings, config, role):
+                continue
+            if may_take(name, role):
                 new_roles[name] = role
-                surplus.update({old: -1, role: 1})
-    staying = {
-        role: [
-            each.name for each in leaving_first if each.role is role and each.name not in new_roles
+                surplus[old_role] -= 1
+                surplus[role] += 1
+
+    removed: list[str] = []
+    added: list[Member] = []
+    for role in Role:
+        removable = [
+            member.name
+            for member in leaving_order
+            if member.role is role and member.name not in new_roles
         ]
-        for role in Role
-    }
-    removed = [name for role in Role for name in staying[role][: max(surplus[role], 0)]][::-1]
-    added = [each for role in Role for each in _new_members(config, role, -surplus[role], members)]
+        removed += removable[: max(surplus[role], 0)]
+        added += _new_members(config, role, -surplus[role], members)
+    removed.reverse()
+
     kept = [
-        each._replace(role=new_roles.get(each.name, each.role))
-        for each in members
-        if each.name not in removed
+        member._replace(role=new_roles.get(member.name, member.role))
+        for member in members
+        if member.name not in removed
     ]
-    return Resize([*kept, *added], [each.name for each in added], new_roles, removed)
+    return Resize([*kept, *added], [member.name for member in added], new_roles, removed)
 
 
 def _new_members(
-    config: ClusterConfig, role: Role, wanted: int, members: Sequence[Member]
+    config: ClusterConfig, role: Role, num_wanted: int, members: Sequence[Member]
 ) -> list[Member]:
-    taken = {each.name for each in members}
+    """Returns new workers of a role, with the lowest numbers that no member's name has."""
+    used_names = {member.name for member in members}
     instances = config.section(role).instances
-    free = (number for number in count() if f"{role}-{number}" not in taken)
-    return [
-        Member(
-            f"{role}-{at}",
-            role,
-            _as_run(instances[at] if at < len(instances) else _plain(config, role), role),
-        )
-        for _, at in zip(range(wanted), free, strict=False)
-    ]
+    free_numbers = (number for number in count() if f"{role}-{number}" not in used_names)
+    new_members = []
+    for number in islice(free_numbers, max(num_wanted, 0)):
+        settings = instances[number] if number < len(instances) else _section_defaults(config, role)
+        new_members.append(Member(f"{role}-{number}", role, _effective_settings(settings, role)))
+    return new_members
 
 
 def _require_valid(config: ClusterConfig, counts: Mapping[Role, int]) -> None:
-    """As a YAML with those counts would have to be."""
+    """Raises ConfigError if a YAML with those counts would be refused."""
     sections: dict[str, Any] = {}
     for role, number in counts.items():
         if not 0 <= number <= MAX_INSTANCES:
             raise ConfigError(
                 f"the number of {role} workers must be from 0 to {MAX_INSTANCES}, not {number}"
             )
-        instances = [*config.section(role).instances, *[_plain(config, role)] * number][:number]
-        sections[role.section_key] = replace(
-            config.section(role), num_instances=number, instances=instances
-        )
-    replace(config, autoscale=None, **sections)
+        section = config.section(role)
+        padding = [_section_defaults(config, role)] * number
+        instances = [*section.instances, *padding][:number]
+        sections[role.section_key] = replace(section, num_instances=number, instances=instances)
+    replace(config, autoscale=None, **sections)  # a new ClusterConfig validates itself
 
 
-def _plain(config: ClusterConfig, role: Role) -> WorkerConfig:
-    return WorkerConfig(
-        **{each.name: getattr(config.section(role), each.name) for each in fields(WorkerConfig)}
-    )
+def _section_defaults(config: ClusterConfig, role: Role) -> WorkerConfig:
+    """Returns the settings of a worker that has no entry in its section's `instances`."""
+    section = config.section(role)
+    values = {field.name: getattr(section, field.name) for field in fields(WorkerConfig)}
+    return WorkerConfig(**values)
 
 
-def _as_run(settings: WorkerConfig, role: Role) -> WorkerConfig:
+def _effective_settings(settings: WorkerConfig, role: Role) -> WorkerConfig:
+    """Returns the settings as the role uses them. A context worker does no speculative decoding."""
     return settings if role.runs_decode else replace(settings, speculative_config=None)
 
 
-def _first_role(name: str) -> Role:
-    return Role(name.rpartition("-")[0])
+def _leaving_priority(member: Member) -> tuple[bool, int]:
+    """Returns a sort key: workers outside their original role leave first, then high numbers."""
+    number = int(member.name.rpartition("-")[2])
+    return _original_role(member) is member.role, -number
 
 
-def _number(name: str) -> int:
-    return int(name.rpartition("-")[2])
+def _original_role(member: Member) -> Role:
+    return Role(member.name.rpartition("-")[0])

@@ -1,4 +1,8 @@
-"""Changes the number and the roles of the workers of a cluster that is serving."""
+"""Changes the number and the roles of the workers of a cluster that is serving.
+
+`baton scale` and the autoscaler both come here. resize.py plans a change, and Supervisor starts and
+stops the processes.
+"""
 
 import asyncio
 import logging
@@ -19,27 +23,34 @@ log = logging.getLogger("baton")
 
 _POLL_S = 0.02
 
+# This takes all the members and the running workers, and returns the settings of the new ones.
+BuildSettings = Callable[[Sequence[Member], Mapping[str, WorkerInfo]], list[WorkerSettings]]
+
 
 class Scaler:
-    """It adds before it removes, so a change that fails takes nothing away. Use it on the event loop only."""
+    """The runner of scaling changes, one at a time. Use it on the event loop only.
+
+    It adds workers before it removes any, so a change that fails to add takes nothing away.
+    """
 
     def __init__(
         self,
         config: ClusterConfig,
-        settings_for: Callable[[Sequence[Member], Mapping[str, WorkerInfo]], list[WorkerSettings]],
+        build_settings: BuildSettings,
         supervisor: Supervisor,
         service: Service,
     ) -> None:
         self._config = config
-        self._settings_for = settings_for
+        self._build_settings = build_settings
         self._supervisor = supervisor
         self._service = service
-        self._change: asyncio.Task[None] | None = None
-        self._goal: Mapping[Role, int] = {}
-        self._settings = {each.name: each.settings for each in first_members(config)}
+        self._change: asyncio.Task[None] | None = None  # the latest, which may have ended
+        self._target_counts: Mapping[Role, int] = {}
+        self._worker_configs = {member.name: member.settings for member in first_members(config)}
 
     @property
     def counts(self) -> dict[Role, int]:
+        """The number of workers in each role, whatever their state."""
         roles = [worker.role for worker in self._service.workers.values()]
         return {role: roles.count(role) for role in Role}
 
@@ -48,9 +59,12 @@ class Scaler:
         return self._change is not None and not self._change.done()
 
     async def scale(self, counts: Mapping[Role, int]) -> None:
-        """A role that is left out keeps its workers. The change goes on if the caller stops waiting."""
+        """Gives each role that many workers, and returns when it is done.
+
+        A role that is left out keeps its number. The change continues if the caller stops waiting.
+        """
         try:
-            change = await self._begin(self.counts | dict(counts))
+            change = await self._start_change(self.counts | dict(counts))
         except ConfigError as error:
             raise InvalidRequestError(str(error)) from None
         await asyncio.wait([change])
@@ -59,95 +73,102 @@ class Scaler:
         change.result()
 
     async def stop(self) -> None:
+        """Cancels the change in progress, if any, and waits for it to end."""
         if self._change:
             self._change.cancel()
             await asyncio.wait([self._change])
 
-    async def _begin(self, counts: Mapping[Role, int]) -> "asyncio.Task[None]":
-        """It replaces a change whose workers have yet to start, since their nodes may never come."""
-        resize = self._plan(counts)  # first, so that wrong counts call nothing off
+    async def _start_change(self, counts: Mapping[Role, int]) -> "asyncio.Task[None]":
+        """Returns the task that reaches `counts`: a new one, or the running one if it does so.
+
+        It cancels another change whose workers have yet to start, since their nodes may never come.
+        """
+        resize = self._plan(counts)  # first, so that wrong counts cancel nothing
         while self._change and self.is_busy:
-            if counts == self._goal:
+            if counts == self._target_counts:
                 return self._change
             if not self._service.workers_being_added:
                 raise UnavailableError(
-                    "the cluster is still removing workers or changing their roles; `baton status` shows how far it is"
+                    "the cluster is still removing workers or changing their roles; "
+                    "`baton status` shows how far it is"
                 )
             await self.stop()
             resize = self._plan(counts)
         running = {name: worker.process for name, worker in self._service.workers.items()}
-        new = self._settings_for(resize.members, running)
-        self._settings |= {each.name: each.settings for each in resize.members}
+        new_settings = self._build_settings(resize.members, running)
+        self._worker_configs |= {member.name: member.settings for member in resize.members}
         self._service.workers_being_added = [
-            WorkerRecord(each.name, each.role, state=WorkerState.STARTING) for each in new
+            WorkerRecord(settings.name, settings.role, state=WorkerState.STARTING)
+            for settings in new_settings
         ]
-        self._goal, self._change = counts, asyncio.create_task(self._carry_out(resize, new))
-        self._change.add_done_callback(self._on_end)
+        self._target_counts = counts
+        self._change = asyncio.create_task(self._apply(resize, new_settings))
+        self._change.add_done_callback(self._on_change_ended)
         return self._change
 
-    def _on_end(self, change: "asyncio.Task[None]") -> None:
+    def _on_change_ended(self, change: "asyncio.Task[None]") -> None:
         if change is self._change:
             self._service.workers_being_added = []
-        if not change.cancelled() and (error := change.exception()):
-            log.error(
-                "Scaling failed: %s",
-                error,
-                exc_info=None if isinstance(error, BatonError) else error,
-            )
+        error = None if change.cancelled() else change.exception()
+        if error:
+            exc_info = None if isinstance(error, BatonError) else error
+            log.error("Scaling failed: %s", error, exc_info=exc_info)
 
     def _plan(self, counts: Mapping[Role, int]) -> Resize:
         members = [
-            Member(name, worker.role, self._settings[name])
+            Member(name, worker.role, self._worker_configs[name])
             for name, worker in self._service.workers.items()
         ]
-        return plan_resize(self._config, members, counts, self._may_take)
+        return plan_resize(self._config, members, counts, self._may_take_role)
 
-    def _may_take(self, name: str, role: Role) -> bool:
+    def _may_take_role(self, name: str, role: Role) -> bool:
         worker = self._service.workers[name]
-        return worker.state is WorkerState.READY and worker.process.max_seq_len >= _length_for(
-            self._service.limits, role
-        )
+        required_len = _required_seq_len(self._service.limits, role)
+        return worker.state is WorkerState.READY and worker.process.max_seq_len >= required_len
 
-    async def _carry_out(self, resize: Resize, new: list[WorkerSettings]) -> None:
-        if new:
-            await self._add(new)
-        # one at a time, so that the others take its requests
+    async def _apply(self, resize: Resize, new_settings: list[WorkerSettings]) -> None:
+        if new_settings:
+            await self._add(new_settings)
+        # Workers change role one at a time, so that the others can take their requests.
         for name, role in resize.new_roles.items():
             await self._change_role(name, role)
         if resize.removed:
             await self._remove(resize.removed)
 
     async def _change_role(self, name: str, role: Role) -> None:
-        """One that dies as it drains comes back in its new role."""
+        """Gives a worker a new role, after draining it if need be.
+
+        A worker that dies as it drains comes back in its new role.
+        """
         service = self._service
-        began = time.monotonic()
+        started_at = time.monotonic()
         worker = service.workers[name]
-        if drains := needs_drain(worker.role, role) and worker.is_alive:
+        must_drain = needs_drain(worker.role, role) and worker.is_alive
+        if must_drain:
             service.start_draining([name])
             while not worker.is_vacant:
                 if worker.state is WorkerState.READY:
                     raise UnavailableError(f"{name} went back in service, and so kept its role")
                 await asyncio.sleep(_POLL_S)
         service.set_role(name, role)
-        if drains:
+        if must_drain:
             service.resume(name)
-        log.info("%s is now a %s worker, after %.2f s", name, role, time.monotonic() - began)
+        log.info("%s is now a %s worker, after %.2f s", name, role, time.monotonic() - started_at)
 
-    async def _add(self, settings: Sequence[WorkerSettings]) -> None:
+    async def _add(self, new_settings: Sequence[WorkerSettings]) -> None:
+        """Starts workers and puts them in service: all of them or, if one fails, none."""
         service = self._service
-        configs = self._settings
-        names = [each.name for each in settings]
+        names = [settings.name for settings in new_settings]
         log.info("Adding %s", ", ".join(names))
         try:
-            started = await self._supervisor.start(
-                settings, next(iter(service.workers.values())).process
-            )
+            any_worker = next(iter(service.workers.values()))
+            infos = await self._supervisor.start(new_settings, serving=any_worker.process)
             records = [
-                WorkerRecord(each.name, each.role, info)
-                for each, info in zip(settings, started, strict=True)
+                WorkerRecord(settings.name, settings.role, info)
+                for settings, info in zip(new_settings, infos, strict=True)
             ]
             for record in records:
-                _require_within(service.limits, record, configs[record.name])
+                _require_meets_limits(service.limits, record, self._worker_configs[record.name])
         except BaseException as error:
             await self._supervisor.stop(names)
             if isinstance(error, BatonError):
@@ -155,34 +176,47 @@ class Scaler:
             raise
         service.workers_being_added = []
         for record in records:
-            service.add_worker(record, configs[record.name])
-        await self._supervisor.supervise(service, settings, started)
+            service.add_worker(record, self._worker_configs[record.name])
+        await self._supervisor.supervise(service, new_settings, infos)
 
     async def _remove(self, names: list[str]) -> None:
-        """One that dies as it drains has nothing left to move, and is not replaced."""
+        """Drains workers, and stops each once it is empty.
+
+        A worker that dies as it drains has nothing left to move, and is not replaced.
+        """
         log.info("Removing %s", ", ".join(names))
         service = self._service
         service.start_draining([name for name in names if service.workers[name].is_alive])
         while leaving := [service.workers[name] for name in names if name in service.workers]:
-            if resumed := [each.name for each in leaving if each.state is WorkerState.READY]:
+            resumed = [worker.name for worker in leaving if worker.state is WorkerState.READY]
+            if resumed:
                 raise UnavailableError(
                     f"{', '.join(resumed)} went back in service, and so was not removed"
                 )
-            gone = [each.name for each in leaving if each.is_vacant]
-            for name in gone:
+            vacant = [worker.name for worker in leaving if worker.is_vacant]
+            for name in vacant:
                 service.remove_worker(name)
-            await (self._supervisor.stop(gone) if gone else asyncio.sleep(_POLL_S))
+            if vacant:
+                await self._supervisor.stop(vacant)
+            else:
+                await asyncio.sleep(_POLL_S)
 
 
-def _length_for(limits: InputLimits, role: Role) -> int:
+def _required_seq_len(limits: InputLimits, role: Role) -> int:
+    """Returns the tokens of one sequence that a worker in the role must be able to hold."""
     return limits.max_seq_len if role.runs_decode else limits.prompt_limit
 
 
-def _require_within(limits: InputLimits, worker: WorkerRecord, config: WorkerConfig) -> None:
-    """Requests are in flight that were admitted under the limits of start-up, so those stay."""
-    if worker.process.max_seq_len < (length := _length_for(limits, worker.role)):
+def _require_meets_limits(limits: InputLimits, worker: WorkerRecord, config: WorkerConfig) -> None:
+    """Raises ConfigError if a new worker could not serve every request that the cluster admits.
+
+    The limits of start-up cannot be lowered, since requests in flight were admitted under them.
+    """
+    required_len = _required_seq_len(limits, worker.role)
+    if worker.process.max_seq_len < required_len:
         raise ConfigError(
-            f"{worker.name} holds {worker.process.max_seq_len} tokens, but the cluster's limit is {length}"
+            f"{worker.name} holds {worker.process.max_seq_len} tokens, "
+            f"but the cluster's limit is {required_len}"
         )
     if config.max_beam_width < limits.max_beam_width:
         raise ConfigError(

@@ -1,10 +1,14 @@
-"""Takes workers from new processes to serving, through any means of calling them."""
+"""The start-up sequence of workers: load the model, compare weights, share out memory, start.
+
+It reaches each worker through a WorkerCaller, so tests and benchmarks run it without Ray.
+"""
 
 import asyncio
 import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Iterable, Sequence
+from itertools import chain
 from typing import ParamSpec, Protocol, TypeVar
 
 from baton.errors import ConfigError
@@ -22,7 +26,7 @@ _PROGRESS_INTERVAL_S = 15.0
 
 
 class WorkerCaller(Protocol):
-    """Calls a method of the named worker's `Worker`, wherever that object lives."""
+    """A function that calls a method of the named Worker, wherever that object lives."""
 
     def __call__(
         self, name: str, method: WorkerMethod[P, T], /, *args: P.args, **kwargs: P.kwargs
@@ -32,41 +36,44 @@ class WorkerCaller(Protocol):
 async def start_workers(
     workers: Sequence[WorkerSettings], call: WorkerCaller, serving: WorkerInfo | None = None
 ) -> list[WorkerInfo]:
-    """They must have the same weights as each other, and as a worker that is `serving` already."""
-    fingerprints = await all_or_none(_load(worker.name, call) for worker in workers)
-    for worker, weights in zip(workers, fingerprints, strict=True):
-        expected = (
-            ("the cluster", serving.kv_format.weights_fingerprint)
-            if serving
-            else (workers[0].name, fingerprints[0])
-        )
-        _require_same_weights(worker.name, weights, *expected)
+    """Takes new worker processes to the point where they can serve.
 
-    # Everyone measures before anyone allocates, and then the ranks on a device divide what is left.
-    rooms: list[list[FreeMemory]] = await all_or_none(
-        call(worker.name, Worker.rooms) for worker in workers
+    They must have the same weights as each other, and as `serving`, which is a worker that the
+    cluster has already.
+    """
+    fingerprints = await gather_or_cancel(_load(worker.name, call) for worker in workers)
+    for worker, fingerprint in zip(workers, fingerprints, strict=True):
+        if serving:
+            expected = serving.kv_format.weights_fingerprint
+            _require_same_weights(worker.name, fingerprint, "the cluster", expected)
+        else:
+            _require_same_weights(worker.name, fingerprint, workers[0].name, fingerprints[0])
+
+    # Every worker measures before any allocates. The ranks on a device then divide what is free.
+    free_by_worker = await gather_or_cancel(
+        call(worker.name, Worker.measure_free_memory) for worker in workers
     )
-    _require_host_tiers_to_fit(workers, rooms)
-    sharers = Counter((room.node, room.device) for own in rooms for room in own)
-    shares = [
-        tuple(room.free_bytes // sharers[room.node, room.device] for room in own) for own in rooms
-    ]
-    return await all_or_none(
-        call(worker.name, Worker.start, own) for worker, own in zip(workers, shares, strict=True)
+    _require_host_tiers_to_fit(workers, free_by_worker)
+    shares_by_worker = _divide_free_memory(free_by_worker)
+    return await gather_or_cancel(
+        call(worker.name, Worker.start, memory_shares)
+        for worker, memory_shares in zip(workers, shares_by_worker, strict=True)
     )
 
 
-async def start_replacement(name: str, first: WorkerInfo, call: WorkerCaller) -> WorkerInfo:
-    """It gets the first one's shares of memory, so that the cluster's limits stay."""
-    _require_same_weights(
-        name, await _load(name, call), "the cluster", first.kv_format.weights_fingerprint
-    )
-    return await call(name, Worker.start, first.memory_shares)
+async def start_replacement(name: str, original: WorkerInfo, call: WorkerCaller) -> WorkerInfo:
+    """Starts a dead worker's replacement.
+
+    It gets the original's shares of memory, so that the cluster's limits still hold.
+    """
+    fingerprint = await _load(name, call)
+    _require_same_weights(name, fingerprint, "the cluster", original.kv_format.weights_fingerprint)
+    return await call(name, Worker.start, original.memory_shares)
 
 
-async def all_or_none(jobs: Iterable[Awaitable[T]]) -> list[T]:
-    """The first failure calls the others off."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
+async def gather_or_cancel(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    """Does what `asyncio.gather` does, but the first failure cancels the others."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
         return await asyncio.gather(*tasks)
     finally:
@@ -74,42 +81,57 @@ async def all_or_none(jobs: Iterable[Awaitable[T]]) -> list[T]:
             task.cancel()
 
 
-def _require_same_weights(name: str, weights: str, other: str, expected: str) -> None:
-    if weights != expected:
+async def _load(name: str, call: WorkerCaller) -> str:
+    """Loads a worker's model, with progress in the log. Returns the fingerprint of its weights."""
+    started_at = time.monotonic()
+    loading = asyncio.ensure_future(call(name, Worker.load))
+    try:
+        while True:
+            done, _ = await asyncio.wait([loading], timeout=_PROGRESS_INTERVAL_S)
+            if done:
+                break
+            log.info(
+                "%s is still loading (%.0f s); a first start also compiles the kernels",
+                name,
+                time.monotonic() - started_at,
+            )
+        fingerprint = loading.result()
+    finally:
+        loading.cancel()
+    log.info("%s has loaded the model (%.1f s)", name, time.monotonic() - started_at)
+    return fingerprint
+
+
+def _divide_free_memory(free_by_worker: list[list[FreeMemory]]) -> list[tuple[int, ...]]:
+    """Returns each rank's bytes, by worker: an equal share of what its device has free."""
+    num_ranks = Counter((free.node, free.device) for free in chain(*free_by_worker))
+    return [
+        tuple(free.free_bytes // num_ranks[free.node, free.device] for free in free_by_rank)
+        for free_by_rank in free_by_worker
+    ]
+
+
+def _require_same_weights(name: str, fingerprint: str, other_name: str, expected: str) -> None:
+    if fingerprint != expected:
         raise ConfigError(
-            f"{name} has other weights than {other} (fingerprints {weights} and {expected}): "
+            f"{name} has other weights than {other_name} "
+            f"(fingerprints {fingerprint} and {expected}): "
             "the model's files differ between their nodes, or have changed"
         )
 
 
 def _require_host_tiers_to_fit(
-    workers: Sequence[WorkerSettings], rooms: list[list[FreeMemory]]
+    workers: Sequence[WorkerSettings], free_by_worker: list[list[FreeMemory]]
 ) -> None:
-    wanted: Counter[str] = Counter()
-    for worker, own in zip(workers, rooms, strict=True):
-        for room in own:
-            wanted[room.node] += worker.engine.kv_cache.host_cache_size // len(own)
-    for room in (room for own in rooms for room in own):
-        if wanted[room.node] > room.free_host_bytes:
+    """Raises ConfigError if the host tiers on some node come to more than its free memory."""
+    bytes_by_node: Counter[str] = Counter()
+    for worker, free_by_rank in zip(workers, free_by_worker, strict=True):
+        for free in free_by_rank:
+            bytes_by_node[free.node] += worker.engine.kv_cache.host_cache_size // len(free_by_rank)
+    for free in chain(*free_by_worker):
+        needed_bytes = bytes_by_node[free.node]
+        if needed_bytes > free.free_host_bytes:
             raise ConfigError(
-                f"host_cache_size comes to {wanted[room.node] >> 20} MiB for the workers on {room.node}, "
-                f"which has {room.free_host_bytes >> 20} MiB free"
+                f"host_cache_size comes to {needed_bytes >> 20} MiB for the workers on "
+                f"{free.node}, which has {free.free_host_bytes >> 20} MiB free"
             )
-
-
-async def _load(name: str, call: WorkerCaller) -> str:
-    """Gives the fingerprint of its weights."""
-    began = time.monotonic()
-    loading = asyncio.ensure_future(call(name, Worker.load))
-    try:
-        while not (await asyncio.wait([loading], timeout=_PROGRESS_INTERVAL_S))[0]:
-            log.info(
-                "%s is still loading (%.0f s); a first start also compiles the kernels",
-                name,
-                time.monotonic() - began,
-            )
-        weights = loading.result()
-    finally:
-        loading.cancel()
-    log.info("%s has loaded the model (%.1f s)", name, time.monotonic() - began)
-    return weights

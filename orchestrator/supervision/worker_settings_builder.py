@@ -1,4 +1,4 @@
-"""Gives each worker of a cluster its settings and its claim on Ray, at start-up and whenever one is added."""
+"""Builds each worker's settings and its request to Ray, at start-up and when one is added."""
 
 from collections.abc import Mapping
 
@@ -22,46 +22,51 @@ from worker_process.settings import WorkerSettings
 
 
 class WorkerSettingsBuilder:
+    """A factory of a cluster's WorkerSettings, and of the RayWorkers that run them."""
+
     def __init__(
-        self, config: ClusterConfig, model: ModelFiles, snapshots: Snapshots, embedded: bool
+        self, config: ClusterConfig, model: ModelFiles, snapshots: Snapshots, is_embedded: bool
     ) -> None:
         self._model = model
         self._snapshots = snapshots
-        self._embedded = embedded
+        self._is_embedded = is_embedded
         self._config = config
-        self._workers: dict[str, WorkerConfig] = {}
-        self._link_bytes: dict[str, int] = {}  # that each worker set aside as it started
+        self._worker_configs: dict[str, WorkerConfig] = {}
+        self._link_bytes: dict[str, int] = {}  # what each worker set aside as it started
         require_runnable(config.workers(), model.spec)
-        self.hardware = find_hardware(config, embedded)
+        self.hardware = find_hardware(config, is_embedded)
 
-    def settings_for(
+    def build_settings(
         self, members: WorkerList, running: Mapping[str, WorkerInfo] = {}
     ) -> list[WorkerSettings]:
-        """Of those of the cluster's workers that are not `running` yet."""
+        """Returns the settings of those of the cluster's workers that are not `running` yet.
+
+        It raises ConfigError if they cannot fit, or if a running worker lacks the memory for its
+        links to them.
+        """
         model = self._model
-        new = {name: worker for name, _, worker in members if name not in running}
         require_runnable(members, model.spec)
         vocabulary = model.grammar_compiler.vocabulary if model.grammar_compiler else None
-        settings = build_worker_settings(
+        all_settings = build_worker_settings(
             self._config, model.spec, model.folder, self.hardware, vocabulary, model.drafts, members
         )
-        if self._embedded and self.hardware.device == "cpu":
-            sizes = [
-                size
-                for each in settings
-                if each.name in new
-                for size in weight_bytes_per_rank(each)
+        new_settings = [settings for settings in all_settings if settings.name not in running]
+        if self._is_embedded and self.hardware.device == "cpu":
+            rank_bytes = [
+                size for settings in new_settings for size in weight_bytes_per_rank(settings)
             ]
-            require_memory(sizes, psutil.virtual_memory().available)
-        for each in settings:
-            if each.name in running:
-                require_memory_for_links(each, self._link_bytes[each.name], running[each.name])
-        self._workers |= new
-        self._link_bytes |= {each.name: each.link_bytes for each in settings if each.name in new}
-        return [each for each in settings if each.name in new]
+            require_memory(rank_bytes, psutil.virtual_memory().available)
+        for settings in all_settings:
+            name = settings.name
+            if name in running:
+                require_memory_for_links(settings, self._link_bytes[name], running[name])
+        self._worker_configs |= {name: config for name, _, config in members if name not in running}
+        self._link_bytes |= {settings.name: settings.link_bytes for settings in new_settings}
+        return new_settings
 
     def new_worker(self, settings: WorkerSettings) -> RayWorker:
-        worker = self._workers[settings.name]
-        hardware = self.hardware
-        claim = claim_of(worker, hardware, max(weight_bytes_per_rank(settings)), self._embedded)
-        return RayWorker(settings, claim, self._snapshots, self._config.placement_timeout_seconds)
+        """Returns a RayWorker that has yet to start, given settings from `build_settings`."""
+        config = self._worker_configs[settings.name]
+        weight_bytes = max(weight_bytes_per_rank(settings))
+        request = claim_of(config, self.hardware, weight_bytes, self._is_embedded)
+        return RayWorker(settings, request, self._snapshots, self._config.placement_timeout_seconds)

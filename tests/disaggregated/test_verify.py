@@ -1,4 +1,4 @@
-"""`baton verify` on real workers whose links or devices are sound, or faulty in a chosen way."""
+"""`baton verify` on real workers whose links or devices work, or are faulty in a chosen way."""
 
 import threading
 from dataclasses import replace
@@ -12,20 +12,23 @@ from kv_transfer.gloo import GlooTransport
 from kv_transfer.transport import SENDER_RANK, TransportError
 from model_engine.config.model_spec import spec_from_config
 from model_engine.kv_cache.slices import KvSlice
-from orchestrator.cli.verify.report import report, require_passed
+from orchestrator.cli.verify.report import format_report, require_passed
 from tests.support.nccl_standin import build_standin, standin_transport, take_violations
 from tests.support.pipeline import TINY_SPEC, layout, worker
-from tests.support.verifying import Verifying, results_of, verdict_on
+from tests.support.verifying import VerifyPipeline, results_of, verdict_on
 from worker_process.link_tester import LinkTester
 from worker_process.ranks.rank import Rank
 
 ONLY_PAIR = "context-0 -> generation-0"
-SOUND = ("intact", "equal")
-LOST = object()  # from a tamperer: the piece is not sent
+PASSED = ("intact", "equal")
+LOST = object()  # a tamper function returns this to keep a KV chunk from being sent
 
 
-class Faults:
-    """Makes gloo transports. Addresses are numbered as they are opened, and some of their channels misbehave."""
+class FaultyTransports:
+    """Makes gloo transports, some of whose channels misbehave.
+
+    A channel is chosen by the number of its address, counted in the order of opening.
+    """
 
     def __init__(self, tampered=None, refused=()):
         self._tampered = tampered or {}
@@ -50,7 +53,7 @@ class Faults:
                 send = channel.send
 
                 def tampered_send(data, timeout_s):
-                    # not the warm-up
+                    # The warm-up is not sent on a link's thread, and is left alone.
                     if threading.current_thread().name != "link" or tamper(data) is not LOST:
                         send(data, timeout_s)
 
@@ -72,7 +75,7 @@ def swap_halves(data):
 
 @pytest.fixture(scope="module")
 def trained(folder):
-    """Weights whose answers depend on the prompt."""
+    """Weights whose outputs depend on the prompt."""
     return {"spec": spec_from_config(AutoConfig.from_pretrained(folder)), "folder": folder}
 
 
@@ -80,64 +83,64 @@ def with_weights(*sides, **settings):
     return replace(layout(*sides, **settings), load_format="auto")
 
 
-def test_sound_links_pass_between_unlike_blocks_stages_and_pools_with_a_window():
+def test_working_links_pass_between_unlike_blocks_stages_and_pools_with_a_window():
     context = [worker(tokens_per_block=8, pipeline_parallel_size=2), worker(pool_tokens=48)]
     config = layout(context, [worker(tokens_per_block=12), worker()])
-    verdict = verdict_on(config, spec=replace(TINY_SPEC, window_pattern=(SlidingWindow(20), None)))
-    assert verdict.faults == []
-    assert results_of(verdict) == {
-        f"context-{i} -> generation-{j}": SOUND for i in range(2) for j in range(2)
+    result = verdict_on(config, spec=replace(TINY_SPEC, window_pattern=(SlidingWindow(20), None)))
+    assert result.faults == []
+    assert results_of(result) == {
+        f"context-{i} -> generation-{j}": PASSED for i in range(2) for j in range(2)
     }
-    assert all(each.bytes_per_s for each in verdict.outcomes)
-    assert "context-0[0,1] context-1 generation-0 generation-1" in report(verdict)
+    assert all(outcome.bytes_per_s for outcome in result.outcomes)
+    assert "context-0[0,1] context-1 generation-0 generation-1" in format_report(result)
 
 
-def test_a_link_that_flips_one_bit_a_piece_is_named_and_the_other_passes():
-    verdict = verdict_on(
-        layout([worker()], [worker(), worker()]), new_transport=Faults({1: flip_a_bit})
+def test_a_link_that_flips_one_bit_a_chunk_is_named_and_the_other_passes():
+    result = verdict_on(
+        layout([worker()], [worker(), worker()]), new_transport=FaultyTransports({1: flip_a_bit})
     )
-    assert results_of(verdict) == {ONLY_PAIR: SOUND, "context-0 -> generation-1": ("CORRUPT", "")}
+    assert results_of(result) == {ONLY_PAIR: PASSED, "context-0 -> generation-1": ("CORRUPT", "")}
     with pytest.raises(BatonError) as raised:
-        require_passed(verdict)
+        require_passed(result)
     assert str(raised.value) == (
-        "context-0 -> generation-1 failed: from rank 0 on 127.0.0.1 to rank 0 on 127.0.0.1, 5 of 40,960 bytes arrived "
-        "wrong, the first in layer 1, head 1, token 31. "
+        "context-0 -> generation-1 failed: from rank 0 on 127.0.0.1 to rank 0 on 127.0.0.1, "
+        "5 of 40,960 bytes arrived wrong, the first in layer 1, head 1, token 31. "
         "Likely cause: the node's memory, or a damaged installation of torch"
     )
-    assert "FAILED: context-0 -> generation-1\n" in report(verdict)
-    assert "Every check passed" not in report(verdict)
+    assert "FAILED: context-0 -> generation-1\n" in format_report(result)
+    assert "Every check passed" not in format_report(result)
 
 
 def test_tensor_2_to_1_passes_the_tolerant_comparison(trained):
-    verdict = verdict_on(with_weights([worker(tensor_parallel_size=2)], [worker()]), **trained)
-    assert (verdict.faults, results_of(verdict)) == ([], {ONLY_PAIR: ("intact", "close")})
-    assert verdict.outcomes[0].num_routes == 2
-    assert "Tolerant comparison" in report(verdict)
-    assert "Exact comparison" not in report(verdict)
+    result = verdict_on(with_weights([worker(tensor_parallel_size=2)], [worker()]), **trained)
+    assert (result.faults, results_of(result)) == ([], {ONLY_PAIR: ("intact", "close")})
+    assert result.outcomes[0].num_routes == 2
+    assert "Tolerant comparison" in format_report(result)
+    assert "Exact comparison" not in format_report(result)
 
 
 def test_only_the_route_that_misplaces_bytes_is_named():
     config = layout([worker()], [worker(tensor_parallel_size=2)])
-    # the ranks' own group is 0
-    [failure] = verdict_on(config, new_transport=Faults({2: swap_halves})).failures
+    # Address 0 is that of the tensor-parallel group.
+    [failure] = verdict_on(config, new_transport=FaultyTransports({2: swap_halves})).failures
     [line] = failure.symptom.splitlines()
     assert line.startswith("from rank 0 on 127.0.0.1 to rank 1 on 127.0.0.1, ")
     assert line.endswith("the first in layer 0, head 1, token 0")
 
 
 def test_a_gather_and_a_scatter_that_are_wrong_alike_are_caught(monkeypatch):
-    rows = KvSlice._rows
+    find_runs = KvSlice._find_runs
     monkeypatch.setattr(
-        KvSlice, "_rows", lambda self, blocks, tokens: rows(self, sorted(blocks), tokens)
+        KvSlice, "_find_runs", lambda self, blocks, tokens: find_runs(self, sorted(blocks), tokens)
     )
     assert results_of(verdict_on(layout([worker()], [worker()]))) == {ONLY_PAIR: ("CORRUPT", "")}
 
 
 def test_a_link_that_cannot_be_made_and_one_that_hangs_are_named_and_the_third_passes():
     config = layout([worker()], [worker()] * 3, transfer_timeout_seconds=2)
-    verdict = verdict_on(config, new_transport=Faults({1: lambda data: LOST}, refused=[0]))
-    assert list(results_of(verdict).values()) == [("NO LINK", ""), ("BROKE", ""), SOUND]
-    refused, hung = verdict.failures
+    result = verdict_on(config, new_transport=FaultyTransports({1: lambda data: LOST}, refused=[0]))
+    assert list(results_of(result).values()) == [("NO LINK", ""), ("BROKE", ""), PASSED]
+    refused, hung = result.failures
     assert refused.symptom.endswith(
         "to rank 0 on 127.0.0.1, the link could not be made: Connection refused"
     )
@@ -149,20 +152,22 @@ def test_a_link_that_cannot_be_made_and_one_that_hangs_are_named_and_the_third_p
 @pytest.mark.parametrize(
     ("deterministic", "sign"), [(True, "token 1 "), (False, "rounding explains up to 0.05")]
 )
-def test_damage_that_spares_the_pattern_is_caught_in_the_answers(trained, deterministic, sign):
+def test_damage_that_spares_the_pattern_is_caught_in_the_outputs(trained, deterministic, sign):
     config = with_weights([worker()], [worker()], deterministic=deterministic)
-    verdict = verdict_on(config, new_transport=Faults({1: swap_halves}), **trained)
-    assert results_of(verdict) == {ONLY_PAIR: ("intact", "DIFFER")}
-    [failure] = verdict.failures
+    result = verdict_on(config, new_transport=FaultyTransports({1: swap_halves}), **trained)
+    assert results_of(result) == {ONLY_PAIR: ("intact", "DIFFER")}
+    [failure] = result.failures
     assert sign in failure.symptom
     assert "KV is damaged on its way" in failure.advice
 
 
-def test_a_right_answer_fails_if_its_prompt_was_computed_again():
+def test_a_right_output_fails_if_its_prompt_was_computed_again():
     def cut(data):
         raise TransportError("Connection reset")
 
-    [failure] = verdict_on(layout([worker()], [worker()]), new_transport=Faults({1: cut})).failures
+    [failure] = verdict_on(
+        layout([worker()], [worker()]), new_transport=FaultyTransports({1: cut})
+    ).failures
     assert failure.symptom == "a prompt's KV did not arrive, and generation-0 computed it again"
 
 
@@ -170,56 +175,51 @@ def test_a_right_answer_fails_if_its_prompt_was_computed_again():
     "sides", [{"context": [worker()], "generation": [worker()]}, {"mixed": [worker(), worker()]}]
 )
 def test_a_worker_that_computes_wrongly_is_told_from_a_bad_link(trained, sides):
-    with Verifying(with_weights(**sides), **trained) as cluster:
+    with VerifyPipeline(with_weights(**sides), **trained) as cluster:
         runner = next(iter(cluster.workers.values()))._leader.runner
         launch = runner.launch
 
         def misread(plan):
-            launch(
-                replace(
-                    plan,
-                    chunks=[replace(each, token_ids=each.token_ids[::-1]) for each in plan.chunks],
-                )
-            )
+            chunks = [replace(chunk, token_ids=chunk.token_ids[::-1]) for chunk in plan.chunks]
+            launch(replace(plan, chunks=chunks))
 
         runner.launch = misread
-        verdict = cluster.verdict()
-    assert {each.answers for each in verdict.outcomes} == {"DIFFER"}
-    assert all("with no link involved" in each.advice for each in verdict.failures)
+        result = cluster.verify()
+    assert {outcome.answers for outcome in result.outcomes} == {"DIFFER"}
+    assert all("with no link involved" in failure.advice for failure in result.failures)
 
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_workers_without_links_are_compared_alone(count):
-    verdict = verdict_on(layout(mixed=[worker()] * count))
-    assert results_of(verdict) == {
+    result = verdict_on(layout(mixed=[worker()] * count))
+    assert results_of(result) == {
         f"mixed-{i} against mixed-{(i + 1) % count}": ("", "equal") for i in range(count)
     }
-    assert "no link to test" in report(verdict)
+    assert "no link to test" in format_report(result)
 
 
 def test_a_lost_worker_is_named_once_and_the_links_without_it_pass():
-    async def examine(step, *arguments):
+    async def die_at_prepare_blocks(step, *arguments):
         if step is LinkTester.prepare_blocks:
             raise UnavailableError("generation-0 was lost: its process ended")
-        return await sound(step, *arguments)
+        return await call_working_tester(step, *arguments)
 
-    with Verifying(layout([worker()] * 2, [worker()] * 2)) as cluster:
-        handle = cluster.subjects["generation-0"].handle
-        sound = handle.examine
-        handle.examine = examine
-        verdict = cluster.verdict()
-    assert [each[:2] for each in verdict.failures] == [
+    with VerifyPipeline(layout([worker()] * 2, [worker()] * 2)) as cluster:
+        handle = cluster.under_test["generation-0"].handle
+        call_working_tester = handle.call_link_tester
+        handle.call_link_tester = die_at_prepare_blocks
+        result = cluster.verify()
+    assert [failure[:2] for failure in result.failures] == [
         (ONLY_PAIR, "generation-0 was lost: its process ended")
     ]
-    assert [results_of(verdict)[f"context-{index} -> generation-1"] for index in range(2)] == [
-        SOUND
-    ] * 2
-    assert "not tested" in report(verdict)
+    for index in range(2):
+        assert results_of(result)[f"context-{index} -> generation-1"] == PASSED
+    assert "not tested" in format_report(result)
 
 
 def test_sockets_between_nodes_and_another_python_are_only_warnings(monkeypatch):
-    with Verifying(layout([worker()], [worker()])) as cluster:
-        remote = cluster.subjects["generation-0"]
+    with VerifyPipeline(layout([worker()], [worker()])) as cluster:
+        remote = cluster.under_test["generation-0"]
         rank = cluster.workers["generation-0"]._leader
         remote.process = replace(remote.process, ranks=(RankProcess(1, "elsewhere"),))
         take_inventory = Rank.take_inventory
@@ -228,30 +228,30 @@ def test_sockets_between_nodes_and_another_python_are_only_warnings(monkeypatch)
             return take_inventory(self) | ({"Python": "3.99.0"} if self is rank else {})
 
         monkeypatch.setattr(Rank, "take_inventory", with_another_python)
-        verdict = cluster.verdict()
-    assert [(each.subject, each.is_failure) for each in verdict.faults] == [
+        result = cluster.verify()
+    assert [(fault.subject, fault.is_failure) for fault in result.faults] == [
         ("Python", False),
         ("RDMA", False),
     ]
-    assert "127.0.0.1 -> elsewhere" in report(verdict)
-    assert "; 3.99.0 on generation-0\n" in report(verdict)
-    require_passed(verdict)
+    assert "127.0.0.1 -> elsewhere" in format_report(result)
+    assert "; 3.99.0 on generation-0\n" in format_report(result)
+    require_passed(result)
 
 
-def test_a_worker_that_dies_as_it_answers_is_named():
-    with Verifying(layout([worker()], [worker()])) as cluster:
+def test_a_worker_that_dies_as_it_generates_is_named():
+    with VerifyPipeline(layout([worker()], [worker()])) as cluster:
         dying = cluster.workers["generation-0"]
-        cluster.subjects["generation-0"].handle.send = lambda commands: dying.fail(
+        cluster.under_test["generation-0"].handle.send = lambda commands: dying.fail(
             UnavailableError("its rank 1 ended")
         )
-        [failure] = cluster.verdict().failures
+        [failure] = cluster.verify().failures
     assert failure[:2] == (ONLY_PAIR, "generation-0 was lost: its rank 1 ended")
 
 
 def test_it_keeps_to_the_rules_of_nccl(tmp_path):
     environment = build_standin(tmp_path)
-    verdict = verdict_on(
+    result = verdict_on(
         layout([worker()], [worker()]), new_transport=standin_transport, environment=environment
     )
-    assert (verdict.faults, results_of(verdict)) == ([], {ONLY_PAIR: SOUND})
+    assert (result.faults, results_of(result)) == ([], {ONLY_PAIR: PASSED})
     assert take_violations(environment) == []

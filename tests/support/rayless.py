@@ -1,4 +1,4 @@
-"""A cluster with its two ports, whose workers are threads of this process. It starts much sooner than Ray."""
+"""A cluster with both ports whose workers are threads, which starts much sooner than on Ray."""
 
 import asyncio
 import queue

@@ -1,4 +1,7 @@
-"""A rank that does what its leader says, in that order."""
+"""The main loop of a follower (any rank but 0): it runs its leader's calls, in the order sent.
+
+rank_group.py is the leader's end.
+"""
 
 import logging
 import threading
@@ -17,63 +20,71 @@ from worker_process.ranks.rpc import (
     RankCall,
     RankConnection,
     RankReply,
-    on_a_thread,
-    pickled,
+    run_on_thread,
+    serialize,
 )
 from worker_process.settings import HEARTBEAT_S
 
 log = logging.getLogger("baton")
 
 
-def follow(rank: Rank, index: int, invitation: ListenerAddress) -> None:
-    """Returns once the leader has gone."""
-    line = RankConnection(invitation.accept())
+def follow(rank: Rank, index: int, leader_address: ListenerAddress) -> None:
+    """Connects to the leader as rank `index`, and runs its calls on `rank` until it has gone."""
+    connection = RankConnection(leader_address.connect())
     has_ended = threading.Event()
-    line.send(pickled(index))
+    connection.send(serialize(index))
     threading.Thread(
-        target=_beat, args=(rank, line, has_ended), name="heartbeat", daemon=True
+        target=_send_heartbeats, args=(rank, connection, has_ended), name="heartbeat", daemon=True
     ).start()
     try:
-        while call := _next_call(line):
+        while call := _receive_call(connection):
             method = getattr(rank, call.method_name)
-            if call.manner is CallMode.TELLS:
+            if call.mode is CallMode.NO_REPLY:
                 method(*call.args, **call.kwargs)
-            elif call.manner is CallMode.POSTS:
-                _reply_after(method(*call.args, **call.kwargs), line, call.number)
+            elif call.mode is CallMode.ENQUEUE:
+                futures = method(*call.args, **call.kwargs)
+                _reply_when_done(futures, connection, call.call_id)
             else:
-                _reply_after([on_a_thread(method, *call.args, **call.kwargs)], line, call.number)
+                future = run_on_thread(method, *call.args, **call.kwargs)
+                _reply_when_done([future], connection, call.call_id)
     finally:
         has_ended.set()
-        line.hang_up()
+        connection.close()
 
 
-def _next_call(line: RankConnection) -> RankCall | None:
+def _receive_call(connection: RankConnection) -> RankCall | None:
+    """Waits for the next call. Returns None once the leader has gone."""
     try:
-        return line.receive()
+        return connection.receive()
     except (EOFError, OSError):
         return None
 
 
-def _reply_after(
-    futures: Sequence[Future[Any]],
-    line: RankConnection,
-    number: int,
-    last: Future[Any] | None = None,
+def _reply_when_done(
+    pending: Sequence[Future[Any]],
+    connection: RankConnection,
+    call_id: int,
+    previous: Future[Any] | None = None,
 ) -> None:
-    """With the last one's result, or the first error."""
-    if last and (error := last.exception()):
+    """Replies with the last future's result once all are done, or with the first error.
+
+    It does not block. It makes itself the callback of each future in turn, which is then passed to
+    it as `previous`.
+    """
+    error = previous.exception() if previous else None
+    if error:
         if not isinstance(error, BatonError | TransportError):
             log.error("A rank failed", exc_info=error)
             error = RuntimeError(repr(error))  # not every exception survives pickling
-        line.send(pickled(RankReply(number, error=error)))
-    elif futures:
-        futures[0].add_done_callback(partial(_reply_after, futures[1:], line, number))
+        connection.send(serialize(RankReply(call_id, error=error)))
+    elif pending:
+        pending[0].add_done_callback(partial(_reply_when_done, pending[1:], connection, call_id))
     else:
-        line.send(pickled(RankReply(number, last.result() if last else None)))
+        result = previous.result() if previous else None
+        connection.send(serialize(RankReply(call_id, result)))
 
 
-def _beat(rank: Rank, line: RankConnection, has_ended: threading.Event) -> None:
+def _send_heartbeats(rank: Rank, connection: RankConnection, has_ended: threading.Event) -> None:
     while not has_ended.wait(HEARTBEAT_S):
-        line.send(
-            pickled(RankReply(None, rank.memory_in_use() if rank.is_serving else MemoryUsage()))
-        )
+        memory = rank.memory_in_use() if rank.is_serving else MemoryUsage()
+        connection.send(serialize(RankReply(call_id=None, result=memory)))

@@ -1,4 +1,4 @@
-"""A rank's device, and the versions of what it runs."""
+"""Lists a rank's device and the versions of its software, for `baton verify` to compare."""
 
 import hashlib
 import platform
@@ -12,7 +12,8 @@ import torch
 
 from baton.version import VERSION
 
-Inventory = dict[str, str]  # "device", and then each version by the name of what has it
+# The first key is "device". The others name software, such as "torch", and map to its version.
+Inventory = dict[str, str]
 
 _WORKER_PACKAGES = (
     "baton",
@@ -41,7 +42,10 @@ def take_inventory(device: torch.device) -> Inventory:
 
 @cache
 def baton_build() -> str:
-    """The version and a digest of the workers' source and tile tables, since checkouts of one version can differ."""
+    """Returns Baton's version with a digest of the workers' source and tile tables.
+
+    The digest is there because two checkouts of one version can differ.
+    """
     digest = hashlib.sha256()
     for package in _WORKER_PACKAGES:
         folder = Path(import_module(package).__path__[0])
@@ -55,21 +59,20 @@ def cuda_versions() -> dict[str, str]:
     import triton
     from cupy.cuda import nccl, runtime
 
-    driver = runtime.driverGetVersion()
-    library = nccl.get_version()
+    driver_version = runtime.driverGetVersion()
+    nccl_version = nccl.get_version()
     return {
         "CUDA": str(torch.version.cuda),
-        "driver for CUDA": f"{driver // 1000}.{driver % 1000 // 10}",
+        "driver for CUDA": f"{driver_version // 1000}.{driver_version % 1000 // 10}",
         "cupy": cupy.__version__,
-        "NCCL": f"{library // 10000}.{library // 100 % 100}.{library % 100}",
+        "NCCL": f"{nccl_version // 10000}.{nccl_version // 100 % 100}.{nccl_version % 100}",
         "Triton": triton.__version__,
     }
 
 
 def _processor_name() -> str:
     with suppress(OSError):
-        if found := re.search(
-            r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE
-        ):
-            return " ".join(found[1].split())
+        cpu_info = Path("/proc/cpuinfo").read_text()
+        if match := re.search(r"^model name\s*:\s*(.+)$", cpu_info, re.MULTILINE):
+            return " ".join(match[1].split())
     return f"{platform.machine()} CPU"

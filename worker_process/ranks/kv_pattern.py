@@ -1,6 +1,8 @@
-"""Known numbers in a rank's pool. Each depends on its layer, head, token and place in the key or value.
+"""Writes a known pattern into a rank's KV pool and checks it, for `baton verify`'s link test.
 
-They are written and read without the gather, the scatter or the routes, so that a fault in those cannot cancel out.
+Each number depends on its layer, head, token and position in the key or value. The numbers are
+written and read without the transfer's gather, scatter or routes, so that a fault in those cannot
+cancel itself out.
 """
 
 from typing import NamedTuple
@@ -14,80 +16,94 @@ from model_engine.kv_cache.tensors import KvTensors
 
 
 class Pattern(NamedTuple):
+    """Pseudo-random KV for some tokens, which both ends of a link can compute from the seed."""
+
     seed: int
     num_tokens: int
 
 
 class WrongHead(NamedTuple):
-    """Layer and head count in the whole model."""
+    """One KV head whose bytes differ from the pattern. Layer and head count in the whole model."""
 
     layer: int
     head: int
-    first_token: int
-    num_bytes: int
+    first_token: int  # the first that is wrong
+    num_bytes: int  # how many are wrong
 
 
 class PatternBlocks:
-    """The first blocks of each cache group, taken in the order of `table`. No request may be using the pool."""
+    """The first blocks of each cache group, which hold the pattern in the order of `block_table`.
+
+    No request may be using the pool. A *word* is one number of the KV's dtype, as an unsigned
+    integer. A *half* is 0 for keys and 1 for values.
+    """
 
     def __init__(
-        self, kv: KvTensors, part: KvPart, slab_order: SlabOrder, table: list[int]
+        self, kv: KvTensors, part: KvPart, slab_order: SlabOrder, block_table: list[int]
     ) -> None:
-        _, _, self._block_size, self._head_size = kv.layout.block_shape
+        _, _, self._tokens_per_block, self._head_size = kv.layout.block_shape
         self._heads = range(part.first_head, part.end_head)
-        self._table = table
-        self._word = np.dtype(f"u{kv.layout.dtype.itemsize}")
-        self._places = slab_order(self._block_size, self._head_size).reshape(2, -1)
-        layers = enumerate(kv.layers, part.first_layer)
-        self._layers = {
-            layer: blocks[: len(table)].flatten(3).view(torch.uint8)
-            for layer, (_, blocks) in layers
+        self._block_table = block_table
+        self._word_dtype = np.dtype(f"u{kv.layout.dtype.itemsize}")
+        # For each half, this says where the kernels store each word of one head of a block.
+        self._offsets = slab_order(self._tokens_per_block, self._head_size).reshape(2, -1)
+        self._blocks_by_layer = {
+            layer: blocks[: len(block_table)].flatten(3).view(torch.uint8)
+            for layer, (_, blocks) in enumerate(kv.layers, part.first_layer)
         }
 
     def write(self, pattern: Pattern | None) -> None:
-        """None clears them. The copies from the host have ended when it returns."""
-        stored_order = self._places.argsort()
-        for layer, blocks in self._layers.items():
-            image = np.zeros(blocks.shape, np.uint8)
+        """Writes the pattern, or zeros for None. The copies to the device end before it returns."""
+        stored_order = self._offsets.argsort()
+        for layer, blocks in self._blocks_by_layer.items():
+            host_bytes = np.zeros(blocks.shape, np.uint8)
             if pattern:
-                for half, numbers in enumerate(self._numbers(pattern, layer)):
-                    image.view(self._word)[self._table, half] = numbers.take(
-                        stored_order[half], axis=2
-                    )
-            blocks.copy_(torch.from_numpy(image))
+                host_words = host_bytes.view(self._word_dtype)
+                for half, words in enumerate(self._generate_words(pattern, layer)):
+                    host_words[self._block_table, half] = words.take(stored_order[half], axis=2)
+            blocks.copy_(torch.from_numpy(host_bytes))
 
     def compare(self, pattern: Pattern) -> list[WrongHead]:
-        """Slots beyond the pattern's last token must still be clear."""
-        wrong = []
-        for layer, blocks in self._layers.items():
-            image = blocks.cpu().numpy().view(self._word)
-            found = np.stack(
-                [image[self._table, half].take(self._places[half], axis=2) for half in range(2)]
-            )
-            if (differences := found ^ self._numbers(pattern, layer)).any():
-                by_slot = differences.view(np.uint8).reshape(*found.shape[:3], self._block_size, -1)
-                by_head = (
-                    np.count_nonzero(by_slot, axis=(0, 4))
-                    .swapaxes(0, 1)
-                    .reshape(len(self._heads), -1)
-                )
-                wrong += [
-                    WrongHead(layer, head, int(by_token.nonzero()[0][0]), int(by_token.sum()))
-                    for head, by_token in zip(self._heads, by_head, strict=True)
-                    if by_token.any()
-                ]
-        return wrong
+        """Returns the heads that differ from the pattern. Slots past its end must still be zero."""
+        wrong_heads = []
+        for layer, blocks in self._blocks_by_layer.items():
+            host_words = blocks.cpu().numpy().view(self._word_dtype)
+            halves = [
+                host_words[self._block_table, half].take(self._offsets[half], axis=2)
+                for half in range(2)
+            ]
+            wrong_bits = np.stack(halves) ^ self._generate_words(pattern, layer)
+            if wrong_bits.any():
+                wrong_heads += self._find_wrong_heads(layer, wrong_bits)
+        return wrong_heads
 
-    def _numbers(self, pattern: Pattern, layer: int) -> np.ndarray:
-        """[keys and values, blocks in the tokens' order, heads, a block's tokens x head size]"""
-        numbers = np.zeros(
-            (2, len(self._heads), len(self._table) * self._block_size * self._head_size), self._word
+    def _find_wrong_heads(self, layer: int, wrong_bits: np.ndarray) -> list[WrongHead]:
+        # The shape becomes [half, block, head, slot, byte], and then the counts are [head, token].
+        by_slot = wrong_bits.view(np.uint8).reshape(
+            *wrong_bits.shape[:3], self._tokens_per_block, -1
         )
-        count = pattern.num_tokens * self._head_size
-        for half, index in np.ndindex(2, len(self._heads)):
+        counts = np.count_nonzero(by_slot, axis=(0, 4))
+        counts = counts.swapaxes(0, 1).reshape(len(self._heads), -1)
+        return [
+            WrongHead(layer, head, int(by_token.nonzero()[0][0]), int(by_token.sum()))
+            for head, by_token in zip(self._heads, counts, strict=True)
+            if by_token.any()
+        ]
+
+    def _generate_words(self, pattern: Pattern, layer: int) -> np.ndarray:
+        """Returns one layer of the pattern, with its blocks in the tokens' order.
+
+        The shape is [half, block, head, tokens_per_block * head_size].
+        """
+        num_heads = len(self._heads)
+        num_blocks = len(self._block_table)
+        words_per_head = num_blocks * self._tokens_per_block * self._head_size
+        words = np.zeros((2, num_heads, words_per_head), self._word_dtype)
+        num_words = pattern.num_tokens * self._head_size
+        num_uint64s = -(-num_words * self._word_dtype.itemsize // 8)
+        for half, index in np.ndindex(2, num_heads):
             # Unlike a Generator's, a bit generator's stream is the same in every version of numpy.
-            bits = np.random.PCG64([pattern.seed, layer, self._heads[index], half])
-            numbers[half, index, :count] = bits.random_raw(
-                -(-count * self._word.itemsize // 8)
-            ).view(self._word)[:count]
-        return numbers.reshape(2, len(self._heads), len(self._table), -1).swapaxes(1, 2)
+            generator = np.random.PCG64([pattern.seed, layer, self._heads[index], half])
+            random_words = generator.random_raw(num_uint64s).view(self._word_dtype)
+            words[half, index, :num_words] = random_words[:num_words]
+        return words.reshape(2, num_heads, num_blocks, -1).swapaxes(1, 2)

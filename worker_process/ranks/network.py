@@ -1,4 +1,4 @@
-"""Chooses a rank's transport, and sets the variables that CUDA and NCCL read as they start."""
+"""Chooses a rank's transport (gloo or NCCL), and sets the variables that CUDA and NCCL read."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ from kv_transfer.gloo import GlooTransport
 from kv_transfer.transport import Transport
 from worker_process.settings import WorkerSettings
 
-# not /sys, where a container also sees those that it may not use
+# /sys will not do, because there a container also sees RDMA devices that it may not use.
 _RDMA_DEVICES = Path("/dev/infiniband")
 
 _GPU_DEFAULTS = {
@@ -27,30 +27,35 @@ _TENSOR_PARALLEL_DEFAULTS = {
     # From NCCL 2.26, NVLS gathers in the order of the GPUs and not of the ranks.
     # Ray hands GPUs out in any order.
     "NCCL_ALGO": "allgather:^nvls",
-    # An all-to-all takes 12 MiB for each peer and channel, and on NVLink NCCL would use 32 channels.
+    # An all-to-all takes 12 MiB for each peer and channel, and on NVLink NCCL would use 32.
     "NCCL_MAX_P2P_NCHANNELS": "16",
 }
 
 
-def transport_for(settings: WorkerSettings, rank: int, node: str) -> Transport:
-    """Call it before any other use of CUDA."""
+def build_transport(settings: WorkerSettings, rank: int, node: str) -> Transport:
+    """Returns gloo's transport on a CPU, and NCCL's on a GPU.
+
+    Call it before any other use of CUDA, which reads its variables only as it starts.
+    """
     if settings.engine.device == "cpu":
         return GlooTransport(node)
     set_nccl_environment(settings, rank, node)
     if reason := nccl.unavailable_reason():
         raise ConfigError(f"device cuda needs NCCL, but {reason}")
-    # An abort frees pinned memory, which waits for the device, and so for any other link's deadline.
+    # An abort frees pinned memory, which waits for the device, and so for any other link's
+    # deadline.
     abort_timeout_s = settings.transfer_timeout_s + nccl.ABORT_TIMEOUT_S
     return nccl.NcclTransport(torch.device(settings.engine.device), abort_timeout_s=abort_timeout_s)
 
 
 def set_nccl_environment(settings: WorkerSettings, rank: int, node: str) -> None:
+    """Sets Baton's defaults where the node has no value, and then `nccl_env` over both."""
     defaults = _GPU_DEFAULTS | (_TENSOR_PARALLEL_DEFAULTS if settings.tensor_size > 1 else {})
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     for interface, addresses in psutil.net_if_addrs().items():
-        # NCCL's own guess can be a bridge that leads nowhere
-        if any(each.address == node for each in addresses):
+        # NCCL's own guess can be a bridge that leads nowhere.
+        if any(address.address == node for address in addresses):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     if settings.shares_gpu:
         nccl.share_gpu_with_peers(f"{settings.name}.{rank}")
@@ -58,6 +63,7 @@ def set_nccl_environment(settings: WorkerSettings, rank: int, node: str) -> None
 
 
 def has_rdma(device: str) -> bool:
+    """Returns whether NCCL can use an RDMA device on this node."""
     is_turned_off = (
         os.environ.get("NCCL_IB_DISABLE") == "1"
         or os.environ.get("NCCL_NET", "").lower() == "socket"

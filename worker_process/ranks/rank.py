@@ -1,9 +1,13 @@
-"""One process's part of a worker: a shard of the model, its KV, and its ends of the links. It decides nothing."""
+"""One process's part of a worker: a shard of the model, its KV, and its ends of the links.
+
+It is the counterpart of vLLM's `Worker`. It decides nothing: the leader calls the same method on
+every rank, through RankGroup.
+"""
 
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import psutil
@@ -29,20 +33,23 @@ from worker_process.ranks.kv_pattern import Pattern, PatternBlocks, WrongHead
 from worker_process.ranks.table_deltas import TableDeltas
 from worker_process.settings import WorkerSettings
 
-Members = tuple[int, ...]  # the ranks of a group, in its own order
+GroupRanks = tuple[int, ...]  # the ranks of a process group, in the group's own order
 
 
 class FreeMemory(NamedTuple):
-    """A rank's free memory."""
+    """A rank's free memory, on its device and on its host."""
 
     node: str
-    device: str  # equal for the ranks on a node that share it
+    device: str  # the same for the ranks on a node that share a device
     free_bytes: int
     free_host_bytes: int
 
 
 class Rank:
-    """The methods before `step` are start-up's, in the order that it calls them."""
+    """One rank of a worker, leader or follower.
+
+    Start-up calls the methods from `open_process_groups` to `start`, in the order written here.
+    """
 
     def __init__(
         self,
@@ -54,92 +61,103 @@ class Rank:
         self._settings = settings
         self._shard = settings.shards[index]
         self._node = node
-        self._new_transport = new_transport or (
-            lambda: network.transport_for(settings, index, node)
+        self._new_transport = new_transport or partial(
+            network.build_transport, settings, index, node
         )
         self._links: dict[LinkName, Link] = {}
         self.is_serving = False
 
-    def open_groups(self) -> dict[Members, bytes]:
-        """An address for each group that it is the first member of."""
+    def open_process_groups(self) -> dict[GroupRanks, bytes]:
+        """Makes the transport, and opens an address for each group whose first rank this is."""
         self._transport = self._new_transport()
         return {
-            each: self._transport.open()
-            for each in self._groups()
-            if each and each[0] == self._shard.rank
+            ranks: self._transport.open()
+            for ranks in self._process_group_ranks()
+            if ranks and ranks[0] == self._shard.rank
         }
 
-    def load(self, addresses: dict[Members, bytes]) -> tuple[RankProcess, Checksums]:
-        def join(members: Members) -> ProcessGroup | None:
-            index = self._shard.rank
-            return (
-                self._transport.join_group(addresses[members], members.index(index), len(members))
-                if members
-                else None
-            )
+    def load(self, addresses: dict[GroupRanks, bytes]) -> tuple[RankProcess, Checksums]:
+        """Joins this rank's process groups, and loads its shard of the weights."""
+
+        def join(ranks: GroupRanks) -> ProcessGroup | None:
+            if not ranks:
+                return None
+            rank_in_group = ranks.index(self._shard.rank)
+            return self._transport.join_group(addresses[ranks], rank_in_group, len(ranks))
 
         engine = self._settings.engine
-        if self._shard.rank:  # only the leader draws
+        if self._shard.rank:  # only the leader samples
             engine = engine.without_drawing_rules()
-        tensor_group, previous_stage, next_stage = map(join, self._groups())
+        tensor_group, previous_stage, next_stage = map(join, self._process_group_ranks())
         sums_in_order = engine.deterministic or engine.device == "cpu"
         communicator = Communicator(
             self._shard, tensor_group, previous_stage, next_stage, sums_in_order
         )
         communicator.warm_up(self._transport.device)
-        self.model = (LoadedPoolingModel if engine.spec.kind == "encoder" else LoadedModel)(
-            engine, communicator
-        )
-        return RankProcess(
-            os.getpid(), self._node, network.has_rdma(engine.device)
-        ), self.model.checksums
+        model_class = LoadedPoolingModel if engine.spec.kind == "encoder" else LoadedModel
+        self.model = model_class(engine, communicator)
+        process = RankProcess(os.getpid(), self._node, network.has_rdma(engine.device))
+        return process, self.model.checksums
 
     def room(self) -> FreeMemory:
-        return FreeMemory(
-            self._node, *self.model.measure_free_memory(), psutil.virtual_memory().available
-        )
+        device, free_bytes = self.model.measure_free_memory()
+        return FreeMemory(self._node, device, free_bytes, psutil.virtual_memory().available)
 
-    def count_blocks(self, shares: tuple[int, ...]) -> int:
-        return self.model.count_blocks(shares[self._shard.rank] - self._settings.link_bytes)
+    def count_blocks(self, memory_shares: tuple[int, ...]) -> int:
+        """Returns how many KV blocks fit in this rank's share, less what is set aside for links."""
+        return self.model.count_blocks(memory_shares[self._shard.rank] - self._settings.link_bytes)
 
     def start(self, num_blocks: int, num_host_blocks: int) -> None:
+        """Builds the model runner with its KV pool, and the host tier if there is one."""
         self.runner = self.model.build_runner(num_blocks)
         if num_host_blocks:
-            self._host = HostTensors(self.runner.kv, num_host_blocks)
+            self._host_tensors = HostTensors(self.runner.kv, num_host_blocks)
         self.is_serving = True
 
-    def step(self, plan: StepPlan, tables: TableDeltas) -> list[Future[None]]:
-        """On a follower. The leader's engine drives its own runner."""
-        return [self._stepper.submit(plan, tables)]
+    def enqueue_step(self, plan: StepPlan, table_deltas: TableDeltas) -> list[Future[None]]:
+        """Queues a step on a follower. The leader's engine thread drives its own runner."""
+        return [self._follower_runner.submit(plan, table_deltas)]
 
-    def copy(self, copy: BlockCopy) -> None:
-        self._host.copy(copy)
+    def run_host_copy(self, copy: BlockCopy) -> None:
+        """Does this rank's part of a copy between the KV pool and the host tier."""
+        self._host_tensors.copy(copy)
 
     def memory_in_use(self) -> MemoryUsage:
         return self.model.memory_in_use()
 
     def debug_tensors(self) -> bytes:
-        """The tensor ranks of a stage all have the same."""
-        return safetensors.torch.save(
-            {} if self._shard.tensor_rank else self.model.debug_tensors.kept()
-        )
+        """Returns this stage's debug tensors as a safetensors file.
+
+        The tensor-parallel ranks of a stage all have the same, so only the first returns any.
+        """
+        tensors = {} if self._shard.tensor_rank else self.model.debug_tensors.kept()
+        return safetensors.torch.save(tensors)
 
     def open_link(self, planner: TransferPlanner) -> RouteAddresses:
+        """Opens an address for each route of a new link that starts at this rank."""
         return open_routes(self._transport, planner, self._shard.rank)
 
     def connect_link(
         self, link: LinkName, planner: TransferPlanner, addresses: list[bytes]
     ) -> None:
+        """Connects this rank's routes of a link. It blocks until their other ends answer."""
         sends = link.sender == self._settings.name
-        timeout_s = self._settings.transfer_timeout_s
         self._links[link] = Link(
-            self._transport, planner, addresses, self._shard.rank, sends, self._slice, timeout_s
+            self._transport,
+            planner,
+            addresses,
+            self._shard.rank,
+            sends,
+            self._build_kv_slice,
+            self._settings.transfer_timeout_s,
         )
 
-    def post(self, link: LinkName, transfer: Transfer) -> list[Future[None]]:
+    def enqueue_transfer(self, link: LinkName, transfer: Transfer) -> list[Future[None]]:
+        """Queues this rank's part of a KV chunk to be sent or received. Each route has a future."""
         return self._links[link].post_to_routes(transfer)
 
-    def drop(self, link: LinkName, sequence_number: int) -> None:
+    def drop_transfer(self, link: LinkName, sequence_number: int) -> None:
+        """Keeps a queued KV chunk from being written to its blocks when it arrives."""
         if link in self._links:
             self._links[link].drop(sequence_number)
 
@@ -147,35 +165,46 @@ class Rank:
         if link in self._links:
             self._links.pop(link).close()
 
+    # The next three methods are for `baton verify`.
+
     def take_inventory(self) -> Inventory:
         return take_inventory(self.model.device)
 
-    def write_pattern(self, table: list[int], pattern: Pattern | None) -> None:
-        self._pattern_blocks(table).write(pattern)
+    def write_pattern(self, block_table: list[int], pattern: Pattern | None) -> None:
+        self._build_pattern_blocks(block_table).write(pattern)
 
-    def compare_pattern(self, table: list[int], pattern: Pattern) -> list[WrongHead]:
-        return self._pattern_blocks(table).compare(pattern)
+    def compare_pattern(self, block_table: list[int], pattern: Pattern) -> list[WrongHead]:
+        return self._build_pattern_blocks(block_table).compare(pattern)
 
     @cached_property
-    def _stepper(self) -> FollowerRunner:
+    def _follower_runner(self) -> FollowerRunner:
         return FollowerRunner(self.runner)
 
-    def _groups(self) -> tuple[Members, Members, Members]:
-        """The tensor ranks, and the pairs with the previous and the next stage. One that is not needed is empty."""
+    def _process_group_ranks(self) -> tuple[GroupRanks, GroupRanks, GroupRanks]:
+        """Returns the tensor-parallel group, and the pairs with the previous and the next stage.
+
+        A group that is not needed is empty. Earlier stages have higher ranks, since the leader is
+        in the last stage.
+        """
         shard = self._shard
-        index = self._shard.rank
-        size = self._shard.tensor_size
-        first = index - shard.tensor_rank
-        return (
-            tuple(range(first, first + size)) if size > 1 else (),
-            (index + size, index) if shard.stage else (),
-            () if shard.is_last_stage else (index, index - size),
-        )
+        rank = shard.rank
+        stage_size = shard.tensor_size
+        first_rank = rank - shard.tensor_rank
+        tensor_group = tuple(range(first_rank, first_rank + stage_size)) if stage_size > 1 else ()
+        previous_stage = (rank + stage_size, rank) if shard.stage else ()
+        next_stage = () if shard.is_last_stage else (rank, rank - stage_size)
+        return tensor_group, previous_stage, next_stage
 
-    def _slice(self, part: KvPart, grain: int) -> KvSlice:
-        own = self.model.kv_format.parts[self._shard.rank]
-        return KvSlice(self.runner.kv, part.relative_to(own), grain, self.model.kernels.slab_order)
+    @property
+    def _kv_part(self) -> KvPart:
+        """The layers and heads whose KV this rank holds."""
+        return self.model.kv_format.parts[self._shard.rank]
 
-    def _pattern_blocks(self, table: list[int]) -> PatternBlocks:
-        own = self.model.kv_format.parts[self._shard.rank]
-        return PatternBlocks(self.runner.kv, own, self.model.kernels.slab_order, table)
+    def _build_kv_slice(self, part: KvPart, grain: int) -> KvSlice:
+        """Returns a view of the layers and heads in this rank's pool that one route carries."""
+        local_part = part.relative_to(self._kv_part)
+        return KvSlice(self.runner.kv, local_part, grain, self.model.kernels.slab_order)
+
+    def _build_pattern_blocks(self, block_table: list[int]) -> PatternBlocks:
+        slab_order = self.model.kernels.slab_order
+        return PatternBlocks(self.runner.kv, self._kv_part, slab_order, block_table)

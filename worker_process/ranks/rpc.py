@@ -1,4 +1,8 @@
-"""What a leader and its followers say to each other. Both are Baton's own processes, so they use pickle."""
+"""The messages and the connection between a leader and each of its followers.
+
+Both ends are Baton's own processes, and a follower has shown the leader's secret, so the messages
+are pickled.
+"""
 
 import pickle
 import socket
@@ -15,41 +19,51 @@ T = TypeVar("T")
 
 
 class CallMode(Enum):
-    WAITS = auto()  # the method may take long, so it gets a thread
-    POSTS = auto()  # it starts work in its turn and gives futures, whose end is the reply
-    TELLS = auto()  # it is done in its turn, and there is no reply
+    """How a follower runs a call, and when it replies."""
+
+    # The method may take long, so it runs on a thread of its own. The reply is its result.
+    ON_THREAD = auto()
+    # The method queues some work, in its turn, and returns futures. The reply comes when they end.
+    ENQUEUE = auto()
+    # The method runs in its turn, and there is no reply.
+    NO_REPLY = auto()
 
 
 class RankCall(NamedTuple):
-    number: int
-    manner: CallMode
+    """A leader's request that a follower call a method of its Rank."""
+
+    call_id: int
+    mode: CallMode
     method_name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
 class RankReply(NamedTuple):
-    number: int | None  # None for a heartbeat
+    """A follower's reply to a call, or its heartbeat, whose result is its MemoryUsage."""
+
+    call_id: int | None  # None for a heartbeat
     result: Any = None
     error: BaseException | None = None
 
 
 class RankConnection:
-    """Any thread may send, and one receives."""
+    """One end of the socket between a leader and a follower. Any thread may send; one receives."""
 
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
         self._connection = Connection(connected.dup().detach())
-        self._sending = threading.Lock()
-        self.receive, self.poll = self._connection.recv, self._connection.poll
+        self._send_lock = threading.Lock()
+        self.receive = self._connection.recv
+        self.poll = self._connection.poll
 
-    def send(self, pickled: bytes) -> None:
-        """A broken line is the receiving thread's to notice."""
-        with self._sending, suppress(OSError):
-            self._connection.send_bytes(pickled)
+    def send(self, message: bytes) -> None:
+        """Sends a serialised message. A broken socket is left to the receiving thread to notice."""
+        with self._send_lock, suppress(OSError):
+            self._connection.send_bytes(message)
 
-    def hang_up(self) -> None:
-        """It wakes a thread that is sending or receiving."""
+    def close(self) -> None:
+        """Closes the socket, which wakes any thread that is sending or receiving."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
@@ -63,26 +77,32 @@ def method_name(method: Callable[..., object]) -> str:
     return method.__name__
 
 
-def pickled(message: object) -> bytes:
+def serialize(message: object) -> bytes:
     return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
 
 
-def on_a_thread(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-    """One that can be abandoned, since it may wait for a rank that has died."""
-    outcome: Future[T] = Future()
+def run_on_thread(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    """Calls a function on a new daemon thread, and returns the future of its result.
+
+    Unlike an executor's thread, it can be abandoned: it may wait for a rank that has died.
+    """
+    future: Future[T] = Future()
 
     def run() -> None:
         try:
-            outcome.set_result(function(*args, **kwargs))
+            future.set_result(function(*args, **kwargs))
         except Exception as error:
-            outcome.set_exception(error)
+            future.set_exception(error)
 
     threading.Thread(target=run, name="rank", daemon=True).start()
-    return outcome
+    return future
 
 
-def results_of(futures: Iterable[Future[T]]) -> list[T]:
-    """Raises at the first failure, since the others may be waiting for the one that failed."""
+def wait_for_results(futures: Iterable[Future[T]]) -> list[T]:
+    """Returns the futures' results, in order.
+
+    It raises at the first failure, since the others may be waiting for the one that failed.
+    """
     futures = list(futures)
     done, _ = wait(futures, return_when=FIRST_EXCEPTION)
     for future in done:

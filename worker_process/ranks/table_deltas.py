@@ -1,24 +1,33 @@
-"""Sends a follower only the blocks that each table has gained, so a plan's size is flat in the sequences' lengths."""
+"""Delta-encodes the block tables that a leader sends to its followers with each step.
+
+Only the blocks that a table has gained are sent, so a plan's size does not grow with the lengths of
+its sequences.
+"""
 
 from typing import NamedTuple
 
-_MAX_TABLES = 4096  # that are remembered; after so many, both ends start afresh
+# Once more tables than this are remembered, both ends forget them all and start afresh.
+_MAX_TABLES = 4096
 
 
 class TableDeltas(NamedTuple):
+    """One step's block tables, as the changes since the steps before it."""
+
     starts_afresh: bool
-    keys: list[list[int]]  # for each chunk, one for each of its tables
+    keys: list[list[int]]  # for each chunk, the key of each of its tables
     new_blocks: dict[int, list[int]]  # by key
 
 
 class TableEncoder:
-    """Turns a step's block tables into what they have gained.
+    """The leader's end, which turns a step's block tables into what they have gained.
 
-    Knows a table by its identity, since it only grows. Every result must be decoded, in order.
+    It knows a table by its identity, since a table only grows. Every result must be decoded, in
+    order.
     """
 
     def __init__(self) -> None:
-        # by id(): the table, which keeps that id, and how much of it
+        # This maps id(table) to the table and the number of its blocks that were sent. Holding the
+        # table keeps its id from being reused.
         self._sent: dict[int, tuple[list[int], int]] = {}
 
     def encode(self, tables_by_chunk: list[list[list[int]]]) -> TableDeltas:
@@ -32,15 +41,15 @@ class TableEncoder:
                 if len(table) > num_sent:
                     new_blocks[id(table)] = table[num_sent:]
                     self._sent[id(table)] = table, len(table)
-        return TableDeltas(
-            starts_afresh, [list(map(id, tables)) for tables in tables_by_chunk], new_blocks
-        )
+        keys = [list(map(id, tables)) for tables in tables_by_chunk]
+        return TableDeltas(starts_afresh, keys, new_blocks)
 
 
 class TableDecoder:
-    """Rebuilds the block tables on a follower.
+    """A follower's end, which rebuilds the block tables.
 
-    They only grow, so they keep the blocks that a window has since hidden, which no kernel reads.
+    Its tables only grow, so they keep blocks that have since left a sliding window. No kernel reads
+    those.
     """
 
     def __init__(self) -> None:

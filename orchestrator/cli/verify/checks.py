@@ -1,4 +1,4 @@
-"""Takes started workers through all the checks."""
+"""Runs the checks on started workers: each link's bytes, each pair's outputs, and the versions."""
 
 import asyncio
 import logging
@@ -9,9 +9,9 @@ from orchestrator.cli.verify.causes import LOST_WORKER
 from orchestrator.cli.verify.driver import VerifyDriver
 from orchestrator.cli.verify.findings import CheckOutcome, Fault
 from orchestrator.cli.verify.link_check import LinkCheck
-from orchestrator.cli.verify.output_check import OutputCheck, probe_tasks
-from orchestrator.cli.verify.versions import differences, some_of
-from orchestrator.cli.verify.workers import WorkerPair, WorkerUnderTest, in_rounds
+from orchestrator.cli.verify.output_check import OutputCheck, build_probe_requests
+from orchestrator.cli.verify.versions import abbreviate_names, compare_versions
+from orchestrator.cli.verify.workers import WorkerPair, WorkerUnderTest, group_into_rounds
 from orchestrator.dispatch.routing.partners import choose_link_partners
 from worker_process.link_tester import LinkTester
 from worker_process.ranks.inventory import baton_build
@@ -20,84 +20,89 @@ log = logging.getLogger("baton")
 
 
 class VerifyResult(NamedTuple):
+    """All that `baton verify` found. report.py prints it."""
+
     subjects: Sequence[WorkerUnderTest]
-    outcomes: list[CheckOutcome]
-    faults: list[Fault]
+    outcomes: list[CheckOutcome]  # one for each pair
+    faults: list[Fault]  # failures and warnings
 
     @property
     def failures(self) -> list[Fault]:
         return [fault for fault in self.faults if fault.is_failure]
 
 
-async def verify(subjects: Sequence[WorkerUnderTest], max_links: int) -> VerifyResult:
-    tasks = probe_tasks(subjects)
+async def verify(workers: Sequence[WorkerUnderTest], max_links: int) -> VerifyResult:
+    """Tests the links that a serving cluster would make. The workers must not be serving yet."""
+    probes = build_probe_requests(workers)
     inventories = await asyncio.gather(
-        *(each.examine(LinkTester.take_inventory) for each in subjects)
+        *(worker.call_link_tester(LinkTester.take_inventory) for worker in workers)
     )
-    for subject, of_ranks in zip(subjects, inventories, strict=True):
-        subject.inventories = of_ranks
+    for worker, rank_inventories in zip(workers, inventories, strict=True):
+        worker.inventories = rank_inventories
+    roles = [(worker, worker.settings.role) for worker in workers]
     links = [
-        WorkerPair(*ends)
-        for ends in choose_link_partners(
-            [(each, each.settings.role) for each in subjects], max_links
-        )
+        WorkerPair(sender, receiver) for sender, receiver in choose_link_partners(roles, max_links)
     ]
-    outcomes = {
-        pair: CheckOutcome(pair) for pair in (*links, *_pairs_of_the_unlinked(subjects, links))
-    }
+    pairs = [*links, *_pair_unlinked_workers(workers, links)]
+    outcomes = {pair: CheckOutcome(pair) for pair in pairs}
 
-    await _in_turns("Sending a pattern", links, lambda pair: LinkCheck(outcomes[pair]).run())
-    async with VerifyDriver(subjects) as switchboard:
-        sound = [pair for pair, outcome in outcomes.items() if not outcome.faults]
-        await _in_turns(
+    await _check_in_rounds("Sending a pattern", links, lambda pair: LinkCheck(outcomes[pair]).run())
+    async with VerifyDriver(workers) as driver:
+        faultless_pairs = [pair for pair, outcome in outcomes.items() if not outcome.faults]
+        await _check_in_rounds(
             "Comparing answers",
-            sound,
-            lambda pair: OutputCheck(outcomes[pair], switchboard).run(tasks),
+            faultless_pairs,
+            lambda pair: OutputCheck(outcomes[pair], driver).run(probes),
         )
 
-    faults = differences(subjects, links, baton_build()) + _slow_paths(links)
+    faults = compare_versions(workers, links, baton_build())
+    faults += _find_links_without_rdma(links)
     faults += [fault for outcome in outcomes.values() for fault in outcome.faults]
-    return VerifyResult(
-        subjects, list(outcomes.values()), faults + _unreported_losses(subjects, faults)
-    )
+    faults += _find_unreported_losses(workers, faults)
+    return VerifyResult(workers, list(outcomes.values()), faults)
 
 
-async def _in_turns(
+async def _check_in_rounds(
     activity: str, pairs: Sequence[WorkerPair], check: Callable[[WorkerPair], Awaitable[None]]
 ) -> None:
-    rounds = in_rounds(pairs)
-    for number, members in enumerate(rounds, 1):
-        log.info(
-            "%s (%d of %d): %s", activity, number, len(rounds), some_of(list(map(str, members)))
-        )
-        await asyncio.gather(*(check(pair) for pair in members if not pair.loss))
+    """Checks each pair that has lost no worker. Pairs that share no worker run at the same time."""
+    rounds = group_into_rounds(pairs)
+    for number, round_pairs in enumerate(rounds, 1):
+        names = abbreviate_names([str(pair) for pair in round_pairs])
+        log.info("%s (%d of %d): %s", activity, number, len(rounds), names)
+        await asyncio.gather(*(check(pair) for pair in round_pairs if not pair.loss))
 
 
-def _pairs_of_the_unlinked(
-    subjects: Sequence[WorkerUnderTest], links: Sequence[WorkerPair]
+def _pair_unlinked_workers(
+    workers: Sequence[WorkerUnderTest], links: Sequence[WorkerPair]
 ) -> list[WorkerPair]:
-    """Each is compared with the next worker, which for an only one is itself."""
+    """Pairs each worker that has no link with the next worker, or with itself if it is alone."""
     linked = {end for pair in links for end in pair.ends}
-    neighbours = zip(subjects, [*subjects[1:], subjects[0]], strict=True)
+    next_workers = [*workers[1:], workers[0]]
     return [
-        WorkerPair(subject, following, is_link=False)
-        for subject, following in neighbours
-        if subject not in linked
+        WorkerPair(worker, next_worker, is_link=False)
+        for worker, next_worker in zip(workers, next_workers, strict=True)
+        if worker not in linked
     ]
 
 
-def _slow_paths(links: Sequence[WorkerPair]) -> list[Fault]:
-    slow = [str(pair) for pair in links if pair.crosses_nodes and not pair.has_rdma]
+def _find_links_without_rdma(links: Sequence[WorkerPair]) -> list[Fault]:
+    """Returns one warning for all the links between nodes that use plain sockets, if any do."""
+    names = [str(pair) for pair in links if pair.crosses_nodes and not pair.has_rdma]
+    if not names:
+        return []
+    symptom = f"none is in use between the nodes of {abbreviate_names(names)}"
     advice = "Those use plain sockets, which is correct but slow."
-    return (
-        [Fault("RDMA", f"none is in use between the nodes of {some_of(slow)}", advice, False)]
-        if slow
-        else []
-    )
+    return [Fault("RDMA", symptom, advice, is_failure=False)]
 
 
-def _unreported_losses(subjects: Sequence[WorkerUnderTest], faults: Sequence[Fault]) -> list[Fault]:
-    """Of workers that were lost between their turns."""
+def _find_unreported_losses(
+    workers: Sequence[WorkerUnderTest], faults: Sequence[Fault]
+) -> list[Fault]:
+    """Returns a failure for each worker that was lost while no check was using it."""
     reported = {fault.symptom for fault in faults}
-    lost = [each for each in subjects if each.loss and each.loss not in reported]
-    return [Fault(each.name, each.loss, f"Likely cause: {LOST_WORKER}") for each in lost]
+    return [
+        Fault(worker.name, worker.loss, f"Likely cause: {LOST_WORKER}")
+        for worker in workers
+        if worker.loss and worker.loss not in reported
+    ]

@@ -30,21 +30,21 @@ def run(arguments: Namespace) -> None:
 def _verify_cluster(config: ClusterConfig, ray_address: str | None) -> None:
     """Starts the workers, runs the checks and prints the report. Raises if a check failed."""
     # The other commands, and the error for a wrong file, should not wait for these imports.
-    from orchestrator.launch import LoopThread, prepare, read_model
+    from orchestrator.launch import LoopThread, prepare_workers, read_model
 
     raise_open_file_limit()
     with ExitStack() as cleanup:
         model = read_model(config, cleanup)
         if model.spec.kind == "encoder":
             raise ConfigError(
-                "an encoder-only model moves no KV and draws no tokens: "
+                "an encoder-only model moves no KV and samples no tokens: "
                 "verify with a language model"
             )
-        settings_builder, all_settings = prepare(model, ray_address, cleanup)
+        settings_builder, all_settings = prepare_workers(model, ray_address, cleanup)
 
         # These imports come only now, because Ray reads its environment as it is imported.
         from orchestrator.cli.verify.checks import verify
-        from orchestrator.cli.verify.report import report, require_passed
+        from orchestrator.cli.verify.report import format_report, require_passed
         from orchestrator.cli.verify.workers import WorkerUnderTest
         from orchestrator.supervision.supervisor import Supervisor
 
@@ -61,5 +61,5 @@ def _verify_cluster(config: ClusterConfig, ray_address: str | None) -> None:
             for settings, info in zip(all_settings, infos, strict=True)
         ]
         result = loop.run(verify(workers, config.max_links))
-        print(report(result), flush=True)
+        print(format_report(result), flush=True)
     require_passed(result)

@@ -1,4 +1,7 @@
-"""Runs single requests on chosen workers. It relays what their links need, and recovers from nothing."""
+"""Runs single requests on chosen workers, in the dispatcher's place.
+
+It relays the messages that their links need, but recovers from nothing, so every fault shows.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -11,163 +14,188 @@ from baton import messages
 from baton.messages import LinkName, RequestKey, Token, TokenizedRequest, WorkerEvent, WorkerReport
 from baton.request import OutputConfig
 from baton.response import LogProb
-from orchestrator.cli.verify.causes import LOST_WORKER, Trouble, likely_cause
-from orchestrator.cli.verify.link_check import MAKING_LIMIT_S, PATTERN_EPOCH
+from orchestrator.cli.verify.causes import LOST_WORKER, LinkFault, likely_cause
+from orchestrator.cli.verify.link_check import LINK_TIMEOUT_S, PATTERN_EPOCH
 from orchestrator.cli.verify.workers import WorkerPair, WorkerUnderTest
 
-Answer = list[LogProb]  # of each token
+SampledTokens = list[LogProb]  # a request's output: each token with its log-prob
 
 
-class NoAnswerError(Exception):
+class NoOutputError(Exception):
+    """A request, or the link that it needs, failed. It carries the words for the report."""
+
     def __init__(self, symptom: str, cause: str) -> None:
         self.symptom = symptom
         self.cause = cause
 
 
 class VerifyDriver:
-    """A context manager, in which the workers serve. Each may be in only one call at a time."""
+    """An async context manager, in which the workers serve and requests can be run on them.
 
-    def __init__(self, subjects: Sequence[WorkerUnderTest]) -> None:
-        self._subjects = {each.name: each for each in subjects if not each.loss}
-        # None tells of a loss
-        self._inboxes: dict[WorkerUnderTest, asyncio.Queue[WorkerEvent | None]] = {}
+    A worker may take part in only one request, or the making of one link, at a time.
+    """
+
+    def __init__(self, workers: Sequence[WorkerUnderTest]) -> None:
+        self._workers = {worker.name: worker for worker in workers if not worker.loss}
+        self._readers: dict[WorkerUnderTest, _EventReader] = {}  # who gets each worker's events
         self._global_ids = count(1)
 
     async def __aenter__(self) -> "VerifyDriver":
-        self._serving = [asyncio.create_task(self._serve(each)) for each in self._subjects.values()]
+        self._tasks = [
+            asyncio.create_task(self._serve_until_death(worker))
+            for worker in self._workers.values()
+        ]
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        for task in self._serving:
+        for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._serving, return_exceptions=True)
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     @asynccontextmanager
-    async def linked(self, pair: WorkerPair) -> AsyncIterator[None]:
+    async def open_link(self, pair: WorkerPair) -> AsyncIterator[None]:
+        """Makes the pair's link as a serving cluster would, and closes it on leaving."""
         link = LinkName(pair.first.name, pair.second.name, PATTERN_EPOCH + 1)
-        call = self._call(*pair.ends, patience_s=MAKING_LIMIT_S)
+        reader = self._start_reading(pair.ends, LINK_TIMEOUT_S)
         pair.first.handle.send([messages.OpenLink(link, pair.second.process.kv_format)])
         try:
             num_up = 0
             while num_up < len(pair.ends):
-                event = await call.next_event()
+                event = await reader.next_event()
                 if event == messages.LinkDown(link):
-                    raise NoAnswerError(
-                        "the link could not be made a second time",
-                        likely_cause(pair, Trouble.UNMADE),
-                    )
-                num_up += event == messages.LinkUp(link)
+                    cause = likely_cause(pair, LinkFault.NOT_MADE)
+                    raise NoOutputError("the link could not be made a second time", cause)
+                if event == messages.LinkUp(link):
+                    num_up += 1
             yield
         finally:
             for end in pair.ends:
                 end.handle.send([messages.CloseLink(link)])
 
-    async def answer_alone(self, worker: WorkerUnderTest, tokenized: TokenizedRequest) -> Answer:
-        async with self._request(tokenized, worker) as (call, key, tokenized):
-            worker.handle.send([messages.Generate(key, tokenized, [[]])])
-            return _answer_in(await call.events_until(key, tokenized.max_tokens - 1))
+    async def generate_alone(
+        self, worker: WorkerUnderTest, tokenized: TokenizedRequest
+    ) -> SampledTokens:
+        """Runs both prefill and decode on one worker."""
+        async with self._request(tokenized, worker) as (reader, key, salted):
+            worker.handle.send([messages.Generate(key, salted, [[]])])
+            events = await reader.events_until(key, salted.max_tokens - 1)
+        return _extract_tokens(events)
 
-    async def answer_split(self, pair: WorkerPair, tokenized: TokenizedRequest) -> Answer:
-        """While they are `linked`."""
+    async def generate_split(self, pair: WorkerPair, tokenized: TokenizedRequest) -> SampledTokens:
+        """Runs prefill on the first worker and decode on the second. Call it inside `open_link`."""
         sender, receiver = pair.ends
-        async with self._request(tokenized, sender, receiver) as (call, key, tokenized):
-            sender.handle.send([messages.Prefill(key, tokenized, awaited_by=receiver.name)])
-            [first] = _answer_in(await call.events_until(key, 0))
-            receiver.handle.send(
-                [messages.Generate(key, tokenized, [[first.token_id]], source=sender.name)]
-            )
-            events = await call.events_until(key, tokenized.max_tokens - 1)
+        async with self._request(tokenized, sender, receiver) as (reader, key, salted):
+            sender.handle.send([messages.Prefill(key, salted, awaited_by=receiver.name)])
+            [first_token] = _extract_tokens(await reader.events_until(key, position=0))
+            generate = messages.Generate(key, salted, [[first_token.token_id]], source=sender.name)
+            receiver.handle.send([generate])
+            events = await reader.events_until(key, salted.max_tokens - 1)
         if not any(isinstance(event, messages.KvReceived) for event in events):
             symptom = f"a prompt's KV did not arrive, and {receiver.name} computed it again"
-            raise NoAnswerError(symptom, likely_cause(pair, Trouble.STALLED))
-        return [first, *_answer_in(events)]
+            raise NoOutputError(symptom, likely_cause(pair, LinkFault.STALLED))
+        return [first_token, *_extract_tokens(events)]
 
     async def score(
         self, worker: WorkerUnderTest, prompt: list[int], token_ids: list[int]
-    ) -> Answer:
-        """How likely that worker finds each of the tokens, after the prompt and those before it."""
+    ) -> SampledTokens:
+        """Returns the worker's log-prob for each token, after the prompt and the tokens before."""
         tokenized = TokenizedRequest(
             [*prompt, *token_ids], max_tokens=1, output_config=OutputConfig(prompt_log_probs=0)
         )
-        async with self._request(tokenized, worker) as (call, key, tokenized):
-            worker.handle.send([messages.Generate(key, tokenized, [[]])])
-            events = await call.events_until(key, 0)
-        scores = [
-            each
+        async with self._request(tokenized, worker) as (reader, key, salted):
+            worker.handle.send([messages.Generate(key, salted, [[]])])
+            events = await reader.events_until(key, position=0)
+        log_probs = [
+            log_prob
             for event in events
             if isinstance(event, messages.PromptScores)
-            for each in event.log_probs
+            for log_prob in event.log_probs
         ]
-        return scores[-len(token_ids) :]
+        return log_probs[-len(token_ids) :]
 
     @asynccontextmanager
     async def _request(
         self, tokenized: TokenizedRequest, *workers: WorkerUnderTest
-    ) -> AsyncIterator[tuple["_Call", RequestKey, TokenizedRequest]]:
-        """Its salt is its own, so that no cached block can stand in for one that should be computed or moved."""
+    ) -> AsyncIterator[tuple["_EventReader", RequestKey, TokenizedRequest]]:
+        """Yields a reader of events, a new key and the request to send. Cancels it if it fails.
+
+        The request gets a cache salt of its own, so that no cached block can stand in for one that
+        should be computed or moved.
+        """
         key = RequestKey(next(self._global_ids), attempt=0)
         settings = workers[0].settings
-        call = self._call(
-            *workers, patience_s=settings.step_timeout_s + settings.transfer_timeout_s
-        )
+        reader = self._start_reading(workers, settings.step_timeout_s + settings.transfer_timeout_s)
         try:
-            yield call, key, replace(tokenized, cache_salt=str(key.global_id))
-        except NoAnswerError:
+            yield reader, key, replace(tokenized, cache_salt=str(key.global_id))
+        except NoOutputError:
             for worker in workers:
                 worker.handle.send([messages.Cancel(key)])
             raise
 
-    def _call(self, *workers: WorkerUnderTest, patience_s: float) -> "_Call":
-        call = _Call(workers, patience_s)
-        self._inboxes |= dict.fromkeys(workers, call.inbox)
-        return call
+    def _start_reading(
+        self, workers: Sequence[WorkerUnderTest], timeout_s: float
+    ) -> "_EventReader":
+        """Returns a new reader, which gets the workers' events from now on."""
+        reader = _EventReader(workers, timeout_s)
+        self._readers |= dict.fromkeys(workers, reader)
+        return reader
 
-    async def _serve(self, worker: WorkerUnderTest) -> None:
-        cause = await worker.handle.serve(partial(self._on_report, worker))
+    async def _serve_until_death(self, worker: WorkerUnderTest) -> None:
+        worker.handle.start_serving(partial(self._on_report, worker))
+        cause = await worker.handle.wait_for_death()
         worker.loss = f"{worker.name} was lost: {cause}"
-        if inbox := self._inboxes.get(worker):
-            inbox.put_nowait(None)
+        if reader := self._readers.get(worker):
+            reader.queue.put_nowait(None)
 
     def _on_report(self, worker: WorkerUnderTest, report: WorkerReport) -> None:
         for event in report.events:
             if isinstance(event, messages.PeerMessage):
-                self._subjects[event.recipient].handle.send([event])
+                self._workers[event.recipient].handle.send([event])
             elif isinstance(event, messages.JoinLink):
-                self._subjects[event.link.receiver].handle.send([event])
+                self._workers[event.link.receiver].handle.send([event])
             else:
-                self._inboxes[worker].put_nowait(event)
+                self._readers[worker].queue.put_nowait(event)
 
 
-class _Call:
-    """What some workers say from now on."""
+class _EventReader:
+    """A queue of some workers' events. Reading raises if one is lost, or if all stay silent."""
 
-    def __init__(self, workers: Sequence[WorkerUnderTest], patience_s: float) -> None:
-        self.inbox: asyncio.Queue[WorkerEvent | None] = asyncio.Queue()
+    def __init__(self, workers: Sequence[WorkerUnderTest], timeout_s: float) -> None:
+        # A None wakes the reader when a worker has been lost.
+        self.queue: asyncio.Queue[WorkerEvent | None] = asyncio.Queue()
         self._workers = workers
-        self._patience_s = patience_s
+        self._timeout_s = timeout_s
 
     async def next_event(self) -> WorkerEvent:
-        while not (loss := next((each.loss for each in self._workers if each.loss), None)):
+        while True:
+            for worker in self._workers:
+                if worker.loss:
+                    raise NoOutputError(worker.loss, LOST_WORKER)
             try:
-                if event := await asyncio.wait_for(self.inbox.get(), self._patience_s):
-                    return event
+                event = await asyncio.wait_for(self.queue.get(), self._timeout_s)
             except TimeoutError:
-                symptom = f"nothing happened for {self._patience_s:g} s"
-                raise NoAnswerError(symptom, "a device hangs, or its node is overloaded") from None
-        raise NoAnswerError(loss, LOST_WORKER)
+                symptom = f"nothing happened for {self._timeout_s:g} s"
+                raise NoOutputError(symptom, "a device hangs, or its node is overloaded") from None
+            if event:
+                return event
 
     async def events_until(self, key: RequestKey, position: int) -> list[WorkerEvent]:
-        """Those of one request, up to its token at that position."""
+        """Returns one request's events, up to its token at that position."""
         events: list[WorkerEvent] = []
-        while not (events and isinstance(events[-1], Token) and events[-1].position == position):
+        while True:
             event = await self.next_event()
-            if not isinstance(event, messages.LinkMessage) and event.key == key:
-                if isinstance(event, messages.Failed):
-                    cause = "KV is damaged now and then, a device is faulty, or the model overflows its dtype"
-                    raise NoAnswerError(f"a request failed: {event.reason}", cause)
-                events.append(event)
-        return events
+            if isinstance(event, messages.LinkMessage) or event.key != key:
+                continue
+            if isinstance(event, messages.Failed):
+                cause = (
+                    "KV is damaged now and then, a device is faulty, "
+                    "or the model overflows its dtype"
+                )
+                raise NoOutputError(f"a request failed: {event.reason}", cause)
+            events.append(event)
+            if isinstance(event, Token) and event.position == position:
+                return events
 
 
-def _answer_in(events: list[WorkerEvent]) -> Answer:
+def _extract_tokens(events: list[WorkerEvent]) -> SampledTokens:
     return [event.log_prob for event in events if isinstance(event, Token) and event.log_prob]

@@ -1,4 +1,4 @@
-"""What the checks come to."""
+"""The records in which the checks write down what they find."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,22 +7,24 @@ from orchestrator.cli.verify.workers import WorkerPair
 
 
 class Fault(NamedTuple):
-    subject: str  # a pair, or a version
+    """A failure or a warning in the report."""
+
+    subject: str  # a pair, a worker, or what differs in version
     symptom: str
     advice: str  # the likely cause, or what follows from it
-    is_failure: bool = True  # or else only a warning
+    is_failure: bool = True  # False for a warning
 
 
 @dataclass
 class CheckOutcome:
-    """Of one pair. A check that it never got to has no verdict."""
+    """One pair's row of the report. A check that never ran leaves its fields at their defaults."""
 
     pair: WorkerPair
     num_routes: int = 0
-    pattern: str = ""
+    pattern: str = ""  # the link check's result, such as "intact"
     bytes_per_s: float | None = None
-    answers: str = ""
-    is_exact: bool | None = None  # how its answers were compared
+    answers: str = ""  # the output check's result, such as "equal"
+    is_exact: bool | None = None  # whether the outputs were compared exactly
     faults: list[Fault] = field(default_factory=list)
 
     def fail(self, symptom: str, cause: str) -> None:

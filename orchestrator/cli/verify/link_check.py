@@ -1,4 +1,7 @@
-"""Makes one link, sends a pattern from pool to pool over all its routes, and has the receiver compare every byte."""
+"""Checks one link: sends a known pattern from pool to pool, and compares every byte that arrives.
+
+The pattern crosses all of the link's routes. Each worker's part is its LinkTester.
+"""
 
 import asyncio
 import secrets
@@ -11,144 +14,179 @@ from baton.errors import BatonError
 from baton.messages import KvChunk, KvPart, LinkName
 from kv_transfer.plan import TransferPlanner
 from kv_transfer.route_endpoint import CONNECT_TIMEOUT_S
-from orchestrator.cli.verify.causes import LOST_WORKER, Trouble, likely_cause
+from orchestrator.cli.verify.causes import LOST_WORKER, LinkFault, likely_cause
 from orchestrator.cli.verify.findings import CheckOutcome
 from orchestrator.cli.verify.workers import WorkerPair, WorkerUnderTest
-from worker_process.link_tester import Breakage, LinkTester, LinkTesterMethod
+from worker_process.link_tester import LinkFailure, LinkTester, LinkTesterMethod
 from worker_process.ranks.kv_pattern import Pattern, WrongHead
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-PATTERN_EPOCH = 0
-# so that a route's own deadline comes first, and names the route
-MAKING_LIMIT_S = 2 * CONNECT_TIMEOUT_S
-_NUM_PIECES = 5  # of each cache group
-_TOO_LATE = Breakage(f"its ends were still connecting after {MAKING_LIMIT_S:g} s", None)
+PATTERN_EPOCH = 0  # the epoch of the link that carries the pattern
+# This is longer than a route's own deadline, whose error names the route.
+LINK_TIMEOUT_S = 2 * CONNECT_TIMEOUT_S
+_NUM_KV_CHUNKS = 5  # for each cache group
+_TIMED_OUT = LinkFailure(f"its ends were still connecting after {LINK_TIMEOUT_S:g} s", ranks=None)
 
 
 class LinkCheck:
+    """The test of one pair's link, which writes what it finds into the pair's outcome."""
+
     def __init__(self, outcome: CheckOutcome) -> None:
         self._outcome = outcome
         self._pair = outcome.pair
-        self._planner = TransferPlanner(*(end.process.kv_format for end in self._pair.ends))
-        self._pieces = _pieces_for(self._pair, self._planner)
-        self._begun: list[WorkerUnderTest] = []
+        sender, receiver = self._pair.ends
+        self._planner = TransferPlanner(sender.process.kv_format, receiver.process.kv_format)
+        self._kv_chunks = _plan_kv_chunks(self._pair, self._planner)
+        self._ends_to_close: list[WorkerUnderTest] = []
         outcome.num_routes = len(self._planner.routes)
 
     async def run(self) -> None:
         try:
-            if await self._connect() and await self._carry():
-                self._judge(await self._pair.second.examine(LinkTester.compare))
+            if await self._connect() and await self._transfer():
+                wrong_by_rank = await self._pair.second.call_link_tester(LinkTester.compare)
+                self._record_comparison(wrong_by_rank)
         except BatonError as error:
             self._outcome.pattern = "WORKER LOST"
             self._outcome.fail(str(error), LOST_WORKER)
-        for end in self._begun:
-            with suppress(BatonError):  # the subject remembers its loss
-                await end.examine(LinkTester.close)
+        for end in self._ends_to_close:
+            with suppress(BatonError):  # a WorkerUnderTest remembers its own loss
+                await end.call_link_tester(LinkTester.close)
 
     async def _connect(self) -> bool:
+        """Makes the link. Returns False, with the failure recorded, if that cannot be done."""
         sender, receiver = self._pair.ends
-        addresses = await sender.examine(LinkTester.open, receiver.process.kv_format)
-        if isinstance(addresses, Breakage):
-            self._has_broken(Trouble.UNMADE, [addresses])
+        addresses = await sender.call_link_tester(LinkTester.open, receiver.process.kv_format)
+        if isinstance(addresses, LinkFailure):
+            self._record_failure(LinkFault.NOT_MADE, addresses)
             return False
         link = LinkName(sender.name, receiver.name, PATTERN_EPOCH)
-        # fresh, so that no stale buffer can pass
-        pattern = Pattern(secrets.randbits(32), self._pieces[-1].end)
+        # The seed is fresh, so that no stale buffer can pass.
+        pattern = Pattern(seed=secrets.randbits(32), num_tokens=self._kv_chunks[-1].end)
         for end, peer in ((sender, receiver), (receiver, sender)):
-            await end.examine(LinkTester.begin, link, peer.process.kv_format, addresses, pattern)
-            self._begun.append(end)
-        deadline = time.monotonic() + MAKING_LIMIT_S
-        states: list[bool | Breakage] = [False]
-        while not all(states) and not any(isinstance(each, Breakage) for each in states):
-            is_late = time.monotonic() > deadline
-            states = [_TOO_LATE] if is_late else await self._at_both_ends(LinkTester.is_connected)
-        return not self._has_broken(Trouble.UNMADE, states)
-
-    async def _carry(self) -> bool:
-        await self._at_both_ends(LinkTester.prepare_blocks)
-        seconds = await self._at_both_ends(LinkTester.carry, self._pieces)
-        if self._has_broken(Trouble.STALLED, seconds):
-            return False
-        if timed_bytes := sum(piece.num_bytes for piece in self._pieces[1:]):
-            self._outcome.bytes_per_s = timed_bytes / max(
-                s for s in seconds if not isinstance(s, Breakage)
+            await end.call_link_tester(
+                LinkTester.start_connecting, link, peer.process.kv_format, addresses, pattern
             )
+            self._ends_to_close.append(end)
+        failure = await self._wait_until_connected()
+        if failure:
+            self._record_failure(LinkFault.NOT_MADE, failure)
+        return failure is None
+
+    async def _wait_until_connected(self) -> LinkFailure | None:
+        """Polls both ends until they are connected, or returns the first failure."""
+        deadline = time.monotonic() + LINK_TIMEOUT_S
+        while time.monotonic() <= deadline:
+            states = await self._call_both_ends(LinkTester.is_connected)
+            if failure := _first_failure(states):
+                return failure
+            if all(states):
+                return None
+        return _TIMED_OUT
+
+    async def _transfer(self) -> bool:
+        """Sends the pattern and records the speed. Returns False if the link failed."""
+        await self._call_both_ends(LinkTester.prepare_blocks)
+        results = await self._call_both_ends(LinkTester.transfer, self._kv_chunks)
+        if failure := _first_failure(results):
+            self._record_failure(LinkFault.STALLED, failure)
+            return False
+        timed_bytes = sum(kv_chunk.num_bytes for kv_chunk in self._kv_chunks[1:])
+        if timed_bytes:
+            seconds = max(result for result in results if not isinstance(result, LinkFailure))
+            self._outcome.bytes_per_s = timed_bytes / seconds
         return True
 
-    def _judge(self, wrong_by_rank: list[list[WrongHead]]) -> None:
+    def _record_comparison(self, wrong_by_rank: list[list[WrongHead]]) -> None:
+        """Records whether the pattern arrived intact, with a line for each route that spoilt it."""
         symptoms = []
         for route in self._planner.routes:
-            if wrong := [
-                each for each in wrong_by_rank[route.receiver] if _holds(route.part, each)
-            ]:
-                first = wrong[0]
-                num_sent = sum(self._planner.bytes_on_route(route, piece) for piece in self._pieces)
-                symptoms.append(
-                    f"{self._place((route.sender, route.receiver))}, {sum(each.num_bytes for each in wrong):,} of "
-                    f"{num_sent:,} bytes arrived wrong, the first in layer {first.layer}, head {first.head}, "
-                    f"token {first.first_token}"
-                )
+            wrong = [head for head in wrong_by_rank[route.receiver] if _contains(route.part, head)]
+            if not wrong:
+                continue
+            first = wrong[0]
+            where = self._describe_route((route.sender, route.receiver))
+            wrong_bytes = sum(head.num_bytes for head in wrong)
+            sent_bytes = sum(
+                self._planner.bytes_on_route(route, kv_chunk) for kv_chunk in self._kv_chunks
+            )
+            symptoms.append(
+                f"{where}, {wrong_bytes:,} of {sent_bytes:,} bytes arrived wrong, "
+                f"the first in layer {first.layer}, head {first.head}, token {first.first_token}"
+            )
         self._outcome.pattern = "CORRUPT" if symptoms else "intact"
         if symptoms:
-            self._outcome.fail("\n".join(symptoms), likely_cause(self._pair, Trouble.CORRUPT))
+            self._outcome.fail("\n".join(symptoms), likely_cause(self._pair, LinkFault.CORRUPT))
 
-    def _has_broken(self, trouble: Trouble, results: Iterable[object]) -> bool:
-        """Only the first breakage is recorded, since it brings on the other end's."""
-        if breakage := next((each for each in results if isinstance(each, Breakage)), None):
-            is_unmade = trouble is Trouble.UNMADE
-            self._outcome.pattern = "NO LINK" if is_unmade else "BROKE"
-            what = "the link could not be made" if is_unmade else "the link hung or broke"
-            symptom = f"{self._place(breakage.ranks)}, {what}: {' '.join(breakage.error.split())}"
-            self._outcome.fail(symptom, likely_cause(self._pair, trouble, breakage.error))
-        return breakage is not None
+    def _record_failure(self, fault: LinkFault, failure: LinkFailure) -> None:
+        if fault is LinkFault.NOT_MADE:
+            self._outcome.pattern = "NO LINK"
+            what = "the link could not be made"
+        else:
+            self._outcome.pattern = "BROKE"
+            what = "the link hung or broke"
+        one_line_error = " ".join(failure.error.split())
+        symptom = f"{self._describe_route(failure.ranks)}, {what}: {one_line_error}"
+        self._outcome.fail(symptom, likely_cause(self._pair, fault, failure.error))
 
-    def _place(self, ranks: tuple[int, int] | None) -> str:
+    def _describe_route(self, ranks: tuple[int, int] | None) -> str:
+        """Names the sending and the receiving rank with their nodes, or only the nodes."""
         if ranks is None:
             return f"on {self._pair.nodes}"
-        ends = zip(self._pair.ends, ranks, strict=True)
-        return "from " + " to ".join(
-            f"rank {rank} on {end.process.ranks[rank].node}" for end, rank in ends
+        source, destination = (
+            f"rank {rank} on {end.process.ranks[rank].node}"
+            for end, rank in zip(self._pair.ends, ranks, strict=True)
         )
+        return f"from {source} to {destination}"
 
-    async def _at_both_ends(
+    async def _call_both_ends(
         self, step: LinkTesterMethod[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> list[T]:
-        return await _in_order_of_ending(
-            end.examine(step, *args, **kwargs) for end in self._pair.ends
-        )
+        """Runs a step on both workers at once. The result of the one that ends first is first."""
+        calls = (end.call_link_tester(step, *args, **kwargs) for end in self._pair.ends)
+        return await _gather_in_order_of_ending(calls)
 
 
-def _pieces_for(pair: WorkerPair, planner: TransferPlanner) -> list[KvChunk]:
-    """As large as a long prompt's, unless a pool is too small for that."""
-    processes = [end.process for end in pair.ends]
+def _plan_kv_chunks(pair: WorkerPair, planner: TransferPlanner) -> list[KvChunk]:
+    """Returns the KV chunks to send: as large as a long prompt's, unless a pool is too small."""
+    pool_tokens = []
+    for end in pair.ends:
+        info = end.process
+        pool_blocks = [info.num_blocks, *(pool.num_blocks for pool in info.sliding_window_pools)]
+        pool_tokens.append(min(pool_blocks) * info.tokens_per_block)
+    max_tokens = min(pool_tokens)
+
     groups = range(planner.num_groups)
-    room = min(
-        num_blocks * process.tokens_per_block
-        for process in processes
-        for num_blocks in (
-            process.num_blocks,
-            *(pool.num_blocks for pool in process.sliding_window_pools),
-        )
-    )
-    share = planner.round_down(room // _NUM_PIECES) or planner.grain
-    size = min(planner.first_chunk(group, 0, share).end for group in groups)
-    starts = range(0, min(room, _NUM_PIECES * size), size)
-    return [planner.first_chunk(group, start, start + size) for start in starts for group in groups]
+    max_chunk_tokens = planner.round_down(max_tokens // _NUM_KV_CHUNKS) or planner.grain
+    chunk_tokens = min(planner.first_chunk(group, 0, max_chunk_tokens).end for group in groups)
+    starts = range(0, min(max_tokens, _NUM_KV_CHUNKS * chunk_tokens), chunk_tokens)
+    return [
+        planner.first_chunk(group, start, start + chunk_tokens)
+        for start in starts
+        for group in groups
+    ]
 
 
-def _holds(part: KvPart, wrong: WrongHead) -> bool:
+def _contains(part: KvPart, wrong: WrongHead) -> bool:
     return (
         part.first_layer <= wrong.layer < part.end_layer
         and part.first_head <= wrong.head < part.end_head
     )
 
 
-async def _in_order_of_ending(jobs: Iterable[Awaitable[T]]) -> list[T]:
-    """It waits for all even if one raises, so that no worker is still busy when its next link's turn comes."""
+def _first_failure(results: Iterable[object]) -> LinkFailure | None:
+    """Returns the earlier of the ends' failures, since that one brings on the other."""
+    return next((result for result in results if isinstance(result, LinkFailure)), None)
+
+
+async def _gather_in_order_of_ending(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    """Returns the results in the order that they came.
+
+    It waits for all even if one raises, so that no worker is still busy at its next link's turn.
+    """
     ended: list[asyncio.Future[T]] = []
-    tasks = [asyncio.ensure_future(job) for job in jobs]
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     for task in tasks:
         task.add_done_callback(ended.append)
     await asyncio.gather(*tasks, return_exceptions=True)

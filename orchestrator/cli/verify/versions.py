@@ -1,4 +1,4 @@
-"""Names the differences between ranks' devices and versions, and says which of them matter."""
+"""Finds the differences between ranks' devices and versions, and says which of them matter."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,66 +7,71 @@ from orchestrator.cli.verify.findings import Fault
 from orchestrator.cli.verify.workers import WorkerPair, WorkerUnderTest
 from worker_process.settings import answer_alike
 
-_MOST_NAMES = 3
+_MAX_NAMES = 3
 
 
-def differences(
-    subjects: Sequence[WorkerUnderTest], links: Sequence[WorkerPair], own_build: str
+def compare_versions(
+    workers: Sequence[WorkerUnderTest], links: Sequence[WorkerPair], orchestrator_build: str
 ) -> list[Fault]:
-    """`own_build` is the orchestrator's Baton."""
-    is_promised = answer_alike([each.settings for each in subjects])
-    talking = [*(pair.ends for pair in links), *([each] for each in subjects)]
+    """Returns a fault for each component, such as "torch" or "device", that is not alike on all.
+
+    It is a failure if it can break a link or the promise of equal outputs, and else a warning.
+    """
+    promises_equal_outputs = answer_alike([worker.settings for worker in workers])
+    # NCCL connects the two ends of each link, and the ranks within each worker.
+    nccl_groups = [*(pair.ends for pair in links), *([worker] for worker in workers)]
     faults = []
-    for what in subjects[0].inventories[0]:
-        holders = defaultdict(list, {own_build: ["the orchestrator"]} if what == "Baton" else {})
-        for subject in subjects:
-            for rank, inventory in enumerate(subject.inventories):
-                holders[inventory[what]].append(subject.settings.name_of(rank))
-        if len(holders) == 1:
+    for component in workers[0].inventories[0]:
+        names_by_version = defaultdict(list)
+        if component == "Baton":
+            names_by_version[orchestrator_build].append("the orchestrator")
+        for worker in workers:
+            for rank, inventory in enumerate(worker.inventories):
+                names_by_version[inventory[component]].append(worker.settings.rank_name(rank))
+        if len(names_by_version) == 1:
             continue
-        symptom = "; ".join(f"{value} on {some_of(names)}" for value, names in holders.items())
-        if what == "Baton":
-            faults.append(
-                Fault(
-                    what,
-                    symptom,
-                    "Their messages and kernels may not agree: install one build everywhere.",
-                )
-            )
-        elif what == "NCCL" and any(_differ(what, group) for group in talking):
-            faults.append(
-                Fault(
-                    what,
-                    symptom,
-                    "Ranks that talk need the same NCCL: install one torch everywhere.",
-                )
-            )
-        elif is_promised and what in _deciding_bits(subjects[0]):
+        symptom = "; ".join(
+            f"{version} on {abbreviate_names(names)}" for version, names in names_by_version.items()
+        )
+        is_failure = True
+        if component == "Baton":
+            advice = "Their messages and kernels may not agree: install one build everywhere."
+        elif component == "NCCL" and any(_differs(component, group) for group in nccl_groups):
+            advice = "Ranks that talk need the same NCCL: install one torch everywhere."
+        elif promises_equal_outputs and component in _components_affecting_outputs(workers[0]):
             advice = (
                 "Equal answers cannot be promised: make them alike, or set deterministic to false."
             )
-            faults.append(Fault(what, symptom, advice))
         else:
-            faults.append(
-                Fault(what, symptom, "That alone breaks no link and no promise.", is_failure=False)
-            )
+            advice = "That alone breaks no link and no promise."
+            is_failure = False
+        faults.append(Fault(component, symptom, advice, is_failure))
     return faults
 
 
 def must_be_exact(pair: WorkerPair) -> bool:
-    alike = answer_alike([end.settings for end in pair.ends])
-    return alike and not any(_differ(what, pair.ends) for what in _deciding_bits(pair.first))
+    """Returns whether the two workers' settings and versions promise equal outputs, bit for bit."""
+    if not answer_alike([end.settings for end in pair.ends]):
+        return False
+    components = _components_affecting_outputs(pair.first)
+    return not any(_differs(component, pair.ends) for component in components)
 
 
-def some_of(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+def abbreviate_names(names: Sequence[str]) -> str:
+    """Lists the first few names, and counts the rest."""
+    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
+    return ", ".join(names[:_MAX_NAMES]) + more
 
 
-def _deciding_bits(subject: WorkerUnderTest) -> tuple[str, ...]:
-    """The CPU kernels sum in one order on every processor. torch makes the rotary tables on either device."""
-    return ("torch",) if subject.settings.engine.device == "cpu" else ("torch", "Triton", "device")
+def _components_affecting_outputs(worker: WorkerUnderTest) -> tuple[str, ...]:
+    """Returns the components on which an output's bits depend.
+
+    The CPU kernels sum in one order on every processor. torch makes the rotary tables on either
+    kind of device.
+    """
+    return ("torch",) if worker.settings.engine.device == "cpu" else ("torch", "Triton", "device")
 
 
-def _differ(what: str, subjects: Iterable[WorkerUnderTest]) -> bool:
-    return len({inventory[what] for each in subjects for inventory in each.inventories}) > 1
+def _differs(component: str, workers: Iterable[WorkerUnderTest]) -> bool:
+    versions = {inventory[component] for worker in workers for inventory in worker.inventories}
+    return len(versions) > 1

@@ -1,4 +1,4 @@
-"""The workers that are being verified, and the order in which their pairs take turns."""
+"""The workers that are being verified, their pairs, and the order in which pairs are checked."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,25 +15,29 @@ T = TypeVar("T")
 
 
 class WorkerHandle(Protocol):
-    """A worker that has started, and does not serve yet."""
+    """What the checks need of a RayWorker that has started, and does not serve yet."""
 
-    async def examine(
+    async def call_link_tester(
         self, step: LinkTesterMethod[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Calls its Examiner. Raises a BatonError that names the worker if that is lost."""
+        """Runs a step of the link test. Raises a BatonError that names the worker if it is lost."""
 
-    async def serve(self, on_report: Callable[[WorkerReport], None]) -> str:
-        """Returns once it has died, with the cause."""
+    def start_serving(self, on_report: Callable[[WorkerReport], None]) -> None: ...
+
+    async def wait_for_death(self) -> str:
+        """Returns once the worker has died, with the cause."""
 
     def send(self, commands: list[WorkerCommand]) -> None: ...
 
 
 @dataclass(eq=False)
 class WorkerUnderTest:
+    """A started worker, with what the checks have learnt of it."""
+
     settings: WorkerSettings
     process: WorkerInfo
     handle: WorkerHandle
-    inventories: list[Inventory] = field(default_factory=list)  # of each rank
+    inventories: list[Inventory] = field(default_factory=list)  # one for each rank
     loss: str = ""  # how it was lost, if it was
 
     @property
@@ -44,13 +48,14 @@ class WorkerUnderTest:
     def nodes(self) -> list[str]:
         return list(dict.fromkeys(rank.node for rank in self.process.ranks))
 
-    async def examine(
+    async def call_link_tester(
         self, step: LinkTesterMethod[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
+        """Runs a step of the link test, and remembers if the worker is lost."""
         if self.loss:
             raise UnavailableError(self.loss)
         try:
-            return await self.handle.examine(step, *args, **kwargs)
+            return await self.handle.call_link_tester(step, *args, **kwargs)
         except BatonError as error:
             self.loss = str(error)
             raise
@@ -87,12 +92,19 @@ class WorkerPair(NamedTuple):
         return " -> ".join(dict.fromkeys(",".join(end.nodes) for end in self.ends))
 
 
-def in_rounds(pairs: Sequence[WorkerPair]) -> list[list[WorkerPair]]:
-    """No worker is in two pairs of a round, so the rounds number fewer than twice the most pairs that one is in."""
+def group_into_rounds(pairs: Sequence[WorkerPair]) -> list[list[WorkerPair]]:
+    """Groups the pairs into rounds, in which no worker is in two pairs.
+
+    Each pair takes the first round that it can, so there are fewer than twice as many rounds as the
+    busiest worker has pairs.
+    """
     rounds: list[tuple[list[WorkerPair], set[WorkerUnderTest]]] = []
     for pair in pairs:
-        if (free := next((each for each in rounds if each[1].isdisjoint(pair.ends)), None)) is None:
-            rounds.append(free := ([], set()))
-        free[0].append(pair)
-        free[1].update(pair.ends)
-    return [members for members, _ in rounds]
+        for round_pairs, busy_workers in rounds:
+            if busy_workers.isdisjoint(pair.ends):
+                round_pairs.append(pair)
+                busy_workers.update(pair.ends)
+                break
+        else:
+            rounds.append(([pair], set(pair.ends)))
+    return [round_pairs for round_pairs, _ in rounds]

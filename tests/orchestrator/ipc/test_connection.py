@@ -1,4 +1,4 @@
-"""Both ends of the connection between the orchestrator and a worker, over loopback, with a scripted worker."""
+"""Both ends of the connection between the orchestrator and a scripted worker, over loopback."""
 
 import asyncio
 import queue
@@ -25,7 +25,7 @@ HEARTBEAT = WorkerReport([], WorkerStats())
 
 
 class ScriptedWorker:
-    """Publishes the reports that are put into `script`, or else heartbeats, and raises an error that is put there."""
+    """Publishes the reports in `script`, or else heartbeats, and raises an error found there."""
 
     def __init__(self):
         self.script = queue.SimpleQueue()
@@ -54,13 +54,13 @@ class ScriptedWorker:
 @pytest.fixture
 def served():
     worker = ScriptedWorker()
-    end = WorkerServer("127.0.0.1")
+    server = WorkerServer("127.0.0.1")
     with ThreadPoolExecutor(1) as pool:
-        yield worker, end.invitation, pool.submit(end.serve, worker)
+        yield worker, server.address, pool.submit(server.serve, worker)
         worker.fail(RuntimeError("the test is over"))
 
 
-async def until(condition):
+async def wait_until(condition):
     async with asyncio.timeout(30):
         while not condition():
             await asyncio.sleep(0.005)
@@ -71,88 +71,88 @@ def test_messages_survive_any_cut_of_the_stream(cut):
     messages = [b"", b"a", bytes(range(256)), b"last"]
     reader = codec.FrameReader()
     stream = b"".join(map(codec.frame, messages))
-    assert [
-        each for at in range(0, len(stream), cut) for each in reader.feed(stream[at : at + cut])
-    ] == messages
+    received = []
+    for start in range(0, len(stream), cut):
+        received += reader.feed(stream[start : start + cut])
+    assert received == messages
 
 
 def test_commands_arrive_in_order_and_a_closed_connection_ends_the_worker(served):
-    worker, invitation, serving = served
+    worker, address, serving = served
     commands = [
         Prefill(KEY, TokenizedRequest(list(range(300_000)), 1)),
-        *(Cancel(RequestKey(each, 0)) for each in range(100)),
+        *(Cancel(RequestKey(global_id, 0)) for global_id in range(100)),
     ]
 
     async def run():
-        end = WorkerConnection()
-        await end.connect(invitation)
+        connection = WorkerConnection()
+        await connection.connect(address)
         for command in commands:
-            end.send([command])
-        await until(lambda: worker.commands == commands)
-        end.close()
-        await end.wait_closed()
+            connection.send([command])
+        await wait_until(lambda: worker.commands == commands)
+        connection.close()
+        await connection.wait_closed()
 
     asyncio.run(run())
     assert isinstance(serving.exception(30), ConnectionError)
 
 
 def test_a_worker_never_waits_for_an_orchestrator_that_does_not_read(served):
-    worker, invitation, _ = served
+    worker, address, _ = served
     reports = [
         WorkerReport([Failed(KEY, str(index) * (1 << 20))], WorkerStats()) for index in range(20)
     ]
-    with socket.create_connection(invitation[:2], timeout=30) as connection:
-        connection.sendall(invitation.secret)
+    with socket.create_connection(address[:2], timeout=30) as connection:
+        connection.sendall(address.secret)
         for report in reports:
             worker.script.put(report)
-        asyncio.run(until(lambda: worker.num_published == len(reports)))
+        asyncio.run(wait_until(lambda: worker.num_published == len(reports)))
         reader = codec.FrameReader()
-        heard = []
-        while len(heard) < len(reports):
+        received = []
+        while len(received) < len(reports):
             frames = reader.feed(connection.recv(1 << 20))
-            heard += [
-                each for each in map(codec.decode_report, filter(None, frames)) if each.events
-            ]
-    assert heard == reports
+            decoded = map(codec.decode_report, filter(None, frames))
+            received += [report for report in decoded if report.events]
+    assert received == reports
 
 
 @pytest.mark.parametrize("shown", [b"", b"short", bytes(32)])
 def test_only_a_caller_with_the_secret_is_served_and_then_the_port_closes(served, shown):
-    _, invitation, _ = served
-    with socket.create_connection(invitation[:2], timeout=30) as stranger:
+    _, address, _ = served
+    with socket.create_connection(address[:2], timeout=30) as stranger:
         stranger.sendall(shown)
         stranger.shutdown(socket.SHUT_WR)
         assert stranger.recv(1) == b""
-    with socket.create_connection(invitation[:2], timeout=30) as orchestrator:
-        orchestrator.sendall(invitation.secret)
+    with socket.create_connection(address[:2], timeout=30) as orchestrator:
+        orchestrator.sendall(address.secret)
         assert orchestrator.recv(1)
         with pytest.raises(ConnectionRefusedError):
-            socket.create_connection(invitation[:2])
+            socket.create_connection(address[:2])
 
 
 def test_a_worker_that_is_still_loading_sends_heartbeats_but_no_report():
     async def run():
         reports = []
-        worker_end = WorkerServer("127.0.0.1")
-        end = WorkerConnection(reports.append)
-        await end.connect(worker_end.invitation)
-        await until(lambda: end.num_frames)
-        end.close()
-        return reports, worker_end
+        server = WorkerServer("127.0.0.1")
+        connection = WorkerConnection(reports.append)
+        await connection.connect(server.address)
+        await wait_until(lambda: connection.num_frames)
+        connection.close()
+        return reports, server
 
-    reports, worker_end = asyncio.run(run())
+    reports, server = asyncio.run(run())
     assert reports == []
     with pytest.raises(ConnectionError):
-        worker_end.serve(ScriptedWorker())
+        server.serve(ScriptedWorker())
 
 
 def test_a_report_that_cannot_be_handled_closes_the_connection_with_its_error(served):
-    _, invitation, _ = served
+    _, address, _ = served
 
     async def run():
-        end = WorkerConnection(lambda report: {}["unknown"])
-        await end.connect(invitation)
-        await end.wait_closed()
+        connection = WorkerConnection(lambda report: {}["unknown"])
+        await connection.connect(address)
+        await connection.wait_closed()
 
     with pytest.raises(KeyError, match="unknown"):
         asyncio.run(run())

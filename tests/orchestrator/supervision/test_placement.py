@@ -1,4 +1,4 @@
-"""What each rank is given, what a worker asks of Ray, and what is said when that is not there."""
+"""What worker rank is given, what a worker asks of Ray, and the error when that is not there."""
 
 import os
 
@@ -17,9 +17,9 @@ from orchestrator.supervision.placement import (
     AvailableResources,
     choose_device,
     claim_of,
+    describe_shortage,
+    divide_devices,
     require_memory,
-    share_out,
-    what_is_missing,
 )
 from tests.support.pipeline import TINY_SPEC
 from worker_process.ranks import network
@@ -27,11 +27,11 @@ from worker_process.ranks import network
 GIB = 1 << 30
 ON_A_GPU = DeviceInfo("cuda", cpus=0, gpus=1)
 PLAIN = WorkerConfig()
-WIDE = WorkerConfig(tensor_parallel_size=2)
+TENSOR_2 = WorkerConfig(tensor_parallel_size=2)
 ON_H100 = WorkerConfig(accelerator_type="H100")
 
 
-def supply(*nodes, may_grow=False):
+def ray_cluster(*nodes, may_grow=False):
     return AvailableResources(
         nodes, {name: sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU")}, may_grow
     )
@@ -40,27 +40,27 @@ def supply(*nodes, may_grow=False):
 @pytest.mark.parametrize(
     ("workers", "cluster", "expected"),
     [
-        ([PLAIN] * 2, supply({"CPU": 8}), DeviceInfo("cpu", cpus=4)),
-        ([PLAIN, WIDE], supply({"CPU": 8}, {"CPU": 3}), DeviceInfo("cpu", cpus=3)),
-        ([PLAIN] * 4, supply({"CPU": 2}), DeviceInfo("cpu", cpus=0.5)),
-        ([PLAIN] * 2, supply({"GPU": 8}), DeviceInfo("cuda", cpus=0, gpus=1)),
-        ([PLAIN] * 2, supply({"GPU": 1}), DeviceInfo("cuda", cpus=0, gpus=0.5)),
-        ([PLAIN, WIDE], supply({"GPU": 1}), DeviceInfo("cuda", cpus=0, gpus=0.333)),
+        ([PLAIN] * 2, ray_cluster({"CPU": 8}), DeviceInfo("cpu", cpus=4)),
+        ([PLAIN, TENSOR_2], ray_cluster({"CPU": 8}, {"CPU": 3}), DeviceInfo("cpu", cpus=3)),
+        ([PLAIN] * 4, ray_cluster({"CPU": 2}), DeviceInfo("cpu", cpus=0.5)),
+        ([PLAIN] * 2, ray_cluster({"GPU": 8}), DeviceInfo("cuda", cpus=0, gpus=1)),
+        ([PLAIN] * 2, ray_cluster({"GPU": 1}), DeviceInfo("cuda", cpus=0, gpus=0.5)),
+        ([PLAIN, TENSOR_2], ray_cluster({"GPU": 1}), DeviceInfo("cuda", cpus=0, gpus=0.333)),
         # None of these may share a GPU.
-        ([PLAIN] * 3, supply({"GPU": 1}, {"GPU": 1}), DeviceInfo("cuda", cpus=0, gpus=1)),
-        ([PLAIN, ON_H100], supply({"GPU": 1}), DeviceInfo("cuda", cpus=0, gpus=1)),
-        ([PLAIN] * 8, supply({"GPU": 1}, may_grow=True), DeviceInfo("cuda", cpus=0, gpus=1)),
+        ([PLAIN] * 3, ray_cluster({"GPU": 1}, {"GPU": 1}), DeviceInfo("cuda", cpus=0, gpus=1)),
+        ([PLAIN, ON_H100], ray_cluster({"GPU": 1}), DeviceInfo("cuda", cpus=0, gpus=1)),
+        ([PLAIN] * 8, ray_cluster({"GPU": 1}, may_grow=True), DeviceInfo("cuda", cpus=0, gpus=1)),
     ],
 )
 def test_resources_are_shared_out(workers, cluster, expected):
-    assert share_out(expected.device, workers, cluster) == expected
+    assert divide_devices(expected.device, workers, cluster) == expected
 
 
 def test_start_up_names_the_faster_layout_when_workers_share_gpus(caplog):
-    share_out("cuda", [PLAIN] * 2, supply({"GPU": 2}))
+    divide_devices("cuda", [PLAIN] * 2, ray_cluster({"GPU": 2}))
     assert not caplog.messages
-    share_out("cuda", [PLAIN] * 2, supply({"GPU": 1}))
-    share_out("cuda", [PLAIN] * 4, supply({"GPU": 2}))
+    divide_devices("cuda", [PLAIN] * 2, ray_cluster({"GPU": 1}))
+    divide_devices("cuda", [PLAIN] * 4, ray_cluster({"GPU": 2}))
     one, two = caplog.messages
     assert all(
         words in one for words in ("2 ranks share one GPU", "weights", "sockets", "`--mixed 1`")
@@ -69,14 +69,14 @@ def test_start_up_names_the_faster_layout_when_workers_share_gpus(caplog):
 
 
 def test_choice_of_device(caplog):
-    assert choose_device("auto", supply({"GPU": 1}), None) == "cuda"
-    assert choose_device("auto", supply({"CPU": 1}), "no cupy") == "cpu"
-    assert choose_device("cuda", supply({"CPU": 1}, may_grow=True), None) == "cuda"
+    assert choose_device("auto", ray_cluster({"GPU": 1}), None) == "cuda"
+    assert choose_device("auto", ray_cluster({"CPU": 1}), "no cupy") == "cpu"
+    assert choose_device("cuda", ray_cluster({"CPU": 1}, may_grow=True), None) == "cuda"
     assert not caplog.messages
-    assert choose_device("auto", supply({"GPU": 1}), "no cupy") == "cpu"
+    assert choose_device("auto", ray_cluster({"GPU": 1}), "no cupy") == "cpu"
     assert "no cupy" in caplog.text
     with pytest.raises(ConfigError, match="no GPU"):
-        choose_device("cuda", supply({"CPU": 1}), None)
+        choose_device("cuda", ray_cluster({"CPU": 1}), None)
 
 
 def test_a_stage_is_one_bundle_so_that_its_ranks_share_a_node():
@@ -86,41 +86,38 @@ def test_a_stage_is_one_bundle_so_that_its_ranks_share_a_node():
         accelerator_type="H100",
         resources={"a": 1},
     )
-    claim = claim_of(worker, ON_A_GPU, GIB)
-    assert claim.bundles == [{"GPU": 4, "a": 4, "accelerator_type:H100": 0.004}] * 2
-    assert claim.ranks_per_bundle == 4
-    assert claim_of(WIDE, DeviceInfo("cuda", cpus=0, gpus=0.6), GIB)[:3] == (
-        [{"GPU": 0.6}] * 2,
-        1,
-        "STRICT_PACK",
-    )
+    request = claim_of(worker, ON_A_GPU, GIB)
+    assert request.bundles == [{"GPU": 4, "a": 4, "accelerator_type:H100": 0.004}] * 2
+    assert request.ranks_per_bundle == 4
+    shared = claim_of(TENSOR_2, DeviceInfo("cuda", cpus=0, gpus=0.6), GIB)
+    assert shared[:3] == ([{"GPU": 0.6}] * 2, 1, "STRICT_PACK")
 
 
 @pytest.mark.parametrize(
     ("worker", "nodes", "message"),
     [
         (
-            WIDE,
+            TENSOR_2,
             [{"CPU": 8}, {"GPU": 1}, {"GPU": 1}],
             "2 GPU on one node; the nearest node has only 1 GPU free",
         ),
         (
             ON_H100,
             [{"GPU": 8, "accelerator_type:A100": 1}],
-            "1 GPU, accelerator type H100 on one node; the nearest node has no accelerator type H100",
+            "1 GPU, accelerator type H100 on one node; "
+            "the nearest node has no accelerator type H100",
         ),
         (
             WorkerConfig(pipeline_parallel_size=3, resources={"context": 1}),
             [{"GPU": 8, "context": 2}],
-            "3 times 1 GPU, 1 context on one node; there is room for 2, and then the nearest node has no context",
+            "3 times 1 GPU, 1 context on one node; "
+            "there is room for 2, and then the nearest node has no context",
         ),
     ],
 )
 def test_a_worker_that_does_not_fit_says_what_is_missing(worker, nodes, message):
-    assert (
-        what_is_missing(claim_of(worker, ON_A_GPU, GIB), [node | {"memory": GIB} for node in nodes])
-        == message
-    )
+    free_by_node = [node | {"memory": GIB} for node in nodes]
+    assert describe_shortage(claim_of(worker, ON_A_GPU, GIB), free_by_node) == message
 
 
 def test_a_machine_with_too_little_memory_says_so():
@@ -163,14 +160,14 @@ def test_nccl_gets_the_nodes_interface_and_then_each_sections_own_settings(monke
 
 
 def start_transport(monkeypatch, config, environment):
-    """Gives the variables that a GPU rank has as it first touches CUDA, and its transport's options."""
+    """Returns a GPU rank's variables as it first touches CUDA, and its transport's options."""
     settings = build_worker_settings(load_config(config), TINY_SPEC, None, ON_A_GPU)[0]
     seen = {}
     with monkeypatch.context() as patch:
         patch.setattr(os, "environ", dict(environment))
         patch.setattr(nccl, "unavailable_reason", lambda: seen.update(os.environ))
         patch.setattr(nccl, "NcclTransport", lambda device, **options: options)
-        options = network.transport_for(settings, 0, "127.0.0.1")
+        options = network.build_transport(settings, 0, "127.0.0.1")
     return seen, options
 
 
@@ -214,7 +211,7 @@ def test_links_cost_a_gpu_of_32_by_32_workers_under_a_gibibyte():
         {"context_servers": {"num_instances": 32}, "generation_servers": {"num_instances": 32}}
     )
     settings = build_worker_settings(config, TINY_SPEC, None, DeviceInfo("cuda", cpus=0, gpus=1))
-    assert {each.link_bytes >> 20 for each in settings} == {4 * (128 + 100)}
+    assert {worker.link_bytes >> 20 for worker in settings} == {4 * (128 + 100)}
 
 
 def test_a_running_worker_gets_only_as_many_partners_as_its_gpu_has_room_for():
@@ -225,7 +222,7 @@ def test_a_running_worker_gets_only_as_many_partners_as_its_gpu_has_room_for():
         return build_worker_settings(config, TINY_SPEC, None, ON_A_GPU)[0]
 
     set_aside = context_worker_beside(1).link_bytes
-    # its pool leaves 2 GiB
+    # The worker's pool leaves 2 GiB free.
     running = WorkerInfo(max_seq_len=1, memory_shares=(set_aside + 20 * GIB,))
     require_memory_for_links(context_worker_beside(5), set_aside, running)
     with pytest.raises(
@@ -242,5 +239,6 @@ def test_a_rank_sets_memory_aside_for_each_rank_that_it_exchanges_kv_with():
         }
     )
     assert [
-        each.link_bytes >> 20 for each in build_worker_settings(config, TINY_SPEC, None, ON_A_GPU)
+        worker.link_bytes >> 20
+        for worker in build_worker_settings(config, TINY_SPEC, None, ON_A_GPU)
     ] == [128 + 2 * 100] * 2

@@ -25,9 +25,8 @@ with ray_folder(pathlib.Path(sys.argv[1])) as folder:
 def owner(tmp_path):
     """Another process, which has a folder."""
     command = [sys.executable, "-c", OWNER, tmp_path]
-    root = ROOT
     with subprocess.Popen(
-        command, cwd=root, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as process:
         process.folder = Path(process.stdout.readline().strip())
         yield process
@@ -65,7 +64,7 @@ def test_another_users_folder_a_link_and_a_folder_with_a_like_name_stay(
     (tmp_path / "baton-notes").mkdir()
     (tmp_path / "baton-file").touch()
     start_and_stop(tmp_path)
-    assert {each.name for each in tmp_path.iterdir()} == {
+    assert {path.name for path in tmp_path.iterdir()} == {
         "kept",
         "baton-link",
         "baton-notes",

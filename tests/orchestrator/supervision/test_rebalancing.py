@@ -1,4 +1,4 @@
-"""Which workers a new size takes, when the policy asks for one, and both together in the simulator."""
+"""Resize plans, the autoscaling policy, and both together in the simulator."""
 
 import random
 from collections import Counter
@@ -24,7 +24,7 @@ def counts(context=0, generation=0, mixed=0):
     return {CONTEXT: context, GENERATION: generation, MIXED: mixed}
 
 
-def config_of(context=0, generation=0, mixed=0, **settings):
+def make_config(context=0, generation=0, mixed=0, **settings):
     numbers = {
         f"{role.section_key}.num_instances": count
         for role, count in counts(context, generation, mixed).items()
@@ -32,19 +32,19 @@ def config_of(context=0, generation=0, mixed=0, **settings):
     return load_config(settings, numbers)
 
 
-def resized(config, wanted, members=None, may_take=lambda *_: True):
+def plan_for(config, wanted, members=None, may_take=lambda *_: True):
     return plan_resize(config, members or first_members(config), wanted, may_take)
 
 
 def test_any_run_of_sizes_is_reached_with_the_fewest_starts():
     rng = random.Random(0)
-    config = config_of(2, 2)
+    config = make_config(2, 2)
     members = first_members(config)
     for _ in range(200):
         wanted = counts(rng.randint(1, 4), rng.randint(1, 4), rng.choice([0, 0, 2]))
-        resize = resized(config, wanted, members)
-        before = {each.name: each.role for each in members}
-        after = {each.name: each.role for each in resize.members}
+        resize = plan_for(config, wanted, members)
+        before = {member.name: member.role for member in members}
+        after = {member.name: member.role for member in resize.members}
         assert Counter(after.values()) == +Counter(wanted)
         growth = sum(wanted.values()) - len(members)
         assert (len(resize.added), len(resize.removed)) == (max(growth, 0), max(-growth, 0))
@@ -56,11 +56,11 @@ def test_any_run_of_sizes_is_reached_with_the_fewest_starts():
 
 
 def test_a_worker_goes_back_to_its_first_role_before_another_leaves_its_own():
-    config = config_of(2, 2)
-    there = resized(config, counts(3, 1))
+    config = make_config(2, 2)
+    there = plan_for(config, counts(3, 1))
     assert there.new_roles == {"generation-1": CONTEXT}
-    assert resized(config, counts(2, 2), there.members).new_roles == {"generation-1": GENERATION}
-    assert resized(config, counts(3, 2), there.members).added == ["generation-2"]
+    assert plan_for(config, counts(2, 2), there.members).new_roles == {"generation-1": GENERATION}
+    assert plan_for(config, counts(3, 2), there.members).added == ["generation-2"]
 
 
 @pytest.mark.parametrize(
@@ -72,104 +72,97 @@ def test_a_worker_goes_back_to_its_first_role_before_another_leaves_its_own():
     ],
 )
 def test_a_worker_that_does_not_suit_the_role_is_replaced(settings, may_take, obstacles):
-    config = config_of(2, 1, **settings)
-    resize = resized(config, counts(1, 2), may_take=lambda *_: may_take)
+    config = make_config(2, 1, **settings)
+    resize = plan_for(config, counts(1, 2), may_take=lambda *_: may_take)
     assert resize[1:] == (["generation-1"], {}, ["context-1"])
     assert obstacles_to_role_changes(config) == obstacles
 
 
-def decisions(demand_at, seconds, sizes=(4, 4), settings=(), **autoscale):
-    """When each came, and the counts after it."""
-    config = config_of(*sizes, slo={}, autoscale=autoscale, **dict(settings))
+def run_policy(demand_at, seconds, sizes=(4, 4), settings=(), **autoscale):
+    """Returns the time of each decision, with the counts after it."""
+    config = make_config(*sizes, slo={}, autoscale=autoscale, **dict(settings))
     policy = AutoscalePolicy(config)
-    now_has = counts(*sizes)
+    current = counts(*sizes)
     made = []
     for now in range(seconds):
-        if decision := policy.decide(now_has, Demand(*demand_at(now)), now):
-            now_has = decision.applied_to(now_has)
+        if decision := policy.decide(current, Demand(*demand_at(now)), now):
+            current = decision.applied_to(current)
             policy.on_done(decision, now)
-            made.append((now, *filter(None, now_has.values())))
+            made.append((now, *filter(None, current.values())))
     return made
 
 
 def test_a_lasting_need_moves_as_many_workers_as_it_takes_and_a_short_one_none():
-    assert decisions(lambda now: (5.5, 1), 100) == [(5, 6, 2)]
-    assert decisions(lambda now: (7, 1) if now % 10 < 4 else (3, 1), 100) == []
+    assert run_policy(lambda now: (5.5, 1), 100) == [(5, 6, 2)]
+    assert run_policy(lambda now: (7, 1) if now % 10 < 4 else (3, 1), 100) == []
 
 
 def test_noise_around_a_boundary_does_not_make_it_flap():
     rng = random.Random(0)
-    assert (
-        len(decisions(lambda now: (4.5 * rng.uniform(0.9, 1.1), 3.5 * rng.uniform(0.9, 1.1)), 3000))
-        <= 1
-    )
+
+    def noisy_demand(now):
+        return 4.5 * rng.uniform(0.9, 1.1), 3.5 * rng.uniform(0.9, 1.1)
+
+    assert len(run_policy(noisy_demand, 3000)) <= 1
 
 
 def test_a_change_stands_for_the_cooldown():
-    assert decisions(lambda now: (6, 1) if now < 8 else (1, 6), 100) == [(5, 6, 2), (35, 2, 6)]
+    assert run_policy(lambda now: (6, 1) if now < 8 else (1, 6), 100) == [(5, 6, 2), (35, 2, 6)]
 
 
 def test_workers_come_and_go_only_within_the_bounds():
     def surge(now):
         return (9, 9) if now < 50 else (0, 0)
 
-    assert decisions(surge, 300) == []
-    made = decisions(surge, 300, min_workers=7, max_workers=10)
+    assert run_policy(surge, 300) == []
+    made = run_policy(surge, 300, min_workers=7, max_workers=10)
     assert [sum(sizes) for _, *sizes in made] == [9, 10, 9, 8, 7]
-    assert decisions(lambda now: (1.2, 1.5), 100, sizes=(0, 0, 1), max_workers=9) == [(5, 3)]
+    assert run_policy(lambda now: (1.2, 1.5), 100, sizes=(0, 0, 1), max_workers=9) == [(5, 3)]
 
 
 def test_a_bound_that_is_left_out_is_the_number_at_start_up():
     def totals(demand_at, **bound):
-        return [sum(sizes) for _, *sizes in decisions(demand_at, 400, **bound)]
+        return [sum(sizes) for _, *sizes in run_policy(demand_at, 400, **bound)]
 
     assert totals(lambda now: (5, 4) if now < 50 else (0, 0), max_workers=9) == [9, 8]
     assert totals(lambda now: (0, 0) if now < 50 else (9, 9), min_workers=7) == [7, 8]
 
 
 def test_while_there_is_room_a_side_gives_up_only_what_it_can_spare():
-    assert decisions(lambda now: (9, 9), 100, max_workers=12) == [(5, 4, 6), (11, 6, 6)]
-    assert decisions(lambda now: (9, 2.5), 100, max_workers=12) == [(5, 5, 3), (11, 9, 3)]
+    assert run_policy(lambda now: (9, 9), 100, max_workers=12) == [(5, 4, 6), (11, 6, 6)]
+    assert run_policy(lambda now: (9, 2.5), 100, max_workers=12) == [(5, 5, 3), (11, 9, 3)]
 
 
 def test_after_a_failed_add_it_asks_for_one_worker_and_then_for_more():
-    policy = AutoscalePolicy(config_of(mixed=1, slo={}, autoscale={"max_workers": 9}))
+    policy = AutoscalePolicy(make_config(mixed=1, slo={}, autoscale={"max_workers": 9}))
     demand = Demand(3, 3)
     assert [policy.decide(counts(mixed=1), demand, now) for now in (0, 5)][-1].number == 5
     policy.on_failed(5)
     *_, one = [policy.decide(counts(mixed=1), demand, now) for now in (6, 35)]
     policy.on_done(one, 35)
-    assert (
-        one.number,
-        [policy.decide(counts(mixed=2), demand, now) for now in (36, 41)][-1].number,
-    ) == (1, 2)
+    *_, two = [policy.decide(counts(mixed=2), demand, now) for now in (36, 41)]
+    assert (one.number, two.number) == (1, 2)
 
 
 def test_a_change_by_hand_stands_for_the_cooldown():
-    policy = AutoscalePolicy(config_of(2, 1, slo={}, autoscale={}))
-    assert [bool(policy.decide(counts(1, 2), Demand(1.8, 0.3), now)) for now in (0, 29, 30)] == [
-        False,
-        False,
-        True,
-    ]
+    policy = AutoscalePolicy(make_config(2, 1, slo={}, autoscale={}))
+    has_decided = [bool(policy.decide(counts(1, 2), Demand(1.8, 0.3), now)) for now in (0, 29, 30)]
+    assert has_decided == [False, False, True]
 
 
 def test_unlike_sides_get_a_new_worker_in_place_of_a_role_change():
-    assert decisions(lambda now: (4.5, 1), 30, settings=LOOKUP, max_workers=9) == [(5, 5, 4)]
+    assert run_policy(lambda now: (4.5, 1), 30, settings=LOOKUP, max_workers=9) == [(5, 5, 4)]
 
 
 def test_a_decision_gives_its_reason_and_a_failed_one_waits():
-    policy = AutoscalePolicy(config_of(1, 2, slo={}, autoscale={}))
+    policy = AutoscalePolicy(make_config(1, 2, slo={}, autoscale={}))
     made = [policy.decide(counts(1, 2), Demand(1.8, 0.3), now) for now in (0, 5)]
     assert str(made[1]).startswith(
         "changing 1 generation worker to context, because context needs 1.8 and has 1"
     )
     policy.on_failed(5)
-    assert [bool(policy.decide(counts(1, 2), Demand(1.8, 0.3), now)) for now in (6, 20, 35)] == [
-        False,
-        False,
-        True,
-    ]
+    has_decided = [bool(policy.decide(counts(1, 2), Demand(1.8, 0.3), now)) for now in (6, 20, 35)]
+    assert has_decided == [False, False, True]
 
 
 @pytest.mark.parametrize(
@@ -218,5 +211,5 @@ def test_in_simulation_steady_traffic_settles():
     limits = LatencyLimits(1500, 30)
     shapes = with_poisson_arrivals([RequestShape(200, 12)] * 800, 9, seed=0)
     outcome = play(PROFILE, shapes, limits, split(1, 3), {"slo": vars(limits), "autoscale": {}})
-    assert [each for each in outcome.decisions if "to context" not in each] == []
+    assert [decision for decision in outcome.decisions if "to context" not in decision] == []
     assert outcome.decisions

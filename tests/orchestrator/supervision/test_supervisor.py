@@ -17,6 +17,7 @@ from orchestrator.supervision.scaler import Scaler
 from orchestrator.supervision.supervisor import Supervisor
 from tests.support.pipeline import TINY_SPEC
 from worker_process.ranks.rank import FreeMemory
+from worker_process.settings import WorkerSettings
 from worker_process.worker import Worker
 
 CONFIG = load_config({"mixed_servers": {}})
@@ -34,19 +35,21 @@ MODEL = SimpleNamespace(
 
 
 class ScriptedProcess:
-    def __init__(self, pid, error=None, weights="", max_seq_len=8, has_place=True):
+    """A stand-in for a RayWorker. Set `death` to kill it, and `is_placed` to let it start."""
+
+    def __init__(self, pid, error=None, weights="", max_seq_len=8, is_placed=True):
         self.weights = weights
         self.max_seq_len = max_seq_len
-        self.place = asyncio.Event()
-        if has_place:
-            self.place.set()
+        self.is_placed = asyncio.Event()
+        if is_placed:
+            self.is_placed.set()
         self.pid = pid
         self.error = error
         self.death = asyncio.Event()
         self.is_killed = False
 
     async def connect(self):
-        await self.place.wait()
+        await self.is_placed.wait()
 
     def send(self, commands):
         pass
@@ -60,13 +63,15 @@ class ScriptedProcess:
                 max_seq_len=self.max_seq_len,
                 memory_shares=arguments[0],
             )
-        return (
-            self.weights
-            if method is Worker.load
-            else [FreeMemory("node", "device", 1000 // self.pid, 0)]
-        )
+        if method is Worker.load:
+            return self.weights
+        assert method is Worker.measure_free_memory
+        return [FreeMemory("node", "device", 1000 // self.pid, 0)]
 
-    async def serve(self, on_report):
+    def start_serving(self, on_report):
+        pass
+
+    async def wait_for_death(self):
         await self.death.wait()
         return "its connection closed"
 
@@ -80,28 +85,32 @@ class ScriptedProcess:
         assert self.is_killed
 
 
-def settings_for(members, running=()):
+def build_settings(members, running=()):
     return [
-        SimpleNamespace(
+        WorkerSettings(
             name=name,
             role=role,
-            tensor_size=1,
-            engine=SimpleNamespace(kv_cache=each.kv_cache_config),
+            engine=SimpleNamespace(kv_cache=config.kv_cache_config),
+            max_seq_len=8,
+            shares_gpu=False,
+            staging_bytes=0,
+            lease_s=60,
+            transfer_timeout_s=60,
+            step_timeout_s=60,
         )
-        for name, role, each in members
+        for name, role, config in members
         if name not in running
     ]
 
 
-async def started(processes):
+async def start_cluster(processes):
     unused = iter(processes)
-    settings = settings_for(CONFIG.workers())
+    settings = build_settings(CONFIG.workers())
     supervisor = Supervisor(lambda _: next(unused))
-    service = build_service(
-        CONFIG, MODEL, first := await supervisor.start(settings), supervisor.send
-    )
-    await supervisor.supervise(service, settings, first)
-    service.scale = Scaler(CONFIG, settings_for, supervisor, service).scale
+    infos = await supervisor.start(settings)
+    service = build_service(CONFIG, MODEL, infos, supervisor.send)
+    await supervisor.supervise(service, settings, infos)
+    service.scale = Scaler(CONFIG, build_settings, supervisor, service).scale
     return supervisor, service
 
 
@@ -119,7 +128,7 @@ def test_a_replacement_that_cannot_start_is_tried_again_later_with_the_first_one
     sleep = asyncio.sleep
 
     async def run():
-        supervisor, service = await started(processes)
+        supervisor, service = await start_cluster(processes)
         loop = asyncio.get_running_loop()
 
         async def note_delay(seconds):
@@ -132,7 +141,7 @@ def test_a_replacement_that_cannot_start_is_tried_again_later_with_the_first_one
         processes[0].death.set()
         while service.status()["workers"][0]["pid"] != 4:
             await sleep(0.01)
-        assert [each.is_killed for each in processes] == [True, True, True, False]
+        assert [process.is_killed for process in processes] == [True, True, True, False]
         await supervisor.stop()
         return service
 
@@ -149,7 +158,7 @@ def test_a_replacement_that_cannot_start_is_tried_again_later_with_the_first_one
 def test_a_replacement_with_other_weights_never_serves():
     async def run():
         processes = [ScriptedProcess(1), ScriptedProcess(2, weights="tuned"), ScriptedProcess(3)]
-        _, service = await started(processes)
+        _, service = await start_cluster(processes)
         processes[0].death.set()
         async with asyncio.timeout(30):
             while (worker := service.status()["workers"][0])["pid"] in (0, 1):
@@ -162,11 +171,11 @@ def test_a_replacement_with_other_weights_never_serves():
 
 
 def test_the_event_loop_goes_on_while_ray_is_slow_to_make_a_worker(monkeypatch):
-    ray_answers = threading.Event()
+    ray_replies = threading.Event()
     waits = []
 
     def slow_reserve(*arguments):
-        waits.append(ray_answers.wait(10))
+        waits.append(ray_replies.wait(10))
         raise ConfigError("no place")
 
     async def run():
@@ -174,11 +183,11 @@ def test_the_event_loop_goes_on_while_ray_is_slow_to_make_a_worker(monkeypatch):
             RayWorker(SimpleNamespace(name="mixed-0"), None, None, 1).connect()
         )
         await asyncio.sleep(0.05)
-        ray_answers.set()
+        ray_replies.set()
         await connecting
 
-    monkeypatch.setattr(ray_worker, "reserve", slow_reserve)
-    monkeypatch.setattr(ray_worker, "_notice_loss_of_ray", lambda: asyncio.sleep(60))
+    monkeypatch.setattr(ray_worker, "reserve_placement_group", slow_reserve)
+    monkeypatch.setattr(ray_worker, "_raise_on_loss_of_ray", lambda: asyncio.sleep(60))
     with pytest.raises(ConfigError, match="no place"):
         asyncio.run(run())
     assert waits == [True]
@@ -187,7 +196,7 @@ def test_the_event_loop_goes_on_while_ray_is_slow_to_make_a_worker(monkeypatch):
 def test_without_ray_the_service_is_no_longer_live(caplog):
     async def run():
         processes = [ScriptedProcess(1), ScriptedProcess(2, RayLostError("the raylet is gone"))]
-        _, service = await started(processes)
+        _, service = await start_cluster(processes)
         processes[0].death.set()
         async with asyncio.timeout(30):
             while service.is_live:
@@ -201,45 +210,44 @@ def states(service):
     return {worker["name"]: worker["state"] for worker in service.status()["workers"]}
 
 
-async def begun(scaling):
-    tokenized = asyncio.ensure_future(scaling)
+async def start_task(scaling):
+    task = asyncio.ensure_future(scaling)
     await asyncio.sleep(0.01)
-    return tokenized
+    return task
 
 
 def test_a_change_that_waits_for_a_node_is_joined_by_the_same_counts_and_called_off_by_others():
     processes = [
         ScriptedProcess(1),
         ScriptedProcess(2),
-        ScriptedProcess(3, has_place=False),
+        ScriptedProcess(3, is_placed=False),
         ScriptedProcess(4),
     ]
 
     async def run():
-        _, service = await started(processes)
-        waiting = [await begun(service.scale({Role.MIXED: 3})) for _ in range(2)]
+        _, service = await start_cluster(processes)
+        waiting = [await start_task(service.scale({Role.MIXED: 3})) for _ in range(2)]
         assert states(service) == {"mixed-0": "ready", "mixed-1": "starting", "mixed-2": "starting"}
         await service.scale({Role.MIXED: 2})
-        for each in waiting:
+        for task in waiting:
             with pytest.raises(UnavailableError, match="called off"):
-                await each
+                await task
         assert states(service) == {"mixed-0": "ready", "mixed-1": "ready"}
 
     asyncio.run(run())
-    assert [each.is_killed for each in processes] == [False, True, True, False]
+    assert [process.is_killed for process in processes] == [False, True, True, False]
 
 
 @pytest.mark.parametrize("event", ["drained", "death", "undo"])
 def test_a_role_changes_once_its_worker_is_empty_or_dead_and_not_if_the_drain_is_undone(event):
-    processes = [ScriptedProcess(1), ScriptedProcess(2), ScriptedProcess(3, has_place=False)]
+    processes = [ScriptedProcess(1), ScriptedProcess(2), ScriptedProcess(3, is_placed=False)]
 
     async def run():
-        _, service = await started(processes)
+        _, service = await start_cluster(processes)
         await service.scale({Role.MIXED: 2})
-        (worker := service.workers["mixed-1"]).stats = WorkerStats(
-            kv_blocks=BlockCounts(total=2, in_use=1)
-        )
-        changing = await begun(service.scale({Role.MIXED: 1, Role.CONTEXT: 1}))
+        worker = service.workers["mixed-1"]
+        worker.stats = WorkerStats(kv_blocks=BlockCounts(total=2, in_use=1))
+        changing = await start_task(service.scale({Role.MIXED: 1, Role.CONTEXT: 1}))
         assert (worker.role, worker.state) == ("mixed", "draining")
         if event == "drained":
             worker.stats = WorkerStats()
@@ -263,7 +271,7 @@ def test_a_new_worker_that_holds_less_than_the_clusters_limit_is_not_added():
     processes = [ScriptedProcess(1), ScriptedProcess(2, max_seq_len=7)]
 
     async def run():
-        _, service = await started(processes)
+        _, service = await start_cluster(processes)
         with pytest.raises(
             UnavailableError, match="mixed-1 holds 7 tokens, but the cluster's limit is 8"
         ):
@@ -276,13 +284,13 @@ def test_a_new_worker_that_holds_less_than_the_clusters_limit_is_not_added():
 
 @pytest.mark.parametrize("event", ["death", "undo"])
 def test_a_leaving_worker_is_not_replaced_if_it_dies_and_stays_if_its_drain_is_undone(event):
-    processes = [ScriptedProcess(1), ScriptedProcess(2), ScriptedProcess(3, has_place=False)]
+    processes = [ScriptedProcess(1), ScriptedProcess(2), ScriptedProcess(3, is_placed=False)]
 
     async def run():
-        _, service = await started(processes)
+        _, service = await start_cluster(processes)
         await service.scale({Role.MIXED: 2})
         service.workers["mixed-1"].stats = WorkerStats(kv_blocks=BlockCounts(total=2, in_use=1))
-        leaving = await begun(service.scale({Role.MIXED: 1}))
+        leaving = await start_task(service.scale({Role.MIXED: 1}))
         with pytest.raises(UnavailableError, match="still removing"):
             await service.scale({Role.MIXED: 3})
         if event == "death":
