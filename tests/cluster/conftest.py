@@ -1,3 +1,5 @@
+"""The model and the cluster that these tests share. Their other clusters share its Ray."""
+
 import openai
 import pytest
 
@@ -19,6 +21,9 @@ def cluster(tiny_model):
         "model": str(tiny_model),
         "served_model_name": "tiny",
         "lora_config": {"max_loras": 2},
+        # Neither can run out in a test: a worker may be frozen, and a leaked hold stays in sight.
+        "worker_timeout_seconds": 600,
+        "lease_seconds": 600,
     }
     with Cluster(settings | ANY_PORTS | post_processors.SETTINGS) as running:
         yield running

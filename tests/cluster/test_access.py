@@ -7,10 +7,11 @@ import logging
 import secrets
 import ssl
 import subprocess
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 from urllib.parse import urlsplit
 
 import grpc
@@ -34,9 +35,17 @@ from orchestrator import Cluster
 from orchestrator.frontends.access import AccessPolicy
 from orchestrator.frontends.grpc.server import GrpcServer
 from orchestrator.inputs.input_processor import InputProcessor
-from tests.support.clusters import ANY_PORTS, greedy, tokens_of, wait_until_clean, workers_of
+from tests.support.clusters import (
+    ANY_PORTS,
+    frozen,
+    greedy,
+    tokens_of,
+    wait_until_clean,
+    workers_of,
+)
+from tests.support.commands import baton_here
 from tests.support.features import lora
-from tests.support.processes import BATON
+from tests.support.input_processors import make_input_processor
 
 KEY = "key-7f3a9c"
 BEARER = {"Authorization": f"Bearer {KEY}"}
@@ -78,13 +87,23 @@ def pems(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def secured(cluster, tiny_model, pems, tmp_path_factory):
-    """Shares `cluster`'s Ray. Its chat template fails, quoting the prompt."""
-    template = tmp_path_factory.mktemp("template") / "chat.jinja"
-    template.write_text(TEMPLATE)
-    settings = {"model": str(tiny_model), "api_key": KEY, "chat_template": str(template)}
-    with Cluster(settings | {"mixed_servers": {"num_instances": 1}} | pems | ANY_PORTS) as running:
+def secured(cluster, pems):
+    """A `Cluster` with a key and TLS on its own two ports, in front of `cluster`'s workers."""
+    launched = (cluster._service, cluster._loop)
+    with ExitStack() as stack:
+        with mock.patch("orchestrator.cluster.launch", return_value=launched):
+            running = stack.enter_context(Cluster({"api_key": KEY} | pems | ANY_PORTS))
         yield running
+
+
+@pytest.fixture
+def failing_template(cluster, tiny_model, tmp_path, monkeypatch):
+    """Gives the shared cluster a chat template that fails, and quotes the prompt in its error."""
+    template = tmp_path / "chat.jinja"
+    template.write_text(TEMPLATE)
+    failing = make_input_processor(tiny_model, {"chat_template": str(template)})
+    tokenizer = cluster._service._input_runner._input_processor.tokenizer
+    monkeypatch.setattr(tokenizer, "chat", failing.tokenizer.chat)
 
 
 def connect(secured):
@@ -186,7 +205,7 @@ def test_a_client_checks_the_certificate_and_neither_port_speaks_in_the_clear(se
 def test_commands_take_the_key_and_the_certificate(secured):
     def baton(*arguments):
         server = ["--server", secured.grpc_address, "--ca-file", secured.config.ssl_certfile]
-        return subprocess.run([*BATON, *arguments, *server], capture_output=True, text=True)
+        return baton_here(*arguments, *server)
 
     refused = baton("drain", "--all", "--api-key", "other")
     assert (refused.returncode, refused.stderr) == (2, "baton: the API key is wrong\n")
@@ -361,17 +380,17 @@ def test_a_stranger_cannot_cancel_or_continue_a_context_result(cluster):
         )
 
 
-def test_a_request_with_no_token_cannot_be_cancelled_with_none(cluster):
+def test_a_request_with_no_token_cannot_be_cancelled_with_none(cluster, client):
+    request = pb.Request(input_token_ids=[1], max_tokens=20, ignore_eos=True, streaming=True)
     with grpc.insecure_channel(cluster.grpc_address) as channel:
         stub = BatonStub(channel)
-        stream = stub.Generate(
-            pb.Request(input_token_ids=[1], max_tokens=500, ignore_eos=True, streaming=True)
-        )
-        global_id = next(stream).global_id
-        stub.CloseClient(pb.CloseClientRequest())
-        stub.Cancel(pb.CancelRequest(client_token=secrets.token_hex(16), global_id=global_id))
-        with pytest.raises(grpc.RpcError, match="client_token"):
-            stub.Cancel(pb.CancelRequest(global_id=global_id))
+        with frozen(client, "generation-0"):
+            stream = stub.Generate(request)
+            global_id = next(stream).global_id
+            stub.CloseClient(pb.CloseClientRequest())
+            stub.Cancel(pb.CancelRequest(client_token=secrets.token_hex(16), global_id=global_id))
+            with pytest.raises(grpc.RpcError, match="client_token"):
+                stub.Cancel(pb.CancelRequest(global_id=global_id))
         assert list(stream)[-1].result.finish_reason == pb.LENGTH
 
 
@@ -387,7 +406,9 @@ def test_salts_keep_the_caches_of_both_roles_apart(cluster):
     assert [each.kv_bytes_moved // usages[-1].kv_bytes_moved for each in usages] == [3, 3, 3, 1]
 
 
-def test_neither_a_prompt_nor_the_key_reaches_a_log(secured, caplog, capfd, monkeypatch):
+def test_neither_a_prompt_nor_the_key_reaches_a_log(
+    secured, failing_template, caplog, capfd, monkeypatch
+):
     caplog.set_level(logging.DEBUG)
     headers = BEARER | {"X-Request-Id": "traced"}
     messages = [{"role": "user", "content": PRIVATE}]

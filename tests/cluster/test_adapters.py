@@ -13,9 +13,9 @@ from baton.v1 import baton_pb2 as pb
 from baton.v1.baton_pb2_grpc import BatonStub
 from benchmarks.random_lora import save_files
 from tests.support.clusters import text_of
+from tests.support.commands import baton_here
 from tests.support.features import PROMPT, completion, lora
 from tests.support.pipeline import TINY_SPEC
-from tests.support.processes import baton
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
@@ -29,7 +29,9 @@ def test_an_adapter_is_a_model_from_its_loading_to_its_unloading(cluster, client
     adapter = lora(30)
     server = ("--server", cluster.grpc_address)
     folder = save_files(tmp_path, adapter.config, adapter.weights)
-    assert baton("adapter", "load", "team/sql", folder, *server).stdout == "team/sql is loaded\n"
+    assert (
+        baton_here("adapter", "load", "team/sql", folder, *server).stdout == "team/sql is loaded\n"
+    )
     try:
         assert [(each.id, getattr(each, "parent", None)) for each in api.models.list()] == [
             ("tiny", None),
@@ -45,7 +47,7 @@ def test_an_adapter_is_a_model_from_its_loading_to_its_unloading(cluster, client
             != ask("tiny").choices[0].text
         )
     finally:
-        assert baton("adapter", "unload", "team/sql", *server).returncode == 0
+        assert baton_here("adapter", "unload", "team/sql", *server).returncode == 0
     with pytest.raises(openai.NotFoundError, match="team/sql"):
         ask("team/sql")
     with pytest.raises(InvalidRequestError, match="no adapter with the name 'team/sql'"):

@@ -1,13 +1,12 @@
 """`baton batch` against a real cluster."""
 
 import json
-import subprocess
 
 from openai import OpenAI
 from openai.types.chat import ChatCompletion
 
 from orchestrator.cli.batch.served_model import ServedModel
-from tests.support.processes import BATON
+from tests.support.commands import baton_here
 
 
 def test_a_batch_answers_as_http_does(cluster, tmp_path):
@@ -32,8 +31,7 @@ def test_a_batch_answers_as_http_does(cluster, tmp_path):
     source = tmp_path / "in.jsonl"
     target = tmp_path / "out.jsonl"
     source.write_text("\n".join(map(json.dumps, lines)))
-    command = [*BATON, "batch", source, "-o", target, "--server", cluster.grpc_address]
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = baton_here("batch", source, "-o", target, "--server", cluster.grpc_address)
     assert result.returncode == 0, result.stderr
     assert "5/5" in result.stderr
     assert "2 succeeded, 3 failed" in result.stderr

@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from baton import Client, UnavailableError
-from tests.support.clusters import greedy, tokens_of, wait_for
+from tests.support.clusters import frozen, greedy, tokens_of, wait_for
 from tests.support.commands import ANY_PORT_FLAGS, assert_refused, baton_here
 from tests.support.models import REAL_MODEL
 from tests.support.processes import BATON, baton, free_ports, spawn
@@ -45,9 +45,10 @@ def test_the_real_model_generates_as_transformers_does_and_leaves_no_process(tmp
 def test_serve_listens_on_loopback_only_and_sigterm_drains_then_stops_everything(
     tiny_model, cluster
 ):
-    with spawn(
-        [*BATON, "serve", str(tiny_model), "--mixed", "1", *ANY_PORT_FLAGS], stdout=subprocess.PIPE
-    ) as server:
+    command = [*BATON, "serve", str(tiny_model), "--mixed", "1", *ANY_PORT_FLAGS]
+    # Neither limit may run out while the worker is frozen.
+    command += ["--set", "worker_timeout_seconds=600", "--set", "drain_grace_seconds=600"]
+    with spawn(command, stdout=subprocess.PIPE) as server:
         url, address = re.search(r"HTTP (\S+), gRPC (\S+)", server.stdout.readline()).groups()
         request = greedy(range(1, 70), 30)
         with Client(address) as mixed, cluster.client() as split:
@@ -70,14 +71,14 @@ def test_serve_listens_on_loopback_only_and_sigterm_drains_then_stops_everything
         assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
 
         with Client(address) as client:
-            long = greedy([1], 500, streaming=True)
-            [enqueued] = client.enqueue([greedy([1], 500)])
-            stream = client.generate(long)
+            stream = client.generate(greedy([1], 500, streaming=True))
             responses = [next(stream)]
-            server.terminate()
-            wait_for(lambda: client.status()["draining"])
-            with pytest.raises(UnavailableError, match="draining"):
-                client.enqueue([request])
+            with frozen(client, "mixed-0"):
+                [enqueued] = client.enqueue([greedy([1], 500)])
+                server.terminate()
+                wait_for(lambda: client.status()["draining"])
+                with pytest.raises(UnavailableError, match="draining"):
+                    client.enqueue([request])
             responses += stream
             assert tokens_of(responses) == tokens_of(client.await_responses(enqueued))
             assert len(tokens_of(responses)) == 500
@@ -136,7 +137,7 @@ def test_an_undone_drain_starts_again_and_only_ctrl_c_or_a_second_signal_cuts_it
 
 def test_bench_counts_every_token_of_a_real_cluster(cluster):
     shape = ["--input-tokens", 5, "--output-tokens", 9, "--concurrency", 3, "--requests", 6]
-    result = baton("bench", cluster.http_url, *shape, "--json")
+    result = baton_here("bench", cluster.http_url, *shape, "--json")
     assert result.returncode == 0, result.stderr
     summary = json.loads(result.stdout)["summary"]
     assert (summary["succeeded"], summary["output_tokens"], summary["ended_early"]) == (6, 54, 0)

@@ -32,6 +32,7 @@ from orchestrator.frontends.grpc import client_mailboxes as grpc_clients
 from orchestrator.frontends.grpc import server
 from orchestrator.service.mailbox import Mailbox
 from tests.support.clusters import (
+    frozen,
     greedy,
     text_of,
     tokens_of,
@@ -232,9 +233,10 @@ def test_a_context_result_that_ends_the_request_has_no_params(client):
 
 
 def test_a_client_sees_and_cancels_only_its_own(cluster, client):
-    one, two = client.enqueue([greedy(PROMPT, 300), greedy(PROMPT, 2)])
     with cluster.client() as stranger:
-        stranger.cancel(one)
+        with frozen(client, "generation-0"):
+            one, two = client.enqueue([greedy(PROMPT, 300), greedy(PROMPT, 2)])
+            stranger.cancel(one)
         wait_for(lambda: client.num_responses_ready() == 2)
         assert stranger.num_responses_ready() == 0
         assert stranger.await_responses([one, two], timeout=0.05) == []
@@ -248,11 +250,12 @@ def test_a_client_sees_and_cancels_only_its_own(cluster, client):
 
 
 def test_cancelling_at_any_stage_gives_one_final_response(client):
-    global_ids = client.enqueue(
-        [greedy(range(start, start + 100), 400, streaming=True) for start in range(1, 100)]
-    )
+    requests = [greedy(range(start, start + 100), 400, streaming=True) for start in range(1, 100)]
+    with frozen(client, "generation-0"):  # so that at least one is cancelled before its end
+        global_ids = client.enqueue(requests)
+        client.cancel(global_ids[-1])
     responses = []
-    for global_id in reversed(global_ids):
+    for global_id in reversed(global_ids[:-1]):
         responses += client.await_responses(timeout=0)
         client.cancel(global_id)
     while more := client.await_responses():
@@ -332,8 +335,9 @@ def test_a_stream_that_is_not_read_is_cut_off(cluster, client, monkeypatch):
 
 def test_leaving_a_stream_a_deadline_and_closing_all_cancel(cluster, client):
     long = greedy([1], 500, streaming=True)
-    stream = client.generate(long)
-    client.cancel(next(stream).global_id)
+    with frozen(client, "generation-0"):
+        stream = client.generate(long)
+        client.cancel(next(stream).global_id)
     assert list(stream)[-1].result.finish_reason is FinishReason.CANCELLED
     wait_until_clean(client)  # the client hears of a cancel before the workers do
 
@@ -342,11 +346,12 @@ def test_leaving_a_stream_a_deadline_and_closing_all_cancel(cluster, client):
         assert workers_of(client)["context-0"]["kv_blocks"]["in_use"] == 1
     wait_until_clean(client)
 
-    with pytest.raises(TimeoutError):
-        client.run([long] * 50, timeout=0.01)
-    assert client.num_responses_ready() == 0
-    with pytest.raises(TimeoutError):
-        list(client.generate(long, timeout=0.01))
+    with frozen(client, "generation-0"):
+        with pytest.raises(TimeoutError):
+            client.run([long] * 50, timeout=0.01)
+        assert client.num_responses_ready() == 0
+        with pytest.raises(TimeoutError):
+            list(client.generate(long, timeout=0.01))
 
 
 @pytest.mark.parametrize(

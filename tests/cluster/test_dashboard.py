@@ -3,8 +3,10 @@
 import json
 import re
 import shutil
+from contextlib import suppress
 
 import pytest
+from playwright.sync_api import Error as PlaywrightError
 from playwright.sync_api import expect, sync_playwright
 
 from baton import Request
@@ -265,6 +267,11 @@ def test_recent_requests_go_on_under_a_resting_mouse(page, proxy):
             cluster.answer(0.1, [])
         page.clock.run_for(1000)
 
+    def pause_clock():
+        with suppress(PlaywrightError):  # the page's clock has passed that time already
+            page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 3)
+            return True
+
     page.get_by_role("button", name="Send").hover()
     add_requests(14)
     expect(rows).to_have_count(14)
@@ -273,7 +280,7 @@ def test_recent_requests_go_on_under_a_resting_mouse(page, proxy):
     expect(rows).to_have_count(15)
     assert "Held" not in page.locator("#timeline-note").inner_text()
 
-    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 3)
+    wait_for(pause_clock)
     rows.first.hover()
     add_requests(1)
     expect(page.locator("#timeline-note")).to_contain_text("Held")

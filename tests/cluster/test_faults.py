@@ -1,14 +1,17 @@
 """Small pools, short leases and dying workers, on 2 + 2 workers. Each test leaves the cluster whole."""
 
+import asyncio
 import json
 import os
 import signal
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from threading import Event
+from unittest import mock
 
 import openai
 import psutil
@@ -23,8 +26,12 @@ from baton import (
 )
 from baton.messages import Failed, Token
 from orchestrator import Cluster
+from orchestrator.supervision import supervisor
+from orchestrator.supervision.worker_settings_builder import WorkerSettingsBuilder
 from tests.support.clusters import (
     ANY_PORTS,
+    freeze,
+    frozen,
     greedy,
     text_of,
     tokens_of,
@@ -33,7 +40,6 @@ from tests.support.clusters import (
     workers_of,
 )
 
-LEASE_S = 4
 REQUESTS = [greedy(range(start, 3 * start), 30) for start in range(1, 33)]
 SAMPLED = SamplingConfig(
     temperature=0.9, repetition_penalty=1.3, presence_penalty=0.5, frequency_penalty=0.2
@@ -58,9 +64,18 @@ def reference(cluster):
 
 @pytest.fixture(scope="module")
 def small(tiny_model, cluster):
+    """Only context-1 has the short lease. No hold on context-0 expires, however slow a test is."""
+    settings_for = WorkerSettingsBuilder.settings_for
+
+    def lengthen_one_lease(*arguments):
+        return [
+            replace(worker, lease_s=600) if worker.name == "context-0" else worker
+            for worker in settings_for(*arguments)
+        ]
+
     config = {
         "model": str(tiny_model),
-        "lease_seconds": LEASE_S,
+        "lease_seconds": 2,
         "worker_timeout_seconds": 6,
         "transfer_timeout_seconds": 20,
         "max_queue_size": 40,
@@ -71,7 +86,9 @@ def small(tiny_model, cluster):
         },
         "generation_servers": {"num_instances": 2, "kv_cache_config": {"max_tokens": 160}},
     }
-    with Cluster(config | ANY_PORTS) as running:
+    with ExitStack() as stack:
+        with mock.patch.object(WorkerSettingsBuilder, "settings_for", lengthen_one_lease):
+            running = stack.enter_context(Cluster(config | ANY_PORTS))
         yield running
 
 
@@ -111,10 +128,10 @@ def test_a_prompt_that_fits_only_one_side_is_refused_before_any_token(client):
 def test_a_full_queue_refuses(client):
     with pytest.raises(InvalidRequestError, match="max_queue_size"):
         client.enqueue([REQUESTS[0]] * 41)
-    # the pools fit two at a time, so these last
-    global_ids = client.enqueue([greedy([1], 150)] * 39)
-    with pytest.raises(OverloadedError, match="max_queue_size"):
-        client.enqueue([REQUESTS[0]] * 40)
+    with frozen(client, "generation-0", "generation-1"):
+        global_ids = client.enqueue([greedy([1], 150)] * 39)
+        with pytest.raises(OverloadedError, match="max_queue_size"):
+            client.enqueue([REQUESTS[0]] * 40)
     for global_id in global_ids:
         client.cancel(global_id)
     while client.await_responses():
@@ -131,9 +148,9 @@ def test_cancelling_between_the_phases_more_often_than_there_are_blocks(client):
 
 
 def test_generation_recomputes_after_the_lease_runs_out(client, reference):
-    first, request = continuation(client, REQUESTS[20], worker=0)
+    first, request = continuation(client, REQUESTS[20], worker=1)
     before = workers_of(client)["generation-1"]
-    wait_for(lambda: workers_of(client)["context-0"]["kv_blocks"]["in_use"] == 0)
+    wait_for(lambda: workers_of(client)["context-1"]["kv_blocks"]["in_use"] == 0)
     client.enqueue_generation([request], worker=1)
     assert tokens_of([first, *client.await_generation_responses(worker=1)]) == reference[20]
     after = workers_of(client)["generation-1"]
@@ -206,12 +223,6 @@ def status_of(url):
         return error.code
 
 
-def freeze(pid):
-    """Returns once the process has stopped. On a busy machine its threads run on for a while after the signal."""
-    os.kill(pid, signal.SIGSTOP)
-    wait_for(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
-
-
 def answers_to_streams(client):
     return [(tokens_of(each), text_of(each)) for each in client.run(STREAMS, timeout=120).values()]
 
@@ -279,7 +290,7 @@ def test_streams_outlive_a_whole_role_which_comes_back_with_its_links(
 ):
     before = workers_of(client)
     with streams_that_must_not_change(cluster, client):
-        frozen = freeze_while_decoding(client, "generation-0")
+        frozen_pid = freeze_while_decoding(client, "generation-0")
         os.kill(before["generation-1"]["pid"], signal.SIGKILL)
         wait_for(lambda: "no heartbeat" in workers_of(client)["generation-0"]["last_death"])
         assert status_of(f"{small.http_url}/health") == 200
@@ -292,7 +303,7 @@ def test_streams_outlive_a_whole_role_which_comes_back_with_its_links(
         "its process ended",
         "its connection closed",
     )
-    wait_for(lambda: not psutil.pid_exists(frozen))
+    wait_for(lambda: not psutil.pid_exists(frozen_pid))
 
     def moves_kv(sender, receiver):
         first, request = continuation(
@@ -303,7 +314,9 @@ def test_streams_outlive_a_whole_role_which_comes_back_with_its_links(
         assert tokens_of([first, rest]) == reference[9]
         return rest.result.usage.kv_bytes_moved
 
-    assert all(moves_kv(sender, receiver) for sender in (0, 1) for receiver in (0, 1))
+    for receiver in (0, 1):
+        assert moves_kv(0, receiver)
+        wait_for(partial(moves_kv, 1, receiver))  # a slow attempt outlasts context-1's lease
     assert [workers_of(client)[name]["pid"] == before[name]["pid"] for name in before] == [
         True,
         True,
@@ -325,6 +338,23 @@ def test_draining_workers_changes_no_stream(cluster, client):
             )
 
 
+@contextmanager
+def replacements_held_back():
+    """Keeps each dead worker's replacement from loading its model."""
+    start_replacement = supervisor.start_replacement
+    may_start = Event()
+
+    async def start_later(*arguments):
+        await asyncio.to_thread(may_start.wait)
+        return await start_replacement(*arguments)
+
+    with mock.patch.object(supervisor, "start_replacement", start_later):
+        try:
+            yield
+        finally:
+            may_start.set()
+
+
 def test_with_no_worker_ready_the_cluster_is_live_but_not_ready_and_keeps_its_requests(
     small, client, reference
 ):
@@ -333,12 +363,13 @@ def test_with_no_worker_ready_the_cluster_is_live_but_not_ready_and_keeps_its_re
     pid = workers_of(client)["context-0"]["pid"]
     freeze(pid)
     [global_id] = client.enqueue([REQUESTS[7]])
-    os.kill(pid, signal.SIGKILL)
-    wait_for(lambda: not client.can_enqueue())
-    with pytest.raises(UnavailableError, match="no worker is ready") as raised:
-        client.enqueue([REQUESTS[0]])
-    assert raised.value.should_retry
-    wait_for(lambda: status_of(f"{small.http_url}/health") == 503)
-    assert status_of(f"{small.http_url}/live") == 200
+    with replacements_held_back():
+        os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: not client.can_enqueue())
+        with pytest.raises(UnavailableError, match="no worker is ready") as raised:
+            client.enqueue([REQUESTS[0]])
+        assert raised.value.should_retry
+        wait_for(lambda: status_of(f"{small.http_url}/health") == 503)
+        assert status_of(f"{small.http_url}/live") == 200
     assert tokens_of(client.await_responses(global_id)) == reference[7]
     wait_for(lambda: status_of(f"{small.http_url}/health") == 200)

@@ -7,7 +7,7 @@ import logging
 import socket
 import sys
 import time
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
@@ -36,7 +36,7 @@ from orchestrator.frontends.access import AccessPolicy
 from orchestrator.frontends.http import bodies, listener
 from orchestrator.frontends.http import server as http_server
 from orchestrator.frontends.openai import json_fields, requests
-from tests.support.clusters import wait_for, wait_until_clean
+from tests.support.clusters import frozen, wait_for, wait_until_clean, workers_of
 
 # The openai package calls its completions API deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -424,12 +424,17 @@ def test_the_body_limit_is_16_mib(cluster):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_frees_the_blocks(cluster, client, stream):
-    # Far more work than could finish while `wait_until_clean` waits.
+    def num_requests():
+        return sum(worker["requests"] for worker in workers_of(client).values())
+
+    wait_until_clean(client)
     body = {"prompt": [[1, 2]] * 1000, "max_tokens": None, "ignore_eos": True, "stream": stream}
-    with closing(send(cluster, COMPLETIONS, body)):
-        wait_for(
-            lambda: any(worker["kv_blocks"]["in_use"] for worker in client.status()["workers"])
-        )
+    with closing(send(cluster, COMPLETIONS, body)) as connection:
+        wait_for(lambda: workers_of(client)["generation-0"]["kv_blocks"]["in_use"])
+        with frozen(client, "generation-0"):  # from here on, only a cancellation ends a request
+            assert num_requests()
+            connection.close()
+            wait_for(lambda: not num_requests())
     wait_until_clean(client)
 
 
@@ -780,6 +785,14 @@ def test_a_reader_that_stays_stalled_is_cut_off(monkeypatch):
     asyncio.run(run())
 
 
+async def wait_until_healthy(session, path="/health"):
+    """Probes until the status is 200. The test's timeout fails it if that never comes."""
+    while True:
+        with suppress(aiohttp.ClientConnectionError):
+            if (await session.get(path)).status == 200:
+                return
+
+
 @pytest.mark.timeout(30)
 def test_beyond_the_connection_limit_only_probes_get_in(monkeypatch):
     """The process has more files open than the limit, as it would with a crowd on the gRPC port."""
@@ -792,7 +805,7 @@ def test_beyond_the_connection_limit_only_probes_get_in(monkeypatch):
                 await service.entered.wait()
                 with pytest.raises(aiohttp.ClientConnectionError):
                     await session.get("/v1/models")
-                assert (await session.get("/health")).status == 200
+                await wait_until_healthy(session)  # a full acceptor drops a probe that is slow
             await service.left.wait()
             assert (await session.get("/v1/models")).status == 200
 
@@ -808,18 +821,29 @@ def probe(server, path):
         return response.status, json.load(response)
 
 
-def test_probes_are_answered_while_the_loop_is_busy_and_fail_once_it_is_stuck(monkeypatch):
-    monkeypatch.setattr(listener, "SILENCE_LIMIT_S", 1.5)
+def test_probes_are_answered_while_the_loop_is_busy(monkeypatch):
+    monkeypatch.setattr(listener, "SILENCE_LIMIT_S", 3600)
 
     async def run():
         async with serving(ScriptedService()) as (server, session):
             assert (await session.get("/health")).status == 200
             # These calls block the server's loop.
             assert probe(server, "/health") == probe(server, "/live") == (200, {"status": "ok"})
+
+    asyncio.run(run())
+
+
+@pytest.mark.timeout(60)
+def test_probes_fail_for_as_long_as_the_loop_is_stuck(monkeypatch):
+    monkeypatch.setattr(listener, "SILENCE_LIMIT_S", 1)
+
+    async def run():
+        async with serving(ScriptedService()) as (server, session):
+            await wait_until_healthy(session)
+            # These calls block the server's loop.
             wait_for(lambda: probe(server, "/live")[0] == 503)
             assert "does not answer" in probe(server, "/health")[1]["error"]["message"]
-            while (await session.get("/live")).status != 200:
-                pass
+            await wait_until_healthy(session, "/live")
 
     asyncio.run(run())
 

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import subprocess
 import sys
 from dataclasses import replace
 from urllib.error import HTTPError
@@ -21,8 +20,8 @@ from orchestrator.frontends import limits
 from orchestrator.frontends.openai import serving
 from tests.support.audio import SPEECH, SPOKEN, encode_audio, speech, wav
 from tests.support.clusters import wait_until_clean
+from tests.support.commands import baton_here
 from tests.support.encoder_models import EMBEDDER, RERANKER, T5, WHISPER
-from tests.support.processes import BATON
 from tests.support.rayless import RaylessCluster
 
 EMBEDDINGS = "/v1/embeddings"
@@ -215,9 +214,8 @@ def test_a_batch_file_may_ask_for_embeddings(embedder, states, tmp_path):
     source.write_text(
         "\n".join(json.dumps({"custom_id": url, "url": url, "body": body}) for url, body in calls)
     )
-    subprocess.run(
-        [*BATON, "batch", source, "-o", target, "--server", embedder.grpc_address], check=True
-    )
+    result = baton_here("batch", source, "-o", target, "--server", embedder.grpc_address)
+    assert result.returncode == 0, result.stderr
     embedded, completed = [json.loads(row)["response"] for row in target.read_text().splitlines()]
     assert_close(
         [each["embedding"] for each in embedded["body"]["data"]],

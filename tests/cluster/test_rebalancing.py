@@ -56,7 +56,7 @@ def test_prompts_draw_a_worker_over_and_scale_moves_it_back_with_every_answer_un
     with steady_load(client) as load:
         with ThreadPoolExecutor(2) as threads:
             list(threads.map(lambda _: wait_for(has_moved, timeout_s=120), range(2)))
-        load.wait_for_answers(
+        load.wait_for_completions(
             lambda usage: usage.context_worker == "generation-1" and usage.kv_bytes_moved > 0
         )
         assert re.search(
@@ -64,11 +64,11 @@ def test_prompts_draw_a_worker_over_and_scale_moves_it_back_with_every_answer_un
         )
 
         client.scale(context=1, generation=2)
-        load.wait_for_answers(
+        load.wait_for_completions(
             lambda usage: usage.generation_worker == "generation-1" and usage.kv_bytes_moved > 0
         )
         client.scale(context=0, generation=0, mixed=3)
-        load.wait_for_answers(lambda usage: usage.generation_worker == usage.context_worker)
+        load.wait_for_completions(lambda usage: usage.generation_worker == usage.context_worker)
     assert roles_and_pids(client) == (dict.fromkeys(pids, "mixed"), pids)
     wait_until_clean(client)
 

@@ -1,5 +1,7 @@
 """Workers of several ranks on Ray, which come, die and go under load."""
 
+import asyncio
+import logging
 import os
 import signal
 import urllib.request
@@ -11,6 +13,7 @@ import ray
 
 from baton import ConfigError, InvalidRequestError, UnavailableError
 from orchestrator import Cluster
+from orchestrator.supervision import supervisor
 from tests.support.clusters import ANY_PORTS, wait_for, wait_until_clean, workers_of
 from tests.support.load import steady_load
 from tests.support.processes import baton
@@ -48,20 +51,37 @@ def count_groups():
     return sum(group["state"] != "REMOVED" for group in ray.util.placement_group_table().values())
 
 
-def test_scaling_up_and_down_under_load_loses_no_request_and_leaves_nothing(elastic, client):
+@pytest.fixture
+def stuck_context_2(monkeypatch):
+    """Keeps context-2 starting for ever, so that there is always time to call it off."""
+    start_workers = supervisor.start_workers
+
+    async def start_unless_stuck(workers, *arguments):
+        if any(worker.name == "context-2" for worker in workers):
+            await asyncio.Future()
+        return await start_workers(workers, *arguments)
+
+    monkeypatch.setattr(supervisor, "start_workers", start_unless_stuck)
+
+
+def test_scaling_up_and_down_under_load_loses_no_request_and_leaves_nothing(
+    elastic, client, stuck_context_2, caplog
+):
+    caplog.set_level(logging.INFO, "baton")
     num_groups = count_groups()
     events = client.kv_events()
     next(events)
-    with steady_load(client) as load, ThreadPoolExecutor(1) as thread:
-        mistake = thread.submit(client.scale, context=3)
+    with steady_load(client) as load, ThreadPoolExecutor(2) as threads:
+        mistake = threads.submit(client.scale, context=3)
         wait_for(lambda: workers_of(client).get("context-2", {}).get("state") == "starting")
-        added = {
-            worker["name"]: worker for worker in client.scale(context=2, generation=2)["workers"]
-        }
+        scaling = threads.submit(client.scale, context=2, generation=2)
+        # The load is back at its full rate before the new workers join.
+        load.ease_off_until(lambda: "generation-1 has loaded" in caplog.text or scaling.done())
+        added = {worker["name"]: worker for worker in scaling.result()["workers"]}
         with pytest.raises(UnavailableError, match="called off"):
             mistake.result()
         assert list(added) == ["context-0", "context-1", "generation-0", "generation-1"]
-        load.wait_for_answers(
+        load.wait_for_completions(
             lambda usage: usage.generation_worker == "generation-1" and usage.kv_bytes_moved > 0
         )
         assert "generation-1" in (event.worker for event in events)
@@ -78,7 +98,7 @@ def test_scaling_up_and_down_under_load_loses_no_request_and_leaves_nothing(elas
             shrunk.stderr
         )
         assert rows[1][4] == ",".join(str(rank["pid"]) for rank in added["generation-0"]["ranks"])
-        load.wait_for_answers()
+        load.wait_for_completions()
     assert len(leaving) == 3
     assert psutil.wait_procs(leaving, timeout=30)[1] == []
     assert count_groups() == num_groups
@@ -99,13 +119,15 @@ def test_a_size_that_cannot_be_had_is_refused_and_changes_nothing(client):
     assert (list(workers_of(client)), count_groups()) == (["context-0", "generation-0"], num_groups)
 
 
-def test_a_worker_whose_second_rank_freezes_is_replaced_whole(client):
+def test_a_worker_whose_second_rank_freezes_is_replaced_whole(client, caplog):
+    caplog.set_level(logging.INFO, "baton")
     ranks = processes_of(workers_of(client)["generation-0"])
     with steady_load(client) as load:
-        load.wait_for_answers()
+        load.wait_for_completions()
         os.kill(ranks[1].pid, signal.SIGSTOP)
         wait_for(lambda: workers_of(client)["generation-0"]["restarts"])
-        load.wait_for_answers(
+        load.ease_off_until(lambda: "generation-0 has loaded" in caplog.text)
+        load.wait_for_completions(
             lambda usage: usage.generation_worker == "generation-0" and usage.kv_bytes_moved > 0
         )
     assert (

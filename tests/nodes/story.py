@@ -106,6 +106,10 @@ def seal_ray_in(home):
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
         HF_HUB_DISABLE_TELEMETRY="1",
+        # Nothing reads Ray's metrics or can use an idle worker, and both cost CPU time.
+        RAY_enable_metrics_collection="0",
+        RAY_enable_worker_prestart="0",
+        RAY_prestart_worker_first_driver="0",
     )
 
 
@@ -124,18 +128,28 @@ def tell(folder, cleanup):
     head.start()
     first.start()
     os.environ.update(HF_ENDPOINT=url, HF_TOKEN=TOKEN, HF_HOME=f"{home}/hub0")  # not the nodes' own
-    logging.getLogger("baton").addHandler(log := BufferingHandler(capacity=sys.maxsize))
-    logging.getLogger("baton").addHandler(logging.StreamHandler())
+    log = BufferingHandler(capacity=sys.maxsize)
+    logger = logging.getLogger("baton")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(log)
+    logger.addHandler(logging.StreamHandler())
 
+    def has_logged(text):
+        return any(text in record.getMessage() for record in log.buffer)
+
+    # Only now, because the Hub's library and Ray read the environment as they are imported.
     from orchestrator import Cluster
 
     cluster = cleanup.enter_context(Cluster(CONFIG | ANY_PORTS, ray_address=f"{HEAD}:{GCS_PORT}"))
-    with cluster.client() as client, steady_load(client) as load, ThreadPoolExecutor(1) as thread:
-        scaling = thread.submit(client.scale, generation=2)
-        wait_for(lambda: any("autoscaler" in record.getMessage() for record in log.buffer))
-        second.start()
+    with cluster.client() as client, steady_load(client) as load, ThreadPoolExecutor(2) as threads:
+        scaling = threads.submit(client.scale, generation=2)
+        load.ease_off_until(lambda: has_logged("autoscaler"))
+        starting = threads.submit(second.start)
+        # The load is back at its full rate before the new worker joins.
+        load.ease_off_until(lambda: has_logged("generation-1 has loaded") or scaling.done())
+        starting.result()
         scaling.result()
-        load.wait_for_answers(
+        load.wait_for_completions(
             lambda usage: usage.generation_worker == "generation-1" and usage.kv_bytes_moved > 0
         )
         workers = client.status()["workers"]
@@ -148,7 +162,7 @@ def tell(folder, cleanup):
             wait_for(lambda name=name: workers_of(client)[name]["requests"])
             fault()
             wait_for(lambda name=name: workers_of(client)[name]["last_death"])
-            load.wait_for_answers(number=8)
+            load.wait_for_completions(count=8)
             pauses[name] = load.longest_pause_s
         deaths = {name: worker["last_death"] for name, worker in workers_of(client).items()}
     metrics = urllib.request.urlopen(f"{cluster.http_url}/metrics").read().decode()

@@ -18,23 +18,40 @@ STREAMS = [
     )
     for seed in range(4)
 ]
+_EASED_REST_S = 1.0
+_START_TIMEOUT_S = 180  # for anything that may need a worker to start
 
 
 @dataclass
 class Load:
-    usages: list = field(default_factory=list)  # of the answers so far
-    longest_pause_s: float = 0.0
+    """What `steady_load` has seen so far, and the control of its rate."""
 
-    def wait_for_answers(self, is_wanted=lambda usage: True, number=2):
-        """From now on."""
+    usages: list = field(default_factory=list)  # one for each finished request
+    longest_pause_s: float = 0.0  # between two responses of a stream
+    at_full_rate: threading.Event = field(default_factory=threading.Event)
+
+    def wait_for_completions(self, is_wanted=lambda usage: True, count=2):
+        """Waits until `count` more requests have finished with a usage that is wanted."""
         first = len(self.usages)
-        wait_for(lambda: sum(map(is_wanted, self.usages[first:])) >= number, timeout_s=90)
+        wait_for(lambda: sum(map(is_wanted, self.usages[first:])) >= count, _START_TIMEOUT_S)
+
+    def ease_off_until(self, condition):
+        """Rests between requests until `condition` holds.
+
+        The full rate takes all of a small machine, and so makes a worker's start much slower.
+        """
+        self.at_full_rate.clear()
+        try:
+            wait_for(condition, _START_TIMEOUT_S)
+        finally:
+            self.at_full_rate.set()
 
 
 @contextmanager
 def steady_load(client):
-    """Every answer must be the one that the request got before."""
+    """Repeats each of STREAMS on its own thread, and asserts that its tokens never change."""
     load = Load()
+    load.at_full_rate.set()
     is_over = threading.Event()
 
     def repeat(request, expected):
@@ -47,13 +64,14 @@ def steady_load(client):
                 responses.append(response)
             assert tokens_of(responses) == expected
             load.usages.append(responses[-1].result.usage)
+            load.at_full_rate.wait(_EASED_REST_S)
 
     references = [tokens_of(client.generate(request)) for request in STREAMS]
     with ThreadPoolExecutor(len(STREAMS)) as threads:
-        running = [threads.submit(repeat, *each) for each in zip(STREAMS, references, strict=True)]
+        running = [threads.submit(repeat, *pair) for pair in zip(STREAMS, references, strict=True)]
         try:
             yield load
         finally:
             is_over.set()
-            for each in running:
-                each.result()
+            for stream in running:
+                stream.result()

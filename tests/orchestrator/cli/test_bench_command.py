@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from unittest import mock
 
 import pytest
 
@@ -14,6 +15,7 @@ from orchestrator.cli.bench.settings import BenchSettings
 from orchestrator.cli.bench.timing import Failure, LatencyLimits, RequestTiming
 from orchestrator.cli.bench.workload import RequestShape
 from tests.support.clusters import wait_for
+from tests.support.commands import baton_here
 from tests.support.mock_openai import MockServer
 from tests.support.processes import BATON, free_ports, spawn
 
@@ -27,10 +29,8 @@ def server():
 
 
 def bench(*arguments, api_key=""):
-    command = [*BATON, "bench", *map(str, arguments)]
-    return subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"BATON_API_KEY": api_key}
-    )
+    with mock.patch.dict(os.environ, BATON_API_KEY=api_key):
+        return baton_here("bench", *arguments)
 
 
 def assert_one_message(result, status, cause):
