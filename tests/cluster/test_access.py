@@ -397,11 +397,11 @@ def test_a_request_with_no_token_cannot_be_cancelled_with_none(cluster, client):
 def test_salts_keep_the_caches_of_both_roles_apart(cluster):
     with cluster.client() as client:
         salts = ["tenant a", "tenant b", "", "tenant a"]
-        answers = [
+        responses = [
             next(client.generate(greedy(range(250, 210, -1), cache_salt=salt))) for salt in salts
         ]
         wait_until_clean(client)
-    usages = [each.result.usage for each in answers]
+    usages = [each.result.usage for each in responses]
     assert [each.cached_tokens for each in usages] == [0, 0, 0, 32]
     assert [each.kv_bytes_moved // usages[-1].kv_bytes_moved for each in usages] == [3, 3, 3, 1]
 

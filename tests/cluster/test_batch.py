@@ -9,7 +9,7 @@ from orchestrator.cli.batch.served_model import ServedModel
 from tests.support.commands import baton_here
 
 
-def test_a_batch_answers_as_http_does(cluster, tmp_path):
+def test_a_batch_responds_as_http_does(cluster, tmp_path):
     chat = {
         "model": "tiny",
         "messages": [{"role": "user", "content": "hi"}],
@@ -42,9 +42,9 @@ def test_a_batch_answers_as_http_does(cluster, tmp_path):
     assert rows[3]["response"]["body"]["error"]["code"] == "context_length_exceeded"
     assert [row["error"] for row in rows] == [None] * 5
     with OpenAI(base_url=f"{cluster.http_url}/v1", api_key="none") as client:
-        answer = ChatCompletion.model_validate(rows[0]["response"]["body"])
+        reply = ChatCompletion.model_validate(rows[0]["response"]["body"])
         assert (
-            answer.choices[0].message.content
+            reply.choices[0].message.content
             == client.chat.completions.create(**chat).choices[0].message.content
         )
     assert rows[4]["response"]["body"]["usage"]["prompt_tokens"] == 3

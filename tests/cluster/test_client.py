@@ -28,8 +28,7 @@ from baton import (
 from baton.v1 import baton_pb2 as pb
 from baton.v1.baton_pb2_grpc import BatonStub
 from orchestrator.frontends import limits
-from orchestrator.frontends.grpc import client_mailboxes as grpc_clients
-from orchestrator.frontends.grpc import server
+from orchestrator.frontends.grpc import client_mailboxes, server
 from orchestrator.service.mailbox import Mailbox
 from tests.support.clusters import (
     frozen,
@@ -56,7 +55,8 @@ def tokenizer(tiny_model):
     return AutoTokenizer.from_pretrained(tiny_model)
 
 
-def answer(client, request):
+def generate(client, request):
+    """Returns a request's responses, of which only the last may be final."""
     responses = list(client.generate(request))
     assert [response.is_final for response in responses] == [False] * (len(responses) - 1) + [True]
     return responses
@@ -69,11 +69,11 @@ def context_result(client, request):
     return response
 
 
-def test_a_stream_has_one_id_and_the_tokens_of_the_whole_answer(client, tokenizer):
+def test_a_stream_has_one_id_and_the_tokens_of_the_whole_output(client, tokenizer):
     before = workers_of(client)["generation-0"]
-    stream = answer(client, greedy(PROMPT, 40, streaming=True, client_id=77, cache_salt="cold"))
+    stream = generate(client, greedy(PROMPT, 40, streaming=True, client_id=77, cache_salt="cold"))
     after = workers_of(client)["generation-0"]
-    [whole] = answer(client, greedy(PROMPT, 40, cache_salt="cold"))
+    [whole] = generate(client, greedy(PROMPT, 40, cache_salt="cold"))
 
     assert len(stream) == 40
     assert {(response.global_id, response.client_id) for response in stream} == {
@@ -124,36 +124,36 @@ def test_text_chat_and_token_prompts_agree(client, tokenizer):
     )
 
 
-def test_a_seed_fixes_the_answer_and_no_seed_varies_it(client):
+def test_a_seed_fixes_the_output_and_no_seed_varies_it(client):
     requests = [
         greedy(PROMPT, sampling=SamplingConfig(temperature=1.5, seed=seed))
         for seed in (7, 7, 8, None, None)
     ]
-    answers = [tuple(tokens_of(each)) for each in client.run(requests, timeout=60).values()]
-    assert answers[0] == answers[1]
-    assert len(set(answers)) == 4
+    outputs = [tuple(tokens_of(each)) for each in client.run(requests, timeout=60).values()]
+    assert outputs[0] == outputs[1]
+    assert len(set(outputs)) == 4
 
 
 def test_output_options(client):
-    tokens = tokens_of(answer(client, greedy(PROMPT, 3)))
+    tokens = tokens_of(generate(client, greedy(PROMPT, 3)))
     options = {
         "streaming": True,
         "return_all_generated_tokens": True,
         "include_input_in_output": True,
     }
-    stream = answer(client, greedy(PROMPT, 3, **options))
+    stream = generate(client, greedy(PROMPT, 3, **options))
     assert [tokens_of([each]) for each in stream] == [
         [*PROMPT, *tokens[:length]] for length in (1, 2, 3)
     ]
 
 
-def test_an_answer_ends_at_the_models_limit(client):
-    [response] = answer(client, greedy([5] * 509, max_tokens=None))
+def test_an_output_ends_at_the_models_limit(client):
+    [response] = generate(client, greedy([5] * 509, max_tokens=None))
     assert (len(tokens_of([response])), response.result.finish_reason) == (3, FinishReason.LENGTH)
 
 
 def test_end_ids_stop_words_and_the_pad_id(client, tokenizer):
-    tokens = tokens_of(answer(client, greedy(PROMPT, 40)))
+    tokens = tokens_of(generate(client, greedy(PROMPT, 40)))
     at = next(
         at
         for at in range(3, 40)
@@ -173,23 +173,23 @@ def test_end_ids_stop_words_and_the_pad_id(client, tokenizer):
             [tokens[at]],
         ),
     ]:
-        [response] = answer(client, replace(greedy(PROMPT, 40), **options))
+        [response] = generate(client, replace(greedy(PROMPT, 40), **options))
         assert tokens_of([response]) == tokens[: at + 1]
         assert (response.result.finish_reason, response.result.stop_reason) == (reason, which)
-    padded = answer(client, greedy(PROMPT, at + 1, pad_id=tokens[at]))
-    assert text_of(padded) == text_of(answer(client, greedy(PROMPT, at)))
+    padded = generate(client, greedy(PROMPT, at + 1, pad_id=tokens[at]))
+    assert text_of(padded) == text_of(generate(client, greedy(PROMPT, at)))
 
 
 @pytest.mark.parametrize("length", [1, 2])
 def test_a_stop_string_on_the_first_token_or_across_the_hand_off(client, length):
     for start in range(1, 200):
-        stream = answer(client, greedy([start, 7, 9], 2, streaming=True))
+        stream = generate(client, greedy([start, 7, 9], 2, streaming=True))
         if all(response.result.text for response in stream):
             break
-    wait_until_clean(client)  # the sender may count a transfer after the answer has ended
+    wait_until_clean(client)  # the sender may count a transfer after the request has ended
     stop = text_of(stream[:length])
     sent = workers_of(client)["context-0"]["kv_bytes_sent"]
-    stopped = answer(client, greedy([start, 7, 9], 400, streaming=True, stop=[stop]))
+    stopped = generate(client, greedy([start, 7, 9], 400, streaming=True, stop=[stop]))
     assert tokens_of(stopped) == tokens_of(stream[:length])
     assert text_of(stopped) == ""
     assert (stopped[-1].result.finish_reason, stopped[-1].result.stop_reason) == (
@@ -220,7 +220,7 @@ def test_phase_by_phase_equals_merged_and_params_work_once(client):
         client.enqueue_generation([continuation])
 
     [rest] = client.await_generation_responses(timeout=30)
-    merged = answer(client, request)
+    merged = generate(client, request)
     assert (tokens_of([first, rest]), text_of([first, rest])) == (
         tokens_of(merged),
         text_of(merged),
@@ -266,9 +266,9 @@ def test_cancelling_at_any_stage_gives_one_final_response(client):
 
 
 @pytest.mark.parametrize("repeats", [False, True])
-def test_a_late_collector_gets_the_whole_answer_in_fewer_responses(client, repeats, monkeypatch):
-    monkeypatch.setattr(grpc_clients, "MAX_CLIENT_BYTES", 10_000)
-    whole = answer(client, greedy(PROMPT, 400))
+def test_a_late_collector_gets_the_whole_output_in_fewer_responses(client, repeats, monkeypatch):
+    monkeypatch.setattr(client_mailboxes, "MAX_CLIENT_BYTES", 10_000)
+    whole = generate(client, greedy(PROMPT, 400))
     client.enqueue([greedy(PROMPT, 400, streaming=True, return_all_generated_tokens=repeats)])
     wait_for(lambda: not any(worker["requests"] for worker in workers_of(client).values()))
     with pytest.raises(OverloadedError, match="collect them"):
@@ -296,7 +296,7 @@ def test_the_server_drops_what_a_client_leaves_uncollected(cluster, client, monk
     if limit == "idle":
         monkeypatch.setattr(clients._idle, "_clock", lambda: math.inf)
     else:
-        monkeypatch.setattr(grpc_clients, limit, 0)
+        monkeypatch.setattr(client_mailboxes, limit, 0)
     wait_for(lambda: client._token not in clients._mailboxes)
 
 
@@ -307,8 +307,8 @@ def test_a_refused_call_is_freed_without_the_cycle_collector(client, monkeypatch
     try:
         for _ in range(5):
             with pytest.raises(InvalidRequestError, match="context length"):
-                answer(client, greedy([200] * 20_000))
-        wait_for(lambda: len(mailboxes) <= 1)  # a lane's thread may keep its latest work
+                generate(client, greedy([200] * 20_000))
+        wait_for(lambda: len(mailboxes) <= 1)  # a pool's thread may keep its latest work
     finally:
         gc.enable()
 
@@ -326,7 +326,7 @@ def test_a_stream_that_is_not_read_is_cut_off(cluster, client, monkeypatch):
     with grpc.insecure_channel(cluster.grpc_address, small_window) as channel:
         stream = BatonStub(channel).Generate(protobuf.request_to_proto(request))
         next(stream)
-        assert len(tokens_of(answer(client, greedy(PROMPT)))) == 12
+        assert len(tokens_of(generate(client, greedy(PROMPT)))) == 12
         wait_for(lambda: not cluster._grpc_server.has_pending_responses)
         with pytest.raises(grpc.RpcError, match="not read") as cut_off:
             list(stream)
@@ -395,7 +395,7 @@ def test_a_bad_request_is_refused_and_starts_nothing(client, bad, message):
     assert client.await_responses() == []
 
 
-def test_the_async_client_gives_the_same_answers(cluster, client):
+def test_the_async_client_gives_the_same_outputs(cluster, client):
     request = greedy(PROMPT, streaming=True)
 
     async def in_three_ways():
@@ -413,7 +413,7 @@ def test_the_async_client_gives_the_same_answers(cluster, client):
                 await anext(other.generate(Request()))
             return [tokens_of(each) for each in (streamed, ran, phases)]
 
-    assert asyncio.run(in_three_ways()) == [tokens_of(answer(client, request))] * 3
+    assert asyncio.run(in_three_ways()) == [tokens_of(generate(client, request))] * 3
 
 
 def test_both_clients_have_the_same_methods():

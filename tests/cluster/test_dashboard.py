@@ -31,16 +31,18 @@ QUIET_FLAGS = [
 MARKUP = "<img class=planted src=x onerror=alert(1)><b class=planted>&amp;</b>"
 KEY = "key-51c0de"
 
-# Each visible text whose contrast with what is behind it is under WCAG's 4.5.
+# This lists each visible text whose contrast with its background is under WCAG's 4.5.
 FAINT_TEXTS = """() => {
   const channels = (colour) => colour.match(/[\\d.]+/g).map(Number);
   const linear = (value) => (value <= 0.04045 ? value / 12.92 : ((value + 0.055) / 1.055) ** 2.4);
   const weights = [0.2126, 0.7152, 0.0722];
-  const luminance = (rgb) => weights.reduce((sum, weight, i) => sum + weight * linear(rgb[i] / 255), 0);
+  const luminance = (rgb) => weights.reduce(
+    (sum, weight, i) => sum + weight * linear(rgb[i] / 255), 0);
   const contrast = (node, pseudo) => {
     const styles = [];
     for (let each = node; each; each = each.parentElement) styles.push(getComputedStyle(each));
-    const behind = styles.map((style) => channels(style.backgroundColor)).find((colour) => colour[3] !== 0);
+    const behind = styles.map((style) => channels(style.backgroundColor))
+      .find((colour) => colour[3] !== 0);
     const own = getComputedStyle(node, pseudo);
     const ink = channels(node instanceof SVGElement ? own.fill : own.color);
     const opacity = styles.reduce((product, style) => product * style.opacity, ink[3] ?? 1);
@@ -48,13 +50,15 @@ FAINT_TEXTS = """() => {
     const [dark, light] = [luminance(seen), luminance(behind)].sort((a, b) => a - b);
     return (light + 0.05) / (dark + 0.05);
   };
-  const hasText = (node) => [...node.childNodes].some((child) => child.nodeType === 3 && child.data.trim());
+  const hasText = (node) => [...node.childNodes]
+    .some((child) => child.nodeType === 3 && child.data.trim());
   return [...document.querySelectorAll("body *")]
     .filter((node) => node.checkVisibility() && (hasText(node) || node.placeholder))
-    .map((node) => [node.textContent || node.placeholder, contrast(node, node.placeholder ? "::placeholder" : null)])
+    .map((node) => [node.textContent || node.placeholder,
+      contrast(node, node.placeholder ? "::placeholder" : null)])
     .filter(([, ratio]) => !(ratio >= 4.5));
 }"""
-# Each name or count that is cut, or that does not fit on one line.
+# This lists each name or count that is cut, or that does not fit on one line.
 CUT_TEXTS = """() => [...document.querySelectorAll(".name, .counts > *, .request > :not(.track)")]
   .filter((node) => node.scrollWidth > node.clientWidth || node.offsetHeight > 24)
   .map((node) => node.textContent)"""
@@ -81,7 +85,7 @@ def proxy(cluster):
 
 @pytest.fixture
 def page(browser, proxy):
-    """Whatever a test does, the page must stay under its prefix, keep its policy and throw nothing."""
+    """Yields a page, which must stay under its prefix, keep its policy and throw nothing."""
     urls = []
     faults = []
     with browser.new_context() as context:
@@ -105,7 +109,7 @@ def send(page, prompt, max_tokens=24):
 
 
 def show(page, proxy, take_snapshot):
-    """Opens the page on a scripted cluster. `page.clock.run_for(1000)` then brings the next snapshot at once."""
+    """Opens the page on a scripted cluster. `page.clock.run_for(1000)` gets the next snapshot."""
     page.route("**/dashboard/data", lambda route: route.fulfill(json=take_snapshot()))
     page.clock.install()
     page.goto(proxy.url)
@@ -134,7 +138,8 @@ def test_it_shows_the_cluster_but_no_text_of_its_requests(page, proxy, client):
 
 
 def test_markup_stays_text(page, proxy, cluster, monkeypatch):
-    service, adapter = cluster._service, f"adapter {MARKUP}"  # a name that loading would refuse
+    service = cluster._service
+    adapter = f"adapter {MARKUP}"  # a name that loading would refuse
     monkeypatch.setattr(service, "model_name", MARKUP)
     tuning = service.adapters.load(52, lora(52).config, lora(52).weights, "dashboard")
     monkeypatch.setattr(service.adapters, "by_name", {adapter: tuning})
@@ -159,7 +164,7 @@ def test_markup_stays_text(page, proxy, cluster, monkeypatch):
     expect(page.locator(".planted")).to_have_count(0)
 
 
-def test_an_answer_streams_and_can_be_stopped_or_fail_midway(page, proxy):
+def test_an_output_streams_and_can_be_stopped_or_fail_midway(page, proxy):
     proxy.added_fields = {"guided_regex": "x{20}"}
     proxy.holds_streams = True
     page.goto(proxy.url)
@@ -201,7 +206,7 @@ def test_it_asks_for_the_key_and_says_when_the_server_is_away(page, proxy, clust
     try:
         proxy.upstream = f"http://127.0.0.1:{server.port}"
         page.goto(proxy.url)
-        for key, complaint in [("guess", ""), (KEY, "The key is wrong.")]:
+        for key, complaint in [("wrong", ""), (KEY, "The key is wrong.")]:
             expect(page.locator("#key-error")).to_have_text(complaint)
             expect(page.locator(".worker")).to_have_count(0)
             page.get_by_label("API key").fill(key)
@@ -256,7 +261,7 @@ def test_an_outage_shows_and_all_text_can_be_read_in_both_colour_schemes(page, p
     check_contrast()
 
 
-def test_recent_requests_go_on_under_a_resting_mouse(page, proxy):
+def test_recent_requests_keep_updating_under_a_resting_mouse(page, proxy):
     cluster = Watched()
     page.set_viewport_size({"width": 1400, "height": 900})
     show(page, proxy, cluster.snapshot)

@@ -1,4 +1,4 @@
-"""Small pools, short leases and dying workers, on 2 + 2 workers. Each test leaves the cluster whole."""
+"""Small pools, a short lease and dying workers, on 2 + 2 workers that each test leaves whole."""
 
 import asyncio
 import json
@@ -104,13 +104,14 @@ def client(small):
         wait_until_clean(opened)
 
 
-def continuation(client, request, worker):
+def prefill(client, request, worker):
+    """Runs the context phase. Returns its response, and the request for the generation phase."""
     client.enqueue_context([request], worker=worker)
     [first] = client.await_context_responses(timeout=30, worker=worker)
     return first, request.for_generation(first.result.context_phase_params)
 
 
-def test_every_global_id_gets_its_own_answer_after_uneven_traffic(client, reference):
+def test_every_global_id_gets_its_own_output_after_uneven_traffic(client, reference):
     client.enqueue(REQUESTS[:3], worker=1)
     wait_for(lambda: client.num_responses_ready() == 3)
     assert [tokens_of(each) for each in client.run(REQUESTS, timeout=120).values()] == reference
@@ -140,7 +141,7 @@ def test_a_full_queue_refuses(client):
 
 def test_cancelling_between_the_phases_more_often_than_there_are_blocks(client):
     for start in range(25):
-        first, request = continuation(client, greedy(range(start, start + 40)), worker=0)
+        first, request = prefill(client, greedy(range(start, start + 40)), worker=0)
         client.cancel(first.global_id)
         wait_until_clean(client)
     with pytest.raises(InvalidRequestError, match="cancelled"):
@@ -148,7 +149,7 @@ def test_cancelling_between_the_phases_more_often_than_there_are_blocks(client):
 
 
 def test_generation_recomputes_after_the_lease_runs_out(client, reference):
-    first, request = continuation(client, REQUESTS[20], worker=1)
+    first, request = prefill(client, REQUESTS[20], worker=1)
     before = workers_of(client)["generation-1"]
     wait_for(lambda: workers_of(client)["context-1"]["kv_blocks"]["in_use"] == 0)
     client.enqueue_generation([request], worker=1)
@@ -173,8 +174,8 @@ def test_workers_run_at_the_priority_of_whoever_started_the_cluster(client):
 
 
 @pytest.fixture
-def failed_tries(small, monkeypatch):
-    """Turns every token that a worker reports into a failure. Gives the keys of the tries that it has spoilt."""
+def failed_attempts(small, monkeypatch):
+    """Turns every token that a worker reports into a failure. Returns those attempts' keys."""
     dispatcher = small._service._dispatcher
     on_report = dispatcher.on_report
     keys = set()
@@ -193,7 +194,7 @@ def failed_tries(small, monkeypatch):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_openais_client_does_not_send_a_request_again_that_is_out_of_tries(
-    small, client, failed_tries, stream
+    small, client, failed_attempts, stream
 ):
     with (
         openai.OpenAI(base_url=f"{small.http_url}/v1", api_key="unused", max_retries=2) as api,
@@ -201,11 +202,11 @@ def test_openais_client_does_not_send_a_request_again_that_is_out_of_tries(
     ):
         list(api.completions.create(model=small.config.model, prompt=[1, 2, 3], stream=stream))
     assert raised.value.code == "out_of_tries"
-    assert len({key.global_id for key in failed_tries}) == 1
+    assert len({key.global_id for key in failed_attempts}) == 1
 
 
 def test_a_caller_in_python_can_tell_a_request_that_is_out_of_tries_from_an_outage(
-    client, failed_tries
+    client, failed_attempts
 ):
     with pytest.raises(UnavailableError, match="max_request_tries") as raised:
         client.run([REQUESTS[0]], timeout=60)
@@ -216,26 +217,26 @@ def test_a_caller_in_python_can_tell_a_request_that_is_out_of_tries_from_an_outa
 
 
 def status_of(url):
-    """A probe gets the previous answer if the orchestrator is a moment late, so a test must wait for a change."""
+    """Returns a probe's status. That can be a moment stale, so a test must wait for a change."""
     try:
         return urllib.request.urlopen(url).status
     except urllib.error.HTTPError as error:
         return error.code
 
 
-def answers_to_streams(client):
+def run_streams(client):
     return [(tokens_of(each), text_of(each)) for each in client.run(STREAMS, timeout=120).values()]
 
 
 @contextmanager
 def streams_that_must_not_change(cluster, client):
     with cluster.client() as undisturbed:
-        expected = answers_to_streams(undisturbed)
+        expected = run_streams(undisturbed)
         done = Event()
 
     def keep_streaming():
         while not done.is_set():
-            assert answers_to_streams(client) == expected
+            assert run_streams(client) == expected
 
     with ThreadPoolExecutor(1) as pool:
         streaming = pool.submit(keep_streaming)
@@ -250,9 +251,10 @@ def freeze_while_decoding(client, name):
     def is_caught():
         freeze(pid)
         worker = workers_of(client)[name]
-        return (worker["requests"] and worker["kv_blocks"]["in_use"]) or os.kill(
-            pid, signal.SIGCONT
-        )
+        if worker["requests"] and worker["kv_blocks"]["in_use"]:
+            return True
+        os.kill(pid, signal.SIGCONT)
+        return False
 
     pid = workers_of(client)[name]["pid"]
     wait_for(is_caught)
@@ -265,13 +267,13 @@ def test_a_context_worker_dies_with_one_transfer_cancelled_one_waiting_and_a_pro
     pid = workers_of(client)["context-0"]["pid"]
     for receiver in (0, 1):  # links are made when first needed, and a frozen worker makes none
         client.enqueue_generation(
-            [continuation(client, replace(REQUESTS[9], cache_salt=f"link {receiver}"), 0)[1]],
+            [prefill(client, replace(REQUESTS[9], cache_salt=f"link {receiver}"), 0)[1]],
             worker=receiver,
         )
         client.await_generation_responses()
     wait_until_clean(client)
-    _, abandoned = continuation(client, replace(REQUESTS[30], cache_salt="uncached"), worker=0)
-    first, orphaned = continuation(client, REQUESTS[31], worker=0)
+    _, abandoned = prefill(client, replace(REQUESTS[30], cache_salt="uncached"), worker=0)
+    first, orphaned = prefill(client, REQUESTS[31], worker=0)
     freeze(pid)
     [global_id] = client.enqueue_generation([abandoned], worker=0)
     wait_for(lambda: workers_of(client)["generation-0"]["kv_blocks"]["in_use"])
@@ -306,7 +308,7 @@ def test_streams_outlive_a_whole_role_which_comes_back_with_its_links(
     wait_for(lambda: not psutil.pid_exists(frozen_pid))
 
     def moves_kv(sender, receiver):
-        first, request = continuation(
+        first, request = prefill(
             client, replace(REQUESTS[9], cache_salt=os.urandom(8).hex()), worker=sender
         )
         client.enqueue_generation([request], worker=receiver)

@@ -37,6 +37,7 @@ def results_of(client, request):
 
 
 def saying(script, **fields):
+    """Returns the arguments of a chat call whose output will be `script`."""
     messages = [{"role": "user", "content": f"|{script}"}]
     return {
         "model": "tiny",
@@ -118,8 +119,8 @@ def test_an_http_field_means_what_its_python_one_does(api, client, fields, same,
         "stream": stream,
         "stream_options": {"include_usage": True},
     }
-    answer = api.completions.create(prompt=[PROMPT, PROMPT], extra_body=fields, **options)
-    parts = list(answer) if stream else [answer]
+    reply = api.completions.create(prompt=[PROMPT, PROMPT], extra_body=fields, **options)
+    parts = list(reply) if stream else [reply]
     choices = [choice for part in parts for choice in part.choices]
     assert [
         "".join(each.text for each in choices if each.index == at) for at in range(2 * len(texts))
@@ -153,22 +154,22 @@ def test_echo_gives_the_prompt_with_its_log_probs(api, client, stream, max_token
         "stream": stream,
         "stream_options": {"include_usage": True},
     }
-    answer = api.completions.create(
+    reply = api.completions.create(
         prompt=prompt, echo=True, logprobs=2, extra_body=letters, **options
     )
-    parts = list(answer) if stream else [answer]
+    parts = list(reply) if stream else [reply]
     choices = [choice for part in parts for choice in part.choices]
 
-    def joined(name):
+    def concatenate(name):
         return [value for choice in choices for value in getattr(choice.logprobs, name)]
 
     text = "".join(choice.text for choice in choices)
     assert (choices[-1].finish_reason, parts[-1].usage.completion_tokens) == ("length", max_tokens)
-    assert text == prompt + "".join(joined("tokens")[result.usage.prompt_tokens :])
-    assert joined("token_logprobs") == [None, *(each.log_prob for each in expected)]
-    for top, each in zip(joined("top_logprobs")[1:], expected, strict=True):
+    assert text == prompt + "".join(concatenate("tokens")[result.usage.prompt_tokens :])
+    assert concatenate("token_logprobs") == [None, *(each.log_prob for each in expected)]
+    for top, each in zip(concatenate("top_logprobs")[1:], expected, strict=True):
         assert sorted(top.values()) == sorted((each.top | {each.token_id: each.log_prob}).values())
-    for token, offset in zip(joined("tokens"), joined("text_offset"), strict=True):
+    for token, offset in zip(concatenate("tokens"), concatenate("text_offset"), strict=True):
         assert "\\x" in token or text[offset:].startswith(token)
 
 
@@ -197,13 +198,13 @@ def test_chat_log_probs_have_each_tokens_bytes(api, client, tiny_model, stream):
         messages=QUESTION, max_tokens=14, sampling=drawn(), output=OutputConfig(log_probs=3)
     )
     [result] = results_of(client, request)
-    answer = api.chat.completions.create(
+    reply = api.chat.completions.create(
         messages=QUESTION, logprobs=True, top_logprobs=3, stream=stream, **SEEDED
     )
     parts = (
-        [ChatCompletionChunk.model_validate(each.to_dict()) for each in answer]
+        [ChatCompletionChunk.model_validate(each.to_dict()) for each in reply]
         if stream
-        else [answer]
+        else [reply]
     )
     entries = [entry for part in parts for entry in part.choices[0].logprobs.content]
     assert [each.logprob for each in entries] == [each.log_prob for each in result.log_probs[0]]
@@ -216,15 +217,15 @@ def test_chat_log_probs_have_each_tokens_bytes(api, client, tiny_model, stream):
     )
 
 
-def test_the_openai_client_parses_an_answer_into_its_model(api):
+def test_the_openai_client_parses_an_output_into_its_model(api):
     class Lap(BaseModel):
         lane: int = Field(ge=1, le=8)
         is_last: bool
 
-    answer = api.chat.completions.parse(
+    reply = api.chat.completions.parse(
         messages=QUESTION, response_format=Lap, **SEEDED | {"max_tokens": 400}
     )
-    assert 1 <= answer.choices[0].message.parsed.lane <= 8
+    assert 1 <= reply.choices[0].message.parsed.lane <= 8
 
 
 def test_tool_calls_whole_streamed_and_sent_back(api, cluster):
@@ -282,20 +283,20 @@ def test_tool_choice(api, choice):
     tools = [{"type": "function", "function": {"name": name}} for name in ("run", "stop")]
     options = {"tools": tools, "tool_choice": choice, "parallel_tool_calls": False}
     if choice == "none":
-        [answer] = api.chat.completions.create(**saying(CALL), **options).choices
-        assert (answer.message.content, answer.message.tool_calls, answer.finish_reason) == (
+        [only] = api.chat.completions.create(**saying(CALL), **options).choices
+        assert (only.message.content, only.message.tool_calls, only.finish_reason) == (
             CALL,
             None,
             "stop",
         )
         return
-    answers = api.chat.completions.create(
+    choices = api.chat.completions.create(
         messages=QUESTION, n=8, **options, **SEEDED | {"max_tokens": 200}
     ).choices
-    assert {(each.message.content, each.finish_reason) for each in answers} == {
+    assert {(each.message.content, each.finish_reason) for each in choices} == {
         (None, "tool_calls")
     }
-    calls = [call for each in answers for call in each.message.tool_calls]
+    calls = [call for each in choices for call in each.message.tool_calls]
     assert len({call.id for call in calls}) == len(calls) == 8
     assert {call.function.name for call in calls} == (
         {"run", "stop"} if choice == "required" else {"stop"}
@@ -306,7 +307,7 @@ def test_a_typed_agent_gets_an_allowed_call_or_its_format(api):
     tools = [
         {"type": "function", "function": {"name": name, "strict": True}} for name in ("run", "stop")
     ]
-    answers = api.chat.completions.create(
+    choices = api.chat.completions.create(
         messages=QUESTION,
         tools=tools,
         tool_choice={
@@ -322,8 +323,8 @@ def test_a_typed_agent_gets_an_allowed_call_or_its_format(api):
         n=8,
         **SEEDED | {"max_tokens": 200},
     ).choices
-    said = [each.message.content or each.message.tool_calls[0].function.name for each in answers]
-    assert set(zip(said, (each.finish_reason for each in answers), strict=True)) == {
+    said = [each.message.content or each.message.tool_calls[0].function.name for each in choices]
+    assert set(zip(said, (each.finish_reason for each in choices), strict=True)) == {
         ("1", "stop"),
         ("stop", "tool_calls"),
     }
@@ -341,8 +342,8 @@ def test_a_call_that_a_stop_string_cuts_off_is_not_offered_as_whole(api):
 
 
 def test_reasoning_can_be_left_out(api):
-    answer = api.chat.completions.create(**saying("<think>a</think>b", include_reasoning=False))
-    assert answer.choices[0].message.to_dict() == {
+    reply = api.chat.completions.create(**saying("<think>a</think>b", include_reasoning=False))
+    assert reply.choices[0].message.to_dict() == {
         "role": "assistant",
         "content": "b",
         "refusal": None,
@@ -362,8 +363,8 @@ def test_reasoning_that_is_left_out_is_in_neither_log_probs_nor_token_ids(
     api, tiny_model, stream, script, shown
 ):
     fields = saying(script, include_reasoning=False, return_token_ids=True)
-    answer = api.chat.completions.create(**fields, logprobs=True, top_logprobs=1, stream=stream)
-    choices = [part.choices[0] for part in (answer if stream else [answer])]
+    reply = api.chat.completions.create(**fields, logprobs=True, top_logprobs=1, stream=stream)
+    choices = [part.choices[0] for part in (reply if stream else [reply])]
     tokens = [entry.token for each in choices if each.logprobs for entry in each.logprobs.content]
     token_ids = [token_id for each in choices for token_id in each.token_ids]
     assert (

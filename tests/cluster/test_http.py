@@ -1,4 +1,4 @@
-"""The HTTP front end: against a real cluster, and against a scripted service for what a healthy one never does."""
+"""The HTTP front end, on a real cluster, and on a scripted service for the failures."""
 
 import asyncio
 import http.client
@@ -49,12 +49,12 @@ WITH_IMAGE = [
     {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:;base64,AAAA"}}]}
 ]
 GREEDY = SamplingConfig(temperature=0)
-# Arguments for the openai package that make an answer repeatable and as long as its limit.
+# These arguments for the openai package make an output repeatable and as long as its limit.
 FIXED = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
 
 
 def send(cluster, path, body=None, headers=None, method=None):
-    """The open connection of a plain HTTP request."""
+    """Sends a plain HTTP request, and returns its open connection."""
     connection = http.client.HTTPConnection(urlsplit(cluster.http_url).netloc, timeout=60)
     data = json.dumps(body) if isinstance(body, dict) else body
     connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
@@ -90,12 +90,12 @@ def events_of(text):
 
 
 def reference(client, **fields):
-    """The result of the same request over gRPC."""
+    """Returns the result of the same request over gRPC."""
     [response] = client.generate(Request(**{"sampling": GREEDY, "ignore_eos": True} | fields))
     return response.result
 
 
-def test_completion_equals_the_grpc_answer(api, client):
+def test_completion_equals_the_grpc_output(api, client):
     expected = reference(client, prompt=PROMPT, max_tokens=16)
     raw = api.completions.with_raw_response.create(prompt=PROMPT, **FIXED)
     completion = Completion.model_validate_json(raw.text)
@@ -111,7 +111,7 @@ def test_completion_equals_the_grpc_answer(api, client):
     )
 
 
-def test_chat_equals_the_grpc_answer(api, client):
+def test_chat_equals_the_grpc_output(api, client):
     raw = api.chat.completions.with_raw_response.create(
         messages=MESSAGES, max_completion_tokens=12, **FIXED
     )
@@ -158,14 +158,14 @@ def test_each_prompt_of_a_list_gets_its_own_choice(api, client, stream):
         reference(client, prompt=PROMPT, max_tokens=8),
         reference(client, input_token_ids=[9, 8], max_tokens=8),
     ]
-    answer = api.completions.create(
+    reply = api.completions.create(
         prompt=[PROMPT, [9, 8]],
         max_tokens=8,
         stream=stream,
         stream_options={"include_usage": True},
         **FIXED,
     )
-    parts = list(answer) if stream else [answer]
+    parts = list(reply) if stream else [reply]
     texts = [
         "".join(each.text for part in parts for each in part.choices if each.index == index)
         for index in (0, 1)
@@ -176,7 +176,7 @@ def test_each_prompt_of_a_list_gets_its_own_choice(api, client, stream):
     )
 
 
-def test_without_a_limit_an_answer_fills_the_context(api):
+def test_without_a_limit_an_output_fills_the_context(api):
     completion = api.completions.create(prompt=[7] * 480, max_tokens=None, **FIXED)
     chat = api.chat.completions.create(messages=[{"role": "user", "content": "z" * 460}], **FIXED)
     assert (completion.usage.total_tokens, chat.usage.total_tokens) == (512, 512)
@@ -278,8 +278,8 @@ def test_nulls_and_neutral_and_harmless_fields_change_nothing(cluster):
         "priority": 0,
         "length_penalty": 1.0,
     }
-    answer = json_of(cluster, CHAT, plain | nulls | neutral | harmless)
-    assert answer["choices"] == json_of(cluster, CHAT, plain)["choices"]
+    reply = json_of(cluster, CHAT, plain | nulls | neutral | harmless)
+    assert reply["choices"] == json_of(cluster, CHAT, plain)["choices"]
 
 
 def test_tokenize_and_detokenize_round_trip(cluster, client):
@@ -447,7 +447,7 @@ def test_the_request_id_is_echoed_as_short_printable_ascii(cluster, fields):
 
 
 class ScriptedService:
-    """Gives its one request these batches of responses, or raises these errors. After the last it stays silent."""
+    """A service that gives its one request these batches of responses or errors, then nothing."""
 
     model_name = "org/scripted"
     served_names = ("org/scripted",)
@@ -457,7 +457,7 @@ class ScriptedService:
     prompt_lengths = (1,)
     is_live = True
     token_bytes = None
-    adapters = SimpleNamespace(named={})
+    adapters = SimpleNamespace(by_name={})
     limits = SimpleNamespace(kind="decoder")
 
     def __init__(self, *script, refusal=None):
@@ -594,7 +594,7 @@ def test_several_tokens_in_one_response_become_several_chunks():
     assert [each["finish_reason"] for each in choices] == [None, None, None, "stop"]
 
 
-def test_an_answer_that_ends_in_its_hidden_reasoning_shows_no_token():
+def test_an_output_that_ends_in_its_hidden_reasoning_shows_no_token():
     response = tokens([1, 2], "", FinishReason.LENGTH)
     service = ScriptedService(
         [replace(response, result=replace(response.result, reasoning="secret"))], []
@@ -675,10 +675,10 @@ def test_priorities_keep_their_order_with_no_ties():
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_an_allotted_time_ends_an_answer_as_a_limit_does(api, stream):
+def test_an_allotted_time_ends_an_output_as_a_limit_does(api, stream):
     options = {"model": "tiny", "extra_body": {"ignore_eos": True, "allotted_time_ms": 0.01}}
-    answer = api.completions.create(prompt=PROMPT, max_tokens=480, stream=stream, **options)
-    [choice] = (list(answer)[-1] if stream else answer).choices
+    reply = api.completions.create(prompt=PROMPT, max_tokens=480, stream=stream, **options)
+    [choice] = (list(reply)[-1] if stream else reply).choices
     assert (choice.finish_reason, choice.stop_reason) == ("length", "timed_out")
 
 
@@ -722,7 +722,8 @@ def test_a_body_that_never_ends_is_a_408(monkeypatch):
 
 
 def raw_post(body):
-    return f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+    return f"{head}\r\n\r\n{body}".encode()
 
 
 @asynccontextmanager
@@ -852,16 +853,18 @@ def test_probes_fail_for_as_long_as_the_loop_is_stuck(monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "status"), [("kill", psutil.STATUS_ZOMBIE), ("suspend", psutil.STATUS_STOPPED)]
 )
-def test_a_doorman_that_fails_is_replaced_and_none_outlives_the_server(monkeypatch, fault, status):
+def test_an_acceptor_that_fails_is_replaced_and_none_outlives_the_server(
+    monkeypatch, fault, status
+):
     monkeypatch.setattr(listener, "ACCEPTOR_TIMEOUT_S", 3)
 
     async def run():
         others = set(psutil.Process().children())
         async with serving(ScriptedService()) as (_, session):
             assert (await session.get("/health")).status == 200
-            [doorman] = set(psutil.Process().children()) - others
-            getattr(doorman, fault)()
-            wait_for(lambda: doorman.status() == status)
+            [acceptor] = set(psutil.Process().children()) - others
+            getattr(acceptor, fault)()
+            wait_for(lambda: acceptor.status() == status)
             assert (await session.get("/v1/models")).status == 200
         assert set(psutil.Process().children()) <= others
 
@@ -894,21 +897,21 @@ def test_unknown_fields_are_logged_once_and_only_so_many(caplog, monkeypatch):
     assert len(caplog.messages) == json_fields.MAX_LOGGED_FIELDS
 
 
-def test_a_stop_is_not_lost_when_the_doorman_asks_at_that_moment(monkeypatch):
+def test_a_stop_is_not_lost_when_the_acceptor_asks_at_that_moment(monkeypatch):
     async def stops():
         loop = asyncio.get_running_loop()
         receive = loop.sock_recv
         async with serving(ScriptedService()) as (server, _):
-            keeping = server._listener._acceptor_task
+            acceptor_task = server._listener._acceptor_task
 
             async def receive_and_stop(*arguments):
-                questions = await receive(*arguments)
+                queries = await receive(*arguments)
                 monkeypatch.undo()
-                keeping.cancel()
-                return questions
+                acceptor_task.cancel()
+                return queries
 
             monkeypatch.setattr(loop, "sock_recv", receive_and_stop)
-            await asyncio.wait([keeping], timeout=20)
-            return keeping.cancelled()
+            await asyncio.wait([acceptor_task], timeout=20)
+            return acceptor_task.cancelled()
 
     assert asyncio.run(stops())

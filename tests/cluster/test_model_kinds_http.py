@@ -1,4 +1,4 @@
-"""Embeddings, reranking and transcriptions over HTTP, from real checkpoints and against transformers."""
+"""Embeddings, reranking and transcription over HTTP, on real models and against transformers."""
 
 import base64
 import json
@@ -36,7 +36,7 @@ TEXTS = [
 QUERY = "What is a relay race?"
 
 
-def served(model):
+def serve(model):
     with RaylessCluster(model) as cluster:
         with openai.OpenAI(
             base_url=f"{cluster.http_url}/v1", api_key="unused", max_retries=0
@@ -48,17 +48,17 @@ def served(model):
 
 @pytest.fixture(scope="module")
 def embedder():
-    yield from served(EMBEDDER)
+    yield from serve(EMBEDDER)
 
 
 @pytest.fixture(scope="module")
-def ranker():
-    yield from served(RERANKER)
+def reranker():
+    yield from serve(RERANKER)
 
 
 @pytest.fixture(scope="module")
-def listener():
-    yield from served(WHISPER)
+def transcriber():
+    yield from serve(WHISPER)
 
 
 @pytest.fixture(scope="module")
@@ -224,16 +224,16 @@ def test_a_batch_file_may_ask_for_embeddings(embedder, states, tmp_path):
     assert completed["status_code"] == 400
 
 
-def test_a_classifiers_logit_is_not_passed_off_as_an_embedding(ranker):
-    assert "use /v1/rerank" in refusal_of(ranker, EMBEDDINGS, {"input": "a"})
+def test_a_classifiers_logit_is_not_passed_off_as_an_embedding(reranker):
+    assert "use /v1/rerank" in refusal_of(reranker, EMBEDDINGS, {"input": "a"})
     assert (
-        len(post(ranker, EMBEDDINGS, {"input": "a", "pooling": "cls"})[1]["data"][0]["embedding"])
+        len(post(reranker, EMBEDDINGS, {"input": "a", "pooling": "cls"})[1]["data"][0]["embedding"])
         == 384
     )
 
 
 def test_t5_spells_its_tokens_and_counts_its_prompt_alike_in_every_chunk():
-    for cluster in served(T5):
+    for cluster in serve(T5):
         asked = {
             "prompt": "Translate to German: The house is small.",
             "temperature": 0,
@@ -252,13 +252,13 @@ def test_t5_spells_its_tokens_and_counts_its_prompt_alike_in_every_chunk():
     ]
 
 
-def test_reranking_sorts_by_the_models_scores(ranker):
+def test_reranking_sorts_by_the_models_scores(reranker):
     pairs = AutoTokenizer.from_pretrained(RERANKER)(
         [QUERY] * 4, TEXTS, padding=True, return_tensors="pt"
     )
     model = AutoModelForSequenceClassification.from_pretrained(RERANKER).requires_grad_(False)
     scores, order = model(**pairs).logits[:, 0].sigmoid().sort(descending=True)
-    _, reply = post(ranker, RERANK, {"model": RERANKER, "query": QUERY, "documents": TEXTS})
+    _, reply = post(reranker, RERANK, {"model": RERANKER, "query": QUERY, "documents": TEXTS})
     assert [(each["index"], each["document"]["text"]) for each in reply["results"]] == [
         (index, TEXTS[index]) for index in order.tolist()
     ]
@@ -275,11 +275,11 @@ def test_reranking_sorts_by_the_models_scores(ranker):
     }
     for path in ("/rerank", "/v2/rerank"):
         best = {"index": 3, "relevance_score": pytest.approx(scores[0].item(), rel=1e-3)}
-        assert post(ranker, path, body)[1]["results"] == [best]
+        assert post(reranker, path, body)[1]["results"] == [best]
 
     long = {"query": QUERY, "documents": ["word " * 600]}
     assert [
-        post(ranker, RERANK, long | {"truncate": truncate})[0] for truncate in (False, True)
+        post(reranker, RERANK, long | {"truncate": truncate})[0] for truncate in (False, True)
     ] == [400, 200]
 
 
@@ -289,15 +289,15 @@ def transcribe(cluster, file, **fields):
     ).text
 
 
-def test_speech_is_transcribed_in_each_format_of_reply(listener):
-    assert Transcription.model_validate_json(transcribe(listener, SPEECH)).text == SPOKEN
+def test_speech_is_transcribed_in_each_format_of_reply(transcriber):
+    assert Transcription.model_validate_json(transcribe(transcriber, SPEECH)).text == SPOKEN
     webm = encode_audio(speech(), "webm", "libopus", 48_000, "stereo")
     assert (
-        transcribe(listener, webm, language="en", response_format="text", stream=False)
+        transcribe(transcriber, webm, language="en", response_format="text", stream=False)
         == SPOKEN + "\n"
     )
     reply = TranscriptionVerbose.model_validate_json(
-        transcribe(listener, SPEECH, response_format="verbose_json")
+        transcribe(transcriber, SPEECH, response_format="verbose_json")
     )
     assert (reply.text, reply.language, reply.duration, reply.usage.seconds) == (
         SPOKEN,
@@ -307,54 +307,54 @@ def test_speech_is_transcribed_in_each_format_of_reply(listener):
     )
 
 
-def test_the_prompt_the_language_and_the_temperature_reach_the_model(listener, monkeypatch):
-    service = listener._service
+def test_the_prompt_the_language_and_the_temperature_reach_the_model(transcriber, monkeypatch):
+    service = transcriber._service
     seen = []
     stream = service.stream
     monkeypatch.setattr(
         service, "stream", lambda requests: seen.extend(requests) or stream(requests)
     )
     fields = {"prompt": "Ça va?", "language": "fr", "temperature": 0.25, "extra_body": {"seed": 1}}
-    reply = json.loads(transcribe(listener, SPEECH, response_format="verbose_json", **fields))
+    reply = json.loads(transcribe(transcriber, SPEECH, response_format="verbose_json", **fields))
     request = seen[0]
     assert (request.prompt, request.language, reply["language"]) == ("Ça va?", "fr", "french")
     assert (request.sampling.temperature, request.sampling.seed) == (0.25, 1)
 
 
-def test_a_sentence_across_the_thirtieth_second_is_heard_whole(listener):
+def test_a_sentence_across_the_thirtieth_second_is_heard_whole(transcriber):
     samples = np.concatenate([speech(), np.zeros(25 * 16_000, np.int16), speech()])
-    assert json.loads(transcribe(listener, wav(samples)))["text"] == f"{SPOKEN} {SPOKEN}"
+    assert json.loads(transcribe(transcriber, wav(samples)))["text"] == f"{SPOKEN} {SPOKEN}"
 
 
-def test_silence_gives_no_text(listener):
-    assert json.loads(transcribe(listener, wav(np.zeros(16_000))))["text"] == ""
+def test_silence_gives_no_text(transcriber):
+    assert json.loads(transcribe(transcriber, wav(np.zeros(16_000))))["text"] == ""
 
 
-def test_a_quiet_room_with_a_knock_gives_no_text(listener):
+def test_a_quiet_room_with_a_knock_gives_no_text(transcriber):
     """It is not steady, so only the model can tell that it has no speech."""
     room = np.random.default_rng(0).normal(0, 10, 5 * 16_000)
     room[30_000:33_000] *= 5
-    assert json.loads(transcribe(listener, wav(room.round()), language="en"))["text"] == ""
+    assert json.loads(transcribe(transcriber, wav(room.round()), language="en"))["text"] == ""
 
 
-def limit_tokens(listener, monkeypatch, max_tokens):
-    stream = listener._service.stream
+def limit_tokens(transcriber, monkeypatch, max_tokens):
+    stream = transcriber._service.stream
 
     def limited(requests):
         return stream(
             [replace(each, max_tokens=each.max_tokens or max_tokens) for each in requests]
         )
 
-    monkeypatch.setattr(listener._service, "stream", limited)
+    monkeypatch.setattr(transcriber._service, "stream", limited)
 
 
-def test_a_text_that_reaches_the_token_limit_is_completed_or_refused(listener, monkeypatch):
+def test_a_text_that_reaches_the_token_limit_is_completed_or_refused(transcriber, monkeypatch):
     twice = wav(np.concatenate([speech(), np.zeros(16_000, np.int16), speech()]))
-    limit_tokens(listener, monkeypatch, 16)  # enough for one sentence
-    assert json.loads(transcribe(listener, twice, language="en"))["text"] == f"{SPOKEN} {SPOKEN}"
-    limit_tokens(listener, monkeypatch, 1)
+    limit_tokens(transcriber, monkeypatch, 16)  # enough for one sentence
+    assert json.loads(transcribe(transcriber, twice, language="en"))["text"] == f"{SPOKEN} {SPOKEN}"
+    limit_tokens(transcriber, monkeypatch, 1)
     with pytest.raises(openai.BadRequestError, match=r"from 0\.0 s to 1\.9 s: .* token limit"):
-        transcribe(listener, wav(speech()[:30_400]), language="en")
+        transcribe(transcriber, wav(speech()[:30_400]), language="en")
 
 
 @pytest.mark.parametrize(
@@ -383,17 +383,17 @@ def test_a_text_that_reaches_the_token_limit_is_completed_or_refused(listener, m
         ({"prompt": "a" * 70_000}, 413, "'prompt' is larger than the limit of 64 KiB"),
     ],
 )
-def test_a_bad_transcription_is_refused_by_name(listener, fields, status, cause):
+def test_a_bad_transcription_is_refused_by_name(transcriber, fields, status, cause):
     with pytest.raises(openai.APIStatusError, match=cause) as raised:
-        transcribe(listener, **{"file": SPEECH} | fields)
+        transcribe(transcriber, **{"file": SPEECH} | fields)
     assert raised.value.status_code == status
 
 
-def test_a_server_without_av_says_so(listener, monkeypatch):
+def test_a_server_without_av_says_so(transcriber, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     monkeypatch.delitem(sys.modules, "orchestrator.inputs.media.audio_files", raising=False)
     with pytest.raises(openai.APIStatusError, match="need the package av") as raised:
-        transcribe(listener, SPEECH)
+        transcribe(transcriber, SPEECH)
     assert raised.value.status_code == 501
 
 
@@ -416,22 +416,24 @@ def part(name, data=b"a"):
     ],
     ids=range(9),
 )
-def test_a_bad_form_is_a_400(listener, body, cause):
-    assert cause in refusal_of(listener, TRANSCRIPTIONS, body, "multipart/form-data; boundary=b")
+def test_a_bad_form_is_a_400(transcriber, body, cause):
+    assert cause in refusal_of(transcriber, TRANSCRIPTIONS, body, "multipart/form-data; boundary=b")
 
 
 def test_a_speech_model_takes_only_forms_and_their_features_count_against_the_budget(
-    listener, monkeypatch
+    transcriber, monkeypatch
 ):
-    assert "must be multipart/form-data" in refusal_of(listener, TRANSCRIPTIONS, {"file": "a.wav"})
-    assert f"use {TRANSCRIPTIONS}" in refusal_of(listener, EMBEDDINGS, {"input": "a"})
+    assert "must be multipart/form-data" in refusal_of(
+        transcriber, TRANSCRIPTIONS, {"file": "a.wav"}
+    )
+    assert f"use {TRANSCRIPTIONS}" in refusal_of(transcriber, EMBEDDINGS, {"input": "a"})
     monkeypatch.setattr(limits, "MAX_HELD_BYTES", 500_000)  # more than the file
     with pytest.raises(openai.RateLimitError):
-        transcribe(listener, SPEECH)
+        transcribe(transcriber, SPEECH)
 
 
 @pytest.mark.parametrize(
-    ("name", "task"), [("embedder", "embed"), ("ranker", "score"), ("listener", "transcribe")]
+    ("name", "task"), [("embedder", "embed"), ("reranker", "score"), ("transcriber", "transcribe")]
 )
 def test_the_dashboard_knows_what_the_model_is_for(request, name, task):
     url = request.getfixturevalue(name).http_url + "/dashboard/data"

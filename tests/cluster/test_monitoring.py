@@ -42,7 +42,7 @@ def get(cluster, path):
 
 
 def metrics(cluster):
-    """By name and worker."""
+    """Returns each metric's value, by its name and worker."""
     samples = [
         each
         for family in text_string_to_metric_families(get(cluster, "/metrics").decode())

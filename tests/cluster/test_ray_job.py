@@ -29,26 +29,28 @@ POLL_S = 0.25
 
 
 def poll(condition, timeout_s=30.0):
-    """`wait_for`, for a question that costs Ray or this process enough CPU time to slow what is awaited."""
+    """Does what `wait_for` does, but less often, because asking Ray slows what is awaited."""
 
     def ask_then_rest():
-        answer = condition()
-        if not answer:
+        value = condition()
+        if not value:
             time.sleep(POLL_S)
-        return answer
+        return value
 
     return wait_for(ask_then_rest, timeout_s)
 
 
 @dataclass
 class Head:
+    """A Ray head node that takes jobs."""
+
     process: Spawned
     url: str
     environment: dict[str, str]
     proxied: list[str]  # what was sent to the proxy that the head's environment names
 
     def api(self, path, body=None):
-        """The dashboard's REST API, which answers at once where the `ray` command takes seconds to start."""
+        """Calls the dashboard's REST API, because the `ray` command takes seconds to start."""
         headers = {
             "Authorization": f"Bearer {self.environment['RAY_AUTH_TOKEN']}",
             "Content-Type": "application/json",
@@ -73,7 +75,7 @@ class Head:
         return subprocess.run(call, env=self.environment, cwd=ROOT, capture_output=True, text=True)
 
     def log(self, name):
-        """From the file, because Ray's API turns a carriage return into a line end."""
+        """Reads a job's log file, because Ray's API turns a carriage return into a line end."""
         path = Path(self.environment["HOME"], "session_latest", "logs", f"job-driver-{name}.log")
         return path.read_bytes().decode() if path.exists() else ""
 
@@ -81,8 +83,8 @@ class Head:
         job = self.api(f"jobs/{name}")
         return job["status"], job["driver_exit_code"]
 
-    def holdings(self):
-        """The actors and placement groups that Ray still has."""
+    def live_resources(self):
+        """Returns the actors and placement groups that Ray still has."""
         found = self.api("v0/actors")["data"]["result"]["result"]
         found += self.api("v0/placement_groups")["data"]["result"]["result"]
         return [each for each in found if each["state"] not in ("DEAD", "REMOVED")]
@@ -90,7 +92,7 @@ class Head:
 
 @pytest.fixture(scope="module")
 def head():
-    """It listens on loopback and contacts nothing."""
+    """Starts a head that listens on loopback and contacts nothing."""
     port, dashboard, agent, client, nowhere = free_ports(5)
     with (
         tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home,
@@ -117,9 +119,11 @@ def head():
             "dashboard-port": dashboard,
             "dashboard-agent-listen-port": agent,
             "num-cpus": 2,
+            "ray-client-server-port": client,
+            "dashboard-host": "127.0.0.1",
+            "temp-dir": home,
+            "node-ip-address": NODE,
         }
-        flags |= {"ray-client-server-port": client, "dashboard-host": "127.0.0.1", "temp-dir": home}
-        flags |= {"node-ip-address": NODE}
         start = [
             RAY,
             "start",
@@ -187,7 +191,7 @@ def test_a_job_serves_at_the_address_it_prints_and_leaves_nothing_when_stopped_i
         with pytest.raises(InvalidRequestError, match="tokenizer"):
             next(client.generate(Request(prompt="text")))
         workers = [psutil.Process(worker["pid"]) for worker in workers_of(client).values()]
-        # the head's, on the uploaded code
+        # The workers are the head's own, and run the uploaded code.
         assert all("runtime_resources" in worker.cwd() for worker in workers)
         assert {worker.nice() for worker in workers} == {os.nice(0)}
         started = [
@@ -196,7 +200,9 @@ def test_a_job_serves_at_the_address_it_prints_and_leaves_nothing_when_stopped_i
             if "RAY_JOB_CONFIG_JSON_ENV_VAR" in each.info["environ"]
         ]
         assert any("acceptor.py" in " ".join(each.cmdline()) for each in started)
-        assert {worker.pid for worker in workers} <= {each.get("pid") for each in head.holdings()}
+        assert {worker.pid for worker in workers} <= {
+            each.get("pid") for each in head.live_resources()
+        }
 
         drained = baton(
             "drain", "--all", "--server", address, env=os.environ | {"BATON_API_KEY": key}
@@ -207,7 +213,7 @@ def test_a_job_serves_at_the_address_it_prints_and_leaves_nothing_when_stopped_i
         client.enqueue([greedy([1], 8)])  # never collected, so the drain outlasts Ray's patience
         assert head.api("jobs/serve/stop", {})["stopped"]
         poll(lambda: head.outcome("serve")[0] == "STOPPED")
-    poll(lambda: not head.holdings())
+    poll(lambda: not head.live_resources())
     poll(lambda: not set(workers + started) & set(head.process.family()))
     assert head.proxied == []
     assert key not in submitted.stdout + submitted.stderr + head.log("serve")
@@ -215,7 +221,7 @@ def test_a_job_serves_at_the_address_it_prints_and_leaves_nothing_when_stopped_i
 
 def test_a_batch_job_succeeds_with_a_plain_log(head, config, source, tmp_path):
     target = tmp_path / "out.jsonl"
-    # the job above has the split
+    # One worker will do, because the job above has the split.
     config.write_text(config.read_text() + "mixed_servers: {num_instances: 1}\n")
     submitted = head.submit("batch", "batch", source, "-o", target, "--config", config)
     log = head.log("batch")
@@ -224,7 +230,7 @@ def test_a_batch_job_succeeds_with_a_plain_log(head, config, source, tmp_path):
     assert [row["response"]["body"]["usage"]["completion_tokens"] for row in rows] == [4, 4]
     assert "\n2/2 rows [" in log
     assert "\r" not in log
-    poll(lambda: not head.holdings())
+    poll(lambda: not head.live_resources())
 
 
 def test_a_batch_that_would_write_into_the_upload_is_a_failed_job_that_says_why(head, source):

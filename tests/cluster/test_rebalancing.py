@@ -24,7 +24,7 @@ def client(tiny_model, cluster):
     config = {
         "model": str(tiny_model),
         "generation_servers": {"num_instances": 2},
-        # so that any steady prefill is too much for one worker
+        # With this limit, any steady prefill is too much for one worker.
         "slo": {"ttft_ms": 0.1, "gap_ms": 60_000},
         "autoscale": {"window_seconds": 0.5, "cooldown_seconds": 86400},
     }
@@ -34,12 +34,12 @@ def client(tiny_model, cluster):
 
 def roles_and_pids(client):
     workers = workers_of(client)
-    return {name: each["role"] for name, each in workers.items()}, {
-        name: each["pid"] for name, each in workers.items()
-    }
+    roles = {name: worker["role"] for name, worker in workers.items()}
+    pids = {name: worker["pid"] for name, worker in workers.items()}
+    return roles, pids
 
 
-def test_prompts_draw_a_worker_over_and_scale_moves_it_back_with_every_answer_unchanged(
+def test_prompts_make_a_worker_change_role_and_scale_moves_it_back_with_every_output_unchanged(
     client, caplog
 ):
     caplog.set_level(logging.INFO, "baton")

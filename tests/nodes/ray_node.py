@@ -1,4 +1,4 @@
-"""One Ray node at a given address, started as ray.cluster_utils does it. It waits for a line on stdin first."""
+"""Runs one Ray node, as ray.cluster_utils would, once a line on stdin says that it may."""
 
 import json
 import sys
@@ -11,12 +11,11 @@ from ray._private.parameter import RayParams  # noqa: E402
 
 input()
 is_head = head.startswith(f"{address}:")
-place = (
-    {"gcs_server_port": int(head.partition(":")[2]), "include_dashboard": False}
-    if is_head
-    else {"gcs_address": head}
-)
+if is_head:
+    role = {"gcs_server_port": int(head.partition(":")[2]), "include_dashboard": False}
+else:
+    role = {"gcs_address": head}
 sizes = {"num_cpus": 0, "object_store_memory": 100 << 20, "resources": json.loads(resources)}
-node = Node(RayParams(node_ip_address=address, no_monitor=True, **place, **sizes), head=is_head)
+node = Node(RayParams(node_ip_address=address, no_monitor=True, **role, **sizes), head=is_head)
 print("started", flush=True)
 sys.stdin.read()

@@ -1,4 +1,7 @@
-"""Serves on a head and two nodes, cuts one off and kills the other. It must be run in a new network namespace."""
+"""Serves on a head and two nodes, then cuts one node off and kills the other.
+
+test_nodes.py runs this in a new network namespace, and checks what it writes to story.json.
+"""
 
 import json
 import logging
@@ -32,13 +35,14 @@ CONFIG = {
 
 
 def ip(arguments, inside=None):
-    subprocess.run(
-        [*(["nsenter", f"--target={inside}", "--net"] if inside else []), "ip", *arguments.split()],
-        check=True,
-    )
+    """Runs `ip`, here or in the network namespace of the process whose ID is `inside`."""
+    prefix = ["nsenter", f"--target={inside}", "--net"] if inside else []
+    subprocess.run([*prefix, "ip", *arguments.split()], check=True)
 
 
 class Node:
+    """A Ray node. Number 1 is the head, and each other has a namespace wired to its bridge."""
+
     def __init__(self, number, resources, home):
         self.wire = f"wire{number}"
         self.address = f"10.77.0.{number}"
@@ -52,7 +56,7 @@ class Node:
         ]
         environment = os.environ | {"HF_HOME": f"{home}/hub{number}", "RAY_NODE_TYPE_NAME": "any"}
         Path(environment["HF_HOME"]).mkdir()
-        # as `hf auth login` on each node saves it
+        # This is where `hf auth login` on each node would save the token.
         Path(environment["HF_HOME"], "token").write_text(TOKEN)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen(
@@ -81,8 +85,8 @@ class Node:
                 process.kill()
 
 
-def seal_ray_in(home):
-    """As a private cluster does. The nodes' addresses are given to Ray, and lead nowhere else."""
+def isolate_ray(home):
+    """Makes the nodes' bridge, and sets Ray up to contact nothing, as a private cluster does."""
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
     for arguments in (
         "link set lo up",
@@ -113,15 +117,16 @@ def seal_ray_in(home):
     )
 
 
-def tell(folder, cleanup):
+def run_story(folder, cleanup):
+    """Runs the whole story, and returns what the tests check."""
     home = cleanup.enter_context(
         tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)
     )
-    seal_ray_in(home)
+    isolate_ray(home)
     url, served = cleanup.enter_context(mock_hub(folder / "model", HEAD))
     resources = ['{"context": 2}', '{"generation": 1}', '{"generation": 1}']
     head, first, second = nodes = [
-        Node(number, each, home) for number, each in enumerate(resources, 1)
+        Node(number, own, home) for number, own in enumerate(resources, 1)
     ]
     for node in nodes:
         cleanup.callback(node.kill)
@@ -179,5 +184,5 @@ def tell(folder, cleanup):
 if __name__ == "__main__":
     with ExitStack() as stack:
         Path(sys.argv[1], "story.json").write_text(
-            json.dumps(tell(Path(sys.argv[1]), stack), indent=1)
+            json.dumps(run_story(Path(sys.argv[1]), stack), indent=1)
         )

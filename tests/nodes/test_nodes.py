@@ -17,7 +17,7 @@ HEAD, FIRST, SECOND = (f"10.77.0.{number}" for number in (1, 2, 3))
 
 @pytest.fixture(scope="module")
 def story(tmp_path_factory):
-    """What tests/nodes/story.py saw. It ends with an error if any request fails, changes, or pauses for 20 s."""
+    """Returns what story.py saw. It fails if a request fails, changes or pauses for 20 s."""
     if not all(map(shutil.which, ["ip", "unshare", "nsenter"])) or subprocess.call(
         ["unshare", "--net", "true"]
     ):

@@ -1,4 +1,4 @@
-"""An HTTP proxy on loopback that notes what it is asked for, and passes nothing on."""
+"""An HTTP proxy on loopback that records each request, and passes nothing on."""
 
 import socketserver
 import threading

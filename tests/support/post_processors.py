@@ -2,11 +2,13 @@
 
 import torch
 
-END_ID, BAR = 0, 92  # of the tiny model's tokenizer; the second is "|"
+# These are token IDs of the tiny model's tokenizer.
+END_ID = 0
+BAR = 92  # "|"
 
 
 def parrot(prompt, output, logits):
-    """Says what follows the prompt's last bar, so a test can put any words into the model's mouth."""
+    """Forces the output to be what follows the prompt's last bar, so a test can script it."""
     script = [*prompt[len(prompt) - prompt[::-1].index(BAR) :], END_ID]
     logits[:] = -torch.inf
     logits[script[len(output)]] = 0

@@ -15,10 +15,12 @@ _PASSED_HEADERS = (
 
 
 class PrefixProxy:
+    """A proxy for `upstream`. A test sets its fields to change what passes through."""
+
     def __init__(self, upstream):
         self.upstream = upstream
         self.added_fields = {}  # for the body of each POST
-        self.stream_ending = None  # bytes that take the place of all but a stream's first events
+        self.stream_ending = None  # bytes that replace all but a stream's first events
         self.holds_streams = False  # after their first events, until the client leaves
         self.posts = []
         self.num_abandoned = 0
@@ -43,7 +45,7 @@ class PrefixProxy:
             body = await request.json() | self.added_fields
             self.posts.append((path, body))
         url = f"{self.upstream}/{path}"
-        headers = _passed(request.headers)
+        headers = _filter_headers(request.headers)
         try:
             async with self._session.request(
                 request.method, url, json=body, headers=headers
@@ -51,14 +53,13 @@ class PrefixProxy:
                 content = await reply.read()
         except aiohttp.ClientError:
             return web.Response(status=502, text="Bad gateway")
-        response = web.StreamResponse(status=reply.status, headers=_passed(reply.headers))
+        response = web.StreamResponse(status=reply.status, headers=_filter_headers(reply.headers))
         await response.prepare(request)
-        if reply.content_type == "text/event-stream" and (
-            self.holds_streams or self.stream_ending is not None
-        ):
-            content = b"".join(event + b"\n\n" for event in content.split(b"\n\n")[:8]) + (
-                self.stream_ending or b""
-            )
+        spoils_streams = self.holds_streams or self.stream_ending is not None
+        if spoils_streams and reply.content_type == "text/event-stream":
+            first_events = content.split(b"\n\n")[:8]
+            content = b"".join(event + b"\n\n" for event in first_events)
+            content += self.stream_ending or b""
             if self.holds_streams:
                 await response.write(content)
                 await self._hold()
@@ -72,5 +73,5 @@ class PrefixProxy:
             self.num_abandoned += 1
 
 
-def _passed(headers):
+def _filter_headers(headers):
     return {name: headers[name] for name in _PASSED_HEADERS if name in headers}

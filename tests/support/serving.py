@@ -1,4 +1,4 @@
-"""A pipeline behind the real intake: a whole cluster, but for Ray and the front ends."""
+"""A pipeline behind the real input processor: a whole cluster, less Ray and the front ends."""
 
 from dataclasses import replace
 
@@ -11,6 +11,8 @@ from tests.support.pipeline import Pipeline, layout
 
 
 class Serving(Pipeline):
+    """A `Pipeline` that serves the model in `folder`, and takes a client's `Request`s."""
+
     def __init__(self, folder, **workers):
         settings = {"lora_config": LoraConfig(max_loras=2)} | post_processors.SETTINGS | workers
         config = replace(layout(**settings), model=str(folder), load_format="auto")
@@ -30,20 +32,20 @@ class Serving(Pipeline):
         super().__exit__(*exception)
 
     def start(self, request):
-        entry = self.input_processor.process_request(request)
+        tokenized = self.input_processor.process_request(request)
         if request.context_phase_params is None:
-            self.input_processor.check_grammar(entry)
-        [ticket] = self.dispatcher.submit([entry])
+            self.input_processor.check_grammar(tokenized)
+        [ticket] = self.dispatcher.submit([tokenized])
         self.heard.pop(ticket.global_id, None)
         return ticket.global_id
 
     def finish(self, global_id):
-        heard = self.heard[global_id]
-        self.run_until(lambda: heard and heard[-1].is_final)
-        return heard
+        responses = self.heard[global_id]
+        self.run_until(lambda: responses and responses[-1].is_final)
+        return responses
 
     def serve(self, requests):
-        """Each one's responses, from running them together."""
+        """Runs the requests together, and returns the responses of each."""
         responses = [self.finish(global_id) for global_id in list(map(self.start, requests))]
         self.wait_until_clean()
         return responses

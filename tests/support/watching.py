@@ -10,19 +10,21 @@ ADMITTED = Admitted(KEY, waited_s=0, num_tokens=2, cached_tokens=0, num_new_bloc
 
 
 class Watched(ScriptedCluster):
+    """A `ScriptedCluster` with a dashboard, whose snapshots a test can read."""
+
     def __init__(self, task="generate", **settings):
         super().__init__(settings)
         self._dashboard = Dashboard(self._config, self, task)
 
-    def status(self, *coming):
-        workers = [each.status() for each in (*self.workers.values(), *coming)]
+    def status(self, *starting):
+        workers = [worker.status() for worker in (*self.workers.values(), *starting)]
         return {"workers": workers, "model": "tiny", "draining": self.is_draining, "adapters": []}
 
-    def snapshot(self, *coming):
-        return self._dashboard.snapshot(self.status(*coming), self.now)
+    def snapshot(self, *starting):
+        return self._dashboard.snapshot(self.status(*starting), self.now)
 
     def card(self, name):
-        [card] = [each for each in self.snapshot()["workers"] if each["name"] == name]
+        [card] = [card for card in self.snapshot()["workers"] if card["name"] == name]
         return card
 
     def verdict(self):
@@ -30,7 +32,7 @@ class Watched(ScriptedCluster):
         return shown["level"], shown["headline"]
 
     def stream(self, worker, positions, attempt=0):
-        """A token every 1/64 s, which is within the limit on gaps and exact in binary."""
+        """Reports a token every 1/64 s, which is within the gap limit and exact in binary."""
         for position in positions:
             self.now += 1 / 64
             self.token(worker, position, attempt=attempt)
@@ -39,10 +41,13 @@ class Watched(ScriptedCluster):
         self.report(worker, Token(RequestKey(1, attempt), 0, position, 7, FinishReason.LENGTH))
 
     def play(self, *steps):
-        """One a second. A number is the position of a token."""
+        """Reports one (worker, event) a second. An int stands for the token at that position."""
         for worker, event in steps:
             self.wait(1)
-            self.token(worker, event) if isinstance(event, int) else self.report(worker, event)
+            if isinstance(event, int):
+                self.token(worker, event)
+            else:
+                self.report(worker, event)
 
     def spans(self):
         [row] = self.snapshot()["timeline"]
@@ -52,16 +57,17 @@ class Watched(ScriptedCluster):
         ]
 
     def answer(self, first_token_s, gaps_s):
+        """Runs one whole request, with this time to its first token and these gaps."""
         [ticket] = self.submit(requests(1, max_tokens=1 + len(gaps_s)))
         for position, seconds in enumerate([first_token_s, *gaps_s]):
             self.now += seconds
-            ending = FinishReason.LENGTH if position == len(gaps_s) else None
-            token = Token(RequestKey(ticket.global_id, 0), 0, position, 7, ending)
+            finish_reason = FinishReason.LENGTH if position == len(gaps_s) else None
+            token = Token(RequestKey(ticket.global_id, 0), 0, position, 7, finish_reason)
             self.report("generation-0" if position else "context-0", token)
 
 
 def streaming(**settings):
-    """Two mixed workers. One has given a request 65 tokens, the last at 3 s."""
+    """Returns two mixed workers, of which one has given a request 65 tokens, the last at 3 s."""
     cluster = Watched(mixed_servers={"num_instances": 2}, **settings)
     cluster.submit(requests(1, max_tokens=200))
     cluster.play(("mixed-0", ADMITTED), ("mixed-0", 0))
