@@ -101,7 +101,7 @@ def failing_template(cluster, tiny_model, tmp_path, monkeypatch):
     """Gives the shared cluster a chat template that fails, and quotes the prompt in its error."""
     template = tmp_path / "chat.jinja"
     template.write_text(TEMPLATE)
-    failing = make_input_processor(tiny_model, {"chat_template": str(template)})
+    failing = make_input_processor(tiny_model, {"chat_template": str(template)}, max_seq_len=512)
     tokenizer = cluster._service._input_runner._input_processor.tokenizer
     monkeypatch.setattr(tokenizer, "chat", failing.tokenizer.chat)
 

@@ -78,9 +78,7 @@ def test_prompts_queue_as_theory_says():
 @pytest.mark.parametrize("estimate", [1, 9])
 def test_goodput_is_where_theory_puts_it_whatever_the_first_estimate(estimate):
     """In M/D/1, 90% wait at most one service while exp(load) * (1 - load) >= 0.9: up to 0.39."""
-    search = GoodputSearch(
-        PROFILE, TrafficModel([RequestShape(90, 1)]), LatencyLimits(200, 100), effort=40_000
-    )
+    search = GoodputSearch(PROFILE, TrafficModel([RequestShape(90, 1)]), LatencyLimits(200, 100))
     result = search.run(CandidateLayout(mixed(1, chunk=90), RateEstimate(estimate, 10)))
     assert result.goodput == pytest.approx(3.9, rel=0.15)
 
