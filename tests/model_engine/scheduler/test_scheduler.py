@@ -212,7 +212,7 @@ class Simulation:
         width = rng.choice([1, 1, 1, 2, 3])
         size = self.cache.tokens_per_block
         length = rng.randint(1, (self.num_blocks - width + 1) * size - 1)
-        pools = {"num_blocks": self.num_blocks, "narrower_pools": self.cache.narrower_pools()}
+        pools = {"num_blocks": self.num_blocks, "sliding_window_pools": self.cache.narrower_pools()}
         worker_info = WorkerInfo(max_seq_len=999, kv_format=KvFormat(size), **pools)
         shared = rng.randint(0, length)
         prompt = [1] * shared + rng.choices([1, 2], k=length - shared)
