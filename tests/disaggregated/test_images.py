@@ -273,14 +273,29 @@ def test_a_picture_is_read_as_a_viewer_shows_it():
     assert (np.asarray(decode_image(file_of(Pillow.new("I;16", (4, 4), 0x8000)))) == 128).all()
 
 
+@pytest.fixture
+def shared_tile_embeddings(monkeypatch):
+    """Has all of a test's workers share what the first one computes for a tile's pixels."""
+    encode_tile = vision_towers.VisionTower._encode_tile
+    embeddings = {}
+
+    def encode_tile_once(tower, tile):
+        pixels = tile["pixel_values"].numpy().tobytes()
+        if pixels not in embeddings:
+            embeddings[pixels] = encode_tile(tower, tile)
+        return embeddings[pixels]
+
+    monkeypatch.setattr(vision_towers.VisionTower, "_encode_tile", encode_tile_once)
+
+
+@pytest.mark.usefixtures("shared_tile_embeddings")
 def test_the_real_smolvlm(tmp_path):
-    """On pictures that are cut into fewer tiles than its own 17, which take half a minute on a core."""
+    """A tile takes seconds on a core, so the image is cut into fewer than the model's usual 17."""
     folder = shutil.copytree(
         folder_of(SMOLVLM), tmp_path / "model", copy_function=lambda a, b: Path(b).symlink_to(a)
     )
-    settings = json.loads((path := folder / "preprocessor_config.json").read_text()) | {
-        "size": {"longest_edge": 1024}
-    }
+    path = folder / "preprocessor_config.json"
+    settings = json.loads(path.read_text()) | {"size": {"longest_edge": 1024}}
     path.unlink()
     path.write_text(json.dumps(settings))
     processor = AutoProcessor.from_pretrained(folder)

@@ -4,7 +4,6 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
-from transformers import AutoConfig
 
 from baton import OutputConfig
 from baton.config import KvCacheConfig, SpeculativeConfig
@@ -31,6 +30,9 @@ _NUMBERS = np.random.default_rng(0).standard_normal(6 * 64, np.float32).tobytes(
 
 
 def _encoder_spec(family, **shape):
+    # The import takes seconds, and most processes on the stand-in GPU never need it.
+    from transformers import AutoConfig
+
     return spec_of(AutoConfig.for_model(family, vocab_size=50, **shape))
 
 

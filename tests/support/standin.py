@@ -1,13 +1,18 @@
 """Runs checks on the stand-in GPU, in a process of its own because it patches torch and Triton."""
 
+import gc
+import re
 import shutil
 import sys
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
 
 from benchmarks.standin_gpu.environment import standin_environment
+from tests.support.interpreter import cache_type_checks
 from tests.support.processes import python_process
 
 
@@ -19,7 +24,45 @@ def standin_process(has_data):
     if sys.platform != "linux" or not shutil.which("cc"):
         pytest.skip("the stand-in GPU needs Linux and a C compiler")
     with python_process(standin_environment(has_data)) as process:
-        yield lambda function, *args, **options: process.submit(function, *args, **options).result()
+        process.submit(cache_type_checks if has_data else _skip_code_generation).result()
+
+        def run(function, *args, **options):
+            return process.submit(_call, function, args, options).result()
+
+        yield run
+
+
+def _call(function, args, options):
+    _freeze_imported_objects()
+    return function(*args, **options)
+
+
+@cache
+def _freeze_imported_objects():
+    """Hides the imported modules from the garbage collector, which runs before every capture."""
+    gc.collect()
+    gc.freeze()
+
+
+def _skip_code_generation():
+    """Stops Triton once it has lowered a kernel to LLVM IR, because the stub driver runs no code.
+
+    All that a launch is checked against, such as its shared memory and tensor maps, is known by
+    then. test_cuda_compiled.py takes the kernels through the remaining stages.
+    """
+    import triton
+    from triton.backends.nvidia import compiler
+
+    def make_no_ptx(backend, llvm_ir, metadata, *_):
+        [metadata["name"]] = re.findall(r"define .*ptx_kernel .*?@(\w+)", llvm_ir)
+        return ""
+
+    # A real GPU must never find these empty binaries.
+    triton.knobs.cache.dir = str(Path(triton.knobs.cache.dir, "without-code"))
+    triton.knobs.compilation.disable_line_info = True
+    compiler.llvm.link_extern_libs = compiler.llvm.optimize_module = lambda *_: None
+    compiler.CUDABackend.make_ptx = make_no_ptx
+    compiler.CUDABackend.make_cubin = lambda *_: b"no code"
 
 
 @contextmanager

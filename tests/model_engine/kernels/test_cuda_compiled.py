@@ -56,6 +56,12 @@ PROMPT = Span(0, 2, [0])
 EVERY_TILE = doubling_sizes(4096)
 
 
+@pytest.fixture(autouse=True)
+def without_line_info(monkeypatch):
+    """Line numbers change no instruction, and they make a compilation slower."""
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
+
+
 def new_kernels(dtype=BF16, table=None):
     return CudaKernels(dtype, CPU, deterministic=True, table=table)
 

@@ -1,6 +1,7 @@
 """A real model against transformers. Run with -s to see the measured errors."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -58,8 +59,21 @@ def decode(folder, dtype, tasks, forced=None):
     )
 
 
-def score_with_transformers(folder, dtype, tasks, outputs):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+@pytest.fixture(scope="module")
+def model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def linear_with_float32_sums(x, weight, bias):
+    """Computes torch's bfloat16 `linear`, which also sums in float32 and rounds once.
+
+    Torch's own is several times slower on a CPU that has no bfloat16 instructions.
+    """
+    assert bias is None
+    return (x.float() @ weight.float().T).bfloat16()
+
+
+def score_with_transformers(model, tasks, outputs):
     pairs = zip(tasks, outputs, strict=True)
     return torch.stack(
         [oracle_log_probs(model, tokenized.prompt_token_ids, output) for tokenized, output in pairs]
@@ -67,10 +81,10 @@ def score_with_transformers(folder, dtype, tasks, outputs):
 
 
 @pytest.fixture(scope="module")
-def in_float32(folder, tasks):
+def in_float32(folder, model, tasks):
     """Our greedy outputs, our log-probabilities along them, and transformers'."""
     outputs, log_probs = decode(folder, torch.float32, tasks)
-    return outputs, log_probs, score_with_transformers(folder, torch.float32, tasks, outputs)
+    return outputs, log_probs, score_with_transformers(model, tasks, outputs)
 
 
 def test_float32_agrees_with_transformers(in_float32):
@@ -86,7 +100,9 @@ def test_float32_agrees_with_transformers(in_float32):
 def test_bfloat16_errs_at_most_twice_as_much_as_transformers(folder, tasks, in_float32):
     outputs, _, expected = in_float32
     ours = (decode(folder, torch.bfloat16, tasks, forced=outputs)[1] - expected).abs()
-    theirs = (score_with_transformers(folder, torch.bfloat16, tasks, outputs) - expected).abs()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    with mock.patch.object(torch.nn.functional, "linear", linear_with_float32_sums):
+        theirs = (score_with_transformers(model, tasks, outputs) - expected).abs()
     for name, errors in [("Baton", ours), ("transformers", theirs)]:
         print(
             f"\nbfloat16, {name}: log-probability error, mean {errors.mean():.2e}, largest {errors.max():.2e}"
@@ -95,8 +111,7 @@ def test_bfloat16_errs_at_most_twice_as_much_as_transformers(folder, tasks, in_f
     assert ours.max() <= 2 * theirs.max()
 
 
-def test_beams_penalties_and_bans_equal_transformers_across_the_split(folder, tasks):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def test_beams_penalties_and_bans_equal_transformers_across_the_split(folder, model, tasks):
     prompt = tasks[2].prompt_token_ids
     settings = worker(pool_tokens=1024, dtype="float32")
     with Serving(folder, context=[settings], generation=[settings]) as split:

@@ -13,8 +13,6 @@ import torch
 
 pytest.importorskip("triton")
 
-from transformers import AutoConfig
-
 from baton.config import SpeculativeConfig
 from baton.errors import ConfigError
 from baton.messages import MultiModalItem, SamplingParams, SlidingWindow, TokenizedRequest
@@ -51,7 +49,6 @@ from tests.support.decoder_check import check_decoder_matches_reference
 from tests.support.overlap import check_same_adapters, check_same_features, generate
 from tests.support.pipeline import TINY_SPEC, varied_tasks
 from tests.support.standin import standin_process, without_waits
-from tests.support.vision_models import file_of, noise, save_tiny_vision_model
 
 CPU = torch.device("cpu")
 GPU = torch.device("cuda", 0)
@@ -241,23 +238,28 @@ def test_each_kind_of_model_and_trees(on_standin, kind):
     kinds.check_same_as_the_cpus(on_standin(run_kind, kind), kinds.run_kind(kind))
 
 
-def encode_an_image(folder, device):
+def encode_an_image(folder, spec, image, device):
     """Returns the vision tower's output, after the warm-up that a GPU has."""
-    spec = spec_of(AutoConfig.from_pretrained(folder))
     settings = SimpleNamespace(preloads_tower=True, threads=1)
     model = SimpleNamespace(spec=spec, kernels=ReferenceKernels(torch.float32, device))
     decoder = mock.Mock()
     runner = prepare_encoder(settings, model, Checkpoint(folder), None, lambda: None)(decoder, None)
-    image = MultiModalItem("image", file_of(noise(16, 16)), b"digest", ())
     return runner._encoder_cache.get_or_encode([image])[b"digest"].tolist()
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_vl"])
 def test_a_vision_tower(on_standin, tmp_path, family):
+    # Each rank's process imports this file, and these imports would cost it several seconds.
+    from transformers import AutoConfig
+
+    from tests.support.vision_models import file_of, noise, save_tiny_vision_model
+
     save_tiny_vision_model(tmp_path, family)
+    spec = spec_of(AutoConfig.from_pretrained(tmp_path))
+    image = MultiModalItem("image", file_of(noise(16, 16)), b"digest", ())
     torch.testing.assert_close(
-        on_standin(encode_an_image, tmp_path, GPU),
-        encode_an_image(tmp_path, CPU),
+        on_standin(encode_an_image, tmp_path, spec, image, GPU),
+        encode_an_image(tmp_path, spec, image, CPU),
         atol=1e-4,
         rtol=0,
     )

@@ -1,4 +1,4 @@
-"""A GPU engine as a worker starts it, compiled for an H100 and launched into a stub driver.
+"""A GPU engine as a worker starts it, lowered for an H100 and launched into a stub driver.
 
 Nothing is computed. The tests check that serving never waits for the device in a launch and never
 loads a kernel, either of which would stall behind a posted NCCL receive. They also check that each
@@ -131,11 +131,11 @@ WORKLOADS = {
 }
 
 
-def serve(kind="decoder", deterministic=False):
+def serve(kind, workload, deterministic=False):
     gc.collect()  # the engine of the test before
     torch.cuda.empty_cache()
     device.forget_kernel_loads()
-    own_settings, requests = WORKLOADS[kind]()
+    own_settings, requests = workload
     settings = EngineSettings(
         checkpoint=None,
         device="cuda:0",
@@ -173,7 +173,7 @@ def serve(kind="decoder", deterministic=False):
     ("kind", "deterministic"), [("decoder", True), *((kind, False) for kind in WORKLOADS)]
 )
 def test_serving_neither_waits_nor_loads_a_kernel(on_stub, kind, deterministic):
-    on_stub(serve, kind, deterministic)
+    on_stub(serve, kind, WORKLOADS[kind](), deterministic)
 
 
 def before_each_call(owner, name, action):
@@ -232,16 +232,17 @@ FAULTS = {
 }
 
 
-def serve_with_fault(name):
+def serve_with_fault(name, workload):
     new_fault, kind, _ = FAULTS[name]
     with new_fault():
-        serve(kind)
+        serve(kind, workload)
 
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_standin_catches(on_stub, name):
-    with pytest.raises(StandinError, match=FAULTS[name][-1]):
-        on_stub(serve_with_fault, name)
+    _, kind, message = FAULTS[name]
+    with pytest.raises(StandinError, match=message):
+        on_stub(serve_with_fault, name, WORKLOADS[kind]())
 
 
 def copy_a_block(layers, staged_on=GPU):
