@@ -4,6 +4,7 @@ import json
 import math
 import random
 import re
+import threading
 from dataclasses import replace
 
 import jsonschema
@@ -13,10 +14,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from baton import FinishReason, OutputConfig, ToolCall
+from model_engine.runner.model_runner import ModelRunner
 from tests.support.features import EVERY_OUTPUT, FEATURES, PROMPT, SCHEMA, completion, drawn, guided
 from tests.support.models import VOCAB_SIZE
 from tests.support.oracles import check_equals_generate
-from tests.support.pipeline import worker
+from tests.support.pipeline import MAX_WAIT_S, worker
 from tests.support.serving import Serving
 
 
@@ -268,13 +270,24 @@ def test_a_request_that_cannot_go_on_fails_once_and_alone(split, fields, cause):
 
 @pytest.mark.parametrize("settings", [{"num_return_sequences": 3}, {"beam_width": 3}], ids=str)
 @pytest.mark.parametrize("has_begun", [False, True])
-def test_a_cancel_ends_every_sequence(split, settings, has_begun):
+def test_a_cancel_ends_every_sequence(split, monkeypatch, settings, has_begun):
+    def held_run(runner, plan):
+        """Keeps a fast worker from finishing the request before the cancel reaches it."""
+        if any(chunk.start > len(PROMPT) + 20 for chunk in plan.chunks):
+            assert has_cancel.wait(MAX_WAIT_S)
+        return run(runner, plan)
+
+    has_cancel = threading.Event()
+    run = ModelRunner.run
+    monkeypatch.setattr(ModelRunner, "run", held_run)
     global_id = split.start(
         completion(drawn(**settings), max_tokens=900, ignore_eos=True, streaming=True)
     )
     if has_begun:
         split.run_until(lambda: len(split.heard[global_id]) > 6)
-    split.dispatcher.cancel(global_id, None)
+    split.dispatcher.cancel(global_id, owner=None)
+    split.run_until(lambda: True)
+    has_cancel.set()
     endings = [each.result for each in split.finish(global_id) if each.result.is_sequence_final]
     assert [each.finish_reason for each in endings] == [FinishReason.CANCELLED] * settings.get(
         "num_return_sequences", 1

@@ -25,7 +25,7 @@ from tests.support.features import (
 )
 from tests.support.heads import Heads
 from tests.support.models import save_blurred_copy
-from tests.support.pipeline import worker
+from tests.support.pipeline import MAX_WAIT_S, worker
 from tests.support.serving import Serving
 
 STREAMS = {name: replace(request, streaming=True) for name, request in FEATURES.items()}
@@ -211,7 +211,9 @@ def test_a_worker_goes_on_serving_beside_a_slow_grammar(
     may_end = threading.Event()
     work = getattr(LLGuidanceMatcher, slow_part)
     monkeypatch.setattr(
-        LLGuidanceMatcher, slow_part, lambda *arguments: may_end.wait(60) and work(*arguments)
+        LLGuidanceMatcher,
+        slow_part,
+        lambda *arguments: may_end.wait(MAX_WAIT_S) and work(*arguments),
     )
     monkeypatch.setattr(
         "model_engine.structured_outputs.grammar_manager.MAX_INLINE_S", -1

@@ -18,6 +18,7 @@ from tests.support.engine_harness import random_prompt, read_spec
 from tests.support.models import save_tiny_model
 from tests.support.nccl_standin import build_standin, standin_transport, take_violations
 from tests.support.pipeline import (
+    MAX_WAIT_S,
     Pipeline,
     check_host_tier,
     kv_bytes_of,
@@ -154,7 +155,7 @@ def test_at_tensor_size_4_bfloat16_logits_are_bit_equal_across_batch_sizes(model
 
 def test_pipeline_stages_work_on_different_batches_at_once(mixed, monkeypatch):
     run = ModelRunner.run
-    both_in_a_step = threading.Barrier(2, timeout=30)
+    both_in_a_step = threading.Barrier(2, timeout=MAX_WAIT_S)
     met = {}
     num_steps = {0: 0, 1: 0}
 

@@ -10,6 +10,7 @@ from baton import ConfigError
 from baton.config import ConditionalDisaggConfig
 from model_engine.kv_cache.host_tensors import HostTensors
 from tests.support.pipeline import (
+    MAX_WAIT_S,
     Pipeline,
     check_host_tier,
     kv_bytes_of,
@@ -41,7 +42,7 @@ def may_onboard(monkeypatch):
     copy = HostTensors.copy
 
     def held_copy(tensors, moves):
-        assert all(move.to_host for move in moves) or event.wait(60)
+        assert all(move.to_host for move in moves) or event.wait(MAX_WAIT_S)
         copy(tensors, moves)
 
     monkeypatch.setattr(HostTensors, "copy", held_copy)

@@ -5,17 +5,20 @@ import time
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
+from unittest import mock
 
 import pytest
 
 from baton import FinishReason
-from baton.messages import SamplingParams
+from baton.messages import Pull, SamplingParams
+from generation_worker.role import GenerationRole
 from kv_transfer.gloo import GlooTransport
 from kv_transfer.transport import TransportError
 from model_engine.runner.model_runner import ModelRunner
 from tests.support.clusters import wait_for
 from tests.support.nccl_standin import build_standin, standin_transport, take_violations
 from tests.support.pipeline import (
+    MAX_WAIT_S,
     Pipeline,
     check_both_ways,
     check_split_equals_mixed,
@@ -27,6 +30,7 @@ from tests.support.pipeline import (
 )
 
 SEVENTEEN_LENGTHS = [1, 15, 16, 17, 31, 32, 33, 48, 50, 64, 70, 90, 100, 128, 129, 150, 200]
+TRANSFER_TIMEOUT_S = 2 * MAX_WAIT_S  # Only `skip_seconds` can reach it.
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +43,30 @@ def mixed():
 def split():
     with split_pipeline(context=worker(max_num_tokens=17)) as pipeline:
         yield pipeline
+
+
+@pytest.fixture
+def skip_seconds(monkeypatch):
+    """Returns a function that puts forward the clocks of the pipelines that start after this."""
+    skipped = []
+    monotonic = time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + sum(skipped))
+    return skipped.append
+
+
+def wait_for_stall_check(pipeline, name):
+    """Returns once this worker has looked for stalled transfers again."""
+    has_checked = threading.Event()
+    give_up_stalled = GenerationRole.give_up_stalled
+
+    def record_check(role, timeout_s):
+        given_up = give_up_stalled(role, timeout_s)
+        if role._name == name:
+            has_checked.set()
+        return given_up
+
+    with mock.patch.object(GenerationRole, "give_up_stalled", record_check):
+        pipeline.run_until(has_checked.is_set)
 
 
 class Tampering:
@@ -148,7 +176,7 @@ def last_chunk_held(monkeypatch, prompt):
 @pytest.mark.parametrize(
     "then", ["goes on", "first token ends it", "cancel", "link breaks", "slow step"]
 )
-def test_finished_chunks_arrive_before_the_first_token(mixed, monkeypatch, then):
+def test_finished_chunks_arrive_before_the_first_token(mixed, monkeypatch, skip_seconds, then):
     [tokenized] = varied_tasks(202, [100])
     tampering = Tampering()
     [reference] = mixed.run([tokenized])
@@ -163,13 +191,13 @@ def test_finished_chunks_arrive_before_the_first_token(mixed, monkeypatch, then)
         raise TransportError("cut")
 
     with split_pipeline(
-        worker(max_num_tokens=30), new_transport=tampering, transfer_timeout_seconds=2
+        worker(max_num_tokens=30),
+        new_transport=tampering,
+        transfer_timeout_seconds=TRANSFER_TIMEOUT_S,
     ) as split:
         with last_chunk_held(monkeypatch, tokenized.prompt_token_ids):
             [global_id] = split.submit([tokenized])
-            split.run_until(
-                lambda: split.stats("generation-0").kv_bytes_received == early_bytes, timeout_s=30
-            )
+            split.run_until(lambda: split.stats("generation-0").kv_bytes_received == early_bytes)
             assert split.stats("context-0").prefill_tokens == 90
             if then == "cancel":
                 split.dispatcher.cancel(global_id, owner=None)
@@ -177,7 +205,8 @@ def test_finished_chunks_arrive_before_the_first_token(mixed, monkeypatch, then)
             elif then == "link breaks":
                 tampering.before_send = cut
             elif then == "slow step":
-                time.sleep(3)  # longer than a transfer may stall
+                skip_seconds(TRANSFER_TIMEOUT_S + 1)
+                wait_for_stall_check(split, "generation-0")
         assert split.tokens([global_id]) == [reference]
         split.wait_until_clean()
         generation = split.stats("generation-0")
@@ -256,6 +285,7 @@ def test_a_failed_link_costs_a_recompute_and_not_the_answer(mixed, fault):
             thaw.wait()
         raise TransportError("cut")
 
+    # If a healthy transfer also takes this long, check_kv_moves_again only tries once more.
     with split_pipeline(new_transport=tampering, transfer_timeout_seconds=0.5) as split:
         tampering.before_send = fail
         assert [split.tokens(split.submit([tokenized]))[0] for tokenized in tasks] == mixed.run(
@@ -278,7 +308,7 @@ def check_kv_moves_again(split, mixed):
         assert split.run(tasks) == mixed.run(tasks)
         return split.stats("generation-0").kv_bytes_received - before == kv_bytes_of(tasks)
 
-    wait_for(moves_kv, timeout_s=60)
+    wait_for(moves_kv, timeout_s=MAX_WAIT_S)
 
 
 def test_a_frozen_peer_delays_no_other_pair(mixed):
@@ -300,11 +330,10 @@ def test_a_frozen_peer_delays_no_other_pair(mixed):
 
 
 @pytest.mark.parametrize("transport", ["gloo", "nccl"])
-def test_two_workers_send_to_each_other_at_once(mixed, transport, tmp_path, monkeypatch):
-    monkeypatch.setattr("orchestrator.dispatch.link_manager.WORTH_WAITING_S", 60)
+def test_two_workers_send_to_each_other_at_once(mixed, transport, tmp_path):
     tasks = varied_tasks(11, [100, 100])
     tampering = Tampering()
-    both_sending = threading.Barrier(2, timeout=30)
+    both_sending = threading.Barrier(2, timeout=MAX_WAIT_S)
     options = {"new_transport": tampering}
     if transport == "nccl":
         options = {"new_transport": standin_transport, "environment": build_standin(tmp_path)}
@@ -333,14 +362,16 @@ def test_non_finite_kv_leaves_the_cache_and_its_request_runs_elsewhere(mixed):
         assert split.responses[global_id].result.usage.generation_worker == "generation-0"
 
 
-def test_a_pause_of_the_orchestrator_leaves_the_link_working(mixed):
+def test_a_pause_of_the_orchestrator_leaves_the_link_working(mixed, skip_seconds):
     delayed, later = varied_tasks(8, [40, 70])
-    with split_pipeline(transfer_timeout_seconds=2) as split:
+    with split_pipeline(transfer_timeout_seconds=TRANSFER_TIMEOUT_S) as split:
         held = []
         context_submit = split.workers["context-0"].submit
         global_ids = split.submit([delayed])
         split.run_until(lambda: True)
-        split.workers["context-0"].submit = held.extend  # the pull is not relayed
+        split.workers["context-0"].submit = held.extend  # The pull is not relayed.
+        split.run_until(lambda: any(isinstance(command, Pull) for command in held))
+        skip_seconds(TRANSFER_TIMEOUT_S + 1)
         assert split.tokens(global_ids) == mixed.run([delayed])
         assert split.stats("generation-0").prefill_tokens == 40
 

@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, count
 from multiprocessing.managers import BaseManager
+from time import monotonic
 from unittest import mock
 
 from baton import ClusterConfig, Request, RequestType
@@ -28,6 +29,13 @@ from orchestrator.supervision.startup import start_replacement, start_workers
 from worker_process.ranks.follower import follow
 from worker_process.ranks.rank import Rank
 from worker_process.worker import Worker
+
+# How long a test waits for something that must happen. Only a test that fails waits this long.
+MAX_WAIT_S = 120
+# The cluster's own timeouts outlast any test. So none fires on a slow machine, and none frees a
+# block that was leaked. A test of a timeout sets its own.
+LONG_TIMEOUT_S = 600
+_TIMEOUT_KEYS = ("lease_seconds", "transfer_timeout_seconds", "worker_timeout_seconds")
 
 TINY_SPEC = ModelSpec(
     vocab_size=500,
@@ -72,7 +80,8 @@ def layout(context=(), generation=(), mixed=(), **settings):
         key: SectionConfig(num_instances=len(each), instances=list(each))
         for key, each in sections.items()
     }
-    return ClusterConfig(load_format="dummy", **{"deterministic": True, **sections, **settings})
+    defaults = {"deterministic": True, **dict.fromkeys(_TIMEOUT_KEYS, LONG_TIMEOUT_S)}
+    return ClusterConfig(load_format="dummy", **defaults | sections | settings)
 
 
 def new_request(tokenized, **options):
@@ -213,9 +222,7 @@ class Pipeline:
         return tokens
 
     def wait_until_clean(self):
-        self.run_until(
-            lambda: not any(self.stats(name).kv_blocks.in_use for name in self.workers), timeout_s=2
-        )
+        self.run_until(lambda: not any(self.stats(name).kv_blocks.in_use for name in self.workers))
 
     def kill_at(self, is_fatal):
         """The first worker to report such an event dies before that report leaves it. Gives its name."""
@@ -233,8 +240,8 @@ class Pipeline:
         self.dispatcher.on_worker_replaced(name, started)
         self.wait_until_clean()
 
-    def run_until(self, condition, timeout_s=120):
-        deadline = time.monotonic() + timeout_s
+    def run_until(self, condition, timeout_s=MAX_WAIT_S):
+        deadline = monotonic() + timeout_s  # the real clock, even if a test replaces time.monotonic
         while True:
             self.dispatcher.check_deadlines()
             commands, responses = self.dispatcher.take_decisions()
@@ -245,7 +252,7 @@ class Pipeline:
                 self.heard[response.global_id].append(response)
             if self._reports.empty() and condition():
                 return
-            assert time.monotonic() < deadline, {name: self.stats(name) for name in self.workers}
+            assert monotonic() < deadline, {name: self.stats(name) for name in self.workers}
             with suppress(queue.Empty):
                 self._take_report(*self._reports.get(timeout=0.02))
 

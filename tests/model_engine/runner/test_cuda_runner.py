@@ -223,7 +223,7 @@ def run_kind(kind):
         mock.patch("model_engine.runner.pooling_runner.PoolingRunner.warm_up"),
         mock.patch("model_engine.multimodal.encoder_loader._warm_up_encoder"),
         mock.patch("model_engine.spec_decode.head_loader.warm_up_heads"),
-        mock.patch("model_engine.spec_decode.runners._time"),
+        mock.patch("model_engine.spec_decode.runners._measure_costs"),
         mock.patch.object(
             cuda_graphs,
             "choose_graph_shapes",

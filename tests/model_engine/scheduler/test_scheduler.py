@@ -5,6 +5,7 @@ import zlib
 from collections import Counter, defaultdict, deque
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -84,12 +85,15 @@ class SlotRunner:
     def check(self, sequence, tables, positions, seen_from=None):
         if seen_from is None:
             seen_from = len(positions) - 1
-        for slot, content in self._entries(sequence, tables, positions, seen_from):
-            assert self.slots.get(slot) == content, slot
+        expected = self._entries(sequence, tables, positions, seen_from)
+        assert {slot: self.slots.get(slot) for slot in expected} == expected
 
     def run(self, work):
         work = [
-            (replace(sequence, token_ids=list(sequence.token_ids)), chunk)
+            (
+                SimpleNamespace(tokenized=sequence.tokenized, token_ids=list(sequence.token_ids)),
+                chunk,
+            )
             for sequence, chunk in work
         ]
         for chunk in [chunk for _, chunk in work if chunk.extras and chunk.extras.copy_from_blocks]:
@@ -122,15 +126,16 @@ class SlotRunner:
         return sampled
 
     def _entries(self, sequence, tables, positions, seen_from=0):
-        for group, (window, table) in enumerate(zip(self.windows, tables, strict=True)):
-            for position in positions:
-                if window and window.num_sinks <= position <= seen_from - window.size:
-                    continue
-                index, offset = divmod(position, self.tokens_per_block)
-                yield (
-                    (group, table[index], offset),
-                    (sequence.tokenized.cache_salt, sequence.token_ids[: position + 1]),
-                )
+        """Returns what each slot should hold, but for those that a window hides from `seen_from`."""
+        salt = sequence.tokenized.cache_salt
+        token_ids = sequence.token_ids
+        size = self.tokens_per_block
+        return {
+            (group, table[position // size], position % size): (salt, token_ids[: position + 1])
+            for group, (window, table) in enumerate(zip(self.windows, tables, strict=True))
+            for position in positions
+            if not (window and window.num_sinks <= position <= seen_from - window.size)
+        }
 
 
 class Simulation:
