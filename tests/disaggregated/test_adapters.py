@@ -1,4 +1,4 @@
-"""LoRA and prompt tuning against peft, and their caches. test_features.py has them split, mixed and after a death."""
+"""LoRA and prompt tuning against peft, and their caches. test_features.py has every layout."""
 
 from dataclasses import replace
 
@@ -31,7 +31,7 @@ TUNINGS = {
 }
 
 
-def save_tuning(folder, config, place):
+def save_tuning(folder, config, destination):
     model = peft.get_peft_model(
         AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), replace(config)
     )
@@ -39,17 +39,17 @@ def save_tuning(folder, config, place):
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data.normal_(0, 0.1, generator=generator)
-    model.save_pretrained(place)
-    return str(place)
+    model.save_pretrained(destination)
+    return str(destination)
 
 
-def peft_logits(folder, adapter, token_ids, count):
+def peft_logits(folder, adapter, token_ids, num_tokens):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     model = peft.PeftModel.from_pretrained(model, adapter) if adapter else model
     with torch.inference_mode():
         return model(
             torch.tensor([token_ids]), attention_mask=torch.ones(1, len(token_ids))
-        ).logits[0, -count:]
+        ).logits[0, -num_tokens:]
 
 
 @pytest.mark.parametrize(
@@ -75,8 +75,8 @@ def test_adapters_in_one_batch_agree_with_peft_across_the_split(tmp_path, family
     output = OutputConfig(generation_logits=True)
     with Serving(folder, adapters=adapters, lora_config=LoraConfig(), **roles) as split:
         results = [
-            each[0].result
-            for each in split.serve(completion(adapter=name, output=output) for name in names)
+            responses[0].result
+            for responses in split.serve(completion(adapter=name, output=output) for name in names)
         ]
     assert len({tuple(result.output_token_ids[0]) for result in results}) == len(names)
     for name, result in zip(names, results, strict=True):
@@ -93,7 +93,8 @@ def split(folder):
         yield serving
 
 
-def answer(serving, **fields):
+def complete(serving, **fields):
+    """Returns a completion's tokens, and how many prompt tokens came from the prefix cache."""
     [result] = serving.results(completion(**fields))
     return result.output_token_ids, result.usage.cached_tokens
 
@@ -106,25 +107,27 @@ def test_a_table_of_real_embeddings_is_those_tokens(folder, split):
     )
     table = PromptTable(width=64, data=embeddings[PROMPT[10:30]].detach().numpy().tobytes())
     in_the_middle = [*PROMPT[:10], *range(VOCAB_SIZE, VOCAB_SIZE + 20), *PROMPT[30:]]
-    assert answer(split, input_token_ids=in_the_middle, prompt_table=table)[0] == answer(split)[0]
     assert (
-        answer(split, input_token_ids=PROMPT[30:], prompt_table=table)[0]
-        == answer(split, input_token_ids=PROMPT[10:])[0]
+        complete(split, input_token_ids=in_the_middle, prompt_table=table)[0] == complete(split)[0]
+    )
+    assert (
+        complete(split, input_token_ids=PROMPT[30:], prompt_table=table)[0]
+        == complete(split, input_token_ids=PROMPT[10:])[0]
     )
 
 
 def test_blocks_are_reused_up_to_the_first_virtual_token_that_differs(split):
     ids = [*PROMPT[:20], *range(VOCAB_SIZE, VOCAB_SIZE + 20), *PROMPT[:10]]
     table = prompt_table(7)
-    # its last row is in the third block
+    # Only the last row differs, and that row is in the third block.
     other = replace(table, data=table.data[:-256] + bytes(256))
-    cold, cached = answer(split, input_token_ids=ids, prompt_table=table, cache_salt="tables")
+    cold, cached = complete(split, input_token_ids=ids, prompt_table=table, cache_salt="tables")
     assert (
         cached,
-        answer(split, input_token_ids=ids, prompt_table=table, cache_salt="tables"),
+        complete(split, input_token_ids=ids, prompt_table=table, cache_salt="tables"),
     ) == (0, (cold, 48))
-    other_cold, _ = answer(split, input_token_ids=ids, prompt_table=other, cache_salt="another")
-    assert answer(split, input_token_ids=ids, prompt_table=other, cache_salt="tables") == (
+    other_cold, _ = complete(split, input_token_ids=ids, prompt_table=other, cache_salt="another")
+    assert complete(split, input_token_ids=ids, prompt_table=other, cache_salt="tables") == (
         other_cold,
         32,
     )
@@ -135,16 +138,16 @@ def test_two_adapters_under_one_name_and_then_the_base_model_each_equal_their_co
     registry = split.input_processor.adapters
     adapters = [lora(11), lora(12)]
     cold = [
-        answer(split, adapter=each, cache_salt=f"cold {at}")[0]
-        for at, each in enumerate([*adapters, None])
+        complete(split, adapter=adapter, cache_salt=f"cold {index}")[0]
+        for index, adapter in enumerate([*adapters, None])
     ]
     assert cold[0] != cold[1] != cold[2]
-    for each, expected in zip(adapters, cold, strict=False):
-        registry.load("same", each.config, each.weights)
-        assert answer(split, adapter="same", cache_salt="shared") == (expected, 0)
-    assert answer(split, cache_salt="shared") == (cold[2], 0)
-    # by content, whatever its name
-    assert answer(split, adapter=adapters[0], cache_salt="shared") == (cold[0], 32)
+    for adapter, expected in zip(adapters, cold, strict=False):
+        registry.load("same", adapter.config, adapter.weights)
+        assert complete(split, adapter="same", cache_salt="shared") == (expected, 0)
+    assert complete(split, cache_salt="shared") == (cold[2], 0)
+    # The prefix cache knows an adapter by its content, whatever its name.
+    assert complete(split, adapter=adapters[0], cache_salt="shared") == (cold[0], 32)
 
 
 def test_a_request_outlives_the_unloading_of_its_adapter_and_a_death(split):
@@ -178,7 +181,9 @@ def test_more_adapters_than_slots_and_host_memory_take_turns(folder, split, monk
         [again] = mixed.serve([replace(requests[-1], adapter=Adapter(task_id=24))])
         assert by_sequence(again) == expected[-1]
         assert [
-            each.tokenized.lora.weights for each in sent if isinstance(each, RequestCommand)
+            command.tokenized.lora.weights
+            for command in sent
+            if isinstance(command, RequestCommand)
         ] == [b""]
         with pytest.raises(
             InvalidRequestError,

@@ -1,4 +1,4 @@
-"""Lookahead, Medusa and EAGLE guess what their papers say, and change no answer. test_features.py has more."""
+"""Lookahead, Medusa and EAGLE propose their papers' draft trees, and change no output."""
 
 import json
 import random
@@ -54,13 +54,13 @@ def small_model(folder, *arguments, **settings):
     return folder
 
 
-def answers(cluster):
+def run_all(cluster):
     return list(map(by_sequence, cluster.serve(REQUESTS)))
 
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    # two feature layers
+    # With this shape, a token's hidden state takes two layers of the KV cache.
     return small_model(tmp_path_factory.mktemp("small"), num_key_value_heads=1, hidden_size=48)
 
 
@@ -72,112 +72,116 @@ def heads(small, tmp_path_factory):
 @pytest.fixture(scope="module")
 def expected(small):
     with Serving(small, mixed=[worker()]) as cluster:
-        return answers(cluster)
+        return run_all(cluster)
 
 
 @pytest.fixture
-def strays(monkeypatch):
-    """For each right guess, how far down a side branch it was."""
-    lengths = []
-    judge = Speculator.verify_draft
+def side_branch_depths(monkeypatch):
+    """Returns a list that gets, for each accepted draft token, its depth in a side branch."""
+    depths = []
+    verify_draft = Speculator.verify_draft
 
-    def watched(self, sequence, guess, outcomes):
-        verdict = judge(self, sequence, guess, outcomes)
-        lengths.extend(len(guess.tree_slots) for _ in verdict[0])
+    def recording(self, sequence, draft, outcomes):
+        verdict = verify_draft(self, sequence, draft, outcomes)
+        depths.extend(len(draft.tree_slots) for _ in verdict[0])
         return verdict
 
-    monkeypatch.setattr(Speculator, "verify_draft", watched)
-    return lengths
+    monkeypatch.setattr(Speculator, "verify_draft", recording)
+    return depths
 
 
 @pytest.mark.parametrize("kind", ["Lookahead", "Medusa", "Eagle"])
-def test_no_bit_of_an_answer_changes(small, heads, expected, strays, kind):
+def test_no_bit_of_an_output_changes(small, heads, expected, side_branch_depths, kind):
     config = heads[kind].config() if kind in heads else LOOKAHEAD
     with Serving(
         small, context=[worker()], generation=[worker(speculative_config=config)] * 2
     ) as split:
-        assert [by_sequence(split.serve([each])[0]) for each in REQUESTS] == expected
-        assert {0, 1, 2} <= set(strays)
+        assert [by_sequence(split.serve([request])[0]) for request in REQUESTS] == expected
+        assert {0, 1, 2} <= set(side_branch_depths)
         global_ids = list(map(split.start, REQUESTS))
         split.kill_at(
             lambda event: isinstance(event, Token) and event.follows_draft and event.position > 20
         )
-        assert [by_sequence(split.finish(each)) for each in global_ids] == expected
+        assert [by_sequence(split.finish(global_id)) for global_id in global_ids] == expected
 
     crowded = worker(pool_tokens=300, tokens_per_block=5, max_num_tokens=30, host_bytes=1 << 20)
-    for each in (config, replace(config, adaptive=True)):
-        with Serving(small, mixed=[replace(crowded, speculative_config=each)]) as mixed:
-            assert answers(mixed) == expected
+    for speculation in (config, replace(config, adaptive=True)):
+        with Serving(small, mixed=[replace(crowded, speculative_config=speculation)]) as mixed:
+            assert run_all(mixed) == expected
 
 
 @pytest.mark.parametrize("kind", ["Medusa", "Eagle"])
-def test_the_trees_are_those_of_the_papers(small, heads, strays, monkeypatch, kind):
-    """Also from features that were transferred, reused, forked, or computed on a side branch."""
+def test_the_trees_are_those_of_the_papers(small, heads, side_branch_depths, monkeypatch, kind):
+    """The hidden states may have been transferred, reused, forked or computed on a side branch."""
     trees = []
-    guesses = HeadProposer.propose
+    propose = HeadProposer.propose
 
-    def watched(self, sequence, count):
-        trees.append((sequence.token_ids.copy(), count, tree := guesses(self, sequence, count)))
+    def recording(self, sequence, count):
+        token_ids = sequence.token_ids.copy()
+        tree = propose(self, sequence, count)
+        trees.append((token_ids, count, tree))
         return tree
 
-    monkeypatch.setattr(HeadProposer, "propose", watched)
+    monkeypatch.setattr(HeadProposer, "propose", recording)
     config = heads[kind].config(max_draft_len=9, max_depth=3, max_branches=3)
     generation = worker(tokens_per_block=24, max_num_tokens=22, speculative_config=config)
     with Serving(small, context=[worker()], generation=[generation]) as split:
         for sampling in (drawn(), drawn(seed=6, num_return_sequences=2)):
             split.serve([replace(REQUESTS[2], max_tokens=30, sampling=sampling)])
     whole = [(token_ids, tree) for token_ids, count, tree in trees if count == 9 and tree.paths]
-    assert (len(whole) > 15, max(strays) > 1) == (True, True)
+    assert len(whole) > 15
+    assert max(side_branch_depths) > 1
     for token_ids, tree in whole:
         assert tree.paths == list(heads[kind].tree(token_ids, 9, 3, 3))
 
 
-def test_lookaheads_window_hears_what_the_model_says_after_each_column(small, heads, monkeypatch):
-    heard = []
+def test_lookaheads_window_gets_the_models_token_after_each_column(small, heads, monkeypatch):
+    probe_results = []
     sent = {}
-    guesses = LookaheadProposer.propose
-    hear = LookaheadProposer.on_probe_result
+    propose = LookaheadProposer.propose
+    on_probe_result = LookaheadProposer.on_probe_result
 
-    def watched_guesses(self, sequence, count):
+    def recording_propose(self, sequence, count):
         sent["tokens"] = sequence.token_ids.copy()
-        sent["tree"] = guesses(self, sequence, count)
+        sent["tree"] = propose(self, sequence, count)
         return sent["tree"]
 
-    def watched_hear(self, sequence, probe, outcome):
-        heard.append(([*sent["tokens"], *sent["tree"].probes[probe]], outcome))
-        hear(self, sequence, probe, outcome)
+    def recording_on_probe_result(self, sequence, probe, outcome):
+        probe_results.append(([*sent["tokens"], *sent["tree"].probes[probe]], outcome))
+        on_probe_result(self, sequence, probe, outcome)
 
-    monkeypatch.setattr(LookaheadProposer, "propose", watched_guesses)
-    monkeypatch.setattr(LookaheadProposer, "on_probe_result", watched_hear)
+    monkeypatch.setattr(LookaheadProposer, "propose", recording_propose)
+    monkeypatch.setattr(LookaheadProposer, "on_probe_result", recording_on_probe_result)
     with Serving(small, mixed=[worker(speculative_config=LOOKAHEAD)]) as cluster:
         cluster.serve([replace(REQUESTS[0], input_token_ids=PROMPTS[2])])
-    assert len(heard) > 30
-    for token_ids, outcome in heard:
+    assert len(probe_results) > 30
+    for token_ids, outcome in probe_results:
         assert outcome == heads["Eagle"].base(torch.tensor([token_ids])).logits[0, -1].argmax()
 
 
 @pytest.mark.parametrize("size", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_lookahead_on_several_ranks(small, strays, size):
-    seen = []
+def test_lookahead_on_several_ranks(small, side_branch_depths, size):
+    results = []
     for config in (None, LOOKAHEAD):
         with Serving(small, mixed=[worker(speculative_config=config, **{size: 2})]) as cluster:
-            seen.append(answers(cluster))
-    assert (seen[0], max(strays) > 1) == (seen[1], True)
+            results.append(run_all(cluster))
+    assert results[0] == results[1]
+    assert max(side_branch_depths) > 1
 
 
-def test_with_attention_windows(tmp_path, strays):
+def test_with_attention_windows(tmp_path, side_branch_depths):
     folder = small_model(tmp_path / "model", "gemma3_text", **GEMMA)
-    seen = []
+    results = []
     narrow = KvCacheConfig(max_tokens=4096, tokens_per_block=4, max_attention_window=[9])
     for config in (None, LOOKAHEAD, Heads("Medusa", folder, tmp_path).config()):
         plain = replace(worker(max_num_tokens=40), kv_cache_config=narrow)
-        strays[:] = []
+        side_branch_depths[:] = []
         with Serving(
             folder, context=[plain], generation=[replace(plain, speculative_config=config)]
         ) as cluster:
-            seen.append(answers(cluster))
-        assert any(strays) == bool(config)
-    assert seen[0] == seen[1] == seen[2]
+            results.append(run_all(cluster))
+        assert any(side_branch_depths) == bool(config)
+    assert results[0] == results[1] == results[2]
 
 
 @pytest.mark.parametrize(
@@ -209,24 +213,24 @@ def test_medusas_heads_may_lie_in_a_whole_checkpoint(small, expected, tmp_path):
     config = Heads("Medusa", small, tmp_path).config()
     path = tmp_path / "medusa_lm_head.safetensors"
     save_file(
-        {f"medusa_head.{name}": each for name, each in load_file(path).items()},
+        {f"medusa_head.{name}": tensor for name, tensor in load_file(path).items()},
         tmp_path / "model.safetensors",
     )
     path.unlink()
     with Serving(small, mixed=[worker(speculative_config=config)]) as cluster:
-        assert answers(cluster) == expected
+        assert run_all(cluster) == expected
         assert cluster.stats("mixed-0").accepted_draft_tokens
 
 
 def test_tensorrt_llms_keys(caplog):
-    given = {"decoding_type": "Eagle", "speculative_model_dir": "heads", "num_eagle_layers": 3}
-    given |= {"dynamic_tree_max_topK": 2, "eagle_choices": [[0], [0, 0]]}
+    settings = {"decoding_type": "Eagle", "speculative_model_dir": "heads", "num_eagle_layers": 3}
+    settings |= {"dynamic_tree_max_topK": 2, "eagle_choices": [[0], [0, 0]]}
     config = load_config(
-        {"model": "m", "speculative_config": given}
+        {"model": "m", "speculative_config": settings}
     ).generation_servers.speculative_config
     assert config == SpeculativeConfig(
         decoding_type="Eagle", speculative_model="heads", max_depth=3, max_branches=2
     )
     assert "eagle_choices" in caplog.text
     with pytest.raises(ConfigError, match="max_window_size needs decoding_type: Lookahead"):
-        load_config({"speculative_config": given | {"max_window_size": 4}})
+        load_config({"speculative_config": settings | {"max_window_size": 4}})

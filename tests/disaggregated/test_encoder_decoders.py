@@ -1,4 +1,4 @@
-"""T5 and Whisper give transformers' tokens, and the same ones mixed, split and after a failover."""
+"""T5 and Whisper give transformers' tokens, and the same ones mixed, split and on failover."""
 
 import random
 from dataclasses import replace
@@ -46,7 +46,7 @@ SOURCES = [
     random.Random(length).choices(range(2, VOCAB_SIZE), k=length) for length in (1, 16, 45, 70)
 ]
 SOURCE = SOURCES[2]
-MASK = [at % 3 != 1 for at in range(len(SOURCE))]
+MASK = [index % 3 != 1 for index in range(len(SOURCE))]
 FEATURES = torch.randn(2, MEL_BINS, 2 * AUDIO_ROWS, generator=torch.Generator().manual_seed(0))
 
 
@@ -88,15 +88,16 @@ def tokens_of(cluster, requests):
     return [responses[-1].result.output_token_ids[0] for responses in cluster.serve(requests)]
 
 
-def greedy(model, source, own=(0,), **inputs):
-    """Step by step, so that no setting of `generate` takes part."""
-    own, start = list(own), len(own)
+def greedy(model, source, decoder_ids=(0,), **inputs):
+    """Returns transformers' greedy tokens, without `generate`, whose settings would take part."""
+    decoder_ids = list(decoder_ids)
+    start = len(decoder_ids)
     for _ in range(NUM_TOKENS):
         logits = model(
-            torch.tensor([source]), decoder_input_ids=torch.tensor([own]), **inputs
+            torch.tensor([source]), decoder_input_ids=torch.tensor([decoder_ids]), **inputs
         ).logits
-        own.append(logits[0, -1].argmax().item())
-    return own[start:]
+        decoder_ids.append(logits[0, -1].argmax().item())
+    return decoder_ids[start:]
 
 
 @pytest.fixture(scope="module")
@@ -121,9 +122,8 @@ def split(t5):
 
 @pytest.fixture(scope="module")
 def whisper(tmp_path_factory):
-    model = save_tiny(
-        folder := tmp_path_factory.mktemp("whisper"), AutoModelForSpeechSeq2Seq, "whisper"
-    )
+    folder = tmp_path_factory.mktemp("whisper")
+    model = save_tiny(folder, AutoModelForSpeechSeq2Seq, "whisper")
     with serving(folder, context=[worker(max_num_tokens=20)], generation=[worker()] * 2) as cluster:
         yield cluster, model
 
@@ -141,8 +141,8 @@ def test_the_first_t5_with_relu_and_tied_embeddings_gives_their_log_probs(tmp_pa
     model = save_tiny(tmp_path, AutoModelForSeq2SeqLM, "t5").requires_grad_(False)
     with serving(tmp_path, mixed=[worker()]) as cluster:
         [result] = cluster.results(translation(output=OutputConfig(generation_logits=True)))
-    own = torch.tensor([[0, *result.output_token_ids[0][:-1]]])
-    expected = model(torch.tensor([SOURCE]), decoder_input_ids=own).logits[0]
+    decoder_ids = torch.tensor([[0, *result.output_token_ids[0][:-1]]])
+    expected = model(torch.tensor([SOURCE]), decoder_input_ids=decoder_ids).logits[0]
     np.testing.assert_allclose(result.generation_logits[0], expected, atol=1e-4)
 
 
@@ -163,8 +163,8 @@ def test_t5_obeys_dense_act_fn_and_tables_that_differ_from_the_shared_one(tmp_pa
         [result] = cluster.results(
             translation(max_tokens=4, output=OutputConfig(generation_logits=True))
         )
-    own = torch.tensor([[0, *result.output_token_ids[0][:-1]]])
-    expected = model(torch.tensor([SOURCE]), decoder_input_ids=own).logits[0]
+    decoder_ids = torch.tensor([[0, *result.output_token_ids[0][:-1]]])
+    expected = model(torch.tensor([SOURCE]), decoder_input_ids=decoder_ids).logits[0]
     np.testing.assert_allclose(result.generation_logits[0], expected, atol=1e-4)
 
 
@@ -189,20 +189,24 @@ def test_whisper_with_a_head_of_its_own(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("given", "seen"),
+    ("encoder_input", "visible"),
     [
         (EncoderInput(), [True] * len(SOURCE)),
         (EncoderInput(cross_attention_mask=MASK), MASK),
-        (EncoderInput(output_length=7), [at < 7 for at in range(len(SOURCE))]),
+        (EncoderInput(output_length=7), [index < 7 for index in range(len(SOURCE))]),
     ],
 )
-def test_the_decoder_sees_and_returns_the_rows_that_are_asked_for(t5, split, given, seen):
+def test_the_decoder_sees_and_returns_the_rows_that_are_asked_for(
+    t5, split, encoder_input, visible
+):
     [result] = split.results(
-        translation(encoder_input=given, output=OutputConfig(encoder_output=True))
+        translation(encoder_input=encoder_input, output=OutputConfig(encoder_output=True))
     )
     encoded = t5[1].encoder(torch.tensor([SOURCE]))
-    np.testing.assert_allclose(result.embeddings, encoded.last_hidden_state[0, seen], atol=1e-4)
-    expected = greedy(t5[1], SOURCE, encoder_outputs=encoded, attention_mask=torch.tensor([seen]))
+    np.testing.assert_allclose(result.embeddings, encoded.last_hidden_state[0, visible], atol=1e-4)
+    expected = greedy(
+        t5[1], SOURCE, encoder_outputs=encoded, attention_mask=torch.tensor([visible])
+    )
     assert result.output_token_ids == [expected]
 
 
@@ -212,7 +216,8 @@ def test_skipping_cross_attention_leaves_those_layers_out(t5, split):
     )
     outputs = [block.layer[1].EncDecAttention.o for block in t5[1].decoder.block]
     hooks = [
-        each.register_forward_hook(lambda module, inputs, output: 0 * output) for each in outputs
+        projection.register_forward_hook(lambda module, inputs, output: 0 * output)
+        for projection in outputs
     ]
     expected = greedy(t5[1], SOURCE, [0, 9, 8])
     for hook in hooks:
@@ -224,12 +229,12 @@ def test_skipping_cross_attention_leaves_those_layers_out(t5, split):
 def test_split_from_the_cache_and_after_a_death_as_mixed(mixed, split, name):
     request = replace(VARIED[name], streaming=True, cache_salt=name)
     expected = by_sequence(mixed.serve([request])[0])
-    before = [split.stats(f"generation-{at}").prefill_tokens for at in (0, 1)]
+    before = [split.stats(f"generation-{index}").prefill_tokens for index in (0, 1)]
     [cold] = split.serve([request])
     [warm] = split.serve([request])
     assert by_sequence(cold) == by_sequence(warm) == expected
-    assert [split.stats(f"generation-{at}").prefill_tokens for at in (0, 1)] == before
-    # layers, K and V, width, bytes
+    assert [split.stats(f"generation-{index}").prefill_tokens for index in (0, 1)] == before
+    # Each encoder row has 3 layers of K and V, each of 64 float32 numbers.
     assert cold[-1].result.usage.kv_bytes_moved >= sum(MASK) * 3 * 2 * 64 * 4
 
     global_id = split.start(request)
@@ -250,26 +255,29 @@ def test_only_the_whole_input_is_a_cache_hit(t5, split):
     """Each row of the encoder's output depends on the tokens after it too."""
     longer = [*SOURCE, 5]
     usages = [
-        split.results(translation(each, cache_salt="hits"))[0].usage
-        for each in (SOURCE, longer, SOURCE)
+        split.results(translation(source, cache_salt="hits"))[0].usage
+        for source in (SOURCE, longer, SOURCE)
     ]
-    assert [each.cached_tokens for each in usages] == [0, 0, 32]
+    assert [usage.cached_tokens for usage in usages] == [0, 0, 32]
     assert tokens_of(split, [translation(longer, cache_salt="hits")]) == [greedy(t5[1], longer)]
 
 
 def test_in_two_phases(mixed, split):
-    [first] = split.finish(split.start(request := translation(type=RequestType.CONTEXT_ONLY)))
+    request = translation(type=RequestType.CONTEXT_ONLY)
+    [first] = split.finish(split.start(request))
     [rest] = tokens_of(split, [request.for_generation(first.result.context_phase_params)])
     assert [first.result.output_token_ids[0] + rest] == tokens_of(mixed, [translation()])
 
 
 @pytest.mark.parametrize("kind", ["NGram", "Lookahead"])
-def test_all_at_once_with_guesses_in_pools_too_small_for_them(t5, mixed, kind):
-    requests = [replace(each, cache_salt=name) for name, each in VARIED.items()]
-    guesses = SpeculativeConfig(decoding_type=kind, adaptive=False)
+def test_all_at_once_with_speculation_in_pools_too_small_for_them(t5, mixed, kind):
+    requests = [replace(request, cache_salt=name) for name, request in VARIED.items()]
+    speculation = SpeculativeConfig(decoding_type=kind, adaptive=False)
     small = {"pool_tokens": 192, "max_num_tokens": 30, "host_bytes": 1 << 20}
     with serving(
-        t5[0], context=[worker(**small)], generation=[worker(**small, speculative_config=guesses)]
+        t5[0],
+        context=[worker(**small)],
+        generation=[worker(**small, speculative_config=speculation)],
     ) as crowded:
         assert list(map(by_sequence, crowded.serve(requests))) == list(
             map(by_sequence, mixed.serve(requests))
@@ -311,9 +319,9 @@ def test_what_t5_cannot_take_is_refused_by_name(mixed, fields, cause):
 
 
 def test_a_draft_model_is_refused_at_start(t5):
-    guesses = SpeculativeConfig(decoding_type="DraftTarget", speculative_model=str(t5[0]))
+    speculation = SpeculativeConfig(decoding_type="DraftTarget", speculative_model=str(t5[0]))
     with pytest.raises(ConfigError, match="speculative_model"):
-        serving(t5[0], mixed=[worker(speculative_config=guesses)])
+        serving(t5[0], mixed=[worker(speculative_config=speculation)])
 
 
 @pytest.mark.parametrize("language", ["fr", None])
@@ -360,11 +368,11 @@ def test_what_whisper_cannot_take_is_refused_by_name(whisper, request_, cause):
 
 
 def check_everywhere(folder, requests, expected):
-    """Mixed, split, and with a generation worker that dies."""
-    each = worker(dtype="float32")
-    with serving(folder, mixed=[each]) as cluster:
+    """Checks the tokens mixed, split, and after a failover. Returns the first request's text."""
+    settings = worker(dtype="float32")
+    with serving(folder, mixed=[settings]) as cluster:
         assert tokens_of(cluster, requests) == expected
-    with serving(folder, context=[each], generation=[each] * 2) as cluster:
+    with serving(folder, context=[settings], generation=[settings] * 2) as cluster:
         assert tokens_of(cluster, requests) == expected
         global_id = cluster.start(requests[0])
         cluster.kill_at(lambda event: isinstance(event, Token) and event.position == 4)
@@ -383,24 +391,26 @@ def test_the_real_t5():
         + "The first runner carries the baton for one lap, and then hands it on. " * 12,
     ]
     expected = [
-        model.generate(**tokenizer(each, return_tensors="pt"), max_new_tokens=20)[0, 1:]
-        for each in texts
+        model.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=20)[0, 1:]
+        for text in texts
     ]
-    requests = [Request(prompt=each, max_tokens=20, sampling=GREEDY) for each in texts]
-    text = check_everywhere(folder, requests, [each.tolist() for each in expected])
-    assert text == tokenizer.decode(expected[0], skip_special_tokens=True)
+    requests = [Request(prompt=text, max_tokens=20, sampling=GREEDY) for text in texts]
+    output_text = check_everywhere(folder, requests, [tokens.tolist() for tokens in expected])
+    assert output_text == tokenizer.decode(expected[0], skip_special_tokens=True)
 
 
 def test_the_real_whisper():
     folder = folder_of(WHISPER)
-    heard = AutoProcessor.from_pretrained(folder)(
+    inputs = AutoProcessor.from_pretrained(folder)(
         speech() / 32768, sampling_rate=16_000, return_tensors="pt"
     )
     model = AutoModelForSpeechSeq2Seq.from_pretrained(folder)
     expected = (
-        model.generate(heard.input_features, return_dict_in_generate=True).sequences[0, 1:].tolist()
+        model.generate(inputs.input_features, return_dict_in_generate=True)
+        .sequences[0, 1:]
+        .tolist()
     )
     assert (
-        check_everywhere(folder, [transcription(heard.input_features[0])], [expected]).strip()
+        check_everywhere(folder, [transcription(inputs.input_features[0])], [expected]).strip()
         == SPOKEN
     )

@@ -1,4 +1,4 @@
-"""What each feature computes, on a split cluster in float32, against transformers or its definition."""
+"""What each feature computes on a split cluster, against transformers or its definition."""
 
 import json
 import math
@@ -42,12 +42,14 @@ def logits_of(model, token_ids, **options):
 
 
 def assert_log_probs(actual, logits, token_ids, num_top):
-    assert [each.token_id for each in actual] == token_ids
-    for each, row in zip(actual, logits.log_softmax(-1), strict=True):
-        assert each.log_prob == pytest.approx(row[each.token_id].item(), abs=1e-4)
-        assert each.rank == 1 + (row > row[each.token_id]).sum()
-        assert list(each.top) == row.topk(num_top).indices.tolist()
-        assert list(each.top.values()) == pytest.approx(row.topk(num_top).values.tolist(), abs=1e-4)
+    assert [entry.token_id for entry in actual] == token_ids
+    for entry, row in zip(actual, logits.log_softmax(-1), strict=True):
+        assert entry.log_prob == pytest.approx(row[entry.token_id].item(), abs=1e-4)
+        assert entry.rank == 1 + (row > row[entry.token_id]).sum()
+        assert list(entry.top) == row.topk(num_top).indices.tolist()
+        assert list(entry.top.values()) == pytest.approx(
+            row.topk(num_top).values.tolist(), abs=1e-4
+        )
 
 
 @pytest.mark.parametrize("settings", [{}, {"num_return_sequences": 3}, {"beam_width": 3}], ids=str)
@@ -67,12 +69,12 @@ def test_eight_tokens_have_eight_of_each_output_even_when_the_prompt_is_cached(
             logits = logits_of(model, PROMPT + output[:-1])[-8:]
             assert_log_probs(result.log_probs[beam], logits, output, num_top=2)
             assert result.cum_log_probs[beam] == pytest.approx(
-                sum(each.log_prob for each in result.log_probs[beam])
+                sum(entry.log_prob for entry in result.log_probs[beam])
             )
             np.testing.assert_allclose(result.generation_logits[beam], logits, atol=1e-4)
 
 
-def test_normalised_log_probs_are_of_what_was_drawn_from(split, model):
+def test_normalised_log_probs_are_of_what_was_sampled_from(split, model):
     output = OutputConfig(log_probs=9, normalize_log_probs=True)
     [result] = split.results(completion(drawn(temperature=0.5, top_k=4), output=output))
     [token_ids] = result.output_token_ids
@@ -81,21 +83,25 @@ def test_normalised_log_probs_are_of_what_was_drawn_from(split, model):
     assert_log_probs(result.log_probs[0], logits, token_ids, num_top=4)
 
 
-def test_the_first_of_several_sequences_is_the_lone_answer(split):
+def test_the_first_of_several_sequences_is_the_lone_output(split):
     several = split.results(completion(drawn(num_return_sequences=3)))
     assert several[0].output_token_ids == split.results(completion())[0].output_token_ids
-    assert [(each.sequence_index, each.is_sequence_final, each.is_final) for each in several] == [
-        (index, True, index == 2) for index in range(3)
-    ]
-    assert several[-1].usage.output_tokens == sum(len(each.output_token_ids[0]) for each in several)
+    assert [
+        (result.sequence_index, result.is_sequence_final, result.is_final) for result in several
+    ] == [(index, True, index == 2) for index in range(3)]
+    assert several[-1].usage.output_tokens == sum(
+        len(result.output_token_ids[0]) for result in several
+    )
 
 
 def test_a_stop_string_ends_its_own_sequence_alone(split):
     request = FEATURES["sequences with stop strings"]
     stopped = split.results(request)
     whole = split.results(replace(request, stop=[]))
-    assert [each.text for each in stopped] == [re.split("[a-z]", each.text)[0] for each in whole]
-    assert len({each.decoding_iterations for each in stopped}) > 2
+    assert [result.text for result in stopped] == [
+        re.split("[a-z]", result.text)[0] for result in whole
+    ]
+    assert len({result.decoding_iterations for result in stopped}) > 2
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -161,14 +167,14 @@ def test_top_p_decays_to_its_minimum_and_starts_again_after_the_reset_id(split, 
     [result] = split.results(completion(replace(sampling, top_p_reset_id=reset_id), output=output))
     [token_ids] = result.output_token_ids
     top_p = 0.7
-    for each, row in zip(
+    for entry, row in zip(
         result.log_probs[0], logits_of(model, PROMPT + token_ids)[len(PROMPT) - 1 :], strict=False
     ):
         assert (
-            len(each.top)
+            len(entry.top)
             == 1 + (row.softmax(-1).sort(descending=True).values.cumsum(0) < top_p).sum()
         )
-        top_p = 0.7 if each.token_id == reset_id else max(0.2, 0.6 * top_p)
+        top_p = 0.7 if entry.token_id == reset_id else max(0.2, 0.6 * top_p)
     assert reset_id in token_ids[:-1]
 
 
@@ -199,7 +205,7 @@ def test_position_ids_equal_transformers_and_share_no_cache_with_others(split, m
         ("grammar", re.compile(r"\([a-c]{6}\)").fullmatch),
     ],
 )
-def test_guided_answers_have_their_form(split, name, is_valid):
+def test_structured_outputs_have_their_form(split, name, is_valid):
     for seed in range(4):
         for result in split.results(
             replace(FEATURES[name], sampling=replace(FEATURES[name].sampling, seed=seed))
@@ -229,7 +235,7 @@ def test_calls_and_reasoning_come_apart_from_the_text(split):
     call = ToolCall(index=0, id=result.tool_calls[0].id, name="run", arguments='{"lane": 2}')
     assert (result.text, result.tool_calls) == ("Go.", [call])
     [result] = split.results(FEATURES["required tool call"])
-    assert [(each.name, json.loads(each.arguments)) for each in result.tool_calls] == [
+    assert [(call.name, json.loads(call.arguments)) for call in result.tool_calls] == [
         ("run", {"lane": 1})
     ]
     [result] = split.results(FEATURES["reasoning"])
@@ -238,8 +244,10 @@ def test_calls_and_reasoning_come_apart_from_the_text(split):
 
 def test_a_batched_post_processor_changes_only_the_requests_that_name_it(split):
     even = FEATURES["batched post-processor"]
-    answers = split.serve([even, completion(), replace(even, sampling=drawn(seed=6))])
-    assert [any(token % 2 for token in each.result.output_token_ids[0]) for [each] in answers] == [
+    responses = split.serve([even, completion(), replace(even, sampling=drawn(seed=6))])
+    assert [
+        any(token % 2 for token in response.result.output_token_ids[0]) for [response] in responses
+    ] == [
         False,
         True,
         False,
@@ -260,7 +268,7 @@ def test_a_batched_post_processor_changes_only_the_requests_that_name_it(split):
         ),
     ],
 )
-def test_a_request_that_cannot_go_on_fails_once_and_alone(split, fields, cause):
+def test_a_request_that_cannot_continue_fails_once_and_alone(split, fields, cause):
     [failed], [neighbour] = split.serve([completion(**fields), completion()])
     assert failed.is_invalid
     assert cause in failed.error
@@ -288,14 +296,16 @@ def test_a_cancel_ends_every_sequence(split, monkeypatch, settings, has_begun):
     split.dispatcher.cancel(global_id, owner=None)
     split.run_until(lambda: True)
     has_cancel.set()
-    endings = [each.result for each in split.finish(global_id) if each.result.is_sequence_final]
-    assert [each.finish_reason for each in endings] == [FinishReason.CANCELLED] * settings.get(
+    endings = [
+        response.result for response in split.finish(global_id) if response.result.is_sequence_final
+    ]
+    assert [result.finish_reason for result in endings] == [FinishReason.CANCELLED] * settings.get(
         "num_return_sequences", 1
     )
     assert all(
         bool(tokens) == has_begun
-        for each in endings
-        if each.beams
-        for tokens in each.output_token_ids
+        for result in endings
+        if result.beams
+        for tokens in result.output_token_ids
     )
     split.wait_until_clean()

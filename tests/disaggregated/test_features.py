@@ -16,7 +16,7 @@ from baton.messages import BeamStep, PromptScores, Token
 from model_engine.structured_outputs.grammar_manager import LLGuidanceMatcher
 from tests.support.features import (
     FEATURES,
-    LEAVE_THE_ANSWER_ALONE,
+    FEATURES_WITHOUT_EFFECT,
     PLAIN,
     PROMPT,
     by_sequence,
@@ -48,14 +48,14 @@ def split(folder):
 
 @pytest.fixture(scope="module")
 def expected(mixed):
-    """From one worker that has no cache, and nothing else to do."""
+    """Returns each feature's results from one worker with no prefix cache and no other request."""
     return {name: by_sequence(mixed.serve([request])[0]) for name, request in STREAMS.items()}
 
 
 @each_feature
 def test_the_feature_makes_a_difference_if_it_should(mixed, expected, name):
     is_plain = expected[name] == by_sequence(mixed.serve([replace(PLAIN, streaming=True)])[0])
-    assert is_plain == (name in LEAVE_THE_ANSWER_ALONE)
+    assert is_plain == (name in FEATURES_WITHOUT_EFFECT)
 
 
 @each_feature
@@ -111,11 +111,10 @@ def test_all_at_once_and_again_with_a_host_tier_tuned_batches_and_local_prefill(
         folder, context=[small], generation=[small], conditional_disagg_config=local
     ) as crowded:
         for _ in range(2):
-            assert list(map(by_sequence, responses := crowded.serve(salted))) == list(
-                expected.values()
-            )
+            responses = crowded.serve(salted)
+            assert list(map(by_sequence, responses)) == list(expected.values())
         assert crowded.stats("generation-0").host_blocks.cached > 0
-    assert {each[-1].result.usage.context_worker for each in responses} == {
+    assert {stream[-1].result.usage.context_worker for stream in responses} == {
         "context-0",
         "generation-0",
     }
@@ -131,27 +130,28 @@ def test_all_at_once_from_one_pipeline_to_another_with_other_blocks(folder, expe
 
 
 def test_all_at_once_with_tensor_ranks_split_as_mixed(folder):
-    answers = []
+    results = []
     for roles, chunk in (["mixed"], 256), (["context", "generation"], 50):
         with Serving(
             folder,
             **{role: [worker(tensor_parallel_size=2, max_num_tokens=chunk)] for role in roles},
-        ) as each:
-            answers.append(list(map(by_sequence, each.serve(STREAMS.values()))))
-    assert answers[0] == answers[1]
+        ) as serving:
+            results.append(list(map(by_sequence, serving.serve(STREAMS.values()))))
+    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize("kind", ["NGram", "DraftTarget", "Lookahead", "Medusa", "Eagle"])
 def test_with_speculation_alone_crowded_and_after_a_death(folder, expected, tmp_path, kind):
     draft_model = str(save_blurred_copy(folder, tmp_path)) if kind == "DraftTarget" else None
-    if kind in ("Medusa", "Eagle"):  # so wide that random heads are sometimes right
+    if kind in ("Medusa", "Eagle"):
+        # The tree is so wide that random heads are sometimes right.
         config = Heads(kind, folder, tmp_path).config(max_branches=23, max_depth=1)
     else:
         config = SpeculativeConfig(
             decoding_type=kind, speculative_model=draft_model, adaptive=False
         )
-    guessing = worker(pool_tokens=704, max_num_tokens=50, speculative_config=config)
-    with Serving(folder, context=[worker()], generation=[guessing] * 2) as split:
+    speculating = worker(pool_tokens=704, max_num_tokens=50, speculative_config=config)
+    with Serving(folder, context=[worker()], generation=[speculating] * 2) as split:
         assert {
             name: by_sequence(split.serve([request])[0]) for name, request in STREAMS.items()
         } == expected
@@ -161,13 +161,15 @@ def test_with_speculation_alone_crowded_and_after_a_death(folder, expected, tmp_
 
         global_ids = list(map(split.start, STREAMS.values()))
         split.kill_at(lambda event: isinstance(event, Token) and event.follows_draft)
-        assert [by_sequence(split.finish(each)) for each in global_ids] == list(expected.values())
-    with Serving(folder, mixed=[guessing]) as mixed:
+        assert [by_sequence(split.finish(global_id)) for global_id in global_ids] == list(
+            expected.values()
+        )
+    with Serving(folder, mixed=[speculating]) as mixed:
         assert list(map(by_sequence, mixed.serve(STREAMS.values()))) == list(expected.values())
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, each in FEATURES.items() if not each.return_all_generated_tokens]
+    "name", [name for name, request in FEATURES.items() if not request.return_all_generated_tokens]
 )
 def test_in_two_phases(split, expected, name):
     first = split.finish(split.start(replace(STREAMS[name], type=RequestType.CONTEXT_ONLY)))
@@ -177,10 +179,12 @@ def test_in_two_phases(split, expected, name):
     results = sorted(
         by_sequence(first) + by_sequence(second), key=lambda result: result.sequence_index
     )
-    assert [essence(result) for result in results] == [essence(result) for result in expected[name]]
+    assert [output_fields(result) for result in results] == [
+        output_fields(result) for result in expected[name]
+    ]
 
 
-def essence(result):
+def output_fields(result):
     return (
         result.sequence_index,
         result.output_token_ids,
@@ -191,21 +195,20 @@ def essence(result):
 
 
 def test_four_sequences_cost_one_prefill_and_one_transfer(split):
-    def cost(width):
+    def cost(num_sequences):
         before = sum(split.stats(name).prefill_tokens for name in split.workers)
         results = split.results(
-            completion(drawn(num_return_sequences=width), cache_salt=f"width {width}")
+            completion(drawn(num_return_sequences=num_sequences), cache_salt=f"n={num_sequences}")
         )
-        assert len({tuple(result.output_token_ids[0]) for result in results}) == width
-        return sum(split.stats(name).prefill_tokens for name in split.workers) - before, results[
-            -1
-        ].usage.kv_bytes_moved
+        assert len({tuple(result.output_token_ids[0]) for result in results}) == num_sequences
+        after = sum(split.stats(name).prefill_tokens for name in split.workers)
+        return after - before, results[-1].usage.kv_bytes_moved
 
     assert cost(4) == cost(1) == (len(PROMPT), 3 * 16 * 2 * 2 * 2 * 16 * 2)
 
 
 @pytest.mark.parametrize(("slow_part", "num_first_tokens"), [("_compile", 0), ("_follow", 3)])
-def test_a_worker_goes_on_serving_beside_a_slow_grammar(
+def test_a_worker_keeps_serving_beside_a_slow_grammar(
     mixed, expected, monkeypatch, slow_part, num_first_tokens
 ):
     may_end = threading.Event()
@@ -215,11 +218,11 @@ def test_a_worker_goes_on_serving_beside_a_slow_grammar(
         slow_part,
         lambda *arguments: may_end.wait(MAX_WAIT_S) and work(*arguments),
     )
-    monkeypatch.setattr(
-        "model_engine.structured_outputs.grammar_manager.MAX_INLINE_S", -1
-    )  # so every mask counts as slow
+    # Every mask now counts as slow.
+    monkeypatch.setattr("model_engine.structured_outputs.grammar_manager.MAX_INLINE_S", -1)
     guided = mixed.start(STREAMS["JSON schema, several times"])
     assert by_sequence(mixed.finish(mixed.start(STREAMS["beams"]))) == expected["beams"]
-    assert len(mixed.heard[guided]) <= num_first_tokens  # whose mask comes with the compilation
+    # The mask of a sequence's first token comes with the compilation.
+    assert len(mixed.heard[guided]) <= num_first_tokens
     may_end.set()
     assert by_sequence(mixed.finish(guided)) == expected["JSON schema, several times"]

@@ -1,4 +1,4 @@
-"""Models that read images give transformers' logits, and the same tokens mixed, split and after a failover."""
+"""Vision models give transformers' logits, and the same tokens mixed, split and on failover."""
 
 import json
 import shutil
@@ -30,8 +30,8 @@ from tests.support.vision_models import (
 )
 
 GREEDY = SamplingConfig(temperature=0)
-PICTURES = [noise(50, 23), noise(9, 40, seed=1)]
-FILE = file_of(PICTURES[0])
+IMAGES = [noise(50, 23), noise(9, 40, seed=1)]
+FILE = file_of(IMAGES[0])
 
 
 def chat(num_images, question="what is it?"):
@@ -43,49 +43,51 @@ def chat(num_images, question="what is it?"):
     return [{"role": "user", "content": parts or [{"type": "text", "text": question}]}]
 
 
-def about(pictures, question="what is it?", **fields):
-    images = [each if isinstance(each, Image) else Image(data=file_of(each)) for each in pictures]
+def image_request(images, question="what is it?", **fields):
+    inputs = [image if isinstance(image, Image) else Image(data=file_of(image)) for image in images]
     fields = {"max_tokens": 12, "ignore_eos": True, "sampling": GREEDY} | fields
-    return Request(messages=chat(len(images), question), images=images, **fields)
+    return Request(messages=chat(len(inputs), question), images=inputs, **fields)
 
 
 class Oracle:
+    """A tiny vision model, saved in `folder`, and what transformers computes with it."""
+
     def __init__(self, folder, family):
         self.folder = folder
         self.has_grid = family.startswith("qwen")
         self.model, self._processor, self._tokenizer = save_tiny_vision_model(folder, family)
 
-    def inputs(self, pictures):
-        text = self._tokenizer.apply_chat_template(chat(len(pictures)), tokenize=False)
-        if not pictures:
+    def inputs(self, images):
+        text = self._tokenizer.apply_chat_template(chat(len(images)), tokenize=False)
+        if not images:
             return {"input_ids": torch.tensor([self._tokenizer.encode(text)])}
         if not self.has_grid:
             whole = Idefics3Processor(self._processor, self._tokenizer, image_seq_len=4)
-            inputs = whole(text=text, images=[pictures], return_tensors="pt")
+            inputs = whole(text=text, images=[images], return_tensors="pt")
             return {name: inputs[name] for name in ("input_ids", "pixel_values")}
-        # Qwen's whole processor needs torchvision
-        inputs = self._processor(pictures, return_tensors="pt")
+        # Qwen's whole processor needs torchvision.
+        inputs = self._processor(images, return_tensors="pt")
         rows = iter(inputs["image_grid_thw"].prod(1) // 4)
         ids = [
-            each
-            for each in self._tokenizer.encode(text)
-            for _ in range(next(rows) if each == IMAGE_ID else 1)
+            token_id
+            for token_id in self._tokenizer.encode(text)
+            for _ in range(next(rows) if token_id == IMAGE_ID else 1)
         ]
         return {"input_ids": torch.tensor([ids]), **inputs}
 
-    def logits(self, pictures, answer):
-        inputs = self.inputs(pictures)
+    def logits(self, images, output):
+        inputs = self.inputs(images)
         inputs["input_ids"] = ids = torch.cat(
-            [inputs["input_ids"], torch.tensor([answer[:-1]])], dim=1
+            [inputs["input_ids"], torch.tensor([output[:-1]])], dim=1
         )
         if self.has_grid:
             inputs["mm_token_type_ids"] = (ids == IMAGE_ID).int()
             self.model.model.rope_deltas = None
-        return self.model(**inputs).logits[0, -len(answer) :]
+        return self.model(**inputs).logits[0, -len(output) :]
 
-    def embedded(self, picture):
+    def as_embeddings(self, image):
         inputs = {
-            name: each for name, each in self.inputs([picture]).items() if name != "input_ids"
+            name: tensor for name, tensor in self.inputs([image]).items() if name != "input_ids"
         }
         rows = self.model.model.get_image_features(**inputs, return_dict=True).pooler_output[0]
         grid = tuple((inputs["image_grid_thw"][0, 1:] // 2).tolist()) if self.has_grid else (2, 3)
@@ -114,29 +116,29 @@ def split(oracle):
         yield cluster
 
 
-def check_logits(oracle, cluster, pictures, given=None):
+def check_logits(oracle, cluster, images, sent=None):
     [result] = cluster.results(
-        about(given or pictures, output=OutputConfig(generation_logits=True))
+        image_request(sent or images, output=OutputConfig(generation_logits=True))
     )
-    assert result.usage.prompt_tokens == oracle.inputs(pictures)["input_ids"].shape[1]
-    expected = oracle.logits(pictures, result.output_token_ids[0])
+    assert result.usage.prompt_tokens == oracle.inputs(images)["input_ids"].shape[1]
+    expected = oracle.logits(images, result.output_token_ids[0])
     np.testing.assert_allclose(result.generation_logits[0], expected, atol=2e-4)
 
 
-@pytest.mark.parametrize("pictures", [[], PICTURES[:1], PICTURES, [noise(3, 3)]], ids=len)
-def test_the_logits_are_those_of_transformers(oracle, split, pictures):
-    check_logits(oracle, split, pictures)
+@pytest.mark.parametrize("images", [[], IMAGES[:1], IMAGES, [noise(3, 3)]], ids=len)
+def test_the_logits_are_those_of_transformers(oracle, split, images):
+    check_logits(oracle, split, images)
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl"])
 def test_the_later_models_of_each_family(tmp_path, family):
     oracle = Oracle(tmp_path, family)
     with serving(tmp_path, mixed=[worker()]) as cluster:
-        check_logits(oracle, cluster, PICTURES)
+        check_logits(oracle, cluster, IMAGES)
 
 
-def test_ready_embeddings_stand_for_their_picture(oracle, split):
-    check_logits(oracle, split, PICTURES, [oracle.embedded(PICTURES[0]), PICTURES[1]])
+def test_ready_embeddings_stand_for_their_image(oracle, split):
+    check_logits(oracle, split, IMAGES, [oracle.as_embeddings(IMAGES[0]), IMAGES[1]])
 
 
 @pytest.mark.parametrize("size", ["tensor_parallel_size", "pipeline_parallel_size"])
@@ -144,20 +146,22 @@ def test_on_several_ranks(oracle, size):
     with serving(
         oracle.folder, context=[worker(max_num_tokens=30, **{size: 2})], generation=[worker()]
     ) as cluster:
-        check_logits(oracle, cluster, PICTURES)
+        check_logits(oracle, cluster, IMAGES)
 
 
 @pytest.mark.parametrize(
     "sampling", [GREEDY, SamplingConfig(temperature=1, seed=3, num_return_sequences=2)]
 )
 def test_split_from_the_cache_and_after_a_death_as_mixed(mixed, split, sampling):
-    request = about(PICTURES, sampling=sampling, streaming=True, output=OutputConfig(log_probs=1))
+    request = image_request(
+        IMAGES, sampling=sampling, streaming=True, output=OutputConfig(log_probs=1)
+    )
     expected = by_sequence(mixed.serve([request])[0])
     assert [by_sequence(split.serve([request])[0]) for _ in range(2)] == [expected] * 2
 
     for is_fatal in (
-        lambda it: isinstance(it, Token) and it.position == 3,
-        lambda it: isinstance(it, BlocksAllocated),
+        lambda event: isinstance(event, Token) and event.position == 3,
+        lambda event: isinstance(event, BlocksAllocated),
     ):
         global_id = split.start(replace(request, cache_salt=f"{sampling} {is_fatal}"))
         dead = split.kill_at(is_fatal)
@@ -165,19 +169,20 @@ def test_split_from_the_cache_and_after_a_death_as_mixed(mixed, split, sampling)
         split.restore(dead)
 
 
-def test_blocks_are_reused_for_the_same_picture_and_no_other(oracle, split):
+def test_blocks_are_reused_for_the_same_image_and_no_other(oracle, split):
     same_size = noise(50, 23, seed=2)
-    asked = [(PICTURES[0], "one?"), (PICTURES[0], "two?"), (same_size, "one?")]
+    questions = [(IMAGES[0], "one?"), (IMAGES[0], "two?"), (same_size, "one?")]
     first, second, other = (
-        split.results(about([each], text, cache_salt="reuse"))[0].usage for each, text in asked
+        split.results(image_request([image], text, cache_salt="reuse"))[0].usage
+        for image, text in questions
     )
     before_image = oracle.inputs([same_size])["input_ids"][0].tolist().index(IMAGE_ID)
     assert (first.cached_tokens, other.cached_tokens) == (0, before_image // 16 * 16)
     assert second.cached_tokens >= second.prompt_tokens - 32 > other.cached_tokens
 
 
-def test_a_tower_that_is_slow_but_goes_on_is_no_stuck_step(tmp_path, monkeypatch):
-    def slowed(vision):
+def test_a_tower_that_is_slow_but_makes_progress_is_no_stuck_step(tmp_path, monkeypatch):
+    def build_slow_model(vision):
         model = load(vision)
         for layer in model.vision_model.encoder.layers:
             layer.register_forward_pre_hook(lambda *_: time.sleep(pauses.pop() if pauses else 0))
@@ -185,18 +190,18 @@ def test_a_tower_that_is_slow_but_goes_on_is_no_stuck_step(tmp_path, monkeypatch
 
     load = vision_towers._build_vision_model
     pauses = [0.5] * 8
-    monkeypatch.setattr(vision_towers, "_build_vision_model", slowed)
+    monkeypatch.setattr(vision_towers, "_build_vision_model", build_slow_model)
     with serving(
         Oracle(tmp_path, "idefics3").folder, mixed=[worker(threads=1)], step_timeout_seconds=2
     ) as cluster:
-        assert len(cluster.results(about(PICTURES))[0].output_token_ids[0]) == 12
+        assert len(cluster.results(image_request(IMAGES))[0].output_token_ids[0]) == 12
     assert not pauses
 
 
 def test_tokenizing_expands_the_images_as_the_processor_does(oracle, mixed):
     assert (
-        mixed.input_processor.tokenize_with_images(about(PICTURES), True)
-        == oracle.inputs(PICTURES)["input_ids"][0].tolist()
+        mixed.input_processor.tokenize_with_images(image_request(IMAGES), True)
+        == oracle.inputs(IMAGES)["input_ids"][0].tolist()
     )
 
 
@@ -208,7 +213,7 @@ def test_only_a_worker_that_reads_prompts_loads_the_tower(oracle, monkeypatch):
     )
     with serving(oracle.folder, context=[worker()], generation=[worker()] * 2) as cluster:
         assert len(loads) == 1
-        cluster.serve([about(PICTURES), about(PICTURES[::-1])])
+        cluster.serve([image_request(IMAGES), image_request(IMAGES[::-1])])
     assert len(loads) == 1
 
 
@@ -216,27 +221,27 @@ def test_only_a_worker_that_reads_prompts_loads_the_tower(oracle, monkeypatch):
     ("request_", "cause"),
     [
         (
-            about([Image(data=b"not a picture")]),
+            image_request([Image(data=b"not a picture")]),
             r"images\[0\] is broken, or in none of the formats",
         ),
-        (about([PICTURES[0], Image(data=FILE[:-60])]), r"images\[1\] is a broken image file"),
+        (image_request([IMAGES[0], Image(data=FILE[:-60])]), r"images\[1\] is a broken image file"),
         (
-            about([Image(data=file_of(Pillow.new("1", (9000, 8000))))]),
+            image_request([Image(data=file_of(Pillow.new("1", (9000, 8000))))]),
             "9000 x 8000 pixels, and the limit is",
         ),
         (
-            about([Image(data=file_of(Pillow.new("1", (8000, 8000))))] * 5),
+            image_request([Image(data=file_of(Pillow.new("1", (8000, 8000))))] * 5),
             "320000000 pixels in all",
         ),
-        (about([noise(402, 2)]), "aspect ratio may be at most 200"),
-        (about([Image(data=FILE + bytes(20 << 20))]), "the limit is 20 MiB"),
-        (about([Image(data=FILE)] * 65), "at most 64 entries"),
-        (about([Image(data=FILE)] * 40), "maximum context length is 512 tokens"),
-        (about([Image()]), "either data or embeddings"),
-        (about([Image(embeddings=bytes(100), grid=(1, 1))]), "not rows of 64 float32"),
-        (about([Image(embeddings=bytes(256), grid=(2, 2))]), "has 1 rows, but"),
-        (about([Image(embeddings=b"\xff" * 256, grid=(1, 1))]), "only finite numbers"),
-        (replace(about(PICTURES), images=[Image(data=FILE)]), "1 entries for 2 image parts"),
+        (image_request([noise(402, 2)]), "aspect ratio may be at most 200"),
+        (image_request([Image(data=FILE + bytes(20 << 20))]), "the limit is 20 MiB"),
+        (image_request([Image(data=FILE)] * 65), "at most 64 entries"),
+        (image_request([Image(data=FILE)] * 40), "maximum context length is 512 tokens"),
+        (image_request([Image()]), "either data or embeddings"),
+        (image_request([Image(embeddings=bytes(100), grid=(1, 1))]), "not rows of 64 float32"),
+        (image_request([Image(embeddings=bytes(256), grid=(2, 2))]), "has 1 rows, but"),
+        (image_request([Image(embeddings=b"\xff" * 256, grid=(1, 1))]), "only finite numbers"),
+        (replace(image_request(IMAGES), images=[Image(data=FILE)]), "1 entries for 2 image parts"),
         (
             Request(messages=[{"role": "system", "content": [{"type": "image"}]}]),
             "only a user's message",
@@ -254,18 +259,18 @@ def test_what_cannot_be_seen_is_refused_by_name(mixed, request_, cause):
 
 def test_an_image_token_that_a_user_types_is_text(mixed):
     plain, typed = (
-        mixed.input_processor.tokenize(about(PICTURES, question))
+        mixed.input_processor.tokenize(image_request(IMAGES, question))
         for question in ("a tag?", "is <image> a tag?")
     )
-    assert typed.count(IMAGE_ID) == plain.count(IMAGE_ID) == len(PICTURES)
+    assert typed.count(IMAGE_ID) == plain.count(IMAGE_ID) == len(IMAGES)
     assert "is <image> a tag?" in mixed.input_processor.detokenize(typed)
 
 
-def test_a_picture_is_read_as_a_viewer_shows_it():
-    upright = np.asarray(PICTURES[0])
+def test_an_image_is_read_as_a_viewer_shows_it():
+    upright = np.asarray(IMAGES[0])
     exif = Pillow.Exif()
     exif[0x0112] = 6  # to be turned clockwise
-    turned = file_of(PICTURES[0].transpose(Pillow.Transpose.ROTATE_90), exif=exif)
+    turned = file_of(IMAGES[0].transpose(Pillow.Transpose.ROTATE_90), exif=exif)
     assert (np.asarray(decode_image(turned)) == upright).all()
     assert (
         np.asarray(decode_image(file_of(Pillow.new("RGBA", (4, 4), (0, 0, 0, 0))))) == 255
@@ -295,9 +300,9 @@ def test_the_real_smolvlm(tmp_path):
         folder_of(SMOLVLM), tmp_path / "model", copy_function=lambda a, b: Path(b).symlink_to(a)
     )
     path = folder / "preprocessor_config.json"
-    settings = json.loads(path.read_text()) | {"size": {"longest_edge": 1024}}
+    processor_settings = json.loads(path.read_text()) | {"size": {"longest_edge": 1024}}
     path.unlink()
-    path.write_text(json.dumps(settings))
+    path.write_text(json.dumps(processor_settings))
     processor = AutoProcessor.from_pretrained(folder)
     question = "Describe the image."
     text = processor.apply_chat_template(chat(1, question), add_generation_prompt=True)
@@ -307,11 +312,11 @@ def test_the_real_smolvlm(tmp_path):
         :, inputs["input_ids"].shape[1] :
     ].tolist()
 
-    request = about([red_disc()], question, ignore_eos=False)
-    each = worker(dtype="float32", threads=2)
-    with serving(folder, mixed=[each]) as cluster:
+    request = image_request([red_disc()], question, ignore_eos=False)
+    settings = worker(dtype="float32", threads=2)
+    with serving(folder, mixed=[settings]) as cluster:
         assert cluster.results(request)[0].output_token_ids == expected
-    with serving(folder, context=[each], generation=[each] * 2) as cluster:
+    with serving(folder, context=[settings], generation=[settings] * 2) as cluster:
         assert cluster.results(request)[0].output_token_ids == expected
         global_id = cluster.start(request)
         cluster.kill_at(lambda event: isinstance(event, Token) and event.position == 4)

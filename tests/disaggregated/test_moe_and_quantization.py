@@ -1,4 +1,4 @@
-"""Experts, FP8 checkpoints, int8 and FP8 KV give one answer mixed, split, divided among ranks and after a failover."""
+"""MoE, FP8 and int8 models and FP8 KV give one output mixed, split, sharded and on failover."""
 
 from dataclasses import replace
 from functools import partial
@@ -47,47 +47,49 @@ def test_every_feature_mixed_split_and_after_a_failover(case):
     with serving(mixed=[new_worker(reuse=False)]) as mixed:
         expected = [by_sequence(mixed.serve([request])[0]) for request in STREAMS]
     context = new_worker(tokens_per_block=5, max_num_tokens=24, pipeline_parallel_size=2)
-    guessing = new_worker(
+    speculating = new_worker(
         speculative_config=SpeculativeConfig(decoding_type="Lookahead", adaptive=False)
     )
-    with serving(context=[context], generation=[new_worker(host_bytes=1 << 20), guessing]) as split:
-        answers = split.serve(STREAMS)
-        assert all(each[-1].result.usage.kv_bytes_moved for each in answers)
+    with serving(
+        context=[context], generation=[new_worker(host_bytes=1 << 20), speculating]
+    ) as split:
+        responses = split.serve(STREAMS)
+        assert all(stream[-1].result.usage.kv_bytes_moved for stream in responses)
         global_id = split.start(STREAMS[0])
         split.kill_at(lambda event: isinstance(event, Token) and event.position == 3)
         failed_over = by_sequence(split.finish(global_id))
-    assert list(map(by_sequence, answers)) == expected
+    assert list(map(by_sequence, responses)) == expected
     assert failed_over == expected[0]
 
 
 def test_tensor_ranks_give_the_single_workers_tokens_in_float32(case):
     serving, new_worker = case
-    single, divided = (new_worker(dtype="float32", tensor_parallel_size=size) for size in (1, 2))
+    single, sharded = (new_worker(dtype="float32", tensor_parallel_size=size) for size in (1, 2))
     with serving(mixed=[single]) as mixed:
         [expected] = mixed.results(PLAIN)
     for context, generation in (
-        (single, divided),
-        (replace(divided, pipeline_parallel_size=2), single),
+        (single, sharded),
+        (replace(sharded, pipeline_parallel_size=2), single),
     ):
         with serving(context=[context], generation=[generation]) as split:
             assert split.results(PLAIN)[0].output_token_ids == expected.output_token_ids
 
 
 def test_fp8_kv_moves_half_the_bytes():
-    tasks = varied_tasks(0, [16, 100])
+    requests = varied_tasks(0, [16, 100])
     in_fp8 = worker(kv_dtype="fp8")
     with Pipeline(layout([in_fp8], [in_fp8])) as split:
-        split.run(tasks)
-        assert 2 * split.stats("generation-0").kv_bytes_received == kv_bytes_of(tasks)
+        split.run(requests)
+        assert 2 * split.stats("generation-0").kv_bytes_received == kv_bytes_of(requests)
 
 
-@pytest.mark.parametrize(("tensor_size", "answers"), [(1, "equal"), (2, "close")])
-def test_verify_passes_with_experts_and_fp8_kv(tensor_size, answers):
+@pytest.mark.parametrize(("tensor_size", "agreement"), [(1, "equal"), (2, "close")])
+def test_verify_passes_with_experts_and_fp8_kv(tensor_size, agreement):
     config = layout(
         [worker(kv_dtype="fp8", tensor_parallel_size=tensor_size)], [worker(kv_dtype="fp8")]
     )
     spec = replace(TINY_SPEC, experts=ExpertSpec(count=4, per_token=2, intermediate_size=32))
     verdict = verdict_on(config, spec=spec)
-    assert results_of(verdict) == {"context-0 -> generation-0": ("intact", answers)}
-    # a real model is off by more than float32's limit
+    assert results_of(verdict) == {"context-0 -> generation-0": ("intact", agreement)}
+    # The limit must be the wide one, because a real model is off by more than float32's.
     assert verdict.outcomes[0].answers.endswith(("equal", "< 0.1)"))

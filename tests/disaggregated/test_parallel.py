@@ -1,6 +1,7 @@
 """Workers of several ranks, against transformers and against one worker of one rank."""
 
 import threading
+import time
 from collections import Counter
 from dataclasses import replace
 
@@ -29,7 +30,9 @@ from tests.support.pipeline import (
 )
 
 LENGTHS = [1, 15, 16, 17, 40, 100]
-TASKS = [TokenizedRequest(random_prompt(length, seed=length), max_tokens=10) for length in LENGTHS]
+REQUESTS = [
+    TokenizedRequest(random_prompt(length, seed=length), max_tokens=10) for length in LENGTHS
+]
 # Neither the layers, nor the vocabulary, nor the MLP's width comes out even.
 SHAPE = {
     "num_hidden_layers": 3,
@@ -48,14 +51,14 @@ def ranks(tensor=1, stages=1, **settings):
 
 
 def serving(folder, dtype="float32", **sections):
-    sections = {role: [replace(each, dtype=dtype)] for role, each in sections.items()}
+    sections = {role: [replace(settings, dtype=dtype)] for role, settings in sections.items()}
     config = replace(layout(**sections), load_format="auto")
     return Pipeline(config, read_spec(folder), folder=folder, staging_bytes=20_000)
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    """Each family's folder, and its greedy tokens."""
+    """Returns each family's folder, and transformers' greedy tokens for REQUESTS."""
     found = {}
     for family, variant in FAMILIES.items():
         folder = save_tiny_model(tmp_path_factory.mktemp(family), family, **SHAPE, **variant)
@@ -68,10 +71,10 @@ def models(tmp_path_factory):
         }
         tokens = [
             oracle.generate(torch.tensor([tokenized.prompt_token_ids]), **options)[0, -10:].tolist()
-            for tokenized in TASKS
+            for tokenized in REQUESTS
         ]
         with serving(folder, mixed=ranks()) as single:
-            assert single.run(TASKS) == tokens
+            assert single.run(REQUESTS) == tokens
         found[family] = folder, tokens
     return found
 
@@ -107,8 +110,8 @@ def mixed():
 def test_any_two_layouts_give_the_single_workers_tokens(models, family, context, generation):
     folder, expected = models[family]
     with serving(folder, context=context, generation=generation) as split:
-        assert split.run(TASKS) == expected
-        assert split.run(TASKS) == expected  # with part of each prompt cached on both sides
+        assert split.run(REQUESTS) == expected
+        assert split.run(REQUESTS) == expected  # with part of each prompt cached on both sides
         assert split.stats("generation-0").prefill_tokens == 0
         assert (
             split.stats("generation-0").kv_bytes_received
@@ -118,38 +121,39 @@ def test_any_two_layouts_give_the_single_workers_tokens(models, family, context,
 
 
 def test_at_tensor_size_4_bfloat16_logits_are_bit_equal_across_batch_sizes(models, monkeypatch):
-    def noting_all_to_all(group, sent, received):
+    def counting_all_to_all(group, sent, received):
         num_all_to_alls[group] += 1
         all_to_all(group, sent, received)
 
-    def logits(pipeline, tasks, together):
+    def logits(pipeline, requests, batch_size):
         global_ids = []
         output = OutputConfig(generation_logits=True)
-        for first in range(0, len(tasks), together):
+        for first in range(0, len(requests), batch_size):
             batch = [
                 replace(tokenized, output_config=output)
-                for tokenized in tasks[first : first + together]
+                for tokenized in requests[first : first + batch_size]
             ]
-            global_ids += (submitted := pipeline.submit(batch, output=output))
+            submitted = pipeline.submit(batch, output=output)
+            global_ids += submitted
             pipeline.tokens(submitted)
-        return [pipeline.responses[each].result.generation_logits for each in global_ids]
+        return [pipeline.responses[global_id].result.generation_logits for global_id in global_ids]
 
     all_to_all = GlooGroup.all_to_all
     num_all_to_alls = Counter()
-    monkeypatch.setattr(GlooGroup, "all_to_all", noting_all_to_all)
-    tasks = [
+    monkeypatch.setattr(GlooGroup, "all_to_all", counting_all_to_all)
+    requests = [
         replace(tokenized, max_tokens=4)
         for tokenized in varied_tasks(0, LENGTHS * 3, vocab_size=300)
     ]
     with serving(
         models["qwen3"][0], "bfloat16", mixed=ranks(4, reuse=False, max_num_tokens=50)
     ) as pipeline:
-        alone = logits(pipeline, tasks, together=1)
+        alone = logits(pipeline, requests, batch_size=1)
         assert all(alone)
         assert list(num_all_to_alls.values()) == [1] * 4  # each rank connected as it started
-        assert logits(pipeline, tasks, together=5) == alone
+        assert logits(pipeline, requests, batch_size=5) == alone
         monkeypatch.setattr("model_engine.distributed.communicator._MIN_SAVED_BYTES", 1)
-        assert logits(pipeline, tasks, together=18) == alone
+        assert logits(pipeline, requests, batch_size=18) == alone
         assert min(num_all_to_alls.values()) > 1
 
 
@@ -170,30 +174,27 @@ def test_pipeline_stages_work_on_different_batches_at_once(mixed, monkeypatch):
             return outcomes if stage else run(runner, plan)
         return run(runner, plan)
 
-    tasks = varied_tasks(1, [5] * 6)
-    expected = mixed.run(tasks)
+    requests = varied_tasks(1, [5] * 6)
+    expected = mixed.run(requests)
     with Pipeline(layout(mixed=[ranks(stages=2)])) as pipeline:
         monkeypatch.setattr(ModelRunner, "run", meeting_run)
-        assert pipeline.run(tasks) == expected
+        assert pipeline.run(requests) == expected
     assert len(met[0]) == len(met[1]) == 3
     assert not met[0] & met[1]
 
 
 def test_every_request_ends_in_a_nearly_full_pool_with_one_slow_rank(monkeypatch):
+    def slow_run(runner, plan):
+        time.sleep(runner.model.communicator.shard.rank / 300)
+        return run(runner, plan)
+
     run = ModelRunner.run
-    tasks = varied_tasks(2, [30, 47, 48, 60, 20, 33] * 2, max_tokens=20)
-    with Pipeline(layout(mixed=[ranks(2)])) as roomy:
-        expected = roomy.run(tasks)
+    requests = varied_tasks(2, [30, 47, 48, 60, 20, 33] * 2, max_tokens=20)
+    with Pipeline(layout(mixed=[ranks(2)])) as large_pool:
+        expected = large_pool.run(requests)
     with split_pipeline(ranks(2, pool_tokens=128), ranks(2, pool_tokens=112)) as split:
-        pause = threading.Event().wait
-        monkeypatch.setattr(
-            ModelRunner,
-            "run",
-            lambda self, plan: (pause(self.model.communicator.shard.rank / 300), run(self, plan))[
-                1
-            ],
-        )
-        assert split.run(tasks) == expected
+        monkeypatch.setattr(ModelRunner, "run", slow_run)
+        assert split.run(requests) == expected
 
 
 def test_every_rank_has_its_part_of_the_host_tier(mixed):
@@ -204,13 +205,13 @@ def test_every_rank_has_its_part_of_the_host_tier(mixed):
 
 def test_collectives_and_resharded_links_through_the_nccl_binding(tmp_path):
     environment = build_standin(tmp_path)
-    tasks = varied_tasks(4, LENGTHS)
+    requests = varied_tasks(4, LENGTHS)
     sides = ranks(2), ranks(stages=2)
     with split_pipeline(*sides) as over_gloo:
-        expected = over_gloo.run(tasks)
+        expected = over_gloo.run(requests)
     with split_pipeline(*sides, new_transport=standin_transport, environment=environment) as split:
-        assert split.run(tasks) == expected
-        assert split.stats("generation-0").kv_bytes_received == kv_bytes_of(tasks)
+        assert split.run(requests) == expected
+        assert split.stats("generation-0").kv_bytes_received == kv_bytes_of(requests)
     assert take_violations(environment) == []
 
 

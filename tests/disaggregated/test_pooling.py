@@ -1,4 +1,4 @@
-"""Encoder-only models, against transformers on random weights and against sentence-transformers on real ones."""
+"""Encoder-only models, against transformers, and real ones against sentence-transformers."""
 
 import json
 import random
@@ -51,11 +51,11 @@ def prompts(seed=0):
     return [[rng.randrange(VOCAB_SIZE) for _ in range(length)] for length in LENGTHS]
 
 
-def rows_of(cluster, requests):
+def embed(cluster, requests):
     return [np.asarray(response.result.embeddings) for [response] in cluster.serve(requests)]
 
 
-def each_token(token_ids, **fields):
+def unpooled_request(token_ids, **fields):
     return Request(input_token_ids=token_ids, pooling=Pooling(method="none"), **fields)
 
 
@@ -82,27 +82,29 @@ def split(bert):
 )
 @pytest.mark.parametrize("normalize", [False, True])
 def test_each_pooling_with_token_types(bert, split, method, pool, normalize):
-    types = [[int(at >= length // 2) for at in range(length)] for length in LENGTHS]
+    types = [[int(index >= length // 2) for index in range(length)] for length in LENGTHS]
     pooling = Pooling(method=method, normalize=normalize)
     requests = [
-        Request(input_token_ids=ids, token_type_ids=each, pooling=pooling)
-        for ids, each in zip(prompts(), types, strict=True)
+        Request(input_token_ids=ids, token_type_ids=type_ids, pooling=pooling)
+        for ids, type_ids in zip(prompts(), types, strict=True)
     ]
-    for rows, ids, each in zip(rows_of(split, requests), prompts(), types, strict=True):
+    for rows, ids, type_ids in zip(embed(split, requests), prompts(), types, strict=True):
         expected = pool(
-            bert[1](torch.tensor([ids]), token_type_ids=torch.tensor([each])).last_hidden_state[0]
+            bert[1](torch.tensor([ids]), token_type_ids=torch.tensor([type_ids])).last_hidden_state[
+                0
+            ]
         )
         expected = torch.nn.functional.normalize(expected) if normalize else expected
         np.testing.assert_allclose(rows, expected, atol=5e-5)
 
 
 def test_a_text_has_the_same_bits_alone_and_packed_and_nothing_is_moved_or_kept(split):
-    requests = list(map(each_token, prompts()))
+    requests = list(map(unpooled_request, prompts()))
     before = sum(split.stats(name).prefill_tokens for name in split.workers)
     packed = split.serve(requests)
     assert sum(split.stats(name).prefill_tokens for name in split.workers) - before == sum(LENGTHS)
-    assert [each.result.embeddings for [each] in packed] == [
-        split.results(each)[0].embeddings for each in requests
+    assert [response.result.embeddings for [response] in packed] == [
+        split.results(request)[0].embeddings for request in requests
     ]
     for [response] in packed:
         usage = response.result.usage
@@ -111,7 +113,8 @@ def test_a_text_has_the_same_bits_alone_and_packed_and_nothing_is_moved_or_kept(
 
 
 def test_a_text_is_read_again_if_its_worker_dies(split):
-    [expected] = split.results(request := each_token(prompts()[5]))
+    request = unpooled_request(prompts()[5])
+    [expected] = split.results(request)
     global_id = split.start(request)
     dead = split.kill_at(lambda event: isinstance(event, PromptScores))
     [response] = split.finish(global_id)
@@ -122,7 +125,7 @@ def test_a_text_is_read_again_if_its_worker_dies(split):
 
 @pytest.mark.parametrize("fields", [{"type": RequestType.CONTEXT_ONLY}, {"streaming": True}])
 def test_the_context_phase_is_all_there_is(split, fields):
-    [result] = split.results(each_token([5, 6, 7], **fields))
+    [result] = split.results(unpooled_request([5, 6, 7], **fields))
     assert (result.is_final, result.context_phase_params, len(result.embeddings)) == (True, None, 3)
 
 
@@ -133,7 +136,7 @@ def test_a_classifier_gives_its_logits(tmp_path, family):
     ).requires_grad_(False)
     with_padding = [*prompts(), [7, 1, 1, 9]]  # RoBERTa gives its padding token no position
     with serving(tmp_path, mixed=[worker()]) as cluster:
-        logits = rows_of(cluster, [Request(input_token_ids=each) for each in with_padding])
+        logits = embed(cluster, [Request(input_token_ids=ids) for ids in with_padding])
     for row, ids in zip(logits, with_padding, strict=True):
         np.testing.assert_allclose(row, model(torch.tensor([ids])).logits, atol=5e-5)
 
@@ -142,17 +145,20 @@ def test_each_text_of_a_batch_has_its_own_language_adapter(tmp_path):
     model = save_tiny(
         tmp_path, AutoModel, "xmod", languages=LANGUAGES, default_language="de_DE"
     ).requires_grad_(False)
-    asked = ["fr_XX", "fr_XX", None, "en_XX", "fr_XX", "de_DE", "en_XX", "en_XX", None]
+    languages = ["fr_XX", "fr_XX", None, "en_XX", "fr_XX", "de_DE", "en_XX", "en_XX", None]
     with serving(tmp_path, mixed=[worker()]) as cluster:
-        found = rows_of(
+        actual = embed(
             cluster,
-            [each_token(ids, language=each) for ids, each in zip(prompts(), asked, strict=True)],
+            [
+                unpooled_request(ids, language=language)
+                for ids, language in zip(prompts(), languages, strict=True)
+            ],
         )
         with pytest.raises(
             InvalidRequestError, match="one of the model's adapters: en_XX, de_DE, fr_XX"
         ):
-            cluster.start(each_token([5], language="sv_SE"))
-    for rows, ids, language in zip(found, prompts(), asked, strict=True):
+            cluster.start(unpooled_request([5], language="sv_SE"))
+    for rows, ids, language in zip(actual, prompts(), languages, strict=True):
         lang_ids = torch.tensor([LANGUAGES.index(language or "de_DE")])
         np.testing.assert_allclose(
             rows, model(torch.tensor([ids]), lang_ids=lang_ids).last_hidden_state[0], atol=5e-5
@@ -215,7 +221,7 @@ def test_a_model_whose_embeddings_would_come_out_wrong_is_refused(
 
 
 def modules(*types):
-    return [{"type": each, "path": ""} for each in types]
+    return [{"type": kind, "path": ""} for kind in types]
 
 
 @pytest.mark.parametrize(
@@ -250,7 +256,7 @@ def modules(*types):
         ),
     ],
 )
-def test_so_is_one_that_sentence_transformers_would_call_differently(
+def test_a_model_that_sentence_transformers_would_call_differently_is_refused(
     bert, tmp_path, name, content, cause
 ):
     shutil.copytree(bert[0], tmp_path, dirs_exist_ok=True)
@@ -273,7 +279,7 @@ def test_a_pair_is_cut_and_typed_as_its_tokenizer_does(tmp_path, tokenizer_setti
     edit_json(tmp_path / "tokenizer_config.json", **tokenizer_settings)
     harmless = {"default_prompt_name": "document", "prompts": {"document": ""}, "truncate_dim": 384}
     edit_json(tmp_path / "config_sentence_transformers.json", **harmless)
-    reader = ModelFiles(ModelSource(load_config({"model": str(tmp_path)}))).pooling_processor
+    processor = ModelFiles(ModelSource(load_config({"model": str(tmp_path)}))).pooling_processor
     limits = InputLimits(
         vocab_size=30522,
         hidden_size=384,
@@ -284,37 +290,38 @@ def test_a_pair_is_cut_and_typed_as_its_tokenizer_does(tmp_path, tokenizer_setti
     request = Request(prompt="What is a relay race?", text_pair=TEXTS[2])
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     for length in (20, 9):
-        tokenized = reader.process(replace(request, truncate_prompt_tokens=length), limits)
+        tokenized = processor.process(replace(request, truncate_prompt_tokens=length), limits)
         expected = tokenizer(request.prompt, request.text_pair, truncation=True, max_length=length)
         assert (tokenized.prompt_token_ids, tokenized.pooling.token_type_ids) == (
             expected["input_ids"],
             expected.get("token_type_ids"),
         )
     with pytest.raises(InvalidRequestError, match="more than the 3 special tokens"):
-        reader.process(replace(request, truncate_prompt_tokens=3), limits)
+        processor.process(replace(request, truncate_prompt_tokens=3), limits)
 
 
 def test_real_embeddings_are_those_of_sentence_transformers():
-    expected = SentenceTransformer(str(folder := folder_of(EMBEDDER)), device="cpu").encode(TEXTS)
+    folder = folder_of(EMBEDDER)
+    expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS)
     with serving(
         folder, context=[worker(dtype="float32")], generation=[worker(dtype="float32")]
     ) as cluster:
-        found = rows_of(
-            cluster, [Request(prompt=each, pooling=Pooling(truncate=True)) for each in TEXTS]
+        actual = embed(
+            cluster, [Request(prompt=text, pooling=Pooling(truncate=True)) for text in TEXTS]
         )
-    assert (np.concatenate(found) * expected).sum(1).min() >= 0.9999
-    np.testing.assert_allclose(np.concatenate(found), expected, atol=1e-5)
+    assert (np.concatenate(actual) * expected).sum(1).min() >= 0.9999
+    np.testing.assert_allclose(np.concatenate(actual), expected, atol=1e-5)
 
 
 def test_real_scores_are_those_of_sentence_transformers():
-    pairs = [("What is a relay race?", each) for each in [*TEXTS, ""]]
+    pairs = [("What is a relay race?", text) for text in [*TEXTS, ""]]
     folder = folder_of(RERANKER)
     expected = CrossEncoder(str(folder), device="cpu").predict(
         pairs, activation_fn=torch.nn.Identity()
     )
     with serving(folder, mixed=[worker(dtype="float32")]) as cluster:
-        found = rows_of(
+        actual = embed(
             cluster,
             [Request(prompt=a, text_pair=b, pooling=Pooling(truncate=True)) for a, b in pairs],
         )
-    np.testing.assert_allclose(np.ravel(found), expected, atol=1e-4)
+    np.testing.assert_allclose(np.ravel(actual), expected, atol=1e-4)

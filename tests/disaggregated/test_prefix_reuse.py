@@ -1,4 +1,4 @@
-"""Real workers neither compute nor move what they have, on either tier."""
+"""Prefix caching: workers neither compute nor move KV that they have, on the device or host."""
 
 import threading
 import time
@@ -38,6 +38,7 @@ def test_prompts_come_back_from_the_host_on_both_sides(mixed):
 
 @pytest.fixture
 def may_onboard(monkeypatch):
+    """Returns an event that every copy from the host tier waits for."""
     event = threading.Event()
     copy = HostTensors.copy
 
@@ -49,7 +50,9 @@ def may_onboard(monkeypatch):
     return event
 
 
-def test_nothing_is_sent_before_it_is_onboarded_and_no_twin_begins_meanwhile(mixed, may_onboard):
+def test_nothing_is_sent_before_it_is_onboarded_and_no_duplicate_begins_meanwhile(
+    mixed, may_onboard
+):
     [long, evicting] = varied_tasks(4, [200, 500], max_tokens=2)
     context = worker(pool_tokens=512, host_bytes=1 << 20, max_num_tokens=48)
     with split_pipeline(context) as split:
@@ -84,7 +87,7 @@ def test_questions_that_come_together_move_their_document_once(mixed):
         )
 
 
-def test_a_stream_goes_on_while_another_request_is_onboarded(mixed, may_onboard):
+def test_a_stream_continues_while_another_request_is_onboarded(mixed, may_onboard):
     first, evicting, stream = varied_tasks(1, [100, 145, 2])
     with Pipeline(layout(mixed=[SMALL_WITH_HOST])) as one:
         one.run([first])
@@ -103,11 +106,11 @@ def test_the_next_turn_computes_only_what_is_new_and_moves_nothing(mixed):
     with Pipeline(
         layout([worker()], [worker(), worker()], conditional_disagg_config=local)
     ) as cluster:
-        answers = cluster.run(turns)
+        outputs = cluster.run(turns)
         before = [cluster.stats(name) for name in cluster.workers]
         turns = [
-            replace(tokenized, prompt_token_ids=tokenized.prompt_token_ids + answer + [7] * 9)
-            for tokenized, answer in zip(turns, answers, strict=True)
+            replace(tokenized, prompt_token_ids=tokenized.prompt_token_ids + output + [7] * 9)
+            for tokenized, output in zip(turns, outputs, strict=True)
         ]
         assert cluster.run(turns[::-1]) == mixed.run(turns[::-1])
         after = [cluster.stats(name) for name in cluster.workers]
@@ -140,8 +143,8 @@ def test_timings_count_the_blocks_that_a_shared_prefix_saves():
         2,
         (5 - 3) + (7 - 3),
     )
-    moments = [value for name, value in vars(timings).items() if name.endswith("_ms")]
-    assert moments == sorted(moments)
+    times_ms = [value for name, value in vars(timings).items() if name.endswith("_ms")]
+    assert times_ms == sorted(times_ms)
 
 
 def test_a_host_tier_under_one_block_is_refused():

@@ -1,4 +1,4 @@
-"""Attention windows across the split: the answers, and what is held and moved."""
+"""Sliding-window attention across the split: the outputs, and the KV that is held and moved."""
 
 from dataclasses import replace
 
@@ -35,9 +35,9 @@ def test_sinks_and_a_window_for_each_layer_agree_with_transformers_under_those_m
     )
     decoder = load_decoder(folder, torch.float32, spec=read_spec(folder).narrowed([21, 6], sinks=3))
     tokenized = TokenizedRequest(random_prompt(90), max_tokens=30)
-    [answer] = Harness(decoder, torch.float32, tokens_per_block=4, chunk=9).generate([tokenized])
+    [output] = Harness(decoder, torch.float32, tokens_per_block=4, chunk=9).generate([tokenized])
 
-    token_ids = torch.tensor([tokenized.prompt_token_ids + answer.token_ids[:-1]])
+    token_ids = torch.tensor([tokenized.prompt_token_ids + output.token_ids[:-1]])
     query, key = torch.meshgrid(*[torch.arange(token_ids.shape[1])] * 2, indexing="ij")
     masks = {
         kind: ((key <= query) & ((key < 3) | (query - key < size)))[None, None]
@@ -48,7 +48,7 @@ def test_sinks_and_a_window_for_each_layer_agree_with_transformers_under_those_m
         expected = oracle(
             token_ids, attention_mask=masks, logits_to_keep=30, use_cache=False
         ).logits[0]
-    torch.testing.assert_close(answer.log_probs, expected.log_softmax(-1), rtol=0, atol=2e-4)
+    torch.testing.assert_close(output.log_probs, expected.log_softmax(-1), rtol=0, atol=2e-4)
 
 
 def test_at_ten_times_the_window_a_layer_holds_the_window_the_sinks_and_one_chunk(folder):
@@ -69,11 +69,11 @@ def test_at_ten_times_the_window_a_layer_holds_the_window_the_sinks_and_one_chun
 @pytest.mark.parametrize("length", [10 * WINDOW, 10 * WINDOW + 7])
 def test_at_ten_times_the_window_only_it_and_the_sinks_are_moved(length):
     spec = LONG_SPEC.narrowed([1024, WINDOW], SINKS)
-    tasks = varied_tasks(0, [length])
+    requests = varied_tasks(0, [length])
     with Pipeline(layout(mixed=[worker()]), spec) as mixed:
-        expected = mixed.run(tasks)
+        expected = mixed.run(requests)
     with Pipeline(layout([worker(max_num_tokens=CHUNK)], [worker()]), spec) as split:
-        assert split.run(tasks) == expected
+        assert split.run(requests) == expected
         received = split.stats("generation-0")
     padding = -length % 16
     windowed = received.kv_bytes_received // LAYER_TOKEN_BYTES - length - padding
@@ -90,7 +90,9 @@ def test_freed_blocks_let_more_requests_run_than_would_fit(folder):
     while not all(request.sequences[0].num_outputs for request in requests):
         harness.step()
     assert len(harness.scheduler.running) == 4
-    assert all(len(distinct_blocks(each.sequences[0].block_tables[0])) <= 4 for each in requests)
+    assert all(
+        len(distinct_blocks(request.sequences[0].block_tables[0])) <= 4 for request in requests
+    )
 
 
 def test_a_next_turn_reuses_the_last_window(gemma):
@@ -127,13 +129,13 @@ def test_every_feature_on_gemma_split_between_unlike_workers_and_in_small_pools(
 
 def test_gemma_on_tensor_ranks_gives_the_single_workers_tokens(gemma):
     spec = replace(read_spec(gemma), dtype="float32")
-    tasks = varied_tasks(0, [50], vocab_size=300)
+    requests = varied_tasks(0, [50], vocab_size=300)
     with Pipeline(layout(mixed=[worker()]), spec) as mixed:
-        expected = mixed.run(tasks)
+        expected = mixed.run(requests)
     with Pipeline(
         layout([worker(tensor_parallel_size=2)], [worker(pipeline_parallel_size=2)]), spec
     ) as split:
-        assert split.run(tasks) == expected
+        assert split.run(requests) == expected
 
 
 def test_windows_that_cannot_be_are_refused():

@@ -1,4 +1,4 @@
-"""Speculation changes how many steps an answer takes, and nothing else. test_features.py has it with each feature."""
+"""Speculative decoding changes how many steps an output takes, and nothing else."""
 
 from collections import Counter
 from dataclasses import replace
@@ -21,7 +21,10 @@ from tests.support.pipeline import worker
 from tests.support.serving import Serving
 
 LOOKUP = SpeculativeConfig(decoding_type="NGram", adaptive=False)
-LONG = [completion(drawn(temperature=heat), max_tokens=90, ignore_eos=True) for heat in (0, 0.3, 1)]
+LONG = [
+    completion(drawn(temperature=temperature), max_tokens=90, ignore_eos=True)
+    for temperature in (0, 0.3, 1)
+]
 
 
 def drafted_by(folder, **settings):
@@ -30,7 +33,7 @@ def drafted_by(folder, **settings):
     )
 
 
-def answers(serving, requests):
+def tokens_of(serving, requests):
     return [responses[-1].result.output_token_ids[0] for responses in serving.serve(requests)]
 
 
@@ -44,26 +47,26 @@ def plain(folder):
 def test_each_right_token_of_a_draft_saves_a_step(plain, num_right):
     [expected] = plain.results(completion())
     [tokens] = expected.output_token_ids
-    guesses = tokens[:num_right] + [(each + 1) % VOCAB_SIZE for each in tokens[num_right:]]
+    draft_ids = tokens[:num_right] + [(token + 1) % VOCAB_SIZE for token in tokens[num_right:]]
     before = plain.stats("generation-0").steps
-    [result] = plain.results(completion(draft=Draft(token_ids=guesses)))
+    [result] = plain.results(completion(draft=Draft(token_ids=draft_ids)))
     assert (result.output_token_ids, result.text) == ([tokens], expected.text)
     steps = plain.stats("generation-0").steps - before
     assert result.decoding_iterations == 1 + steps == max(2, 14 - max(0, num_right - 1))
 
-    [verified] = plain.results(completion(draft=Draft(token_ids=guesses, verify_only=True)))
+    [verified] = plain.results(completion(draft=Draft(token_ids=draft_ids, verify_only=True)))
     assert verified.output_token_ids == [tokens[: num_right + 1]]
 
 
-def test_verify_only_ends_an_answer_before_min_tokens(plain):
+def test_verify_only_ends_an_output_before_min_tokens(plain):
     request = completion(drawn(temperature=0, min_tokens=10))
-    [tokens] = answers(plain, [request])
+    [tokens] = tokens_of(plain, [request])
     draft = Draft(token_ids=[tokens[0], (tokens[1] + 1) % VOCAB_SIZE], verify_only=True)
-    assert answers(plain, [replace(request, draft=draft)]) == [tokens[:2]]
+    assert tokens_of(plain, [replace(request, draft=draft)]) == [tokens[:2]]
 
 
-def test_a_stop_inside_a_right_draft_ends_the_answer_there(plain):
-    [tokens] = answers(plain, [completion()])
+def test_a_stop_inside_a_right_draft_ends_the_output_there(plain):
+    [tokens] = tokens_of(plain, [completion()])
     stopped = completion(stop_words=[tokens[4:6]])
     [expected] = plain.results(stopped)
     [result] = plain.results(replace(stopped, draft=Draft(token_ids=tokens)))
@@ -72,28 +75,30 @@ def test_a_stop_inside_a_right_draft_ends_the_answer_there(plain):
 
 
 def test_a_threshold_takes_just_the_tokens_that_are_likely_enough(plain):
-    guesses = PROMPT[:6]
-    scored = completion(input_token_ids=PROMPT + guesses, output=OutputConfig(prompt_log_probs=0))
-    chances = [np.exp(each.log_prob) for each in plain.results(scored)[0].prompt_log_probs[-6:]]
-    for threshold in sorted(chances)[:3]:
-        draft = Draft(token_ids=guesses, acceptance_threshold=1.01 * threshold, verify_only=True)
-        taken = next(at for at, chance in enumerate(chances) if chance <= threshold)
-        [tokens] = answers(plain, [completion(draft=draft)])
-        assert (tokens[:-1], len(tokens)) == (guesses[:taken], taken + 1)
+    draft_ids = PROMPT[:6]
+    scored = completion(input_token_ids=PROMPT + draft_ids, output=OutputConfig(prompt_log_probs=0))
+    probs = [np.exp(entry.log_prob) for entry in plain.results(scored)[0].prompt_log_probs[-6:]]
+    for threshold in sorted(probs)[:3]:
+        draft = Draft(token_ids=draft_ids, acceptance_threshold=1.01 * threshold, verify_only=True)
+        num_accepted = next(index for index, prob in enumerate(probs) if prob <= threshold)
+        [tokens] = tokens_of(plain, [completion(draft=draft)])
+        assert (tokens[:-1], len(tokens)) == (draft_ids[:num_accepted], num_accepted + 1)
 
 
 def test_draft_logits_keep_the_distribution_and_are_accepted_as_often_as_can_be():
     ours = np.array([0.5, 0.3, 0.15, 0.05])
     theirs = np.array([0.1, 0.3, 0.2, 0.4])
-    guesses = np.random.default_rng(0).choice(4, 4000, p=theirs).tolist()
+    draft_ids = np.random.default_rng(0).choice(4, 4000, p=theirs).tolist()
     counts = Counter()
     accepted = 0
-    for seed, guess in enumerate(guesses):
-        draw = SamplingMetadata(SamplingParams(seed=seed, temperature=1), position=7)
-        leniency = DraftAcceptance(guess, None, np.log(theirs).astype(np.float32).tobytes())
-        token = accept_or_reject_draft(np.log(ours), draw, leniency, sample(np.log(ours), draw))
-        counts[token] = counts[token] + 1
-        accepted = accepted + (token == guess)
+    for seed, draft_id in enumerate(draft_ids):
+        metadata = SamplingMetadata(SamplingParams(seed=seed, temperature=1), position=7)
+        acceptance = DraftAcceptance(draft_id, None, np.log(theirs).astype(np.float32).tobytes())
+        token = accept_or_reject_draft(
+            np.log(ours), metadata, acceptance, sample(np.log(ours), metadata)
+        )
+        counts[token] += 1
+        accepted += token == draft_id
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(ours, abs=0.025)
     assert accepted / 4000 == pytest.approx(np.minimum(ours, theirs).sum(), abs=0.025)
 
@@ -120,7 +125,7 @@ def test_a_model_that_drafts_for_itself_is_always_right_even_when_sampling(folde
     with Serving(
         folder, mixed=[worker(speculative_config=drafted_by(folder, max_draft_len=7))]
     ) as serving:
-        assert answers(serving, LONG) == answers(plain, LONG)
+        assert tokens_of(serving, LONG) == tokens_of(plain, LONG)
         stats = serving.stats("mixed-0")
     assert stats.accepted_draft_tokens == stats.draft_tokens > 220
 
@@ -130,7 +135,7 @@ def test_a_draft_model_that_saves_nothing_is_left_alone(folder, plain, monkeypat
     with Serving(
         folder, mixed=[worker(speculative_config=drafted_by(folder, adaptive=True))]
     ) as serving:
-        assert answers(serving, LONG) == answers(plain, LONG)
+        assert tokens_of(serving, LONG) == tokens_of(plain, LONG)
         assert serving.stats("mixed-0").draft_tokens == 0
 
 
@@ -140,19 +145,24 @@ def test_adaptive_lookup_follows_a_repeat_and_gives_up_on_noise(folder, plain, m
     with Serving(
         folder, mixed=[worker(speculative_config=replace(LOOKUP, adaptive=True))]
     ) as serving:
-        assert answers(serving, LONG[2:]) == answers(plain, LONG[2:])
+        assert tokens_of(serving, LONG[2:]) == tokens_of(plain, LONG[2:])
         assert serving.stats("mixed-0").draft_tokens < 10
         [result] = serving.results(loop)
-    assert (result.output_token_ids, result.decoding_iterations < 20) == ([[40] * 90], True)
+    assert result.output_token_ids == [[40] * 90]
+    assert result.decoding_iterations < 20
 
 
-def test_guesses_shrink_with_their_chance_and_with_the_load():
+def test_drafts_shrink_with_their_acceptance_rate_and_with_the_load():
     costs = StepCosts({1: 1.0, 8: 1.2, 64: 9.6})  # from 8 rows on, a row costs its full share
 
-    def length(chance, rows):
+    def length(acceptance_rate, rows):
         return max(
             choose_draft_lengths(
-                [[chance**depth for depth in range(1, 21)]] * rows, rows, 64 - rows, costs, []
+                [[acceptance_rate**depth for depth in range(1, 21)]] * rows,
+                rows,
+                64 - rows,
+                costs,
+                [],
             )[0]
         )
 
@@ -163,17 +173,17 @@ def test_guesses_shrink_with_their_chance_and_with_the_load():
 @pytest.mark.parametrize("layout", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_with_several_ranks(folder, layout):
     kinds = [None, LOOKUP, *[drafted_by(folder)] * (layout == "tensor_parallel_size")]
-    seen = []
+    outputs = []
     for config in kinds:
         with Serving(folder, mixed=[worker(speculative_config=config, **{layout: 2})]) as serving:
-            seen.append(answers(serving, LONG))
+            outputs.append(tokens_of(serving, LONG))
             assert bool(serving.stats("mixed-0").accepted_draft_tokens) == bool(config)
-    assert seen == seen[:1] * len(kinds)
+    assert outputs == outputs[:1] * len(kinds)
 
 
 def test_with_attention_windows(tmp_path):
     folder = save_tiny_model(tmp_path / "target", "gemma3_text", **GEMMA)
-    seen = []
+    outputs = []
     for config in (
         None,
         LOOKUP,
@@ -181,10 +191,10 @@ def test_with_attention_windows(tmp_path):
     ):
         with Serving(
             folder, mixed=[worker(tokens_per_block=4, max_num_tokens=12, speculative_config=config)]
-        ) as each:
-            seen.append(answers(each, LONG) + answers(each, LONG[:1]))
-            assert bool(each.stats("mixed-0").accepted_draft_tokens) == bool(config)
-    assert seen[0] == seen[1] == seen[2]
+        ) as serving:
+            outputs.append(tokens_of(serving, LONG) + tokens_of(serving, LONG[:1]))
+            assert bool(serving.stats("mixed-0").accepted_draft_tokens) == bool(config)
+    assert outputs[0] == outputs[1] == outputs[2]
 
 
 def test_only_a_pipeline_that_generates_refuses_a_draft_model():

@@ -70,7 +70,7 @@ def wait_for_stall_check(pipeline, name):
 
 
 class Tampering:
-    """Makes gloo transports whose pieces pass through `before_send`, once a test has set that."""
+    """A factory of gloo transports that pass each KV chunk to `before_send`, which tests set."""
 
     def __init__(self):
         self.before_send = lambda data: None
@@ -84,7 +84,7 @@ class Tampering:
             send = channel.send
 
             def tampered_send(data, timeout_s):
-                # a link's first message only warms it
+                # A link's first message only warms it up, and comes from another thread.
                 if threading.current_thread().name == "link":
                     self.before_send(data)
                 send(data, timeout_s)
@@ -99,7 +99,7 @@ class Tampering:
 @pytest.mark.parametrize(
     ("chunk", "staging_bytes"), [(1, 1), (7, 10_000), (64, 1 << 20), (2048, 1)]
 )
-def test_split_equals_mixed_at_any_chunk_and_piece_size(mixed, chunk, staging_bytes):
+def test_split_equals_mixed_at_any_chunk_and_staging_size(mixed, chunk, staging_bytes):
     with split_pipeline(context=worker(max_num_tokens=chunk), staging_bytes=staging_bytes) as split:
         check_split_equals_mixed(split, mixed, varied_tasks(chunk, SEVENTEEN_LENGTHS))
 
@@ -114,19 +114,19 @@ def test_split_equals_mixed_through_the_nccl_binding(mixed, tmp_path):
 
 
 def test_block_16_chunk_17_and_every_prompt_length_to_49(split, mixed):
-    tasks = varied_tasks(1, range(1, 50))
-    assert [split.run([tokenized])[0] for tokenized in tasks] == mixed.run(tasks)
+    requests = varied_tasks(1, range(1, 50))
+    assert [split.run([tokenized])[0] for tokenized in requests] == mixed.run(requests)
 
 
 @pytest.mark.parametrize("max_tokens", [1, 2, 3])
-def test_short_answers_have_exactly_their_length(split, mixed, max_tokens):
-    tasks = varied_tasks(max_tokens + 100, [20], max_tokens=max_tokens)
+def test_short_outputs_have_exactly_their_length(split, mixed, max_tokens):
+    requests = varied_tasks(max_tokens + 100, [20], max_tokens=max_tokens)
     before = split.stats("context-0").kv_bytes_sent
-    [tokens] = split.run(tasks)
+    [tokens] = split.run(requests)
     assert len(tokens) == max_tokens
-    assert [tokens] == mixed.run(tasks)
+    assert [tokens] == mixed.run(requests)
     assert split.stats("context-0").kv_bytes_sent - before == (
-        0 if max_tokens == 1 else kv_bytes_of(tasks)
+        0 if max_tokens == 1 else kv_bytes_of(requests)
     )
 
 
@@ -147,13 +147,13 @@ def test_a_first_token_that_ends_a_prompt_of_one_chunk_moves_nothing(split, mixe
 
 @contextmanager
 def last_chunk_held(monkeypatch, prompt):
-    """The step that would draw the prompt's first token waits until the block is left."""
+    """Holds up the step that samples the prompt's first token, until the `with` block ends."""
     resume = threading.Event()
     collect = ModelRunner.collect
     launch = ModelRunner.launch
     plans = {}
 
-    def noting_launch(runner, plan):
+    def recording_launch(runner, plan):
         plans[runner] = plan
         launch(runner, plan)
 
@@ -165,7 +165,7 @@ def last_chunk_held(monkeypatch, prompt):
             resume.wait()
         return collect(runner)
 
-    monkeypatch.setattr(ModelRunner, "launch", noting_launch)
+    monkeypatch.setattr(ModelRunner, "launch", recording_launch)
     monkeypatch.setattr(ModelRunner, "collect", waiting_collect)
     try:
         yield
@@ -174,15 +174,16 @@ def last_chunk_held(monkeypatch, prompt):
 
 
 @pytest.mark.parametrize(
-    "then", ["goes on", "first token ends it", "cancel", "link breaks", "slow step"]
+    "then", ["continues", "first token ends it", "cancel", "link breaks", "slow step"]
 )
 def test_finished_chunks_arrive_before_the_first_token(mixed, monkeypatch, skip_seconds, then):
     [tokenized] = varied_tasks(202, [100])
     tampering = Tampering()
     [reference] = mixed.run([tokenized])
+    # These are the full blocks of three chunks of 30 tokens.
     early_bytes = kv_bytes_of(
         [replace(tokenized, prompt_token_ids=tokenized.prompt_token_ids[:80])]
-    )  # the full blocks of three chunks of 30
+    )
     if then == "first token ends it":
         tokenized = replace(tokenized, end_ids=reference[:1])
         reference = reference[:1]
@@ -211,7 +212,7 @@ def test_finished_chunks_arrive_before_the_first_token(mixed, monkeypatch, skip_
         split.wait_until_clean()
         generation = split.stats("generation-0")
     assert generation.kv_bytes_received == (
-        kv_bytes_of([tokenized]) if then in ("goes on", "slow step") else early_bytes
+        kv_bytes_of([tokenized]) if then in ("continues", "slow step") else early_bytes
     )
     assert generation.prefill_tokens == (20 if then == "link breaks" else 0)
 
@@ -228,22 +229,22 @@ def test_stop_rules_reach_across_the_hand_off(split, mixed):
     assert reference[0] not in tokens[:4]
 
 
-def test_corrupted_bytes_change_the_answer(mixed):
-    tasks = varied_tasks(2, [60])
+def test_corrupted_bytes_change_the_output(mixed):
+    requests = varied_tasks(2, [60])
     tampering = Tampering()
     with split_pipeline(generation=worker(reuse=False), new_transport=tampering) as split:
-        [intact] = split.run(tasks)
+        [intact] = split.run(requests)
         tampering.before_send = lambda data: data[1::2].bitwise_xor_(0x80)  # every number's sign
-        [corrupted] = split.run(tasks)
-    assert [intact] == mixed.run(tasks)
+        [corrupted] = split.run(requests)
+    assert [intact] == mixed.run(requests)
     assert corrupted[0] == intact[0]  # the context worker's own token
     assert corrupted[1:] != intact[1:]
 
 
 def test_seven_generation_blocks_serve_prompts_of_exactly_four_and_three(mixed):
-    tasks = varied_tasks(3, [64, 48], max_tokens=20)
+    requests = varied_tasks(3, [64, 48], max_tokens=20)
     with split_pipeline(generation=worker(pool_tokens=7 * 16)) as split:
-        assert split.run(tasks) == mixed.run(tasks)
+        assert split.run(requests) == mixed.run(requests)
 
 
 @pytest.mark.parametrize("num_stages", [1, 2])
@@ -264,7 +265,8 @@ def test_a_request_cancelled_in_transfer_cannot_write_to_the_next_ones_blocks(mi
         split.dispatcher.cancel(cancelled, owner=None)
         assert split.tokens(split.submit([second], worker=0)) == mixed.run([second])
 
-        # The two pieces that were offered now arrive, for blocks that have since cached the second's prompt.
+        # The two KV chunks that were offered now arrive, for blocks that have since cached the
+        # second request's prompt.
         resume.set()
         all_bytes = kv_bytes_of(
             [replace(first, prompt_token_ids=first.prompt_token_ids[:32]), second]
@@ -275,8 +277,8 @@ def test_a_request_cancelled_in_transfer_cannot_write_to_the_next_ones_blocks(mi
 
 
 @pytest.mark.parametrize("fault", ["breaks", "freezes"])
-def test_a_failed_link_costs_a_recompute_and_not_the_answer(mixed, fault):
-    tasks = varied_tasks(5, [40, 70])
+def test_a_failed_link_costs_a_recompute_and_not_the_output(mixed, fault):
+    requests = varied_tasks(5, [40, 70])
     tampering = Tampering()
     thaw = threading.Event()
 
@@ -288,9 +290,8 @@ def test_a_failed_link_costs_a_recompute_and_not_the_answer(mixed, fault):
     # If a healthy transfer also takes this long, check_kv_moves_again only tries once more.
     with split_pipeline(new_transport=tampering, transfer_timeout_seconds=0.5) as split:
         tampering.before_send = fail
-        assert [split.tokens(split.submit([tokenized]))[0] for tokenized in tasks] == mixed.run(
-            tasks
-        )
+        tokens = [split.tokens(split.submit([tokenized]))[0] for tokenized in requests]
+        assert tokens == mixed.run(requests)
         assert split.stats("generation-0").prefill_tokens == 110
         thaw.set()
         split.wait_until_clean()
@@ -303,10 +304,10 @@ def check_kv_moves_again(split, mixed):
     seeds = count(1000)
 
     def moves_kv():
-        tasks = varied_tasks(next(seeds), [40])
+        requests = varied_tasks(next(seeds), [40])
         before = split.stats("generation-0").kv_bytes_received
-        assert split.run(tasks) == mixed.run(tasks)
-        return split.stats("generation-0").kv_bytes_received - before == kv_bytes_of(tasks)
+        assert split.run(requests) == mixed.run(requests)
+        return split.stats("generation-0").kv_bytes_received - before == kv_bytes_of(requests)
 
     wait_for(moves_kv, timeout_s=MAX_WAIT_S)
 
@@ -331,34 +332,34 @@ def test_a_frozen_peer_delays_no_other_pair(mixed):
 
 @pytest.mark.parametrize("transport", ["gloo", "nccl"])
 def test_two_workers_send_to_each_other_at_once(mixed, transport, tmp_path):
-    tasks = varied_tasks(11, [100, 100])
+    requests = varied_tasks(11, [100, 100])
     tampering = Tampering()
     both_sending = threading.Barrier(2, timeout=MAX_WAIT_S)
     options = {"new_transport": tampering}
     if transport == "nccl":
         options = {"new_transport": standin_transport, "environment": build_standin(tmp_path)}
-    # Each piece is held until one is on its way in the other direction too.
+    # Each KV chunk is held until one is on its way in the other direction too.
     tampering.before_send = lambda data: both_sending.wait()
     with Pipeline(layout(mixed=[worker(), worker()]), **options) as pair:
-        check_both_ways(pair, mixed, tasks)
+        check_both_ways(pair, mixed, requests)
     if transport == "nccl":
         assert take_violations(options["environment"]) == []
 
 
 def test_non_finite_kv_leaves_the_cache_and_its_request_runs_elsewhere(mixed):
-    tasks = varied_tasks(12, [60])
+    requests = varied_tasks(12, [60])
     tampering = Tampering()
     with split_pipeline(new_transport=tampering) as split:
         tampering.before_send = lambda data: data.fill_(0xFF)  # NaN in every dtype
-        [global_id] = split.submit(tasks)
-        assert split.tokens([global_id]) == mixed.run(tasks)
+        [global_id] = split.submit(requests)
+        assert split.tokens([global_id]) == mixed.run(requests)
         assert split.responses[global_id].result.usage.generation_worker == "context-0"
         split.wait_until_clean()
         assert split.stats("generation-0").kv_blocks.cached == 0
 
         tampering.before_send = lambda data: None
-        [global_id] = split.submit(tasks)  # into the blocks that held the NaNs
-        assert split.tokens([global_id]) == mixed.run(tasks)
+        [global_id] = split.submit(requests)  # into the blocks that held the NaNs
+        assert split.tokens([global_id]) == mixed.run(requests)
         assert split.responses[global_id].result.usage.generation_worker == "generation-0"
 
 
@@ -393,12 +394,12 @@ def test_a_step_that_never_ends_stops_the_heartbeat(monkeypatch):
         thaw.set()
 
 
-def test_uneven_pools_of_every_role_give_each_request_its_own_answer(mixed):
+def test_uneven_pools_of_every_role_give_each_request_its_own_output(mixed):
     config = layout(
         [worker(max_num_tokens=9), worker()], [worker(pool_tokens=256), worker()], [worker()]
     )
-    tasks = varied_tasks(6, SEVENTEEN_LENGTHS * 2)
+    requests = varied_tasks(6, SEVENTEEN_LENGTHS * 2)
     with Pipeline(config) as pipeline:
         pipeline.run(varied_tasks(7, [30, 40, 50]))
-        assert pipeline.run(tasks) == mixed.run(tasks)
+        assert pipeline.run(requests) == mixed.run(requests)
         assert all(pipeline.stats(name).steps for name in pipeline.workers)

@@ -1,3 +1,5 @@
+"""The tiny Llama checkpoints that the engine's tests share."""
+
 import pytest
 from transformers import AutoModelForCausalLM
 

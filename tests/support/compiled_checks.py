@@ -20,7 +20,11 @@ _MATRIX_COPY = re.compile(rf"async_(?:tma_)?copy_global_to_local .*<{_MATRIX}")
 
 
 def assert_well_compiled(kernel, mma=None, streams=False):
-    """`mma` is the tensor core instruction that it must use, if any. It `streams` K and V, or weights."""
+    """Checks a binary's shared memory, spills, tensor core instructions and prefetching.
+
+    `mma` is the tensor core instruction that it must use, if any. `streams` says that its main loop
+    reads K and V, or weights, which it must then prefetch.
+    """
     assert_fits_shared_memory(kernel)
     assert_no_spills(kernel)
     assert_tensor_cores(kernel, mma)
@@ -39,7 +43,10 @@ def assert_fits_shared_memory(kernel):
 
 
 def assert_no_spills(kernel):
-    """The kernels call no function and index no array, so only spills take stack."""
+    """Checks that a kernel has no stack.
+
+    The kernels call no function and index no array, so only register spills would need one.
+    """
     cubin = next(path for name, path in kernel.metadata_group.items() if name.endswith(".cubin"))
     command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
     usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
@@ -49,9 +56,9 @@ def assert_no_spills(kernel):
 
 def assert_tensor_cores(kernel, mma):
     used = {
-        each
-        for each in FASTEST_MMA.values()
-        if re.search(rf"\b{re.escape(each)}\b", kernel.asm["ptx"])
+        instruction
+        for instruction in FASTEST_MMA.values()
+        if re.search(rf"\b{re.escape(instruction)}\b", kernel.asm["ptx"])
     }
     assert used == ({mma} if mma else set()), (
         f"{kernel.name} has the tensor core instructions {used}"
@@ -63,9 +70,10 @@ def multiplies_in_fp8(kernel):
 
 
 def assert_prefetches(kernel):
-    """In each main loop, no load is synchronous, and both operands are copied two iterations ahead or more.
+    """Checks that each main loop has no synchronous load, and copies two iterations ahead.
 
-    One ahead is not enough: Triton starts that copy as an iteration ends, and waits for it as the next begins.
+    One ahead is not enough: Triton starts that copy as an iteration ends, and waits for it as the
+    next begins.
     """
     loops = _main_loops(kernel.asm["ttgir"].splitlines())
     assert loops, f"{kernel.name} has no main loop"
@@ -83,7 +91,7 @@ def assert_prefetches(kernel):
 
 
 def _main_loops(lines):
-    """For each innermost loop of the TritonGPU IR: the lines since the previous one, and its own lines."""
+    """Returns each innermost loop of TritonGPU IR, as (lines since the previous loop, body)."""
     loops = []
     previous_end = 0
     for start, line in enumerate(lines):
@@ -92,7 +100,7 @@ def _main_loops(lines):
         closing = " " * (len(line) - len(line.lstrip())) + "}"
         end = next(index for index in range(start, len(lines)) if lines[index].startswith(closing))
         body = lines[start + 1 : end]
-        if not any(" scf.for " in each for each in body):
+        if not any(" scf.for " in body_line for body_line in body):
             loops.append((lines[previous_end:start], body))
             previous_end = end
     return loops

@@ -1,4 +1,4 @@
-"""A whole model on a back end, which shows that its kernels fit together as the decoder calls them."""
+"""Runs a whole model on a back end, to show that its kernels fit together in the decoder."""
 
 from dataclasses import replace
 
@@ -14,10 +14,10 @@ from model_engine.step_plan import Chunk, SamplingMetadata, StepPlan
 from tests.support.pipeline import TINY_SPEC
 
 _SPEC = replace(TINY_SPEC, qkv_bias=True, qk_norm=True)
-_DRAW = SamplingMetadata(SamplingParams())
+_GREEDY = SamplingMetadata(SamplingParams())
 _STEPS = [
-    [Chunk(list(range(20)), 0, [[3, 1]], _DRAW)],
-    [Chunk([7], 20, [[3, 1]], _DRAW), Chunk([9, 8, 7], 0, [[2]], _DRAW)],
+    [Chunk(list(range(20)), 0, [[3, 1]], _GREEDY)],
+    [Chunk([7], 20, [[3, 1]], _GREEDY), Chunk([9, 8, 7], 0, [[2]], _GREEDY)],
 ]
 
 

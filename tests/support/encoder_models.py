@@ -28,44 +28,32 @@ _BERT = {
 }
 _SHAPES = {
     "t5": {
-        **{
-            "d_model": 48,
-            "d_kv": 16,
-            "num_heads": 4,
-            "d_ff": 72,
-            "num_layers": 2,
-            "num_decoder_layers": 3,
-        },
-        **{
-            "relative_attention_num_buckets": 12,
-            "relative_attention_max_distance": 20,
-            "decoder_start_token_id": 0,
-        },
+        "d_model": 48,
+        "d_kv": 16,
+        "num_heads": 4,
+        "d_ff": 72,
+        "num_layers": 2,
+        "num_decoder_layers": 3,
+        "relative_attention_num_buckets": 12,
+        "relative_attention_max_distance": 20,
+        "decoder_start_token_id": 0,
     },
     "whisper": {
-        **{
-            "d_model": 48,
-            "encoder_attention_heads": 3,
-            "decoder_attention_heads": 3,
-            "encoder_layers": 2,
-        },
-        **{
-            "decoder_layers": 3,
-            "encoder_ffn_dim": 72,
-            "decoder_ffn_dim": 56,
-            "num_mel_bins": MEL_BINS,
-        },
-        **{
-            "max_source_positions": AUDIO_ROWS,
-            "max_target_positions": 40,
-            "begin_suppress_tokens": None,
-        },
-        **{
-            "pad_token_id": 190,
-            "bos_token_id": 190,
-            "eos_token_id": 190,
-            "decoder_start_token_id": 191,
-        },
+        "d_model": 48,
+        "encoder_attention_heads": 3,
+        "decoder_attention_heads": 3,
+        "encoder_layers": 2,
+        "decoder_layers": 3,
+        "encoder_ffn_dim": 72,
+        "decoder_ffn_dim": 56,
+        "num_mel_bins": MEL_BINS,
+        "max_source_positions": AUDIO_ROWS,
+        "max_target_positions": 40,
+        "begin_suppress_tokens": None,
+        "pad_token_id": 190,
+        "bos_token_id": 190,
+        "eos_token_id": 190,
+        "decoder_start_token_id": 191,
     },
 }
 WHISPER_CONVENTIONS = {
@@ -82,7 +70,7 @@ WHISPER_CONVENTIONS = {
 
 
 def save_tiny(folder, auto_class, family, **overrides):
-    """Gives the model too, as the oracle. It has no tokenizer."""
+    """Saves a random model with no tokenizer, and returns it as the oracle."""
     config = AutoConfig.for_model(
         family, vocab_size=VOCAB_SIZE, **_SHAPES.get(family, _BERT) | overrides
     )
@@ -95,7 +83,7 @@ def save_tiny(folder, auto_class, family, **overrides):
         if name.lower().endswith("norm.weight"):
             parameter.data.copy_(1 + 0.2 * normal)
         else:
-            # T5 does not scale its scores
+            # The queries are small because T5 does not scale its attention scores.
             is_small = parameter.dim() == 1 or name.endswith(".q.weight")
             parameter.data.copy_(normal * (0.1 if is_small else 2 * parameter[0].numel() ** -0.5))
     if family == "whisper":
@@ -106,6 +94,7 @@ def save_tiny(folder, auto_class, family, **overrides):
 
 
 def folder_of(name) -> Path:
+    """Downloads a real model if it is not in the cache, and returns its folder."""
     source = ModelSource(load_config({"model": name}))
     source.fetch_weights()
     if name == EMBEDDER:
@@ -114,4 +103,5 @@ def folder_of(name) -> Path:
 
 
 def serving(folder, **workers):
+    """Returns a `Serving` with the default LoRA settings."""
     return Serving(folder, lora_config=LoraConfig(), **workers)

@@ -1,4 +1,4 @@
-"""A request for each feature, on the tiny model. A new feature gets a row here, and is then tested in every layout."""
+"""A request for each feature, on the tiny model. A new row here is tested in every layout."""
 
 from dataclasses import replace
 
@@ -68,7 +68,8 @@ def chat(content, **fields):
     )
 
 
-def saying(script, **fields):
+def scripted_chat(script, **fields):
+    """Returns a chat request whose output a logits post-processor forces to be `script`."""
     return chat(f"|{script}", logits_post_processors=["parrot"], **fields)
 
 
@@ -125,12 +126,12 @@ FEATURES = {
     "regex": guided(regex=r"[0-9]{3}-[é接]{4}"),
     "choice": guided(choice=["zigzag home", "quick lap"]),
     "grammar": guided(grammar='root ::= "(" [a-c]{6} ")"'),
-    "tool call": saying(f"Go. {CALL}", tools=ToolConfig(tools=[TOOL])),
-    "strict tool call": saying(f"Go. {CALL}", tools=ToolConfig(tools=[STRICT_TOOL])),
+    "tool call": scripted_chat(f"Go. {CALL}", tools=ToolConfig(tools=[TOOL])),
+    "strict tool call": scripted_chat(f"Go. {CALL}", tools=ToolConfig(tools=[STRICT_TOOL])),
     "required tool call": chat(
         "go", tools=ToolConfig(tools=[CLOSED_TOOL], choice="required", parallel_calls=False)
     ),
-    "reasoning": saying("<think>Which lane?</think>Two.", separate_reasoning=True),
+    "reasoning": scripted_chat("<think>Which lane?</think>Two.", separate_reasoning=True),
     "bad words": completion(
         bad_words=[[token_id] for token_id in range(100)] + [[101, 102]], bad_strings=["the"]
     ),
@@ -164,15 +165,19 @@ FEATURES = {
         draft=Draft(token_ids=PROMPT[:6], logits=bytes(6 * 4 * VOCAB_SIZE))
     ),
 }
-LEAVE_THE_ANSWER_ALONE = {"retention", "timings", "draft"}
+# These give the same results as PLAIN.
+FEATURES_WITHOUT_EFFECT = {"retention", "timings", "draft"}
 
 
 def by_sequence(responses):
-    """The results, without what may differ between layouts: usage, timings, steps, and which sequence came last."""
+    """Returns a request's results in sequence order, without what may differ between layouts.
+
+    That is the usage, the timings, the number of steps, and which sequence came last.
+    """
     assert [response.error for response in responses] == [None] * len(responses)
     assert [response.is_final for response in responses] == [False] * (len(responses) - 1) + [True]
     results = [
-        replace(each.result, usage=None, timings=None, decoding_iterations=0, is_final=False)
-        for each in responses
+        replace(response.result, usage=None, timings=None, decoding_iterations=0, is_final=False)
+        for response in responses
     ]
     return sorted(results, key=lambda result: result.sequence_index)

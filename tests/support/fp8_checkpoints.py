@@ -35,13 +35,13 @@ def _compressed(strategy, **more):
     }
 
 
-# Each has its config, its block, and its scales' name and dtype.
 _BLOCKS = {
     "quant_method": "fp8",
     "fmt": "e4m3",
     "activation_scheme": "dynamic",
     "weight_block_size": [32, 32],
 }
+# Each layout has its quantization_config, its block shape, and its scales' name and dtype.
 LAYOUTS = {
     "by tensor": (
         {"quant_method": "fp8", "activation_scheme": "static"},
@@ -62,7 +62,7 @@ LAYOUTS = {
 
 
 def save_fp8(original, folder, layout, left_alone=("embed_tokens", "lm_head", ".gate.")):
-    """Gives the two folders."""
+    """Saves `original` in one of the LAYOUTS. Returns the FP8 folder and the one of floats."""
     config, (height, width), scale_name, scale_dtype = LAYOUTS[layout]
     stored = load_file(original / "model.safetensors")
     floats = {}
@@ -80,7 +80,7 @@ def save_fp8(original, folder, layout, left_alone=("embed_tokens", "lm_head", ".
                 slice(row * height, (row + 1) * height),
                 slice(column * width, (column + 1) * width),
             )
-            # Unlike scales, so that taking a neighbour's shows.
+            # The scales differ widely, so that using a neighbouring block's scale shows.
             scales[row, column] = (
                 weight[block].abs().max() / 440 * (1 + 3 * torch.rand((), generator=generator))
             )

@@ -1,4 +1,4 @@
-"""Random heads for Medusa and EAGLE in their published layouts, and the trees that the papers give with them."""
+"""Random Medusa and EAGLE heads in their published layouts, and the papers' draft trees."""
 
 import json
 from copy import deepcopy
@@ -12,6 +12,8 @@ from baton.config import SpeculativeConfig
 
 
 class _Block(nn.Module):
+    """A residual block of a Medusa head."""
+
     def __init__(self, width):
         super().__init__()
         self.linear = nn.Linear(width, width)
@@ -21,7 +23,10 @@ class _Block(nn.Module):
 
 
 class Heads:
-    """It computes everything again for each node, and keeps nothing."""
+    """Draft heads that are saved in `folder`, and a plain PyTorch oracle for their trees.
+
+    The oracle has no cache: it computes everything again for each node.
+    """
 
     def __init__(self, kind, base_folder, folder):
         self.kind = kind
@@ -36,7 +41,7 @@ class Heads:
                     [_Block(width), _Block(width), nn.Linear(width, config.vocab_size, False)]
                     for _ in range(4)
                 )
-                self._heads = nn.ModuleList(nn.Sequential(*each) for each in layers)
+                self._heads = nn.ModuleList(nn.Sequential(*head) for head in layers)
                 save_file(self._heads.state_dict(), folder / "medusa_lm_head.safetensors")
                 (folder / "config.json").write_text(
                     json.dumps({"medusa_num_heads": 4, "medusa_num_layers": 2})
@@ -59,17 +64,17 @@ class Heads:
 
     @torch.no_grad()
     def tree(self, token_ids, size, depth, branches):
-        """Each node's log-prob, by its path."""
-        features = self.base.model(torch.tensor([token_ids[:-1]])).last_hidden_state[0]
+        """Returns the log-prob of each of the best `size` nodes, by its path from the root."""
+        hidden_states = self.base.model(torch.tensor([token_ids[:-1]])).last_hidden_state[0]
         nodes = {(): 0.0}
         tips = [()]
         for _ in range(depth):
             children = {}
             for path in tips:
-                best = self._logits(token_ids, features, path).log_softmax(-1).topk(branches)
+                best = self._logits(token_ids, hidden_states, path).log_softmax(-1).topk(branches)
                 children |= {
-                    (*path, int(token)): nodes[path] + float(each)
-                    for each, token in zip(*best, strict=True)
+                    (*path, int(token)): nodes[path] + float(log_prob)
+                    for log_prob, token in zip(*best, strict=True)
                 }
             nodes = nodes | children
             tips = sorted(children, key=children.get, reverse=True)[:branches]
@@ -77,13 +82,13 @@ class Heads:
             path: nodes[path] for path in sorted(nodes, key=nodes.get, reverse=True)[1 : size + 1]
         }
 
-    def _logits(self, token_ids, features, path):
+    def _logits(self, token_ids, hidden_states, path):
         if self.kind == "Medusa":
-            return self._heads[len(path)](features[-1])
+            return self._heads[len(path)](hidden_states[-1])
         for length in range(len(path) + 1):
             embedded = self.base.model.embed_tokens(torch.tensor([*token_ids[1:], *path[:length]]))
-            joined = self._layer.fc(torch.cat([embedded, features], dim=1))
-            features = torch.cat(
-                [features, self._layer(inputs_embeds=joined[None]).last_hidden_state[0, -1:]]
+            fused = self._layer.fc(torch.cat([embedded, hidden_states], dim=1))
+            hidden_states = torch.cat(
+                [hidden_states, self._layer(inputs_embeds=fused[None]).last_hidden_state[0, -1:]]
             )
-        return self.base.lm_head(features[-1])
+        return self.base.lm_head(hidden_states[-1])

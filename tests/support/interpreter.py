@@ -25,7 +25,7 @@ def prepare_interpreter():
 
 
 def cache_type_checks():
-    """Makes the interpreter work out the attributes of each type once, and skip needless broadcasts.
+    """Makes the interpreter build each type once, and skip needless broadcasts.
 
     It would redo that work for every operation of every program, which takes far longer than the
     arithmetic. Triton's own code still builds, or refuses, each type the first time.

@@ -1,4 +1,4 @@
-"""An engine and a few tasks for each kind of model and for trees of guesses, to compare two back ends by."""
+"""An engine and requests for each kind of model and for draft trees, to compare two back ends."""
 
 from dataclasses import replace
 from unittest import mock
@@ -26,6 +26,7 @@ from tests.support.pipeline import TINY_SPEC
 
 _ONE_LAYER = replace(TINY_SPEC, num_layers=1, vocab_size=5)
 _LOGITS = OutputConfig(generation_logits=True)
+_WHISPER_STACK = {"attention_heads": 2, "layers": 1, "ffn_dim": 32}
 _NUMBERS = np.random.default_rng(0).standard_normal(6 * 64, np.float32).tobytes()
 
 
@@ -36,7 +37,7 @@ def _encoder_spec(family, **shape):
     return spec_of(AutoConfig.for_model(family, vocab_size=50, **shape))
 
 
-def _encoded(kind, data, length):
+def _encoder_requests(kind, data, length):
     mm_item = MultiModalItem(kind, data, b"digest", ((0, length),))
     return [
         TokenizedRequest(
@@ -67,7 +68,7 @@ def _bert():
 
 def _t5():
     spec = _encoder_spec("t5", d_model=64, d_kv=16, num_heads=2, d_ff=32, num_layers=1)
-    return {"spec": spec}, _encoded("tokens", np.arange(6, dtype=np.int32).tobytes(), 6)
+    return {"spec": spec}, _encoder_requests("tokens", np.arange(6, dtype=np.int32).tobytes(), 6)
 
 
 def _whisper():
@@ -79,7 +80,7 @@ def _whisper():
     spec = _encoder_spec(
         "whisper", d_model=64, num_mel_bins=32, max_source_positions=6, pad_token_id=0, **shape
     )
-    return {"spec": spec}, _encoded("features", _NUMBERS, 6)
+    return {"spec": spec}, _encoder_requests("features", _NUMBERS, 6)
 
 
 def _m_rope():
@@ -107,13 +108,12 @@ def _eagle():
     ]
 
 
-_WHISPER_STACK = {"attention_heads": 2, "layers": 1, "ffn_dim": 32}
 KINDS = {"bert": _bert, "t5": _t5, "whisper": _whisper, "m-rope": _m_rope, "eagle": _eagle}
 
 
 def run_kind(kind, device="cpu"):
-    """Gives every number of its answers, and how many guesses were right."""
-    settings, tasks = KINDS[kind]()
+    """Returns all the outputs' logits or embeddings, and the number of accepted draft tokens."""
+    settings, requests = KINDS[kind]()
     plain = {
         "checkpoint": None,
         "dtype": "float32",
@@ -129,20 +129,25 @@ def run_kind(kind, device="cpu"):
         lambda name, shape, device: random_weights(name, shape),
     ):
         model = (LoadedPoolingModel if kind == "bert" else LoadedModel)(settings)
-    runner = model.build_leader_runner(own := model.build_runner(80), own.kv)
+    model_runner = model.build_runner(80)
+    runner = model.build_leader_runner(model_runner, model_runner.kv)
     scheduler = model.build_scheduler(80)
-    # A GPU that looks ahead decodes one more token before its first guess, which would change how many are right.
+    # With overlap scheduling a GPU decodes one more token before its first draft, which would
+    # change how many draft tokens are accepted.
     overlaps = not settings.speculation
     events = [
-        each for events in collect_events((scheduler, runner), tasks, overlaps) for each in events
+        event
+        for events in collect_events((scheduler, runner), requests, overlaps)
+        for event in events
     ]
     parts = [
-        each.embeddings.data if isinstance(each, PromptScores) else each.logits or b""
-        for each in events
+        event.embeddings.data if isinstance(event, PromptScores) else event.logits or b""
+        for event in events
     ]
     return np.frombuffer(b"".join(parts), np.float32), scheduler.speculator.num_accepted
 
 
 def check_same_as_the_cpus(actual, expected):
     np.testing.assert_allclose(actual[0], expected[0], atol=2e-3)
-    assert (len(expected[0]) > 0, actual[1]) == (True, expected[1])
+    assert len(expected[0]) > 0
+    assert actual[1] == expected[1]

@@ -21,7 +21,10 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 
-_CORPUS = "the runner hands the baton on and the next runner takes it: déjà vu, naïve café, 接力棒, 接力赛, 🏃 🏁"
+_CORPUS = (
+    "the runner hands the baton on and the next runner takes it: "
+    "déjà vu, naïve café, 接力棒, 接力赛, 🏃 🏁"
+)
 _SHAPE = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 64,
@@ -54,7 +57,7 @@ QWEN_MOE = {
 
 
 def save_tiny_model(folder, family="llama", **config_overrides) -> Path:
-    """Saves a seeded random model with its tokenizer. The same arguments always give the same files."""
+    """Saves a random model with its tokenizer. The same arguments always give the same files."""
     config = AutoConfig.for_model(family, **_SHAPE | config_overrides)
     model = AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
@@ -67,7 +70,7 @@ def save_tiny_model(folder, family="llama", **config_overrides) -> Path:
 
 
 def save_blurred_copy(original, folder) -> Path:
-    """A model that often draws what the original does, and often does not."""
+    """Saves a copy with noisy weights, which often samples as the original does, and often not."""
     shutil.copytree(original, folder, dirs_exist_ok=True)
     tensors = load_file(original / "model.safetensors")
     generator = torch.Generator().manual_seed(1)
@@ -78,13 +81,14 @@ def save_blurred_copy(original, folder) -> Path:
 
 
 def _random_values(name, shape, generator):
-    """With transformers' own small initial values, the output would hardly depend on the context."""
+    """Returns a parameter's values. With transformers' small ones, context would hardly matter."""
     normal = torch.randn(shape, generator=generator)
     if name.endswith("norm.weight"):
         return 1 + 0.2 * normal
     if name.endswith("bias"):
         return 0.2 * normal
-    # Larger values in the head give the draws some shape, and in queries and keys they make attention selective.
+    # Larger values in the head make the distribution less flat, and in queries and keys they make
+    # attention selective.
     gain = (
         1.5 if any(part in name for part in ("lm_head", "embed_tokens", "q_proj", "k_proj")) else 1
     )
@@ -92,7 +96,7 @@ def _random_values(name, shape, generator):
 
 
 def _train_tokenizer():
-    """Most tokens are single bytes, so random output splits characters over tokens."""
+    """Returns a tokenizer of mostly single bytes, so that random output splits characters."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -1,4 +1,4 @@
-"""The same search in Baton and in transformers."""
+"""Checks Baton's greedy decoding and beam search against transformers' `generate`."""
 
 import torch
 
@@ -8,7 +8,7 @@ from baton import Request, SamplingConfig
 def check_equals_generate(
     serving, model, prompt, max_tokens, bad_words=(), bias=None, end_id=None, **settings
 ):
-    """Greedy, or with `beam_width` a beam search. Gives the tokens of each beam."""
+    """Compares greedy decoding, or with `beam_width` a beam search. Returns each beam's tokens."""
     [result] = serving.results(
         Request(
             input_token_ids=prompt,
@@ -19,8 +19,8 @@ def check_equals_generate(
             end_id=end_id,
         )
     )
-    if width := settings.pop("beam_width", None):
-        settings = {"num_beams": width, "num_return_sequences": width} | settings
+    if num_beams := settings.pop("beam_width", None):
+        settings = {"num_beams": num_beams, "num_return_sequences": num_beams} | settings
     end_id = serving.input_processor.end_ids[0] if end_id is None else end_id
     theirs = model.generate(
         torch.tensor([prompt]),
@@ -40,7 +40,7 @@ def check_equals_generate(
     assert result.output_token_ids == [
         row[: row.index(end_id) + 1] if end_id in row else row for row in rows
     ]
-    if width:
+    if num_beams:
         scores = torch.tensor([beam.score for beam in result.beams])
         torch.testing.assert_close(scores, theirs.sequences_scores, atol=1e-3, rtol=1e-4)
     return result.output_token_ids

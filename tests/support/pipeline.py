@@ -1,4 +1,17 @@
-"""Real workers, links and dispatcher with no Ray and no front end, as a GPU machine without those can run them."""
+"""The Ray-less cluster that most tests use: real workers, KV links and a dispatcher.
+
+`worker()` describes one worker, `layout()` puts workers in their roles (context workers prefill,
+generation workers decode, mixed workers do both), and `Pipeline` starts them. It has no front end,
+so it takes tokenized requests; `serving.Serving` adds the input processor. Unless it is given a
+checkpoint, the model is `TINY_SPEC` with random weights. The `check_*` functions at the end are
+shared with the tests on real GPUs, whose machines may have no Ray either.
+
+    with Pipeline(layout(context=[worker()], generation=[worker()])) as pipeline:
+        token_ids = pipeline.run(varied_requests(seed=0, lengths=[5, 40]))
+
+The workers have their own threads, but the dispatcher runs only inside `Pipeline.run_until`, on the
+test's thread. So between two calls no command is sent and no report is handled.
+"""
 
 import asyncio
 import multiprocessing
@@ -35,7 +48,12 @@ MAX_WAIT_S = 120
 # The cluster's own timeouts outlast any test. So none fires on a slow machine, and none frees a
 # block that was leaked. A test of a timeout sets its own.
 LONG_TIMEOUT_S = 600
-_TIMEOUT_KEYS = ("lease_seconds", "transfer_timeout_seconds", "worker_timeout_seconds")
+_TIMEOUT_KEYS = (
+    "max_idle_seconds",
+    "lease_seconds",
+    "transfer_timeout_seconds",
+    "worker_timeout_seconds",
+)
 
 TINY_SPEC = ModelSpec(
     vocab_size=500,
@@ -60,6 +78,7 @@ TINY_SPEC = ModelSpec(
 def worker(
     pool_tokens=4096, tokens_per_block=16, reuse=True, host_bytes=0, kv_dtype="auto", **settings
 ):
+    """Returns one worker's config. The named arguments are short for its KV cache's settings."""
     kv_cache = KvCacheConfig(
         max_tokens=pool_tokens,
         tokens_per_block=tokens_per_block,
@@ -71,26 +90,28 @@ def worker(
 
 
 def layout(context=(), generation=(), mixed=(), **settings):
-    sections = {
+    """Returns a deterministic cluster's config, from a list of worker configs for each role."""
+    workers_by_section = {
         "context_servers": context,
         "generation_servers": generation,
         "mixed_servers": mixed,
     }
     sections = {
-        key: SectionConfig(num_instances=len(each), instances=list(each))
-        for key, each in sections.items()
+        key: SectionConfig(num_instances=len(workers), instances=list(workers))
+        for key, workers in workers_by_section.items()
     }
     defaults = {"deterministic": True, **dict.fromkeys(_TIMEOUT_KEYS, LONG_TIMEOUT_S)}
     return ClusterConfig(load_format="dummy", **defaults | sections | settings)
 
 
 def new_request(tokenized, **options):
+    """Returns what the dispatcher takes for a tokenized request. `options` are `Request` fields."""
     request = Request(input_token_ids=tokenized.prompt_token_ids, **options)
     return build_new_request(request, tokenized)
 
 
 def varied_tasks(seed, lengths, vocab_size=TINY_SPEC.vocab_size, max_tokens=12):
-    """Distinct prompts of these lengths; every other one is sampled, with penalties."""
+    """Returns requests with random prompts of these lengths: greedy and sampled ones in turn."""
     rng = random.Random(seed)
     sampled = SamplingParams(
         temperature=0.9, top_p=0.95, repetition_penalty=1.2, frequency_penalty=0.3
@@ -106,7 +127,7 @@ def varied_tasks(seed, lengths, vocab_size=TINY_SPEC.vocab_size, max_tokens=12):
 
 
 class _PolledWorker(Worker):
-    """Queues its reports, so that they can be fetched from another process."""
+    """A worker that queues its reports, so that they can be fetched from another process."""
 
     def start(self, memory_shares):
         started = super().start(memory_shares)
@@ -131,14 +152,21 @@ def _follow(settings, index, new_transport, invitation):
 
 
 class _WorkerProcess(BaseManager):
-    pass
+    """A process that holds one worker's leader, which is called through a proxy."""
 
 
 _WorkerProcess.register("Worker", _PolledWorker)
 
 
 class Pipeline:
-    """`environment` puts each rank in a process of its own, started with those variables."""
+    """A running cluster, which stops at the end of its `with` block.
+
+    Workers are named as in a real cluster: "context-0", "generation-1", "mixed-0". Each rank is a
+    thread, or with `environment` a process of its own that starts with those variables.
+    `new_transport` replaces the transport of the links. With the default `staging_bytes`, each KV
+    chunk is as small as it can be. `model` may give a checkpoint's `folder`, the `vocabulary` for
+    grammars, and the `drafts` for speculative decoding.
+    """
 
     def __init__(
         self,
@@ -161,22 +189,23 @@ class Pipeline:
             model.get("vocabulary"),
             model.get("drafts", {}),
         )
-        self.settings = settings = [replace(each, staging_bytes=staging_bytes) for each in settings]
-        self._makers = {
-            each.name: partial(self._new_worker, each, new_transport, environment)
-            for each in settings
+        self.settings = [replace(original, staging_bytes=staging_bytes) for original in settings]
+        self._worker_factories = {
+            settings.name: partial(self._new_worker, settings, new_transport, environment)
+            for settings in self.settings
         }
-        self.workers = {name: make() for name, make in self._makers.items()}
-        started = asyncio.run(start_workers(settings, self._call))
+        self.workers = {name: factory() for name, factory in self._worker_factories.items()}
+        worker_infos = asyncio.run(start_workers(self.settings, self._call))
         records = [
-            WorkerRecord(each.name, each.role, info)
-            for each, info in zip(settings, started, strict=True)
+            WorkerRecord(settings.name, settings.role, info)
+            for settings, info in zip(self.settings, worker_infos, strict=True)
         ]
         self.dispatcher = Dispatcher(config, records, count(1), time.monotonic, Recorder(config))
-        self.responses = {}  # the latest, by global ID
-        self.heard = defaultdict(list)  # all of them
+        self.responses = {}  # each request's latest response, by global ID
+        self.heard = defaultdict(list)  # all of each request's responses, by global ID
         self._reports = queue.SimpleQueue()
-        self._is_fatal = self._killed = None
+        self._is_fatal = None
+        self._killed = None
         for name in self.workers:
             self._listen_to(name)
 
@@ -184,24 +213,29 @@ class Pipeline:
         return self
 
     def __exit__(self, *exception):
-        for each in self.workers.values():
-            each.stop()
+        for leader in self.workers.values():
+            leader.stop()
         for process in self._processes:
             process.shutdown()
         for follower in chain(*self.followers.values()):
-            follower.kill() if hasattr(follower, "kill") else follower.join()
+            if isinstance(follower, threading.Thread):
+                follower.join()
+            else:
+                follower.kill()
 
     def stats(self, name):
+        """Returns a worker's stats, as of its latest report that the dispatcher has handled."""
         return self.dispatcher.workers[name].stats
 
-    def submit(self, tasks, worker=None, **options):
+    def submit(self, requests, worker=None, **options):
+        """Queues tokenized requests in the dispatcher, and returns their global IDs."""
         tickets = self.dispatcher.submit(
-            [new_request(tokenized, **options) for tokenized in tasks], worker=worker
+            [new_request(tokenized, **options) for tokenized in requests], worker=worker
         )
         return [ticket.global_id for ticket in tickets]
 
     def prefill(self, tokenized, worker):
-        """Runs the context phase alone, and gives the request that continues it."""
+        """Runs the context phase alone, and returns the request that continues it."""
         new = new_request(tokenized, type=RequestType.CONTEXT_ONLY)
         [ticket] = self.dispatcher.submit([new], worker=worker)
         self.run_until(lambda: ticket.global_id in self.responses)
@@ -210,29 +244,34 @@ class Pipeline:
         )
 
     def tokens(self, global_ids):
+        """Waits for these requests, which must not stream or fail, and returns their tokens."""
         self.run_until(lambda: all(global_id in self.responses for global_id in global_ids))
-        assert [self.responses[global_id].error for global_id in global_ids] == [None] * len(
-            global_ids
-        )
-        return [self.responses[global_id].result.output_token_ids[0] for global_id in global_ids]
+        responses = [self.responses[global_id] for global_id in global_ids]
+        assert [response.error for response in responses] == [None] * len(responses)
+        return [response.result.output_token_ids[0] for response in responses]
 
-    def run(self, tasks):
-        tokens = self.tokens(self.submit(tasks))
+    def run(self, requests):
+        """Runs requests together, checks that they leak no block, and returns their tokens."""
+        tokens = self.tokens(self.submit(requests))
         self.wait_until_clean()
         return tokens
 
     def wait_until_clean(self):
+        """Waits until no worker has a KV block in use."""
         self.run_until(lambda: not any(self.stats(name).kv_blocks.in_use for name in self.workers))
 
     def kill_at(self, is_fatal):
-        """The first worker to report such an event dies before that report leaves it. Gives its name."""
+        """Kills the first worker to report an event that `is_fatal`, and returns its name.
+
+        That report is lost, as if the worker had died just before sending it.
+        """
         self._is_fatal = is_fatal
         self.run_until(lambda: self._is_fatal is None)
         return self._killed
 
     def restore(self, name):
         """Replaces a dead worker, whose links are then made as it serves."""
-        self.workers[name] = self._makers[name]()
+        self.workers[name] = self._worker_factories[name]()
         started = asyncio.run(
             start_replacement(name, self.dispatcher.workers[name].process, self._call)
         )
@@ -241,7 +280,9 @@ class Pipeline:
         self.wait_until_clean()
 
     def run_until(self, condition, timeout_s=MAX_WAIT_S):
-        deadline = monotonic() + timeout_s  # the real clock, even if a test replaces time.monotonic
+        """Runs the dispatcher until no report is waiting and `condition()` is true."""
+        # This is the real clock, even if a test replaces `time.monotonic`.
+        deadline = monotonic() + timeout_s
         while True:
             self.dispatcher.check_deadlines()
             commands, responses = self.dispatcher.take_decisions()
@@ -293,18 +334,21 @@ class Pipeline:
         return leader
 
     def _listen_to(self, name):
-        def hear(sender):
+        """Starts a thread that queues a worker's reports, and then the error that ends them."""
+
+        def queue_reports(sender):
             try:
                 while True:
                     self._reports.put((name, sender, sender.next_report()))
             except Exception as error:
                 self._reports.put((name, sender, error))
 
-        threading.Thread(target=hear, args=(self.workers[name],), daemon=True).start()
+        threading.Thread(target=queue_reports, args=(self.workers[name],), daemon=True).start()
 
 
 @contextmanager
 def split_pipeline(context=None, generation=None, **options):
+    """Yields a pipeline of one context worker and one generation worker."""
     settings = {
         key: options.pop(key)
         for key in ("deterministic", "transfer_timeout_seconds")
@@ -316,58 +360,66 @@ def split_pipeline(context=None, generation=None, **options):
         yield pipeline
 
 
-def kv_bytes_of(tasks, spec=TINY_SPEC):
-    """Whole blocks of 16 tokens, in a 16-bit dtype."""
+def kv_bytes_of(requests, spec=TINY_SPEC):
+    """Returns the size of these prompts' KV, in whole blocks of 16 tokens and a 16-bit dtype."""
     bytes_per_token = spec.num_layers * 2 * spec.num_kv_heads * spec.head_size * 2
     return sum(
-        -(-len(tokenized.prompt_token_ids) // 16) * 16 * bytes_per_token for tokenized in tasks
+        -(-len(tokenized.prompt_token_ids) // 16) * 16 * bytes_per_token for tokenized in requests
     )
 
 
-def check_split_equals_mixed(split, mixed, tasks, spec=TINY_SPEC):
-    """On a split pipeline that has served nothing: among others and cold, then alone and from the cache."""
-    reference = [mixed.run([tokenized])[0] for tokenized in tasks]
-    assert len({tuple(tokens) for tokens in reference}) == len(tasks)
+def check_split_equals_mixed(split, mixed, requests, spec=TINY_SPEC):
+    """Checks a split pipeline's tokens and KV traffic against a mixed worker.
 
-    assert split.run(tasks) == reference
-    assert split.stats("generation-0").kv_bytes_received == kv_bytes_of(tasks, spec)
-    assert split.stats("context-0").kv_bytes_sent == kv_bytes_of(tasks, spec)
+    The requests run together and cold, then alone and from the prefix cache. `split` must have
+    served nothing yet.
+    """
+    reference = [mixed.run([tokenized])[0] for tokenized in requests]
+    assert len({tuple(tokens) for tokens in reference}) == len(requests)
+
+    assert split.run(requests) == reference
+    assert split.stats("generation-0").kv_bytes_received == kv_bytes_of(requests, spec)
+    assert split.stats("context-0").kv_bytes_sent == kv_bytes_of(requests, spec)
     computed = split.stats("context-0").prefill_tokens
-    assert computed == sum(len(tokenized.prompt_token_ids) for tokenized in tasks)
+    assert computed == sum(len(tokenized.prompt_token_ids) for tokenized in requests)
 
-    assert [split.run([tokenized])[0] for tokenized in tasks] == reference
+    assert [split.run([tokenized])[0] for tokenized in requests] == reference
     assert split.stats("context-0").prefill_tokens - computed == sum(
-        (len(tokenized.prompt_token_ids) - 1) % 16 + 1 for tokenized in tasks
+        (len(tokenized.prompt_token_ids) - 1) % 16 + 1 for tokenized in requests
     )
     assert split.stats("generation-0").prefill_tokens == 0
 
 
-def check_host_tier(split, mixed, tasks, spec=TINY_SPEC):
-    """On a split pipeline that has served nothing, and whose pools hold far less than the tasks."""
-    reference = mixed.run(tasks)
-    assert split.run(tasks) == reference
+def check_host_tier(split, mixed, requests, spec=TINY_SPEC):
+    """Checks that repeated prompts come back from the host tier, and are not computed or moved.
+
+    `split` must have served nothing yet, and its pools must hold far less than the prompts.
+    """
+    reference = mixed.run(requests)
+    assert split.run(requests) == reference
     before = split.stats("context-0")
     assert before.host_blocks.cached > 0
 
-    assert split.run(tasks) == reference
+    assert split.run(requests) == reference
     after = split.stats("context-0")
-    last_blocks = [(len(tokenized.prompt_token_ids) - 1) % 16 + 1 for tokenized in tasks]
+    last_blocks = [(len(tokenized.prompt_token_ids) - 1) % 16 + 1 for tokenized in requests]
     assert after.prefill_tokens - before.prefill_tokens == sum(last_blocks)
     partly_filled = [
         replace(tokenized, prompt_token_ids=[0])
-        for tokenized in tasks
+        for tokenized in requests
         if len(tokenized.prompt_token_ids) % 16
     ]
     assert after.kv_bytes_sent - before.kv_bytes_sent == kv_bytes_of(partly_filled, spec)
 
 
-def check_both_ways(pair, mixed, tasks, spec=TINY_SPEC):
-    """Each of two mixed workers reads one prompt and generates from the other's."""
-    requests = [pair.prefill(tokenized, worker=index) for index, tokenized in enumerate(tasks)]
+def check_both_ways(pair, mixed, requests, spec=TINY_SPEC):
+    """Checks that each of two mixed workers can prefill one prompt and decode the other's."""
+    handed_off = [pair.prefill(tokenized, worker=index) for index, tokenized in enumerate(requests)]
     global_ids = [
-        pair.dispatcher.submit([requests[index]], worker=1 - index)[0].global_id for index in (0, 1)
+        pair.dispatcher.submit([handed_off[index]], worker=1 - index)[0].global_id
+        for index in (0, 1)
     ]
-    assert pair.tokens(global_ids) == [tokens[1:] for tokens in mixed.run(tasks)]
+    assert pair.tokens(global_ids) == [tokens[1:] for tokens in mixed.run(requests)]
     pair.wait_until_clean()
     received = [pair.stats(name).kv_bytes_received for name in pair.workers]
-    assert received == [kv_bytes_of([tokenized], spec) for tokenized in reversed(tasks)]
+    assert received == [kv_bytes_of([tokenized], spec) for tokenized in reversed(requests)]

@@ -1,4 +1,4 @@
-"""Tiny random models that read images, and pictures to show them."""
+"""Tiny random models that read images, and images to show them."""
 
 from io import BytesIO
 
@@ -15,21 +15,24 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_ID, OPENING_ID, CLOSING_ID = range(VOCAB_SIZE, VOCAB_SIZE + 3)
 
 _TAGS = ["<image>", "<start>", "<end>", "<fake_token_around_image>", "<global-img>"]
-# Like the one that SmolVLM was published with, it shows nothing of a content that is a string.
+# Like SmolVLM's published template, this one shows nothing of a content that is a string.
 _TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {% for part in message.content %}"
-    "{% if part['type'] == 'image' %}IMAGE{% elif part['type'] == 'text' %}{{ part['text'] }}{% endif %}"
+    "{% if part['type'] == 'image' %}IMAGE"
+    "{% elif part['type'] == 'text' %}{{ part['text'] }}{% endif %}"
     "{% endfor %}\n{% endfor %}assistant:"
 )
 _TEXT = {
-    **{
-        "vocab_size": VOCAB_SIZE + len(_TAGS),
-        "hidden_size": 64,
-        "intermediate_size": 112,
-        "num_hidden_layers": 2,
-    },
-    **{"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512},
-    **{"bos_token_id": None, "eos_token_id": 0, "pad_token_id": None},
+    "vocab_size": VOCAB_SIZE + len(_TAGS),
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": None,
+    "eos_token_id": 0,
+    "pad_token_id": None,
 }
 _M_ROPE = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 100, "mrope_section": [2, 3, 3]}
@@ -65,7 +68,7 @@ _SHAPES = {
 
 
 def save_tiny_vision_model(folder, family):
-    """Gives transformers' model, image processor and tokenizer, as the oracle."""
+    """Saves a random model, and returns transformers' model, image processor and tokenizer."""
     tokenizer = AutoTokenizer.from_pretrained(save_tiny_model(folder))
     tokenizer.add_tokens(_TAGS, special_tokens=True)
     if family.startswith("qwen"):
@@ -87,8 +90,8 @@ def save_tiny_vision_model(folder, family):
         parameter.copy_(
             1 + 0.2 * normal if is_scale else normal * min(0.2, 1.5 * parameter[0].numel() ** -0.5)
         )
-    for each in (model, processor, tokenizer):
-        each.save_pretrained(folder)
+    for part in (model, processor, tokenizer):
+        part.save_pretrained(folder)
     return model, processor, tokenizer
 
 
@@ -99,11 +102,12 @@ def noise(width, height, seed=0):
 
 
 def red_disc(width=512, height=128):
-    picture = Image.new("RGB", (width, height), "white")
-    ImageDraw.Draw(picture).circle((width // 2, height // 2), height // 3, fill="red")
-    return picture
+    image = Image.new("RGB", (width, height), "white")
+    ImageDraw.Draw(image).circle((width // 2, height // 2), height // 3, fill="red")
+    return image
 
 
-def file_of(picture, kind="PNG", **options):
-    picture.save(file := BytesIO(), kind, **options)
+def file_of(image, kind="PNG", **options):
+    file = BytesIO()
+    image.save(file, kind, **options)
     return file.getvalue()

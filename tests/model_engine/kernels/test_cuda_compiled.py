@@ -67,7 +67,7 @@ def new_kernels(dtype=BF16, table=None):
 
 
 def empty_matrix(outputs, inputs, dtype=BF16, group=None, gate=Gate.NONE, experts=()):
-    """In FP8 if it has a `group`. Its memory is never touched."""
+    """Returns a matrix, in FP8 if it has a `group`. Its memory is never touched."""
     weight = torch.empty(*experts, outputs, inputs, dtype=FP8 if group else dtype)
     scales = torch.empty(*experts, inputs // group, outputs) if group else None
     return DenseMatrix(weight, None, gate, Activation.NONE, scales, group or 0)
@@ -109,7 +109,7 @@ def multiply_down(rows, group=None):
 
 
 def multiply_experts(rows, group=None):
-    """As Mixtral, whose experts have the shape of Llama-3-8B's MLP."""
+    """Multiplies as Mixtral does, whose experts have the shape of Llama-3-8B's MLP."""
     routing = route(torch.empty(rows, 8, dtype=BF16), RouterConfig(2, True))
     matrix = empty_matrix(2 * INTERMEDIATE, HIDDEN, group=group, gate=Gate.SILU, experts=[8])
     grouped_linear(torch.empty(rows, HIDDEN, dtype=BF16), matrix, routing)
@@ -119,8 +119,8 @@ def multiply_with_tile(tile):
     fixed_order_linear(torch.empty(1, HIDDEN, dtype=BF16), empty_matrix(HIDDEN, HIDDEN), tile)
 
 
-def binaries(capability, launch, sizes=None):
-    """The distinct ones that `launch` needs, when it is called with each size if there are any."""
+def compile_binaries(capability, launch, sizes=None):
+    """Returns the distinct binaries that `launch` needs, called with each of any `sizes`."""
     with compile_only(capability) as compiled:
         for arguments in zip(sizes) if sizes else [()]:
             launch(*arguments)
@@ -140,8 +140,11 @@ def assert_attention_well_compiled(kernels, mma):
     assert warps_along_keys[0] == warps_along_keys[1]
 
 
-def assert_products_well_compiled(kernels, name, mma, in_fp8):
-    """Tiles with one kind of instruction have a chance of giving the same bits, which only a card can confirm."""
+def assert_matmuls_well_compiled(kernels, name, mma, in_fp8):
+    """Checks that all tiles use one kind of instruction, which they need to give the same bits.
+
+    Only a real GPU can confirm that they do give the same bits.
+    """
     assert name in {kernel.name for kernel in kernels}
     for kernel in kernels:
         if kernel.name == name:
@@ -161,7 +164,7 @@ ATTENTION = {
 @pytest.mark.parametrize(("capability", "variant"), list(product(CAPABILITIES, ATTENTION)))
 def test_attention(capability, variant):
     assert_attention_well_compiled(
-        binaries(capability, ATTENTION[variant]), FASTEST_MMA[capability]
+        compile_binaries(capability, ATTENTION[variant]), FASTEST_MMA[capability]
     )
 
 
@@ -170,7 +173,7 @@ OTHER_ATTENTION = {
         90,
         partial(attend, [DECODE._replace(tree_slots=(9,)), PROMPT], window=SlidingWindow(4096, 4)),
     ),
-    "after encoded places": (90, partial(attend_as_t5, to_encoded=False)),
+    "after encoder slots": (90, partial(attend_as_t5, to_encoded=False)),
     "heads of 64": (90, partial(attend, head_size=64)),
     "heads of 256": (89, partial(attend, head_size=256)),  # the card with the least shared memory
 }
@@ -179,14 +182,16 @@ OTHER_ATTENTION = {
 @pytest.mark.parametrize("variant", OTHER_ATTENTION)
 def test_other_models_attention(variant):
     capability, launch = OTHER_ATTENTION[variant]
-    assert_attention_well_compiled(binaries(capability, launch), FASTEST_MMA[capability])
+    assert_attention_well_compiled(compile_binaries(capability, launch), FASTEST_MMA[capability])
 
 
 def test_float32_stays_off_the_tensor_cores():
-    """There it would be rounded to TF32."""
-    assert_attention_well_compiled(binaries(90, partial(attend, dtype=torch.float32)), mma=None)
-    kernels = binaries(90, partial(multiply_gate_up, dtype=torch.float32), EVERY_TILE)
-    assert_products_well_compiled(kernels, "_linear_kernel", mma=None, in_fp8=False)
+    """On the tensor cores, float32 would be rounded to TF32."""
+    assert_attention_well_compiled(
+        compile_binaries(90, partial(attend, dtype=torch.float32)), mma=None
+    )
+    kernels = compile_binaries(90, partial(multiply_gate_up, dtype=torch.float32), EVERY_TILE)
+    assert_matmuls_well_compiled(kernels, "_linear_kernel", mma=None, in_fp8=False)
 
 
 @pytest.mark.parametrize("group", [None, 128], ids=["bfloat16", "FP8"])
@@ -195,17 +200,17 @@ def test_float32_stays_off_the_tensor_cores():
     ("multiply", "name"),
     [(multiply_gate_up, "_linear_kernel"), (multiply_experts, "_grouped_kernel")],
 )
-def test_products(multiply, name, capability, group):
-    kernels = binaries(capability, partial(multiply, group=group), EVERY_TILE)
-    assert_products_well_compiled(
+def test_matmuls(multiply, name, capability, group):
+    kernels = compile_binaries(capability, partial(multiply, group=group), EVERY_TILE)
+    assert_matmuls_well_compiled(
         kernels, name, FASTEST_MMA[capability], in_fp8=bool(group) and capability >= 89
     )
 
 
 @pytest.mark.parametrize("group", [None, INTERMEDIATE], ids=["bfloat16", "FP8 by channel"])
-def test_products_with_few_outputs_and_a_residual(group):
-    kernels = binaries(90, partial(multiply_down, group=group), EVERY_TILE)
-    assert_products_well_compiled(kernels, "_linear_kernel", FASTEST_MMA[90], in_fp8=bool(group))
+def test_matmuls_with_few_outputs_and_a_residual(group):
+    kernels = compile_binaries(90, partial(multiply_down, group=group), EVERY_TILE)
+    assert_matmuls_well_compiled(kernels, "_linear_kernel", FASTEST_MMA[90], in_fp8=bool(group))
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
@@ -219,8 +224,9 @@ def test_lora_kernels_compile_once_for_every_batch(capability):
         kernels.linear(x, matrix, None, (bank, kernels.build_attn_metadata(spans, 16)))
 
     batches = [[Span(0, 1, [0], 1)], [Span(0, 7, [0], 0)], [DECODE, DECODE, Span(0, 2, [0], 0)]]
-    down, up, linear = binaries(capability, multiply, batches)
-    # A tile of 32 rows is too small for the newer instructions. At rank 16, `up` loads its weights once.
+    down, up, linear = compile_binaries(capability, multiply, batches)
+    # A tile of 32 rows is too small for the newer instructions. At rank 16, `up` loads its
+    # weights once.
     assert_well_compiled(down, "mma.sync", streams=True)
     assert_well_compiled(up, "mma.sync")
     assert_well_compiled(linear, FASTEST_MMA[capability], streams=True)
@@ -242,7 +248,7 @@ def launch_rowwise_kernels(rows):
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_rowwise_kernels(capability):
-    kernels = binaries(capability, launch_rowwise_kernels, [1])
+    kernels = compile_binaries(capability, launch_rowwise_kernels, [1])
     assert len(kernels) == 6
     for kernel in kernels:
         assert_well_compiled(kernel)
@@ -266,7 +272,7 @@ def launch_sampler_and_block_copies():
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_the_sampler_and_block_copies(capability):
-    kernels = binaries(capability, launch_sampler_and_block_copies)
+    kernels = compile_binaries(capability, launch_sampler_and_block_copies)
     assert len(kernels) == 4
     for kernel in kernels:
         assert_well_compiled(kernel)
@@ -277,7 +283,7 @@ def test_attention_with_three_stages_is_caught():
     table = TileTable(
         attention={attention_key(BF16, BF16, 128, 4, True): AttentionTile(32, program, program)}
     )
-    segments, _ = binaries(90, partial(attend, [DECODE], table=table))
+    segments, _ = compile_binaries(90, partial(attend, [DECODE], table=table))
     with pytest.raises(AssertionError, match="does not prefetch"):
         assert_well_compiled(segments, FASTEST_MMA[90], streams=True)
 
@@ -293,7 +299,7 @@ FAULTY_TILES = {
 @pytest.mark.parametrize("fault", FAULTY_TILES)
 def test_a_faulty_tile_is_caught(fault):
     capability, tile = FAULTY_TILES[fault]
-    (kernel,) = binaries(capability, multiply_with_tile, [tile])
+    (kernel,) = compile_binaries(capability, multiply_with_tile, [tile])
     with pytest.raises(AssertionError, match=fault):
         assert_well_compiled(kernel, FASTEST_MMA[capability], streams=True)
 
@@ -311,7 +317,7 @@ def test_the_sizes_of_the_warm_up_compile_all_that_any_batch_needs(capability):
             multiply_experts(rows, group)
 
     def hashes(sizes):
-        return {kernel.hash for kernel in binaries(capability, launch, sizes)}
+        return {kernel.hash for kernel in compile_binaries(capability, launch, sizes)}
 
     for limit in (100, 300, 1100):
         sizes = [size + 1 for size in doubling_sizes(limit)[:-1]] + [7, 48, limit - 1]
@@ -321,7 +327,7 @@ def test_the_sizes_of_the_warm_up_compile_all_that_any_batch_needs(capability):
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_the_ordered_sum_is_one_binary_that_rounds_to_nearest(capability):
     parts = [torch.empty(shape, dtype=BF16) for shape in [(8, 1, 4096), (8, 77, 4096), (8, 48)]]
-    (kernel,) = binaries(capability, ordered_sum, parts)
+    (kernel,) = compile_binaries(capability, ordered_sum, parts)
     assert_well_compiled(kernel)
     assert "cvt.rn.bf16" in kernel.asm["ptx"]
     assert ".ftz" not in kernel.asm["ptx"]
@@ -330,12 +336,12 @@ def test_the_ordered_sum_is_one_binary_that_rounds_to_nearest(capability):
 def test_a_misaligned_view_is_normed_by_the_same_binary():
     x = torch.empty(3, 100, dtype=BF16)
     norm = partial(new_kernels().rms_norm, weight=torch.empty(100), epsilon=1e-5)
-    assert len(binaries(90, norm, [x, x[1:]])) == 1
+    assert len(compile_binaries(90, norm, [x, x[1:]])) == 1
 
 
 def test_without_determinism_linear_is_left_to_torch():
     kernels = CudaKernels(torch.float32, CPU, deterministic=False)
-    assert not binaries(
+    assert not compile_binaries(
         90, partial(kernel_checks.check_linear_matches_reference, kernels, torch.float32)
     )
     assert not kernels.batch_invariant

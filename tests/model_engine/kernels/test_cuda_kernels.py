@@ -53,7 +53,7 @@ def test_accuracy_interpreted(interpreter, check, dtype):
 
 @pytest.mark.parametrize("check", INVARIANCE_CHECKS)
 def test_invariance_interpreted(interpreter, check):
-    """Here every dtype is summed in one order, and rounding to 16 bits would only hide a difference."""
+    """Only float32 runs: every dtype is summed in one order, and rounding would hide a fault."""
     interpreter.submit(interpret, check, torch.float32).result()
 
 
@@ -80,7 +80,7 @@ def compute_in_fp8(kernels, dtype, check):
 
 
 @pytest.mark.parametrize("check", eight_bit_checks.WEIGHT_CHECKS)
-def test_products_in_fp8_interpreted(interpreter, check):
+def test_matmuls_in_fp8_interpreted(interpreter, check):
     interpreter.submit(interpret, partial(compute_in_fp8, check=check), torch.bfloat16).result()
 
 
@@ -98,7 +98,9 @@ def multiply_with_every_default_tile(kernels, dtype, operands):
         ]
     plain = eight_bit_checks.oracle(dtype, rounds_inputs=in_fp8)
     defaults = {
-        each.tile for card in (80, 90, 100) for each in tiles.matmul_ranges(card, operands, outputs)
+        tile_range.tile
+        for card in (80, 90, 100)
+        for tile_range in tiles.matmul_ranges(card, operands, outputs)
     }
     with mock.patch.object(fp8, "has_fp8", return_value=in_fp8):
         for weight in weights:
@@ -115,7 +117,11 @@ def test_every_default_tile_interpreted(interpreter, operands):
 
 
 def multiply_by_the_library(kernels, dtype):
-    """PyTorch's CPU product takes scales by channel. For groups, it is replaced by what its CUDA source requires."""
+    """Checks the FP8 matmul through `torch._scaled_mm`.
+
+    On a CPU that takes only scales by channel. For groups, a fake checks what PyTorch's CUDA source
+    requires.
+    """
 
     def by_groups(x, weight, x_scales, weight_scales, out_dtype):
         assert (x_scales.stride(), weight_scales.stride()) == ((1, len(x)), (weight.shape[1], 1))
@@ -132,7 +138,7 @@ def multiply_by_the_library(kernels, dtype):
         kernel_checks.assert_close(kernels, actual, expected, group)
 
 
-def test_the_librarys_fp8_product_interpreted(interpreter):
+def test_the_librarys_fp8_matmul_interpreted(interpreter):
     interpreter.submit(interpret, multiply_by_the_library, torch.bfloat16).result()
 
 
@@ -153,7 +159,8 @@ def test_block_copies_interpreted(interpreter):
 
 def sum_parts_in_order(dtype):
     parts = torch.randn(8, 3, 500, generator=torch.Generator().manual_seed(0))
-    parts[0] *= 4096  # and the last cancels it, so that another order gives other bits
+    # The last part cancels the large first one, so that another order gives other bits.
+    parts[0] *= 4096
     parts[-1] = -parts[0]
     parts[:, :, 0] = -0.0
     parts = parts.to(dtype)

@@ -35,7 +35,10 @@ QUESTIONS = [
     "My bicycle chain keeps slipping. What should I check?",
     "List the planets as a JSON array.",
     "Hi! 👋",
-    "Summarise: The council met on Monday and, after a long debate about cost, voted to repair the old bridge.",
+    (
+        "Summarise: The council met on Monday and, after a long debate about cost, "
+        "voted to repair the old bridge."
+    ),
 ]
 
 
@@ -45,17 +48,17 @@ def folder():
 
 
 @pytest.fixture(scope="module")
-def tasks(folder):
+def requests(folder):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     return [TokenizedRequest(prompt, max_tokens=32) for prompt in prompts]
 
 
-def decode(folder, dtype, tasks, forced=None):
-    answers = Harness(load_decoder(folder, dtype), dtype).generate(tasks, forced)
-    return [answer.token_ids for answer in answers], torch.stack(
-        [answer.log_probs for answer in answers]
+def decode(folder, dtype, requests, forced=None):
+    outputs = Harness(load_decoder(folder, dtype), dtype).generate(requests, forced)
+    return [output.token_ids for output in outputs], torch.stack(
+        [output.log_probs for output in outputs]
     )
 
 
@@ -73,18 +76,18 @@ def linear_with_float32_sums(x, weight, bias):
     return (x.float() @ weight.float().T).bfloat16()
 
 
-def score_with_transformers(model, tasks, outputs):
-    pairs = zip(tasks, outputs, strict=True)
+def score_with_transformers(model, requests, outputs):
+    pairs = zip(requests, outputs, strict=True)
     return torch.stack(
         [oracle_log_probs(model, tokenized.prompt_token_ids, output) for tokenized, output in pairs]
     )
 
 
 @pytest.fixture(scope="module")
-def in_float32(folder, model, tasks):
-    """Our greedy outputs, our log-probabilities along them, and transformers'."""
-    outputs, log_probs = decode(folder, torch.float32, tasks)
-    return outputs, log_probs, score_with_transformers(model, tasks, outputs)
+def in_float32(folder, model, requests):
+    """Returns Baton's greedy outputs, its log-probs along them, and transformers' log-probs."""
+    outputs, log_probs = decode(folder, torch.float32, requests)
+    return outputs, log_probs, score_with_transformers(model, requests, outputs)
 
 
 def test_float32_agrees_with_transformers(in_float32):
@@ -92,32 +95,33 @@ def test_float32_agrees_with_transformers(in_float32):
     error = (log_probs - expected).abs().max()
     print(f"\nfloat32: largest log-probability error over the whole vocabulary {error:.2e}")
     assert expected.shape[:2] == (20, 32)
-    # Each token is transformers' best after the ones before it, so its own greedy decoding gives the same.
+    # Each token is transformers' best after the ones before it, so its greedy decoding agrees.
     assert outputs == expected.argmax(-1).tolist()
     assert error <= 1e-3
 
 
-def test_bfloat16_errs_at_most_twice_as_much_as_transformers(folder, tasks, in_float32):
+def test_bfloat16_errs_at_most_twice_as_much_as_transformers(folder, requests, in_float32):
     outputs, _, expected = in_float32
-    ours = (decode(folder, torch.bfloat16, tasks, forced=outputs)[1] - expected).abs()
+    ours = (decode(folder, torch.bfloat16, requests, forced=outputs)[1] - expected).abs()
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     with mock.patch.object(torch.nn.functional, "linear", linear_with_float32_sums):
-        theirs = (score_with_transformers(model, tasks, outputs) - expected).abs()
+        theirs = (score_with_transformers(model, requests, outputs) - expected).abs()
     for name, errors in [("Baton", ours), ("transformers", theirs)]:
         print(
-            f"\nbfloat16, {name}: log-probability error, mean {errors.mean():.2e}, largest {errors.max():.2e}"
+            f"\nbfloat16, {name}: log-probability error, "
+            f"mean {errors.mean():.2e}, largest {errors.max():.2e}"
         )
     assert ours.mean() <= 2 * theirs.mean()
     assert ours.max() <= 2 * theirs.max()
 
 
-def test_beams_penalties_and_bans_equal_transformers_across_the_split(folder, model, tasks):
-    prompt = tasks[2].prompt_token_ids
+def test_beams_penalties_and_bans_equal_transformers_across_the_split(folder, model, requests):
+    prompt = requests[2].prompt_token_ids
     settings = worker(pool_tokens=1024, dtype="float32")
     with Serving(folder, context=[settings], generation=[settings]) as split:
         check = partial(check_equals_generate, split, model, prompt, max_tokens=16)
         [plain] = check()
-        answers = [
+        outputs = [
             check(repetition_penalty=1.5),
             check(no_repeat_ngram_size=2),
             check(bad_words=[plain[:2], plain[5:6]]),
@@ -130,4 +134,4 @@ def test_beams_penalties_and_bans_equal_transformers_across_the_split(folder, mo
                 bad_words=[plain[:3]],
             ),
         ]
-    assert len({str(each) for each in [[plain], *answers]}) == 6
+    assert len({str(beams) for beams in [[plain], *outputs]}) == 6

@@ -108,12 +108,12 @@ def bert_workload():
 
 def t5_workload():
     settings, [tokenized] = kinds.KINDS["t5"]()
-    media = [MultiModalItem("tokens", bytes(4 * n), bytes([n]), ((0, n),)) for n in LENGTHS]
+    mm_items = [MultiModalItem("tokens", bytes(4 * n), bytes([n]), ((0, n),)) for n in LENGTHS]
     return settings, [
         replace(
             tokenized, prompt_token_ids=[0] * n + [3], mm_items=(mm_item,), num_encoder_tokens=n
         )
-        for n, mm_item in zip(LENGTHS, media, strict=True)
+        for n, mm_item in zip(LENGTHS, mm_items, strict=True)
     ]
 
 

@@ -126,7 +126,7 @@ class SlotRunner:
         return sampled
 
     def _entries(self, sequence, tables, positions, seen_from=0):
-        """Returns what each slot should hold, but for those that a window hides from `seen_from`."""
+        """Returns what each slot should hold, unless a window hides it from `seen_from`."""
         salt = sequence.tokenized.cache_salt
         token_ids = sequence.token_ids
         size = self.tokens_per_block
@@ -214,31 +214,31 @@ class Simulation:
     def arrive(self):
         rng = self.rng
         remote = self.rng.random() < 0.3
-        width = rng.choice([1, 1, 1, 2, 3])
+        num_sequences = rng.choice([1, 1, 1, 2, 3])
         size = self.cache.tokens_per_block
-        length = rng.randint(1, (self.num_blocks - width + 1) * size - 1)
+        length = rng.randint(1, (self.num_blocks - num_sequences + 1) * size - 1)
         pools = {"num_blocks": self.num_blocks, "sliding_window_pools": self.cache.narrower_pools()}
         worker_info = WorkerInfo(max_seq_len=999, kv_format=KvFormat(size), **pools)
         shared = rng.randint(0, length)
         prompt = [1] * shared + rng.choices([1, 2], k=length - shared)
-        max_tokens = rng.randint(1, worker_info.max_output_tokens(length, width))
+        max_tokens = rng.randint(1, worker_info.max_output_tokens(length, num_sequences))
         tokenized = TokenizedRequest(
             prompt,
             max_tokens,
             end_ids=[END],
             cache_salt=rng.choice(["", "", "other"]),
-            num_sequences=width,
+            num_sequences=num_sequences,
         )
-        beams = BeamSettings() if width > 1 and rng.random() < 0.5 else None
+        beams = BeamSettings() if num_sequences > 1 and rng.random() < 0.5 else None
         tokenized = replace(tokenized, priority=rng.choice([0, 0.5, 1]), beam_settings=beams)
         key = RequestKey(len(self.requests), 0)
-        decodes = rng.random() < 0.7 or (remote and width > 1)
+        decodes = rng.random() < 0.7 or (remote and num_sequences > 1)
         awaited_by = None if decodes else rng.choice([None, None, "a", "b"])
         request = EngineRequest(key, tokenized, [[]], decodes, awaited_by)
         begin = self.begin_beams if beams else self.begin_sequences
         begin(request, has_begun=remote)
         self.requests.append(request)
-        if remote and (width == 1 or rng.random() < 0.7):
+        if remote and (num_sequences == 1 or rng.random() < 0.7):
             self.reserved += self.scheduler.reserve(request)
         else:
             self.scheduler.add(request)
@@ -286,7 +286,7 @@ class Simulation:
             self.scheduler.end(request)
 
     def receive(self):
-        """All, some or none of the prompt's KV arrives."""
+        """Delivers all, some or none of a reserved request's remote KV."""
         request = self.reserved.pop(0) if self.reserved else None
         if request and not request.is_finished:
             (sequence,) = request.sequences
@@ -299,7 +299,7 @@ class Simulation:
             self.seen["received"] += 1
 
     def release(self):
-        """What a held request holds must still be fit to send."""
+        """Ends a hold, after checking that its KV is still intact."""
         request = self.held.pop(0) if self.held else None
         if request and not request.is_finished:
             (sequence,) = request.sequences
@@ -389,7 +389,7 @@ class Simulation:
         assert sum(bool(request.sequences[0].block_tables) for request in active) <= self.batch_size
 
     def check_statuses(self):
-        """Each request is in the one queue that its status names."""
+        """Checks that each request is in the one queue that its status names."""
         admission = self.scheduler._admission
         expected = defaultdict(list)
         for request, bucket in admission._queue._bucket_keys.items():
