@@ -193,6 +193,11 @@ class LoadedModel:
             self._draft_runner = self._draft_model.build_runner(num_blocks)
         if self._draft_heads:
             self._draft_runner = self._draft_heads.build_runner(runner.kv)
+            if self.device.type == "cuda":
+                # The heads keep some of the memory that torch had cached for the largest step, so
+                # that step runs again. A worker with heads has one rank, so none waits for another.
+                warm_up(runner, runner.kv, self._max_sampled_rows, self._settings.max_num_tokens)
+                torch.cuda.current_stream().synchronize()
         self.debug_tensors.clear()
         return runner
 
