@@ -1,4 +1,4 @@
-# Baton and Ray for GPU nodes and their CPU head. See docs/launch.md.
+# Baton and Ray for GPU nodes and their CPU head. See docs/how-to/launch.md.
 #   docker build -t baton .                        # NVIDIA drivers for CUDA 13
 #   docker build -t baton --build-arg CUDA=12 .
 # torch's wheels bring CUDA and NCCL, so the base needs neither.

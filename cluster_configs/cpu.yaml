@@ -1,4 +1,4 @@
-# One context and one generation worker on CPU; KV moves over gloo. Every key is in docs/configuration.md.
+# One context and one generation worker on CPU; KV moves over gloo. Every key is in docs/reference/configuration.md.
 #   baton serve --config cluster_configs/cpu.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 device: cpu

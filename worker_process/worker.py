@@ -20,11 +20,12 @@ from model_engine.kv_cache.host_tensors import count_host_blocks
 from model_engine.loader.fingerprint import fingerprint
 from model_engine.step_plan import StepRunner
 from worker_process.authenticated_listener import AuthenticatedListener, ListenerAddress
+from worker_process.base_loop import Publish
 from worker_process.core import WorkerCore
 from worker_process.host_copier import HostCopier
 from worker_process.link_maker import LinkMaker
 from worker_process.link_tester import LinkTester, LinkTesterMethod
-from worker_process.loop import Publish, WorkerLoop
+from worker_process.loop import WorkerLoop
 from worker_process.ranks.rank import FreeMemory, Rank
 from worker_process.ranks.rank_group import RankGroup
 from worker_process.ranks.rank_group_runner import RankGroupRunner

@@ -1,4 +1,4 @@
-# Baton on 2 x 8 H100s, for KubeRay 1.7. Fill in each CHANGE_ME, and make the Secret first; see docs/launch.md.
+# Baton on 2 x 8 H100s, for KubeRay 1.7. Fill in each CHANGE_ME, and make the Secret first; see docs/how-to/launch.md.
 # This file is checked against KubeRay's and Kubernetes' schemas, but has never been launched.
 apiVersion: v1
 kind: ConfigMap

@@ -1,4 +1,4 @@
-# Baton's settings for aws.yaml, gcp.yaml and own_machines.yaml: eight H100s for each role. See docs/launch.md.
+# Baton's settings for aws.yaml, gcp.yaml and own_machines.yaml: eight H100s for each role. See docs/how-to/launch.md.
 model: Qwen/Qwen3-32B
 device: cuda
 accelerator_type: H100

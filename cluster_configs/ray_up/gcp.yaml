@@ -1,4 +1,4 @@
-# A CPU head, and 8 x H100 nodes for each role, on Google Cloud. Fill in each CHANGE_ME; see docs/launch.md.
+# A CPU head, and 8 x H100 nodes for each role, on Google Cloud. Fill in each CHANGE_ME; see docs/how-to/launch.md.
 # This file is checked against Ray's schema, but has never been launched.
 cluster_name: baton
 max_workers: 4

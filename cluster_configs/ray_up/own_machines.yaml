@@ -1,5 +1,5 @@
 # A head, and 8 x H100 machines for each role, that you reach by SSH. Put in your addresses, and fill in each CHANGE_ME;
-# see docs/launch.md. This file is checked against Ray's schema, but has never been launched.
+# see docs/how-to/launch.md. This file is checked against Ray's schema, but has never been launched.
 cluster_name: baton
 auth_mode: token
 

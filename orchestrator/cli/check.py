@@ -7,7 +7,6 @@ from dataclasses import asdict
 from baton import ClusterConfig, load_config
 from orchestrator.cli.clusters import model_override
 from orchestrator.cli.flags import Subparsers
-from orchestrator.cli.verify import command as verify
 from orchestrator.frontends.access import check_access_settings
 
 
@@ -19,7 +18,6 @@ def add_commands(subparsers: Subparsers) -> None:
     parser.add_argument(
         "--model", metavar="M", help="a Hugging Face name or a folder, in place of the file's"
     )
-    verify.add_commands(subparsers)
 
 
 def check_cluster_file(path: str, model: str | None = None) -> None:

@@ -10,7 +10,7 @@ from typing import Protocol
 from baton.messages import WorkerCommand
 from orchestrator.ipc import codec
 from worker_process.authenticated_listener import AuthenticatedListener
-from worker_process.loop import Publish
+from worker_process.base_loop import Publish
 from worker_process.settings import HEARTBEAT_S
 
 _READ_BYTES = 1 << 16

@@ -165,7 +165,7 @@ def test_no_key_is_both_needless_and_unsupported():
 
 
 def test_every_mapped_or_unsupported_key_is_documented():
-    documented = set(re.findall(r"\w+", (ROOT / "docs/configuration.md").read_text()))
+    documented = set(re.findall(r"\w+", (ROOT / "docs/reference/configuration.md").read_text()))
     tables = [
         *tensorrt_keys.MAPPED.values(),
         *tensorrt_keys.UNSUPPORTED.values(),

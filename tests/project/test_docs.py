@@ -13,9 +13,10 @@ from orchestrator.frontends.openai.embeddings import EmbeddingRequest
 from orchestrator.frontends.openai.requests import ChatCompletionRequest, CompletionRequest
 from tests.support.paths import ROOT
 
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 ROWS = [
     [cell.strip() for cell in line.split("|")[2:-1]]
-    for line in (ROOT / "docs/features.md").read_text().splitlines()
+    for line in (ROOT / "docs/reference/features.md").read_text().splitlines()
     if line.startswith("| ") and "`" in line
 ]
 
@@ -91,7 +92,7 @@ def test_the_table_of_features_has_real_names():
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "page", PAGES, ids=lambda page: page.name
 )
 def test_links_lead_to_a_file_and_a_heading(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

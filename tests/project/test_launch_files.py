@@ -255,7 +255,7 @@ def test_the_image_lets_a_stopped_job_finish_its_drain():
 def test_every_example_that_listens_beyond_loopback_has_a_key_or_asks_for_none():
     blocks = [
         block
-        for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+        for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
         for block in page.read_text().split("```")[1::2]
         if re.search(r"(--host|hostname:) 0\.0\.0\.0", block)
     ]

@@ -1,6 +1,6 @@
 """Baton and its GPU commands import only what a machine with no network is told to have.
 
-docs/install.md lists those packages. The source is read, not run, so late imports count too.
+docs/how-to/install.md lists those packages. The source is read, not run, so late imports count too.
 """
 
 import ast

@@ -311,7 +311,7 @@ class Pipeline:
             self.dispatcher.on_report(name, report)
 
     def _call(self, name, method, *arguments):
-        return asyncio.to_thread(getattr(self.workers[name], method), *arguments)
+        return asyncio.to_thread(getattr(self.workers[name], method.__name__), *arguments)
 
     def _new_worker(self, settings, new_transport, environment):
         spawning = multiprocessing.get_context("spawn")

@@ -13,7 +13,7 @@ from orchestrator.cli.plan.candidates import CandidateLayout, CandidateLayouts
 from orchestrator.cli.plan.estimate import TARGET_SHARE
 from orchestrator.cli.plan.goodput import GoodputResult, GoodputSearch
 
-ORCHESTRATOR_TOKENS_PER_S = 14_500  # as in docs/performance.md
+ORCHESTRATOR_TOKENS_PER_S = 14_500  # as in docs/reference/performance.md
 
 
 class UnmetLimitsError(BatonError):

@@ -4,7 +4,7 @@ To add a JSON-style format, in which a call is `{"name": ..., "<arguments key>":
 without tags around it:
 
 1. Add a `ToolCallFormat` to `TOOL_CALL_FORMATS` below.
-2. Add its name to the `tool_call_format` Literal in baton/config.py, and to docs/tools.md.
+2. Add its name to the `tool_call_format` Literal in baton/config.py, and to docs/how-to/tools.md.
 
 Detection from the chat template, the prompt, the grammar and the parser all follow from the entry.
 

@@ -1,7 +1,6 @@
 """A real model against transformers. Run with -s to see the measured errors."""
 
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -67,15 +66,6 @@ def model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def linear_with_float32_sums(x, weight, bias):
-    """Computes torch's bfloat16 `linear`, which also sums in float32 and rounds once.
-
-    Torch's own is several times slower on a CPU that has no bfloat16 instructions.
-    """
-    assert bias is None
-    return (x.float() @ weight.float().T).bfloat16()
-
-
 def score_with_transformers(model, requests, outputs):
     pairs = zip(requests, outputs, strict=True)
     return torch.stack(
@@ -104,8 +94,7 @@ def test_bfloat16_errs_at_most_twice_as_much_as_transformers(folder, requests, i
     outputs, _, expected = in_float32
     ours = (decode(folder, torch.bfloat16, requests, forced=outputs)[1] - expected).abs()
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-    with mock.patch.object(torch.nn.functional, "linear", linear_with_float32_sums):
-        theirs = (score_with_transformers(model, requests, outputs) - expected).abs()
+    theirs = (score_with_transformers(model, requests, outputs) - expected).abs()
     for name, errors in [("Baton", ours), ("transformers", theirs)]:
         print(
             f"\nbfloat16, {name}: log-probability error, "
