@@ -14,7 +14,7 @@ from baton import Adapter, Client, Request, SamplingConfig, load_config
 from baton.config import DEFAULT_MODEL
 from benchmarks.contenders import add_repeats, positive
 from benchmarks.errors import BenchmarkError, clean_exit
-from benchmarks.random_lora import random_lora, save_files
+from benchmarks.random_lora import random_lora, save_lora_files
 from benchmarks.tables import median_and_range, print_header, print_row
 from orchestrator import Cluster
 from orchestrator.hub.model_source import ModelSource
@@ -95,7 +95,7 @@ def main() -> None:
         for index in range(arguments.adapters):
             with tempfile.TemporaryDirectory() as folder:
                 config, weights = random_lora(spec, arguments.rank, seed=index)
-                client.load_adapter(index, save_files(Path(folder), config, weights))
+                client.load_adapter(index, save_lora_files(Path(folder), config, weights))
         compare(client, arguments.adapters, arguments.repeats)
 
 

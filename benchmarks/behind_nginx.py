@@ -22,7 +22,7 @@ from pathlib import Path
 
 from baton.config import DEFAULT_MODEL
 from benchmarks.errors import BenchmarkError, clean_exit
-from benchmarks.server import BATON_COMMAND, POLL_SECONDS, free_port, running, workers
+from benchmarks.server import BATON_COMMAND, POLL_SECONDS, fetch_workers, free_port, running_server
 from benchmarks.tables import print_header, print_row
 
 OUTPUT_TOKENS = 400
@@ -66,7 +66,7 @@ class SseStream:
 
 
 @contextmanager
-def nginx(program: str, site: str) -> Iterator[int]:
+def running_nginx(program: str, site: str) -> Iterator[int]:
     """Runs nginx in a temporary folder, and yields its port once it is listening.
 
     `site` is the inside of an http block. Its `LISTEN` line is replaced by one with a free port.
@@ -137,7 +137,7 @@ def wait_for_generation_worker(url: str, restarts: int) -> int:
     """Returns the generation worker's pid, once it has `restarts` restarts and all are ready."""
     deadline = time.monotonic() + WAIT_SECONDS
     while time.monotonic() < deadline:
-        statuses = workers(url)
+        statuses = fetch_workers(url)
         [generation] = [worker for worker in statuses if worker["role"] == "generation"]
         all_ready = all(worker["state"] == "ready" for worker in statuses)
         if generation["restarts"] == restarts and all_ready:
@@ -171,8 +171,8 @@ def main() -> None:
     arguments = parser.parse_args()
     with (
         clean_exit(),
-        running(serve_command(arguments)) as server,
-        nginx(
+        running_server(serve_command(arguments)) as server,
+        running_nginx(
             arguments.nginx,
             SITE.format(listen=LISTEN, upstream=server.url, timeout_s=arguments.timeout),
         ) as port,

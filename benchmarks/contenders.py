@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.exact import WARM_UP, send_together
-from benchmarks.server import BATON_COMMAND, Server, running
+from benchmarks.server import BATON_COMMAND, Server, running_server
 
 SIDES = {"baton": "Baton", "peer": "Peer"}
 REPEATS = 3
@@ -118,7 +118,7 @@ def start_contenders(arguments: argparse.Namespace, warm_up_seed: int) -> Iterat
                 base_command = getattr(arguments, f"{side}_command") or BATON_COMMAND
                 command = f"{base_command} {flags}"
                 print(f"Starting {command}", file=sys.stderr)
-                server = servers.enter_context(running(command))
+                server = servers.enter_context(running_server(command))
                 contender = Contender(side, flags, server.url, server)
             with contender.turn() as url:
                 send_together(url, WARM_UP, warm_up_seed)

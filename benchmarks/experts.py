@@ -80,7 +80,9 @@ def main() -> None:
                 for _ in range(1 + repeats)
             ]
             ratios = median_and_range([experts / dense for experts, dense in rounds], 2)
-            read_ratio = spec.layer_parameters(batch_size) / dense_twin(spec).layer_parameters()
+            read_ratio = (
+                spec.count_layer_parameters(batch_size) / dense_twin(spec).count_layer_parameters()
+            )
             experts_ms, dense_ms = map(median_and_range, zip(*rounds, strict=True))
             print_row(name, str(batch_size), experts_ms, dense_ms, ratios, f"{read_ratio:.1f}")
 

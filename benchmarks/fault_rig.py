@@ -13,7 +13,7 @@ from typing import Any
 
 from baton import AsyncClient, Request
 from benchmarks.errors import BenchmarkError
-from benchmarks.server import BATON_COMMAND, Server, free_port, running
+from benchmarks.server import BATON_COMMAND, Server, free_port, running_server
 
 FAULTS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 WAIT_LIMIT_SECONDS = 300
@@ -49,7 +49,9 @@ class RecordedStream:
 def serve_with_grpc(model: str, flags: str) -> Iterator[tuple[Server, str]]:
     """Runs `baton serve`, and yields the server and its gRPC address."""
     port = free_port()
-    with running(f"{BATON_COMMAND} {shlex.quote(model)} --grpc-port {port} {flags}") as server:
+    with running_server(
+        f"{BATON_COMMAND} {shlex.quote(model)} --grpc-port {port} {flags}"
+    ) as server:
         yield server, f"127.0.0.1:{port}"
 
 

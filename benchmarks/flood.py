@@ -28,7 +28,7 @@ import psutil
 from baton import load_config
 from baton.config import DEFAULT_MODEL
 from benchmarks.errors import BenchmarkError, clean_exit
-from benchmarks.server import BATON_COMMAND, running, workers
+from benchmarks.server import BATON_COMMAND, fetch_workers, running_server
 from benchmarks.tables import print_header, print_row
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.utils.open_files import open_file_limit, raise_open_file_limit
@@ -259,7 +259,7 @@ def main() -> None:
     with (
         clean_exit(),
         serve_command(arguments.model, arguments.context) as command,
-        running(command) as server,
+        running_server(command) as server,
     ):
         raise_open_file_limit()  # only now, so that the server has to raise its own
         if open_file_limit() < len(callers) + 100:
@@ -287,7 +287,9 @@ def main() -> None:
                 slowest.sent_at - began_at,
             )
             print_row(name, f"{len(times):,}", *(f"{figure:,.1f}" for figure in figures))
-        deaths = [worker["last_death"] for worker in workers(server.url) if worker["last_death"]]
+        deaths = [
+            worker["last_death"] for worker in fetch_workers(server.url) if worker["last_death"]
+        ]
         print(
             f"\nThey all left after {left_at - began_at:.0f} s.",
             f"Workers declared dead: {len(deaths)}.",

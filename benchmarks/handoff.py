@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from benchmarks.contenders import add_repeats
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import send_together
-from benchmarks.server import BATON_COMMAND, running, workers
+from benchmarks.server import BATON_COMMAND, fetch_workers, running_server
 from benchmarks.tables import median_and_range, print_header, print_row
 from orchestrator.cli.bench.timing import RequestTiming
 from orchestrator.cli.bench.workload import RequestShape
@@ -47,11 +47,11 @@ def main() -> None:
     )
     add_repeats(parser)
     arguments = parser.parse_args()
-    with clean_exit(), running(arguments.command) as server:
+    with clean_exit(), running_server(arguments.command) as server:
         _warm_up, *timings = (
             send_together(server.url, [SHAPE], seed)[0] for seed in range(1 + arguments.repeats)
         )
-        if not any(worker["kv_bytes_received"] for worker in workers(server.url)):
+        if not any(worker["kv_bytes_received"] for worker in fetch_workers(server.url)):
             raise BenchmarkError("no KV was moved, so there was no hand-off to measure")
         hand_offs = [compute_hand_off(timing) for timing in timings]
     print_header(

@@ -24,7 +24,7 @@ from baton import load_config
 from baton.config import DEFAULT_MODEL
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.flood import LARGE_PROMPTS, build_large_bodies, patched_model_folder
-from benchmarks.server import BATON_COMMAND, Server, running
+from benchmarks.server import BATON_COMMAND, Server, running_server
 from benchmarks.tables import print_header, print_row
 from orchestrator.hub.model_source import ModelSource
 
@@ -198,7 +198,7 @@ def main() -> None:
     with (
         clean_exit(),
         serve_command(arguments.model, arguments.context) as command,
-        running(command) as server,
+        running_server(command) as server,
     ):
         time_idle_rounds(server)  # a warm-up
         columns = [

@@ -46,7 +46,7 @@ def decode_bytes(spec: ModelSpec, context_tokens: float, bytes_per_number: int) 
     These are every matrix but the input embeddings, and the KV of `context_tokens`, which is the
     total over the step's sequences.
     """
-    kv = 2 * spec.num_layers * spec.num_kv_heads * spec.head_size * context_tokens
+    kv = 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim * context_tokens
     return bytes_per_number * (_layer_parameters(spec) + spec.vocab_size * spec.hidden_size + kv)
 
 
@@ -55,13 +55,13 @@ def prefill_flops_per_token(spec: ModelSpec, prompt_tokens: int) -> float:
 
     Logits are computed for one token only, and so are left out.
     """
-    attention = 2 * spec.num_layers * spec.num_heads * spec.head_size * (prompt_tokens + 1) / 2
+    attention = 2 * spec.num_layers * spec.num_heads * spec.head_dim * (prompt_tokens + 1) / 2
     return 2 * (_layer_parameters(spec) + attention)
 
 
 def _layer_parameters(spec: ModelSpec) -> int:
     """Returns the number of parameters outside the input embeddings and the LM head."""
-    num_vocab_matrices = 1 if spec.tied_embeddings else 2
+    num_vocab_matrices = 1 if spec.tie_word_embeddings else 2
     return spec.num_parameters - num_vocab_matrices * spec.vocab_size * spec.hidden_size
 
 

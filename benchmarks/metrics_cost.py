@@ -16,7 +16,7 @@ from baton.messages import TokenizedRequest
 from benchmarks.contenders import Contender, add_repeats, turn_order
 from benchmarks.errors import clean_exit
 from benchmarks.exact import WARM_UP, send_together
-from benchmarks.server import BATON_COMMAND, get_bytes, running
+from benchmarks.server import BATON_COMMAND, get_bytes, running_server
 from benchmarks.speed import WORKLOADS, SpeedWorkload
 from benchmarks.tables import median_and_range, print_header, print_row
 from model_engine.kv_cache.manager import KvCacheManager
@@ -75,7 +75,12 @@ def time_empty_step_us(num_streams: int, has_metrics: bool) -> float:
     cache = KvCacheManager(num_blocks=num_streams * NUM_STEPS, tokens_per_block=16)
     scheduler = Scheduler(cache, max_batch_size=num_streams, max_num_tokens=256)
     core = WorkerCore(
-        name, scheduler, time.monotonic, lease_s=60, transfer_timeout_s=60, times_steps=has_metrics
+        name,
+        scheduler,
+        time.monotonic,
+        lease_s=60,
+        transfer_timeout_s=60,
+        enable_metrics=has_metrics,
     )
     dispatcher = Dispatcher(
         config, [WorkerRecord(name, role)], count(1), time.monotonic, Recorder(config)
@@ -104,7 +109,7 @@ def main() -> None:
     with clean_exit(), ExitStack() as stack:
         sides = []
         for flags in ("", "--set enable_metrics=false"):
-            server = stack.enter_context(running(f"{BATON_COMMAND} {flags}"))
+            server = stack.enter_context(running_server(f"{BATON_COMMAND} {flags}"))
             sides.append(Contender("baton", flags, server.url, server))
             with sides[-1].turn() as url:
                 send_together(url, WARM_UP, seed=0)

@@ -10,7 +10,7 @@ from statistics import median, quantiles
 from benchmarks.contenders import add_repeats, positive, seeds_from
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import WARM_UP, require_exact_work, send_together
-from benchmarks.server import BATON_COMMAND, running
+from benchmarks.server import BATON_COMMAND, running_server
 from benchmarks.tables import median_and_range, print_header, print_row
 from orchestrator.cli.bench.endpoint import connect
 from orchestrator.cli.bench.load_generator import LoadGenerator
@@ -110,7 +110,10 @@ def main() -> None:
     )
     add_repeats(parser)
     arguments = parser.parse_args()
-    with clean_exit(), running(f"{arguments.command} --set max_queue_size={QUEUE_SIZE}") as server:
+    with (
+        clean_exit(),
+        running_server(f"{arguments.command} --set max_queue_size={QUEUE_SIZE}") as server,
+    ):
         measure(server.url, arguments.factor, arguments.repeats)
 
 

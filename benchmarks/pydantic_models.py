@@ -104,12 +104,14 @@ class Verdict(NamedTuple):
     cause: str = ""
 
 
-def varied_model(seed: int) -> type[BaseModel]:
+def random_model(seed: int) -> type[BaseModel]:
     """Returns a random pydantic model, which is always the same for one seed."""
     return _ModelGenerator(seed).model(depth=0)
 
 
-def judge(text: str, schema: dict[str, Any], model: type[BaseModel] | None = None) -> Verdict:
+def validate_output(
+    text: str, schema: dict[str, Any], model: type[BaseModel] | None = None
+) -> Verdict:
     """Validates an output with jsonschema, and with the schema's pydantic model if there is one."""
     dialect = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
     validator = jsonschema.validators.extend(

@@ -8,7 +8,7 @@ import torch
 
 from baton.adapter import CONFIG_FILE, WEIGHTS_FILE
 from model_engine.config.model_spec import ModelSpec, layer_name
-from model_engine.loader.lora import tensor_names
+from model_engine.loader.lora import lora_tensor_names
 
 
 def random_lora(spec: ModelSpec, rank: int, seed: int, alpha: float = 1.0) -> tuple[bytes, bytes]:
@@ -19,8 +19,8 @@ def random_lora(spec: ModelSpec, rank: int, seed: int, alpha: float = 1.0) -> tu
     generator = torch.Generator().manual_seed(seed)
     tensors = {}
     for layer in range(spec.num_layers):
-        for kind, (outputs, inputs) in spec.projections.items():
-            names = tensor_names(f"{layer_name(layer, spec.body)}.{kind}")
+        for kind, (outputs, inputs) in spec.projection_shapes.items():
+            names = lora_tensor_names(f"{layer_name(layer, spec.base_model_prefix)}.{kind}")
             for name, shape in zip(names, [(rank, inputs), (outputs, rank)], strict=True):
                 weight = torch.randn(shape, generator=generator) * shape[1] ** -0.5
                 tensors[name] = weight.bfloat16()
@@ -28,7 +28,7 @@ def random_lora(spec: ModelSpec, rank: int, seed: int, alpha: float = 1.0) -> tu
     return json.dumps(config).encode(), safetensors.torch.save(tensors)
 
 
-def save_files(folder: Path, config: bytes, weights: bytes) -> Path:
+def save_lora_files(folder: Path, config: bytes, weights: bytes) -> Path:
     """Writes an adapter's two files into `folder`, and returns the folder."""
     folder.mkdir(exist_ok=True)
     (folder / CONFIG_FILE).write_bytes(config)

@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 from baton import Client, FinishReason, GuidedDecoding, InvalidRequestError, Request, SamplingConfig
 from baton.config import DEFAULT_MODEL
 from benchmarks.errors import BenchmarkError, clean_exit
-from benchmarks.pydantic_models import judge, varied_model
+from benchmarks.pydantic_models import random_model, validate_output
 from benchmarks.tables import print_header, print_row
 from orchestrator import Cluster
 
@@ -59,7 +59,7 @@ def generate_and_check(
         return "Invalid"
     if response.result.finish_reason is not FinishReason.END_ID:
         return "Cut off"
-    kind, cause = judge(response.result.text, schema, model)
+    kind, cause = validate_output(response.result.text, schema, model)
     if cause:
         print(f"Schema {number}: {' '.join(cause.splitlines()[:3])}", file=sys.stderr)
     return kind
@@ -107,7 +107,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=400)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     arguments = parser.parse_args()
-    models = {} if arguments.file else {seed: varied_model(seed) for seed in range(arguments.count)}
+    models = {} if arguments.file else {seed: random_model(seed) for seed in range(arguments.count)}
     schemas = {seed: model.model_json_schema() for seed, model in models.items()}
     if arguments.file:
         with clean_exit():

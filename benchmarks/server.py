@@ -81,7 +81,7 @@ class Server:
 
 
 @contextmanager
-def running(command: str, shows_output: bool = False) -> Iterator[Server]:
+def running_server(command: str, shows_output: bool = False) -> Iterator[Server]:
     """Runs `command --port N` on a free port, yields once /health gives 200, and then stops it."""
     port = free_port()
     with tempfile.TemporaryFile("a+", errors="replace") as log:
@@ -117,7 +117,7 @@ def get_json(url: str) -> Any:
     return json.loads(get_bytes(url))
 
 
-def workers(url: str) -> list[dict[str, Any]]:
+def fetch_workers(url: str) -> list[dict[str, Any]]:
     """Fetches the status of each of a Baton server's workers."""
     return get_json(f"{url}/v1/cluster")["workers"]
 

@@ -14,7 +14,7 @@ import psutil
 from benchmarks.contenders import add_repeats
 from benchmarks.errors import clean_exit
 from benchmarks.exact import send_together
-from benchmarks.server import BATON_COMMAND, Server, running, workers
+from benchmarks.server import BATON_COMMAND, Server, fetch_workers, running_server
 from benchmarks.tables import median_and_range
 from orchestrator.cli.bench.workload import RequestShape
 
@@ -33,7 +33,7 @@ def timed_start(command: str, ready_s: list[float], first_token_s: list[float]) 
     They are the times until /health gave 200, and until a request sent then had its first token.
     """
     started_at = time.monotonic()  # the clock of asyncio, and so of a RequestTiming
-    with running(command) as server:
+    with running_server(command) as server:
         ready_s.append(time.monotonic() - started_at)
         [timing] = send_together(server.url, [FIRST_REQUEST], seed=0)
         first_token_s.append(timing.token_times[0] - started_at)
@@ -42,7 +42,7 @@ def timed_start(command: str, ready_s: list[float], first_token_s: list[float]) 
 
 def fetch_pool_shares(url: str) -> dict[str, float]:
     """Returns the share of each worker's KV pool that is in use or cached."""
-    pools = {worker["name"]: worker["kv_blocks"] for worker in workers(url)}
+    pools = {worker["name"]: worker["kv_blocks"] for worker in fetch_workers(url)}
     return {
         name: (blocks["in_use"] + blocks["cached"]) / blocks["total"]
         for name, blocks in pools.items()
@@ -74,7 +74,7 @@ def describe_memory(server: Server) -> str:
 
 def measure_idle_cpu(server: Server) -> dict[str, float]:
     """Returns the share of one core that each worker uses, and that all other processes do."""
-    names = {worker["pid"]: worker["name"] for worker in workers(server.url)}
+    names = {worker["pid"]: worker["name"] for worker in fetch_workers(server.url)}
     time.sleep(SETTLE_SECONDS)
     before = _cpu_seconds(server)
     started_at = time.monotonic()

@@ -21,13 +21,13 @@ from benchmarks.behind_nginx import (
     BODY,
     WAIT_SECONDS,
     add_arguments,
-    nginx,
     replace_once,
+    running_nginx,
     serve_command,
     stream_through,
 )
 from benchmarks.errors import BenchmarkError, clean_exit
-from benchmarks.server import Server, free_port, running, workers
+from benchmarks.server import Server, fetch_workers, free_port, running_server
 from benchmarks.tables import print_header, print_row
 
 SITE = Path(__file__).parents[1] / "cluster_configs/proxy/nginx.conf"
@@ -109,7 +109,7 @@ def drain_and_stop(server: Server, grpc_port: int) -> None:
 
 
 def count_prefill_tokens(server: Server) -> int:
-    return sum(worker["prefill_tokens"] for worker in workers(server.url))
+    return sum(worker["prefill_tokens"] for worker in fetch_workers(server.url))
 
 
 def measure(nginx_program: str, command: str, second: Server, is_planned: bool) -> None:
@@ -118,12 +118,12 @@ def measure(nginx_program: str, command: str, second: Server, is_planned: bool) 
     A planned switch may lose no request. A kill may lose only those that were open at the time.
     """
     grpc_port = free_port()
-    with running(f"{command} --grpc-port {grpc_port}") as first:
+    with running_server(f"{command} --grpc-port {grpc_port}") as first:
         # At a lower log level, nginx would log each request that it passes to the second cluster.
         site = f"error_log stderr crit;\n{SITE.read_text()}"
         for address, server in zip(SITE_ADDRESSES, (first, second), strict=True):
             site = replace_once(site, address, server.url.removeprefix("http://"))
-        with nginx(nginx_program, site) as port:
+        with running_nginx(nginx_program, site) as port:
             reference = send_request(port, is_streamed=False).text
             if not reference or not count_prefill_tokens(first):
                 raise BenchmarkError("the first cluster did not answer through nginx")
@@ -157,7 +157,7 @@ def main() -> None:
     add_arguments(parser)
     arguments = parser.parse_args()
     command = serve_command(arguments)
-    with clean_exit(), running(command) as second:
+    with clean_exit(), running_server(command) as second:
         print_header(
             "First cluster",
             "Streams among open requests",

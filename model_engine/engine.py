@@ -22,7 +22,7 @@ from baton.messages import MemoryUsage
 from model_engine.config.engine_settings import EngineSettings
 from model_engine.config.head_specs import MEDUSA_FILE, HeadSpec
 from model_engine.config.model_spec import ModelSpec
-from model_engine.distributed.communicator import ALONE, Communicator
+from model_engine.distributed.communicator import SINGLE_RANK, Communicator
 from model_engine.free_memory import return_free_memory
 from model_engine.kernels.interface import Kernels, LoraCapacity
 from model_engine.kernels.select import select_kernels
@@ -35,8 +35,8 @@ from model_engine.loader.checkpoint import Checkpoint, Weights, random_weights
 from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models.bert import Bert
 from model_engine.models.decoder import Decoder, LanguageModel
-from model_engine.models.hidden_states import FeatureDecoder
-from model_engine.models.seq2seq import CrossDecoder, Seq2SeqArchitecture
+from model_engine.models.hidden_states import HiddenStateDecoder
+from model_engine.models.seq2seq import Seq2SeqArchitecture, Seq2SeqDecoder
 from model_engine.models.t5 import T5
 from model_engine.models.whisper import Whisper
 from model_engine.multimodal.encoder_loader import AddEncoder, prepare_encoder
@@ -90,11 +90,11 @@ class LoadedModel:
     def __init__(
         self,
         settings: EngineSettings,
-        communicator: Communicator = ALONE,
+        communicator: Communicator = SINGLE_RANK,
         kernels: Kernels | None = None,
     ) -> None:
         self._settings = settings
-        self._num_stages = communicator.shard.num_stages
+        self._num_stages = communicator.shard.pp_size
         self._post_processors = PostProcessors(
             settings.post_processors, settings.batched_post_processors
         )
@@ -246,10 +246,10 @@ class LoadedModel:
         decoder: LanguageModel
         if spec.encoder:
             architecture = _SEQ2SEQ_ARCHITECTURES[spec.kind](WeightLoader(spec, weights, kernels))
-            decoder = CrossDecoder(architecture)
+            decoder = Seq2SeqDecoder(architecture)
         else:
             # Medusa and EAGLE need the hidden states, which are kept in extra layers of the cache.
-            decoder_class = FeatureDecoder if spec.num_extra_layers else Decoder
+            decoder_class = HiddenStateDecoder if spec.num_extra_layers else Decoder
             decoder = decoder_class(
                 spec,
                 weights,
@@ -267,10 +267,10 @@ class LoadedModel:
     def _load_draft(self, spec: ModelSpec | HeadSpec, checkpoint: Path | None) -> None:
         """Loads a draft model, or Medusa's or EAGLE's heads, for speculative decoding."""
         if isinstance(spec, ModelSpec):
-            draft_settings = self._settings.of_draft(spec, checkpoint)
+            draft_settings = self._settings.for_draft_model(spec, checkpoint)
             self._draft_model = LoadedModel(draft_settings, kernels=self.kernels)
         else:
-            assert isinstance(self.decoder, FeatureDecoder)
+            assert isinstance(self.decoder, HiddenStateDecoder)
             weights = self._open_weights(checkpoint, MEDUSA_FILE)
             self._draft_heads = LoadedHeads(self._settings, spec, weights, self.decoder)
 
@@ -299,8 +299,8 @@ class LoadedModel:
     def _register_model(self, model: ModelT) -> ModelT:
         """Turns on the configured debug tensors, and exposes them and the weights' checksums."""
         if debug := self._settings.debug:
-            model.taps = DebugTensorRecorder.checked(debug, model.tap_names)
-        self.debug_tensors = model.taps
+            model.debug_tensors = DebugTensorRecorder.from_config(debug, model.debug_tensor_names)
+        self.debug_tensors = model.debug_tensors
         self.checksums = model.checksums
         return model
 

@@ -73,7 +73,7 @@ class WorkerCore:
         clock: Callable[[], float],
         lease_s: float,
         transfer_timeout_s: float,
-        times_steps: bool = True,
+        enable_metrics: bool = True,
     ) -> None:
         self.memory = MemoryUsage()  # the loop measures it at each heartbeat
         self._events: list[WorkerEvent] = []
@@ -85,7 +85,7 @@ class WorkerCore:
         self._transfer_timeout_s = transfer_timeout_s
         self._num_steps = 0
         self._num_commands_handled = 0
-        self._step_timer = StepTimer(scheduler, clock) if times_steps else None
+        self._step_timer = StepTimer(scheduler, clock) if enable_metrics else None
         self._iteration_stats: IterationStats | None = None
         self._debug_tensors: bytes | None = None
 

@@ -77,7 +77,7 @@ class WorkerLoop(BaseWorkerLoop[RankGroupLink]):
                 self._num_heartbeats_in_step += 1
             raise self._stop_error
 
-    def renew_step(self) -> None:
+    def reset_step_timeout(self) -> None:
         """Restarts the step timeout, for a long step that is making progress."""
         with self._lock:
             self._num_heartbeats_in_step = 0

@@ -20,8 +20,8 @@ class WorkerSettings:
     name: str
     role: Role
     engine: EngineSettings
-    tensor_size: int = 1
-    num_stages: int = 1
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
     max_seq_len: int
     shares_gpu: bool
     nccl_env: dict[str, str] = field(default_factory=dict)
@@ -31,19 +31,19 @@ class WorkerSettings:
     transfer_timeout_s: float
     step_timeout_s: float
     silence_timeout_s: float = 8.0  # the time without a heartbeat after which a rank is dead
-    times_steps: bool = True
+    enable_metrics: bool = True
 
     @property
     def shards(self) -> list[Shard]:
         """Each rank's shard of the model, in the ranks' order."""
-        return Shard(self.tensor_size, self.num_stages).with_peers()
+        return Shard(self.tensor_parallel_size, self.pipeline_parallel_size).all_shards()
 
     def rank_name(self, rank: int) -> str:
         """Returns a rank's name for messages. The leader has the worker's own name."""
         return f"{self.name} rank {rank}" if rank else self.name
 
 
-def answer_alike(workers: Sequence[WorkerSettings]) -> bool:
+def promise_equal_outputs(workers: Sequence[WorkerSettings]) -> bool:
     """Returns whether the workers promise the same outputs, bit for bit, on one kind of device."""
-    kinds = {(worker.engine.dtype, worker.tensor_size) for worker in workers}
+    kinds = {(worker.engine.dtype, worker.tensor_parallel_size) for worker in workers}
     return len(kinds) == 1 and all(worker.engine.deterministic for worker in workers)

@@ -17,7 +17,7 @@ from baton.errors import UnavailableError
 from baton.messages import WorkerCommand, WorkerInfo
 from kv_transfer.transport import Transport
 from model_engine.kv_cache.host_tensors import count_host_blocks
-from model_engine.loader.fingerprint import fingerprint
+from model_engine.loader.fingerprint import compute_weights_fingerprint
 from model_engine.step_plan import StepRunner
 from worker_process.authenticated_listener import AuthenticatedListener, ListenerAddress
 from worker_process.base_loop import Publish
@@ -72,7 +72,7 @@ class Worker:
         addresses = dict(ChainMap(*self._rank_group.call(Rank.open_process_groups)))
         loaded = self._rank_group.call(Rank.load, addresses)
         self._rank_processes = tuple(process for process, _ in loaded)
-        weights_fingerprint = fingerprint([checksums for _, checksums in loaded])
+        weights_fingerprint = compute_weights_fingerprint([checksums for _, checksums in loaded])
         self._kv_format = self._leader.model.kv_format._replace(
             weights_fingerprint=weights_fingerprint, staging_bytes=self._settings.staging_bytes
         )
@@ -80,7 +80,7 @@ class Worker:
 
     def measure_free_memory(self) -> list[FreeMemory]:
         """Returns the memory that is free at each rank, now that the weights are loaded."""
-        return self._rank_group.call(Rank.room)
+        return self._rank_group.call(Rank.measure_free_memory)
 
     def start(self, memory_shares: tuple[int, ...]) -> WorkerInfo:
         """Allocates the KV pool and starts the engine, given each rank's share of free memory."""
@@ -100,12 +100,12 @@ class Worker:
             time.monotonic,
             settings.lease_s,
             settings.transfer_timeout_s,
-            settings.times_steps,
+            settings.enable_metrics,
         )
         stats = core.stats()
         self._loop = self._start_loop(core, has_host_tier=num_host_blocks > 0)
         rank_group.watch_followers(settings.silence_timeout_s, self._loop.fail)
-        model.on_progress = self._loop.renew_step
+        model.on_progress = self._loop.reset_step_timeout
         if model.grammar_manager:
             model.grammar_manager.on_ready = self._loop.wake
         return WorkerInfo(
@@ -149,7 +149,7 @@ class Worker:
         self._link_tester = LinkTester(link_maker)
         runner: StepRunner = leader.runner
         if self._follower_sockets:
-            runner = RankGroupRunner(rank_group, settings.num_stages)
+            runner = RankGroupRunner(rank_group, settings.pipeline_parallel_size)
         copier = None
         if has_host_tier:
             copier = HostCopier(lambda copy: rank_group.call(Rank.run_host_copy, copy))

@@ -13,8 +13,8 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.exact import send_together
 from benchmarks.gpu.figures import Figure, serving_figures, step_figure
 from benchmarks.gpu.model_folder import write_model_folder
-from benchmarks.gpu.workloads import Size, Timing, Workload
-from benchmarks.server import BATON_COMMAND, free_port, running, workers
+from benchmarks.gpu.workloads import BatchWorkload, BenchmarkSize, Timing
+from benchmarks.server import BATON_COMMAND, fetch_workers, free_port, running_server
 from orchestrator.cli.bench.workload import RequestShape
 
 Layout = Literal["split", "mixed"]
@@ -30,7 +30,7 @@ class ServerAddresses(NamedTuple):
 
 
 @contextmanager
-def serving(size: Size, layout: Layout, **settings: Any) -> Iterator[ServerAddresses]:
+def serving(size: BenchmarkSize, layout: Layout, **settings: Any) -> Iterator[ServerAddresses]:
     """Runs `baton serve` for as long as the context lasts.
 
     `settings` are further keys of the cluster's YAML.
@@ -51,13 +51,13 @@ def serving(size: Size, layout: Layout, **settings: Any) -> Iterator[ServerAddre
         config_path = folder / "cluster.yaml"
         config_path.write_text(json.dumps(config | settings))
         flags = f"--config {shlex.quote(str(config_path))} --grpc-port {grpc_port}"
-        with running(
+        with running_server(
             f"{BATON_COMMAND} {flags} {_WORKER_FLAGS[layout]}", shows_output=True
         ) as server:
             yield ServerAddresses(server.url, f"127.0.0.1:{grpc_port}")
 
 
-def measure_http(layout: Layout, size: Size) -> Iterator[Figure]:
+def measure_http(layout: Layout, size: BenchmarkSize) -> Iterator[Figure]:
     """Times start-up, one stream and a full batch, with the load generator of `baton bench`."""
     contender = f"{layout}, through HTTP"
     started = time.monotonic()
@@ -68,7 +68,7 @@ def measure_http(layout: Layout, size: Size) -> Iterator[Figure]:
         yield step_figure(size.lone_decode, contender, lone.step_seconds)
         timings = [_send(url, size.serving, seed) for seed in (2, 3)]
         yield from serving_figures(size.serving, contender, timings)
-        for worker in workers(url):
+        for worker in fetch_workers(url):
             if worker["restarts"]:
                 raise BenchmarkError(f"{worker['name']} died: {worker['last_death']}")
             if worker["role"] == "generation" and worker["prefill_tokens"]:
@@ -77,7 +77,7 @@ def measure_http(layout: Layout, size: Size) -> Iterator[Figure]:
                 )
 
 
-def _send(url: str, workload: Workload, seed: int) -> Timing:
+def _send(url: str, workload: BatchWorkload, seed: int) -> Timing:
     shapes = [RequestShape(workload.prompt_tokens, workload.output_tokens)] * workload.batch
     timings = send_together(url, shapes, seed)
     started = min(timing.sent_at for timing in timings)

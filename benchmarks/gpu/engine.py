@@ -10,19 +10,19 @@ from baton.messages import SamplingParams
 from benchmarks.gpu import limits
 from benchmarks.gpu.figures import Figure, step_figure
 from benchmarks.gpu.timed_worker import GREEDY, TimedWorker, Variant
-from benchmarks.gpu.workloads import REPEATS, Size, Workload, dense_twin
+from benchmarks.gpu.workloads import REPEATS, BatchWorkload, BenchmarkSize, dense_twin
 from benchmarks.machine import decode_bytes, prefill_flops_per_token
-from model_engine.quantization.methods import BLOCK_FP8, quantization_of
+from model_engine.quantization.methods import BLOCK_FP8, parse_quantization_config
 
 TENSORRT_LLM_TOKENS_PER_S = 15_220  # published for Llama 3.1 8B in FP8 on one H100
 
 _TOP_P = SamplingParams(temperature=0.8, top_p=0.95)
-_PER_TENSOR_FP8 = quantization_of({"quant_method": "fp8"})
+_PER_TENSOR_FP8 = parse_quantization_config({"quant_method": "fp8"})
 
 Contenders = Mapping[str, tuple[TimedWorker, SamplingParams]]
 
 
-def build_variants(size: Size) -> dict[str, Variant]:
+def build_variants(size: BenchmarkSize) -> dict[str, Variant]:
     """Returns the settings of every worker that the rows start, by name."""
     deterministic = Variant(
         spec=size.spec,
@@ -59,7 +59,7 @@ def compile_kernels(variant: Variant) -> None:
     TimedWorker(replace(variant, spec=one_layer, pool_tokens=variant.max_num_tokens))
 
 
-def measure_steps(size: Size) -> Iterator[Figure]:
+def measure_steps(size: BenchmarkSize) -> Iterator[Figure]:
     """Times decode and prefill against the card's limits, and what determinism costs."""
     variants = build_variants(size)
     deterministic = TimedWorker(variants["deterministic"])
@@ -99,7 +99,7 @@ def measure_steps(size: Size) -> Iterator[Figure]:
         yield Figure(f"{workload.name}: the cost of determinism", 100 * cost, "%", under=10)
 
 
-def measure_throughput(size: Size) -> Iterator[Figure]:
+def measure_throughput(size: BenchmarkSize) -> Iterator[Figure]:
     """Times offline throughput with FP8 weights and KV, in one run since it is long.
 
     Requests are preempted if the KV pool cannot hold them all.
@@ -114,7 +114,7 @@ def measure_throughput(size: Size) -> Iterator[Figure]:
     yield Figure(measure, rate, "output tokens/s", at_least=TENSORRT_LLM_TOKENS_PER_S)
 
 
-def measure_fp8(size: Size) -> Iterator[Figure]:
+def measure_fp8(size: BenchmarkSize) -> Iterator[Figure]:
     """Times deterministic steps with FP8 weights that are scaled in blocks of 128 by 128.
 
     The report compares the figures with those of `measure_steps`.
@@ -125,7 +125,7 @@ def measure_fp8(size: Size) -> Iterator[Figure]:
             yield step_figure(workload, name, seconds[name])
 
 
-def measure_experts(size: Size) -> Iterator[Figure]:
+def measure_experts(size: BenchmarkSize) -> Iterator[Figure]:
     """Times a mixture of experts against a dense model with as many active parameters."""
     contenders = _start_workers(size, "dense-twin", "experts", "fp8-experts")
     for workload, seconds in _time_steps(size, contenders).items():
@@ -139,15 +139,17 @@ def measure_experts(size: Size) -> Iterator[Figure]:
             )
 
 
-def _start_workers(size: Size, *names: str) -> Contenders:
+def _start_workers(size: BenchmarkSize, *names: str) -> Contenders:
     return {name: (TimedWorker(build_variants(size)[name]), GREEDY) for name in names}
 
 
 def _time_steps(
-    size: Size, contenders: Contenders, before_each_round: Callable[[], None] = lambda: None
-) -> dict[Workload, dict[str, float]]:
+    size: BenchmarkSize,
+    contenders: Contenders,
+    before_each_round: Callable[[], None] = lambda: None,
+) -> dict[BatchWorkload, dict[str, float]]:
     """Returns each contender's median seconds a step, by workload, after a warm-up round."""
-    runs: dict[tuple[Workload, str], list[float]] = defaultdict(list)
+    runs: dict[tuple[BatchWorkload, str], list[float]] = defaultdict(list)
     turns = deque(contenders.items())
     repeats = count()
     for _ in range(1 + REPEATS):

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from benchmarks.gpu.workloads import Timing, Workload
+from benchmarks.gpu.workloads import BatchWorkload, Timing
 from benchmarks.tables import print_header, print_row
 
 
@@ -33,11 +33,13 @@ class Figure(NamedTuple):
         return ""
 
 
-def step_figure(workload: Workload, contender: str, seconds: float) -> Figure:
+def step_figure(workload: BatchWorkload, contender: str, seconds: float) -> Figure:
     return Figure(f"{workload.name}: {contender}", 1000 * seconds, "ms")
 
 
-def serving_figures(workload: Workload, contender: str, timings: list[Timing]) -> Iterator[Figure]:
+def serving_figures(
+    workload: BatchWorkload, contender: str, timings: list[Timing]
+) -> Iterator[Figure]:
     """Yields the throughput and the time to first token, each the median over `timings`."""
     measure = f"{workload.name}: {contender}"
     rate = statistics.median(timing.output_tokens_per_s for timing in timings)

@@ -47,9 +47,9 @@ def list_matmul_shapes(spec: ModelSpec, storage: Storage) -> list[MatmulShape]:
         MatmulShape("gate-up", 2 * spec.intermediate_size, hidden, storage, gate=Gate.SILU),
         MatmulShape("down", hidden, spec.intermediate_size, storage, has_residual=True),
         MatmulShape(
-            "qkv", (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size, hidden, storage
+            "qkv", (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim, hidden, storage
         ),
-        MatmulShape("output", hidden, spec.num_heads * spec.head_size, storage, has_residual=True),
+        MatmulShape("output", hidden, spec.num_heads * spec.head_dim, storage, has_residual=True),
     ]
     if storage == "bfloat16":
         shapes.append(MatmulShape("head", spec.vocab_size, hidden, storage))
@@ -129,10 +129,10 @@ class AttentionCase:
         self.block_tables: list[list[int]] = (
             torch.randperm(num_blocks).view(num_sequences, -1).tolist()
         )
-        block_shape = 2, spec.num_kv_heads, TOKENS_PER_BLOCK, spec.head_size
+        block_shape = 2, spec.num_kv_heads, TOKENS_PER_BLOCK, spec.head_dim
         self.cache = torch.randn(num_blocks, *block_shape, dtype=DTYPE, device=device).to(kv_dtype)
         heads = spec.num_heads + 2 * spec.num_kv_heads
-        self._qkv = torch.randn(length, heads, spec.head_size, dtype=DTYPE, device=device)
+        self._qkv = torch.randn(length, heads, spec.head_dim, dtype=DTYPE, device=device)
 
     def key(self, deterministic: bool) -> str:
         """Returns this shape's key in the tile table."""

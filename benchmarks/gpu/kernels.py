@@ -19,7 +19,7 @@ from benchmarks.gpu.kernel_cases import (
     list_matmul_shapes,
 )
 from benchmarks.gpu.limits import device_seconds
-from benchmarks.gpu.workloads import Size
+from benchmarks.gpu.workloads import BenchmarkSize
 from model_engine.quantization.scaled_weight import FP8
 
 _GPU = torch.device("cuda", 0)
@@ -28,7 +28,7 @@ _FLASHINFER_WORKSPACE_BYTES = 128 << 20
 Operation = Callable[[], Tensor]
 
 
-def measure_matmuls(storage: Storage, size: Size) -> Iterator[Figure]:
+def measure_matmuls(storage: Storage, size: BenchmarkSize) -> Iterator[Figure]:
     """Times each of the decoder's matmuls beside cuBLAS's, with the card's tiles.
 
     Both sides include the gate or the residual, and in FP8 the quantisation of the inputs.
@@ -50,7 +50,7 @@ def measure_matmuls(storage: Storage, size: Size) -> Iterator[Figure]:
             yield from _compare(measure, ours, library_name, theirs, in_fp8=bool(shape.group))
 
 
-def measure_attention(size: Size) -> Iterator[Figure]:
+def measure_attention(size: BenchmarkSize) -> Iterator[Figure]:
     """Times attention beside PyTorch's, and FlashInfer's if it is installed.
 
     PyTorch gets contiguous K and V in bfloat16, so it has no block table and no FP8 to widen.

@@ -16,9 +16,9 @@ import torch
 from benchmarks.gpu import cluster, engine, kernels, transfer, transformers_baseline
 from benchmarks.gpu.figures import Figure, print_figures
 from benchmarks.gpu.rows import RowSpec, argument_parser, exit_if_any_failed, run_rows
-from benchmarks.gpu.workloads import SIZES, Size
+from benchmarks.gpu.workloads import SIZES, BenchmarkSize
 
-Measurement = Callable[[Size], Iterator[Figure]]
+Measurement = Callable[[BenchmarkSize], Iterator[Figure]]
 
 _MEASUREMENTS: dict[str, Measurement] = {
     "steps": engine.measure_steps,
@@ -48,7 +48,7 @@ _COMPARISONS = [
 ]
 
 
-def build_rows(size: Size) -> list[RowSpec]:
+def build_rows(size: BenchmarkSize) -> list[RowSpec]:
     """Returns the benchmark's rows.
 
     Timed rows run alone, so all their kernels are compiled first, on many cores.
@@ -81,7 +81,7 @@ def compute_speed_ratios(figures: Sequence[Figure]) -> Iterator[Figure]:
                 yield Figure(measure, speed / their_speed, f"times as fast as {theirs}")
 
 
-def _collect_figures(measurement: Measurement, size: Size) -> list[dict[str, Any]]:
+def _collect_figures(measurement: Measurement, size: BenchmarkSize) -> list[dict[str, Any]]:
     """Runs a measurement, printing each figure at once so that a later failure cannot lose it."""
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     figures = []

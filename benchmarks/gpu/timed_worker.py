@@ -19,7 +19,7 @@ from baton.messages import (
     TokenizedRequest,
     WorkerReport,
 )
-from benchmarks.gpu.workloads import Timing, Workload
+from benchmarks.gpu.workloads import BatchWorkload, Timing
 from model_engine.config.engine_settings import EngineSettings
 from model_engine.config.model_spec import ModelSpec
 from worker_process.settings import WorkerSettings
@@ -55,7 +55,7 @@ class TimedWorker:
         self._reports: SimpleQueue[tuple[WorkerReport, float]] = SimpleQueue()
         threading.Thread(target=self._queue_reports, daemon=True).start()
 
-    def run(self, workload: Workload, seed: int, sampling: SamplingParams = GREEDY) -> Timing:
+    def run(self, workload: BatchWorkload, seed: int, sampling: SamplingParams = GREEDY) -> Timing:
         """Submits the workload's requests at once, and returns the time of each of their tokens."""
         commands = []
         for prompt in workload.prompts(self._spec, seed):

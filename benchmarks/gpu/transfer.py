@@ -13,7 +13,7 @@ import torch
 from baton.messages import RequestKey
 from benchmarks.gpu.figures import Figure
 from benchmarks.gpu.limits import device_seconds
-from benchmarks.gpu.workloads import FULL, REPEATS, Size
+from benchmarks.gpu.workloads import FULL, REPEATS, BenchmarkSize
 from kv_transfer import nccl
 from kv_transfer.link import Link
 from kv_transfer.plan import TransferPlanner
@@ -31,7 +31,7 @@ _PROMPT_BLOCKS = FULL.prefill.prompt_tokens // _TOKENS_PER_BLOCK
 _TIMEOUT_S = 60
 
 
-def measure_links(size: Size) -> Iterator[Figure]:
+def measure_links(size: BenchmarkSize) -> Iterator[Figure]:
     for name, share in measure_copy_shares(size.spec).items():
         yield Figure(f"{name} of KV blocks", 100 * share, "% of a plain copy's speed", at_least=60)
     link, plain = measure_link_rates(size.spec)

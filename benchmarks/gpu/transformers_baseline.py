@@ -8,14 +8,14 @@ import torch
 
 from benchmarks.gpu.figures import Figure, serving_figures, step_figure
 from benchmarks.gpu.model_folder import llama_config
-from benchmarks.gpu.workloads import Size, Timing, Workload
+from benchmarks.gpu.workloads import BatchWorkload, BenchmarkSize, Timing
 
 _TOKENS_PER_BLOCK = 256  # transformers' default; the option's name differs between versions
 _WARM_UP_TOKENS = 8
 _RESULT_TIMEOUT_S = 120
 
 
-def measure_transformers(size: Size) -> Iterator[Figure]:
+def measure_transformers(size: BenchmarkSize) -> Iterator[Figure]:
     """Times transformers on the step and serving workloads, in this process.
 
     Without flash attention its steps are slow, so each workload has a short warm-up and one timed
@@ -47,13 +47,13 @@ def measure_transformers(size: Size) -> Iterator[Figure]:
         yield from serving_figures(size.serving, "transformers", [timing])
 
 
-def _count_blocks(size: Size) -> int:
+def _count_blocks(size: BenchmarkSize) -> int:
     """Returns enough KV blocks for a full batch, plus the share that transformers keeps free."""
     tokens = size.serving.prompt_tokens + size.serving.output_tokens
     return 2 * size.max_batch_size * -(-tokens // _TOKENS_PER_BLOCK)
 
 
-def _run(manager: Any, size: Size, workload: Workload, seed: int) -> Timing:
+def _run(manager: Any, size: BenchmarkSize, workload: BatchWorkload, seed: int) -> Timing:
     prompts = workload.prompts(size.spec, seed)
     started = time.perf_counter()
     manager.add_requests(prompts, max_new_tokens=workload.output_tokens, record_timestamps=True)

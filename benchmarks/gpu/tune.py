@@ -23,7 +23,7 @@ from benchmarks.gpu.kernel_cases import (
 from benchmarks.gpu.limits import device_seconds
 from benchmarks.gpu.rows import RowSpec, argument_parser, exit_if_any_failed, run_rows
 from benchmarks.gpu.sweeps import AttentionCases, sweep_attention, sweep_matmul
-from benchmarks.gpu.workloads import FULL, Size
+from benchmarks.gpu.workloads import FULL, BenchmarkSize
 from model_engine.kernels.cuda import tiles
 from model_engine.kernels.cuda.attention_metadata import SEGMENT_KEYS
 from model_engine.kernels.cuda.launch import capability
@@ -39,11 +39,13 @@ _LIMIT_S = 75  # for a row
 Tuning = Callable[[], TileTable]
 
 
-def tune_matmul(shape: MatmulShape, size: Size) -> TileTable:
+def tune_matmul(shape: MatmulShape, size: BenchmarkSize) -> TileTable:
     """Sweeps one matmul's tiles, and returns a table with only its entry."""
     max_rows = size.prefill.prompt_tokens
     case = MatmulCase(shape, max_rows, _GPU)
-    defaults = tiles.matmul_ranges(capability(), choose_operands(DTYPE, case.matrix), shape.outputs)
+    defaults = tiles.default_matmul_ranges(
+        capability(), choose_operands(DTYPE, case.matrix), shape.outputs
+    )
     candidates = tile_candidates.matmul_candidates(
         shape, capability(), (row_range.tile for row_range in defaults)
     )
@@ -52,11 +54,11 @@ def tune_matmul(shape: MatmulShape, size: Size) -> TileTable:
     return TileTable(matmul={case.key: sweep_matmul(case, candidates, row_counts, device_seconds)})
 
 
-def tune_attention(kv_dtype: torch.dtype, size: Size) -> TileTable:
+def tune_attention(kv_dtype: torch.dtype, size: BenchmarkSize) -> TileTable:
     """Sweeps attention's tiles for one KV dtype, and returns a table with only its entries."""
     spec = size.spec
     default = tiles.default_attention_tile(
-        capability(), DTYPE.itemsize, kv_dtype.itemsize, spec.head_size, has_bias=False
+        capability(), DTYPE.itemsize, kv_dtype.itemsize, spec.head_dim, has_bias=False
     )
     candidates = tile_candidates.attention_candidates(default)
     candidates = tile_candidates.compile_attention(spec, kv_dtype, capability(), candidates)
@@ -72,7 +74,7 @@ def tune_attention(kv_dtype: torch.dtype, size: Size) -> TileTable:
     return TileTable(attention=sweep_attention(cases, candidates, device_seconds))
 
 
-def build_tunings(size: Size) -> dict[str, Tuning]:
+def build_tunings(size: BenchmarkSize) -> dict[str, Tuning]:
     """Returns the sweeps by row name, the most important first."""
 
     def matmuls(storage: Storage) -> dict[str, Tuning]:

@@ -15,19 +15,21 @@ LLAMA_3_8B = ModelSpec(
     num_layers=32,
     num_heads=32,
     num_kv_heads=8,
-    head_size=128,
+    head_dim=128,
     norm_epsilon=1e-5,
-    rotary={"rope_type": "default", "rope_theta": 500000.0},
+    rope_parameters={"rope_type": "default", "rope_theta": 500000.0},
     max_positions=8192,
     dtype="bfloat16",
-    tied_embeddings=False,
+    tie_word_embeddings=False,
     qkv_bias=False,
     output_bias=False,
     mlp_bias=False,
     qk_norm=False,
 )
 MIXTRAL_8X7B = replace(
-    LLAMA_3_8B, vocab_size=32000, experts=ExpertSpec(count=8, per_token=2, intermediate_size=14336)
+    LLAMA_3_8B,
+    vocab_size=32000,
+    experts=ExpertSpec(num_experts=8, top_k=2, intermediate_size=14336),
 )
 QWEN3_30B_A3B = replace(
     LLAMA_3_8B,
@@ -36,12 +38,12 @@ QWEN3_30B_A3B = replace(
     num_layers=48,
     num_kv_heads=4,
     qk_norm=True,
-    experts=ExpertSpec(count=128, per_token=8, intermediate_size=768),
+    experts=ExpertSpec(num_experts=128, top_k=8, intermediate_size=768),
 )
 REPEATS = 3
 
 
-class Workload(NamedTuple):
+class BatchWorkload(NamedTuple):
     """A batch of requests of one shape that arrive together."""
 
     name: str
@@ -99,7 +101,7 @@ class Timing(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Size:
+class BenchmarkSize:
     """The models, engine limits and workloads of a whole benchmark run: `FULL` or `TINY`."""
 
     spec: ModelSpec
@@ -107,18 +109,18 @@ class Size:
     max_batch_size: int
     max_num_tokens: int
     pool_tokens: int
-    lone_decode: Workload
-    batched_decode: Workload
-    prefill: Workload
-    serving: Workload
-    throughput: Workload
+    lone_decode: BatchWorkload
+    batched_decode: BatchWorkload
+    prefill: BatchWorkload
+    serving: BatchWorkload
+    throughput: BatchWorkload
 
     @property
-    def step_workloads(self) -> list[Workload]:
+    def step_workloads(self) -> list[BatchWorkload]:
         return [self.lone_decode, self.batched_decode, self.prefill]
 
 
-FULL = Size(
+FULL = BenchmarkSize(
     spec=LLAMA_3_8B,
     # The model has a third of its layers, so that three variants fit one card.
     experts_spec=replace(QWEN3_30B_A3B, num_layers=16),
@@ -126,12 +128,12 @@ FULL = Size(
     max_num_tokens=8192,
     pool_tokens=80 * 1024,
     # The context is 1,024 on average over the measured steps.
-    lone_decode=Workload("Decode, batch 1", 1, 992, 64),
-    batched_decode=Workload("Decode, batch 64", 64, 992, 64),
-    prefill=Workload("Prefill of 4,096", 1, 4096, 1),
-    serving=Workload("64 requests, 1,000 in and 128 out", 64, 1000, 128),
+    lone_decode=BatchWorkload("Decode, batch 1", 1, 992, 64),
+    batched_decode=BatchWorkload("Decode, batch 64", 64, 992, 64),
+    prefill=BatchWorkload("Prefill of 4,096", 1, 4096, 1),
+    serving=BatchWorkload("64 requests, 1,000 in and 128 out", 64, 1000, 128),
     # These requests' KV in FP8 takes 63 GiB, which is what an 80 GB card has left.
-    throughput=Workload("512 requests, 1,000 in and 1,000 out", 512, 1000, 1000),
+    throughput=BatchWorkload("512 requests, 1,000 in and 1,000 out", 512, 1000, 1000),
 )
 
 _TINY_LLAMA = replace(
@@ -142,23 +144,23 @@ _TINY_LLAMA = replace(
     num_layers=2,
     num_heads=4,
     num_kv_heads=2,
-    head_size=32,
+    head_dim=32,
     max_positions=128,
 )
 # This size is for rehearsing on the stand-in GPU, with --no-data. Its figures mean nothing.
-TINY = Size(
+TINY = BenchmarkSize(
     spec=_TINY_LLAMA,
     experts_spec=replace(
-        _TINY_LLAMA, experts=ExpertSpec(count=4, per_token=2, intermediate_size=128)
+        _TINY_LLAMA, experts=ExpertSpec(num_experts=4, top_k=2, intermediate_size=128)
     ),
     max_batch_size=2,
     max_num_tokens=16,
     pool_tokens=2048,
-    lone_decode=Workload("Decode, batch 1", 1, 20, 8),
-    batched_decode=Workload("Decode, batch 2", 2, 20, 8),
-    prefill=Workload("Prefill of 16", 1, 16, 1),
-    serving=Workload("3 requests, 20 in and 4 out", 3, 20, 4),
-    throughput=Workload("8 requests, 20 in and 4 out", 8, 20, 4),
+    lone_decode=BatchWorkload("Decode, batch 1", 1, 20, 8),
+    batched_decode=BatchWorkload("Decode, batch 2", 2, 20, 8),
+    prefill=BatchWorkload("Prefill of 16", 1, 16, 1),
+    serving=BatchWorkload("3 requests, 20 in and 4 out", 3, 20, 4),
+    throughput=BatchWorkload("8 requests, 20 in and 4 out", 8, 20, 4),
 )
 SIZES = {"full": FULL, "tiny": TINY}
 
@@ -169,5 +171,5 @@ def dense_twin(spec: ModelSpec) -> ModelSpec:
     return replace(
         spec,
         experts=None,
-        intermediate_size=spec.experts.per_token * spec.experts.intermediate_size,
+        intermediate_size=spec.experts.top_k * spec.experts.intermediate_size,
     )

@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.contenders import Contender, add_repeats
 from benchmarks.errors import BenchmarkError, clean_exit
-from benchmarks.server import BATON_COMMAND, running
+from benchmarks.server import BATON_COMMAND, running_server
 from benchmarks.tables import median_and_range, print_header, print_row
 
 T = TypeVar("T")
@@ -39,7 +39,9 @@ def serve_baton(arguments: argparse.Namespace) -> Iterator[Contender]:
     torch.set_num_threads(psutil.cpu_count() or 1)
     with (
         clean_exit(),
-        running(f"{BATON_COMMAND} {shlex.quote(arguments.model)} {arguments.baton}") as server,
+        running_server(
+            f"{BATON_COMMAND} {shlex.quote(arguments.model)} {arguments.baton}"
+        ) as server,
     ):
         yield Contender("baton", arguments.baton, server.url, server)
 

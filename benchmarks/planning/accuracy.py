@@ -21,7 +21,7 @@ from baton.config import DEFAULT_MODEL
 from benchmarks.contenders import Contender, add_repeats, positive, seeds_from, turn_order
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import WARM_UP, require_exact_work, send_together
-from benchmarks.server import BATON_COMMAND, running
+from benchmarks.server import BATON_COMMAND, running_server
 from benchmarks.tables import print_header, print_row
 from orchestrator.cli.bench.endpoint import connect
 from orchestrator.cli.bench.load_generator import LoadGenerator
@@ -67,7 +67,7 @@ def predict_latency(
     """Runs the requests through the layout in the simulator."""
     replay = Replay(search.profile, layout, shapes)
     replay.clock.run_until_quiet()
-    return LatencySummary.from_timings(replay.timelines, search.limits)
+    return LatencySummary.from_timings(replay.timings, search.limits)
 
 
 def measure_latency(
@@ -114,7 +114,9 @@ def start_cluster(layout: ClusterLayout, device: str, model: str, cleanup: ExitS
     """Starts and warms up a cluster with the layout. `cleanup` stops it."""
     path = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "cluster.yaml"
     path.write_text(yaml.safe_dump(layout.settings(device) | {"model": model}))
-    server = cleanup.enter_context(running(f"{BATON_COMMAND} --config {shlex.quote(str(path))}"))
+    server = cleanup.enter_context(
+        running_server(f"{BATON_COMMAND} --config {shlex.quote(str(path))}")
+    )
     contender = Contender("baton", layout.describe(device), server.url, server)
     with contender.turn() as url:
         send_together(url, WARM_UP, next(SEEDS))

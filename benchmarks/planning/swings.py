@@ -30,7 +30,7 @@ from orchestrator.cli.plan.replay import Replay
 from orchestrator.cli.plan.traffic import TrafficModel
 from orchestrator.simulator.cluster import SimulatedCluster
 from orchestrator.supervision.autoscale_policy import INTERVAL_S, AutoscalePolicy, ScalingDecision
-from orchestrator.supervision.resize import first_members, plan_resize
+from orchestrator.supervision.resize import initial_members, plan_resize
 from orchestrator.utils.gc_tuning import reduce_gc_pauses
 
 NUM_WORKERS = 8
@@ -41,10 +41,10 @@ MIXED_MAX_NUM_TOKENS = [64, 96, 128, 256, 512, 2048, 8192]
 LOAD = 0.8  # of what the best split for the harder kind is estimated to carry
 
 
-class SimulationResult(NamedTuple):
+class SwingResult(NamedTuple):
     """How one layout did on the traffic, and what its autoscaler decided, if it had one."""
 
-    within_limits: int  # a number of requests
+    num_within_limits: int  # a number of requests
     decisions: list[str]
 
 
@@ -65,9 +65,9 @@ class SimulatedAutoscaler:
         now = self._cluster.clock.now
         if not self._decision:
             self._decide(now)
-        while self._changes and not cluster.coming_roles:
+        while self._changes and not cluster.pending_roles:
             cluster.change_role(*self._changes.popleft())
-        if self._decision and not cluster.coming_roles:
+        if self._decision and not cluster.pending_roles:
             self._policy.on_done(self._decision, now)
             self._decision = None
         cluster.clock.poll_after(INTERVAL_S, self._poll)
@@ -82,14 +82,15 @@ class SimulatedAutoscaler:
         if self._decision:
             self.decisions.append(f"At {now:.0f} s: {self._decision}")
             members = [
-                member._replace(role=workers[member.name].role) for member in first_members(config)
+                member._replace(role=workers[member.name].role)
+                for member in initial_members(config)
             ]
             new_counts = self._decision.applied_to(counts)
             resize = plan_resize(config, members, new_counts, lambda *_: True)
             self._changes += resize.new_roles.items()
 
 
-def swinging(
+def build_swinging_traffic(
     kinds: Sequence[RequestShape], rate: float, phase_s: float, phases: int
 ) -> list[RequestShape]:
     """Returns requests at a Poisson `rate`, whose kind changes every `phase_s` seconds."""
@@ -112,13 +113,13 @@ def swinging(
     return shapes
 
 
-def play(
+def simulate_layout(
     profile: Profile,
     shapes: list[RequestShape],
     limits: LatencyLimits,
     layout: ClusterLayout,
     settings: dict[str, Any],
-) -> SimulationResult:
+) -> SwingResult:
     """Simulates the requests on a layout, with an autoscaler if `settings` has "autoscale".
 
     A request is a miss if it has not ended by the time that the limits allow the longest output,
@@ -131,14 +132,14 @@ def play(
         longest_s = limits.ttft_ms / 1000 + max_output_tokens * limits.gap_ms / 1000
         replay.clock.run_for(shapes[-1].arrival_s + longest_s)
     ended = [
-        timing for timing in replay.timelines if timing.output_tokens == timing.shape.output_tokens
+        timing for timing in replay.timings if timing.output_tokens == timing.shape.output_tokens
     ]
     # A p95 gap overlooks one long wait for a generation worker, so in addition no gap may be longer
     # than the first token's limit.
     without_stall = [
         timing for timing in ended if 1000 * timing.gaps_s.max(initial=0) <= limits.ttft_ms
     ]
-    return SimulationResult(sum(map(limits.met_by, without_stall)), decisions)
+    return SwingResult(sum(map(limits.met_by, without_stall)), decisions)
 
 
 def main() -> None:
@@ -173,7 +174,7 @@ def main() -> None:
         for candidates in ranked
     ]
     rate = LOAD * min(candidate.estimate.goodput for candidate in best_splits)
-    shapes = swinging(kinds, rate, arguments.phase_seconds, arguments.phases)
+    shapes = build_swinging_traffic(kinds, rate, arguments.phase_seconds, arguments.phases)
     base = best_splits[-1].layout
     splits = [
         replace(
@@ -200,14 +201,16 @@ def main() -> None:
     runs += [(layout, {"enable_metrics": False}) for layout in splits + mixed]
     print(f"{len(shapes):,} requests, at {rate:.1f} a second", flush=True)
     with multiprocessing.Pool() as pool, clean_exit():
-        outcomes = pool.starmap(partial(play, profile, shapes, limits), runs, chunksize=1)
+        outcomes = pool.starmap(
+            partial(simulate_layout, profile, shapes, limits), runs, chunksize=1
+        )
     print("\n".join(outcomes[0].decisions))
     print_header("Layout", "Within the limits", "Goodput, requests/s", "Rebalancing's ratio to it")
     for (layout, settings), outcome in zip(runs, outcomes, strict=True):
         name = "Rebalanced" if "autoscale" in settings else layout.describe("cuda")
-        num_met = outcome.within_limits
+        num_met = outcome.num_within_limits
         goodput = num_met / (arguments.phase_seconds * arguments.phases)
-        ratio = outcomes[0].within_limits / max(num_met, 1)
+        ratio = outcomes[0].num_within_limits / max(num_met, 1)
         print_row(name, f"{num_met / len(shapes):.0%}", f"{goodput:.1f}", f"{ratio:.2f}")
 
 

@@ -227,7 +227,7 @@ class Faults:
         has_prefill = any(role.runs_prefill for role in roles)
         has_decode = any(role.runs_decode for role in roles)
         is_covered = has_prefill and has_decode
-        if is_covered and worker.engine.max_seq_len >= shortest and not self._cluster.coming_roles:
+        if is_covered and worker.engine.max_seq_len >= shortest and not self._cluster.pending_roles:
             stages = self._stages.on(worker.name)
             with suppress(InvalidRequestError):
                 self._cluster.change_role(worker.name, new_role)

@@ -20,7 +20,7 @@ from benchmarks.contenders import (
 )
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.reuse.chats import read_questions
-from benchmarks.server import get_json, workers
+from benchmarks.server import fetch_workers, get_json
 from benchmarks.speculation.prompts import COPYING_PROMPTS
 from benchmarks.tables import median_and_range, print_header, print_row
 
@@ -41,7 +41,7 @@ def sum_stats(runs: Sequence[DecodeStats]) -> DecodeStats:
 
 def count_draft_tokens(url: str) -> tuple[int, int]:
     """Returns how many draft tokens the server has verified so far, and how many it accepted."""
-    statuses = workers(url)
+    statuses = fetch_workers(url)
     num_drafts = sum(worker["draft_tokens"] for worker in statuses)
     num_accepted = sum(worker["accepted_draft_tokens"] for worker in statuses)
     return num_drafts, num_accepted

@@ -142,7 +142,7 @@ def _build_spec(
         num_layers=num_layers,
         num_heads=config.num_attention_heads,
         num_kv_heads=config.num_attention_heads,
-        head_size=head_dim,
+        head_dim=head_dim,
         norm_epsilon=norm_epsilon,
         max_positions=max_positions,
         dtype=str(config.dtype or "float32").removeprefix("torch."),

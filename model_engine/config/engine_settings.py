@@ -42,11 +42,11 @@ class EngineSettings:
     max_loras: int = 0
     max_lora_rank: int = 0
     # If this is false, a vision encoder or other encoder is loaded when it is first needed.
-    preloads_tower: bool = True
+    preload_encoder: bool = True
     debug: DebugConfig | None = None
     device_share: float = 1.0  # the share of the layers' weights that stays on the device
 
-    def without_drawing_rules(self) -> "EngineSettings":
+    def forward_only(self) -> "EngineSettings":
         """Returns the settings for a model that only runs forward passes, as a follower's does.
 
         They have no grammars, logits post-processors or draft model, and preload no encoder.
@@ -57,12 +57,12 @@ class EngineSettings:
             post_processors={},
             batched_post_processors={},
             draft=None,
-            preloads_tower=False,
+            preload_encoder=False,
         )
 
-    def of_draft(self, spec: ModelSpec, checkpoint: Path | None) -> "EngineSettings":
+    def for_draft_model(self, spec: ModelSpec, checkpoint: Path | None) -> "EngineSettings":
         """Returns the settings for this engine's draft model."""
-        settings = self.without_drawing_rules()
+        settings = self.forward_only()
         return replace(
             settings, spec=spec, checkpoint=checkpoint, max_loras=0, debug=None, device_share=1.0
         )

@@ -12,8 +12,8 @@ MAX_EXPERTS = 1024
 class ExpertSpec:
     """The shape of a model's MoE layers. A router sends each token to `top_k` experts."""
 
-    count: int
-    per_token: int
+    num_experts: int
+    top_k: int
     intermediate_size: int
     renormalize: bool = True  # whether the chosen experts' weights are scaled to add up to 1
     # This says which layers have experts, and is repeated over the layers. Others have a dense MLP.
@@ -23,9 +23,9 @@ class ExpertSpec:
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
     def __post_init__(self) -> None:
-        if not 1 <= self.per_token <= self.count <= MAX_EXPERTS:
+        if not 1 <= self.top_k <= self.num_experts <= MAX_EXPERTS:
             raise ConfigError(
-                f"num_experts_per_tok is {self.per_token} of {self.count} experts, "
+                f"num_experts_per_tok is {self.top_k} of {self.num_experts} experts, "
                 f"and must be from 1 to all of at most {MAX_EXPERTS}"
             )
 
@@ -38,8 +38,8 @@ def parse_expert_spec(config: Any) -> ExpertSpec | None:
     """Returns the ExpertSpec of a transformers config, or None for a dense model."""
     if config.model_type == "mixtral":
         return ExpertSpec(
-            count=config.num_local_experts,
-            per_token=config.num_experts_per_tok,
+            num_experts=config.num_local_experts,
+            top_k=config.num_experts_per_tok,
             intermediate_size=config.intermediate_size,
             module="block_sparse_moe",
             projections=("w1", "w3", "w2"),
@@ -51,8 +51,8 @@ def parse_expert_spec(config: Any) -> ExpertSpec | None:
             f"decoder_sparse_step must be at least 1, not {config.decoder_sparse_step}"
         )
     return ExpertSpec(
-        count=config.num_experts,
-        per_token=config.num_experts_per_tok,
+        num_experts=config.num_experts,
+        top_k=config.num_experts_per_tok,
         intermediate_size=config.moe_intermediate_size,
         renormalize=config.norm_topk_prob,
         layer_pattern=tuple(

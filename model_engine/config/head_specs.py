@@ -36,10 +36,10 @@ HeadSpec = MedusaSpec | EagleSpec
 
 def count_hidden_state_layers(spec: ModelSpec) -> int:
     """Returns how many layers of KV it takes to store one hidden state for each token."""
-    return -(-spec.hidden_size // (2 * spec.num_kv_heads * spec.head_size))
+    return -(-spec.hidden_size // (2 * spec.num_kv_heads * spec.head_dim))
 
 
-def with_room_for(spec: ModelSpec, drafts: Iterable[ModelSpec | HeadSpec]) -> ModelSpec:
+def with_draft_head_layers(spec: ModelSpec, drafts: Iterable[ModelSpec | HeadSpec]) -> ModelSpec:
     """Returns `spec` with the extra KV layers that any draft heads among `drafts` need.
 
     The layers that store hidden states come first, and then one for EAGLE's own KV.

@@ -17,11 +17,11 @@ from model_engine.config.expert_spec import ExpertSpec, parse_expert_spec
 from model_engine.config.rope import ROPE_SCALINGS
 from model_engine.config.vision_spec import VisionSpec
 from model_engine.kernels.activation import Gate
-from model_engine.quantization.methods import Quantization, quantization_of
+from model_engine.quantization.methods import Quantization, parse_quantization_config
 
-Kind = Literal["decoder", "encoder", "text_to_text", "speech_to_text"]
+ModelKind = Literal["decoder", "encoder", "text_to_text", "speech_to_text"]
 
-_KINDS: dict[type, Kind] = {
+_KINDS: dict[type, ModelKind] = {
     BertSpec: "encoder",
     T5Spec: "text_to_text",
     WhisperSpec: "speech_to_text",
@@ -48,23 +48,23 @@ class ModelSpec:
     num_layers: int
     num_heads: int
     num_kv_heads: int
-    head_size: int
+    head_dim: int
     norm_epsilon: float
     max_positions: int
     dtype: str
     encoder: EncoderSpec | None = None
     vision: VisionSpec | None = None
     # The fields from here on are for decoder-only models.
-    rotary: dict[str, Any] = field(
+    rope_parameters: dict[str, Any] = field(
         default_factory=lambda: {"rope_type": "default", "rope_theta": 10000}
     )
     # With M-RoPE, these count the frequencies that follow the position, the row and the column.
-    rotary_sections: tuple[int, ...] = ()
-    body: str = "model"  # the module that has the embeddings and the layers
+    mrope_section: tuple[int, ...] = ()
+    base_model_prefix: str = "model"  # the module that has the embeddings and the layers
     num_extra_layers: int = 0  # KV layers for Medusa or EAGLE, in the widest cache group
     experts: ExpertSpec | None = None
     quantization: Quantization | None = None
-    tied_embeddings: bool = True
+    tie_word_embeddings: bool = True
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
@@ -80,7 +80,7 @@ class ModelSpec:
     has_sandwich_norms: bool = False  # whether attention's and the MLP's outputs are normalised too
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> ModelKind:
         return _KINDS.get(type(self.encoder), "decoder")
 
     def get_window(self, layer: int) -> SlidingWindow | None:
@@ -114,7 +114,7 @@ class ModelSpec:
         groups[0] += range(self.num_layers, self.num_layers + self.num_extra_layers)
         return groups
 
-    def narrowed(self, sizes: Sequence[int], sinks: int = 0) -> "ModelSpec":
+    def with_max_windows(self, sizes: Sequence[int], sinks: int = 0) -> "ModelSpec":
         """Returns the spec with `max_attention_window` and `sink_token_length` applied.
 
         `sizes` is repeated over the layers. No window grows, and one that spans all positions
@@ -147,11 +147,11 @@ class ModelSpec:
         return replace(self, window_pattern=pattern)
 
     @property
-    def projections(self) -> dict[str, tuple[int, int]]:
+    def projection_shapes(self) -> dict[str, tuple[int, int]]:
         """The (outputs, inputs) of each projection that every layer has, by module name."""
         hidden_size = self.hidden_size
-        q_size = self.num_heads * self.head_size
-        kv_size = self.num_kv_heads * self.head_size
+        q_size = self.num_heads * self.head_dim
+        kv_size = self.num_kv_heads * self.head_dim
         shapes = {
             "self_attn.q_proj": (q_size, hidden_size),
             "self_attn.k_proj": (kv_size, hidden_size),
@@ -164,20 +164,20 @@ class ModelSpec:
             shapes["mlp.down_proj"] = (hidden_size, self.intermediate_size)
         return shapes
 
-    def layer_parameters(self, rows: float = math.inf) -> int:
+    def count_layer_parameters(self, rows: float = math.inf) -> int:
         """Counts the parameters of the layers' matrices that a step of `rows` tokens reads.
 
         With experts, that is an expected value, for a router that favours none. By default it
         counts them all.
         """
         num_layers = self.num_layers + (self.encoder.num_layers if self.encoder else 0)
-        shared = num_layers * sum(map(math.prod, self.projections.values()))
+        shared = num_layers * sum(map(math.prod, self.projection_shapes.values()))
         experts = self.experts
         if experts is None:
             return shared
-        num_active = experts.count * (1 - (1 - experts.per_token / experts.count) ** rows)
+        num_active = experts.num_experts * (1 - (1 - experts.top_k / experts.num_experts) ** rows)
         # A width counts rows of `hidden_size`. The router has one row for each expert.
-        moe_width = experts.count + round(3 * num_active * experts.intermediate_size)
+        moe_width = experts.num_experts + round(3 * num_active * experts.intermediate_size)
         widths = (
             moe_width if experts.has_layer(layer) else 3 * self.intermediate_size
             for layer in range(num_layers)
@@ -187,8 +187,8 @@ class ModelSpec:
     @property
     def num_parameters(self) -> int:
         """The number of parameters in the matrices, which are nearly all of the model."""
-        num_tables = 1 if self.tied_embeddings else 2
-        return self.layer_parameters() + self.hidden_size * self.vocab_size * num_tables
+        num_tables = 1 if self.tie_word_embeddings else 2
+        return self.count_layer_parameters() + self.hidden_size * self.vocab_size * num_tables
 
     def weight_bytes(self, dtype_bytes: int) -> int:
         """Returns the size of the weights, not counting quantisation scales.
@@ -197,7 +197,7 @@ class ModelSpec:
         """
         if self.quantization is None:
             return self.num_parameters * dtype_bytes
-        layer_parameters = self.layer_parameters()
+        layer_parameters = self.count_layer_parameters()
         embedding_bytes = 1 if self.quantization.dtype == "int8" else dtype_bytes
         return layer_parameters + (self.num_parameters - layer_parameters) * embedding_bytes
 
@@ -227,7 +227,7 @@ def require_supported_layers(raw_config: dict[str, Any]) -> None:
         )
 
 
-def spec_from_config(full_config: Any) -> ModelSpec:
+def parse_decoder_config(full_config: Any) -> ModelSpec:
     """Returns the spec for the transformers config of a decoder-only model.
 
     Of a vision-language model, it reads only the text model.
@@ -258,14 +258,14 @@ def spec_from_config(full_config: Any) -> ModelSpec:
         num_layers=config.num_hidden_layers,
         num_heads=config.num_attention_heads,
         num_kv_heads=config.num_key_value_heads,
-        head_size=head_dim,
+        head_dim=head_dim,
         norm_epsilon=float(config.rms_norm_eps),
-        rotary=rope_parameters,
+        rope_parameters=rope_parameters,
         max_positions=max_positions,
         dtype=str(full_config.dtype or config.dtype or "float32").removeprefix("torch."),
         experts=parse_expert_spec(config),
-        quantization=quantization_of(getattr(full_config, "quantization_config", None)),
-        tied_embeddings=full_config.tie_word_embeddings,
+        quantization=parse_quantization_config(getattr(full_config, "quantization_config", None)),
+        tie_word_embeddings=full_config.tie_word_embeddings,
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
         mlp_bias=family == "llama" and config.mlp_bias,
@@ -274,7 +274,7 @@ def spec_from_config(full_config: Any) -> ModelSpec:
             SlidingWindow(config.sliding_window) if is_sliding else None
             for is_sliding in sliding_layers
         ),
-    ).narrowed([])
+    ).with_max_windows([])
     if not is_gemma:
         return spec
     return replace(
@@ -285,7 +285,7 @@ def spec_from_config(full_config: Any) -> ModelSpec:
         ),
         gate=Gate.GELU,
         embedding_scale=spec.hidden_size**0.5,
-        query_scale=(spec.head_size / config.query_pre_attn_scalar) ** 0.5,
+        query_scale=(spec.head_dim / config.query_pre_attn_scalar) ** 0.5,
         norm_offset=1.0,
         has_sandwich_norms=True,
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.errors import ConfigError
-from model_engine.config.model_spec import ModelSpec, require_supported_layers, spec_from_config
+from model_engine.config.model_spec import ModelSpec, parse_decoder_config, require_supported_layers
 from model_engine.config.vision_spec import VisionSpec
 
 _TEXT_MODELS = ("llama", "mistral", "qwen2", "qwen3")
@@ -27,24 +27,26 @@ def parse_smolvlm_config(config: Any) -> ModelSpec:
             f"the text model {family} is not supported; Baton runs {', '.join(_TEXT_MODELS)}"
         )
     return replace(
-        spec_from_config(config), body="model.text_model", vision=_build_vision_spec(config)
+        parse_decoder_config(config),
+        base_model_prefix="model.text_model",
+        vision=_build_vision_spec(config),
     )
 
 
 def parse_qwen_vl_config(config: Any) -> ModelSpec:
     """Returns the spec of a Qwen2-VL or Qwen2.5-VL model, which use M-RoPE."""
-    spec = spec_from_config(config)
-    sections = tuple(spec.rotary.get("mrope_section", _DEFAULT_MROPE_SECTION))
-    if len(sections) != 3 or 2 * sum(sections) != spec.head_size:
+    spec = parse_decoder_config(config)
+    sections = tuple(spec.rope_parameters.get("mrope_section", _DEFAULT_MROPE_SECTION))
+    if len(sections) != 3 or 2 * sum(sections) != spec.head_dim:
         raise ConfigError(
-            f"mrope_section must be three numbers that add up to {spec.head_size // 2}, "
+            f"mrope_section must be three numbers that add up to {spec.head_dim // 2}, "
             f"not {sections}"
         )
     return replace(
         spec,
-        body="model.language_model",
+        base_model_prefix="model.language_model",
         qkv_bias=True,
-        rotary_sections=sections,
+        mrope_section=sections,
         vision=_build_vision_spec(config),
     )
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from model_engine.distributed.sharding import Shard, parts_of
+from model_engine.distributed.sharding import Shard, split_evenly
 
 # The bytes that a rank must be spared for a second collective to repay its latency. An estimate:
 # NVLink moves this much in about the time that a small collective takes.
@@ -68,11 +68,11 @@ class Communicator(NamedTuple):
 
     def warm_up(self, device: torch.device) -> None:
         """Makes the all-to-all's connections, which NCCL would allocate in the first large step."""
-        if self.tp_group and self.sums_in_order and self.shard.tensor_size > 2:
-            sent = torch.zeros(self.shard.tensor_size, device=device)
+        if self.tp_group and self.sums_in_order and self.shard.tp_size > 2:
+            sent = torch.zeros(self.shard.tp_size, device=device)
             self.tp_group.all_to_all(sent, torch.empty_like(sent))
 
-    def sum(self, part: Tensor) -> Tensor:
+    def all_reduce(self, part: Tensor) -> Tensor:
         """Sums `part` over the tensor ranks: with `sums_in_order`, in float32 and in rank order.
 
         A library's all-reduce changes its order of sums with the tensor's size, and so with the
@@ -83,7 +83,7 @@ class Communicator(NamedTuple):
         if not self.sums_in_order:
             self.tp_group.all_reduce(part)
             return part
-        tp_size = self.shard.tensor_size
+        tp_size = self.shard.tp_size
         gathered_bytes = (tp_size - 1) * part.nbytes
         sliced_bytes = 2 * gathered_bytes // tp_size
         if gathered_bytes - sliced_bytes >= _MIN_SAVED_BYTES:
@@ -92,17 +92,17 @@ class Communicator(NamedTuple):
 
     def all_gather(self, part: Tensor, width: int) -> Tensor:
         """Concatenates the tensor ranks' columns into `width` columns. The parts may be uneven."""
-        widths = [len(columns) for columns in parts_of(width, self.shard.tensor_size)]
+        widths = [len(columns) for columns in split_evenly(width, self.shard.tp_size)]
         parts = self._all_gather_stacked(functional.pad(part, (0, max(widths) - part.shape[1])))
         unpadded = [padded[:, :size] for padded, size in zip(parts, widths, strict=True)]
         return torch.cat(unpadded, dim=1)
 
-    def take_from_leader(self, tensor: Tensor) -> None:
+    def broadcast(self, tensor: Tensor) -> None:
         """Overwrites `tensor` with that of tensor rank 0."""
         if self.tp_group:
             self.tp_group.broadcast(tensor)
 
-    def receive(self, hidden_states: Tensor) -> Tensor:
+    def recv_from_previous_stage(self, hidden_states: Tensor) -> Tensor:
         """Fills `hidden_states` from the previous pipeline stage, and returns it."""
         assert self.previous_stage
         self.previous_stage.broadcast(hidden_states)
@@ -120,7 +120,7 @@ class Communicator(NamedTuple):
         That moves as many bytes as a ring all-reduce.
         """
         assert self.tp_group
-        tp_size = self.shard.tensor_size
+        tp_size = self.shard.tp_size
         flat = part.view(-1)
         if padding := -len(flat) % (tp_size * _SLICE_MULTIPLE):
             flat = functional.pad(flat, (0, padding))
@@ -133,7 +133,7 @@ class Communicator(NamedTuple):
     def _all_gather_stacked(self, part: Tensor) -> Tensor:
         """Returns every tensor rank's `part`, stacked along a new first axis."""
         assert self.tp_group
-        parts = part.new_empty(self.shard.tensor_size, *part.shape)
+        parts = part.new_empty(self.shard.tp_size, *part.shape)
         self.tp_group.all_gather(part, parts)
         return parts
 
@@ -154,4 +154,4 @@ def _sum_in_order(parts: Tensor) -> Tensor:
     return total.to(parts.dtype)
 
 
-ALONE = Communicator()
+SINGLE_RANK = Communicator()

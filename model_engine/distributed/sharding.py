@@ -14,33 +14,33 @@ class Shard(NamedTuple):
     there. Higher ranks have earlier stages.
     """
 
-    tensor_size: int = 1
-    num_stages: int = 1
+    tp_size: int = 1
+    pp_size: int = 1
     rank: int = 0
 
     @property
-    def tensor_rank(self) -> int:
-        return self.rank % self.tensor_size
+    def tp_rank(self) -> int:
+        return self.rank % self.tp_size
 
     @property
-    def stage(self) -> int:
-        return self.num_stages - 1 - self.rank // self.tensor_size
+    def pp_rank(self) -> int:
+        return self.pp_size - 1 - self.rank // self.tp_size
 
     @property
     def is_last_stage(self) -> bool:
-        return self.rank < self.tensor_size
+        return self.rank < self.tp_size
 
-    def with_peers(self) -> list["Shard"]:
+    def all_shards(self) -> list["Shard"]:
         """Returns the shards of all the worker's ranks, in rank order."""
-        return [self._replace(rank=rank) for rank in range(self.tensor_size * self.num_stages)]
+        return [self._replace(rank=rank) for rank in range(self.tp_size * self.pp_size)]
 
-    def part(self, size: int) -> range:
+    def local_range(self, size: int) -> range:
         """Returns this rank's range of a dimension that the tensor ranks shard."""
-        return parts_of(size, self.tensor_size)[self.tensor_rank]
+        return split_evenly(size, self.tp_size)[self.tp_rank]
 
     def kv_heads(self, spec: ModelSpec) -> range:
         """Returns this rank's KV heads. With more ranks than KV heads, a head is replicated."""
-        heads = self.part(spec.num_kv_heads)
+        heads = self.local_range(spec.num_kv_heads)
         return heads or range(heads.start, heads.start + 1)
 
     def layers(self, spec: ModelSpec) -> range:
@@ -48,7 +48,7 @@ class Shard(NamedTuple):
 
         If they do not divide evenly, the last stage has fewer, because it also has the LM head.
         """
-        from_end = parts_of(spec.num_layers, self.num_stages)[self.rank // self.tensor_size]
+        from_end = split_evenly(spec.num_layers, self.pp_size)[self.rank // self.tp_size]
         return range(spec.num_layers - from_end.stop, spec.num_layers - from_end.start)
 
     def local_spec(self, spec: ModelSpec) -> ModelSpec:
@@ -63,7 +63,7 @@ class Shard(NamedTuple):
             experts = replace(
                 experts,
                 layer_pattern=pattern,
-                intermediate_size=len(self.part(experts.intermediate_size)),
+                intermediate_size=len(self.local_range(experts.intermediate_size)),
             )
         return replace(
             spec,
@@ -71,33 +71,33 @@ class Shard(NamedTuple):
                 spec.get_window(first_layer + offset) for offset in range(len(spec.window_pattern))
             ),
             num_layers=len(self.layers(spec)),
-            num_heads=len(self.part(spec.num_heads)),
+            num_heads=len(self.local_range(spec.num_heads)),
             num_kv_heads=len(self.kv_heads(spec)),
-            intermediate_size=len(self.part(spec.intermediate_size)),
+            intermediate_size=len(self.local_range(spec.intermediate_size)),
             experts=experts,
         )
 
     def weight_bytes(self, spec: ModelSpec, dtype_bytes: int) -> int:
         """Returns the size of this rank's weights, with any embeddings and LM head that it has."""
-        num_tables = (self.stage == 0) + self.is_last_stage
-        num_tables = min(num_tables, 1) if spec.tied_embeddings else num_tables
-        vocab_size = num_tables * len(self.part(spec.vocab_size))
-        local_spec = replace(self.local_spec(spec), vocab_size=vocab_size, tied_embeddings=True)
+        num_tables = (self.pp_rank == 0) + self.is_last_stage
+        num_tables = min(num_tables, 1) if spec.tie_word_embeddings else num_tables
+        vocab_size = num_tables * len(self.local_range(spec.vocab_size))
+        local_spec = replace(self.local_spec(spec), vocab_size=vocab_size, tie_word_embeddings=True)
         return local_spec.weight_bytes(dtype_bytes)
 
 
-def parts_of(size: int, count: int) -> list[range]:
+def split_evenly(size: int, count: int) -> list[range]:
     """Splits `range(size)` into `count` consecutive ranges, as evenly as possible."""
     return [range(size * index // count, size * (index + 1) // count) for index in range(count)]
 
 
-def require_divisible(spec: ModelSpec, tensor_size: int, num_stages: int) -> None:
+def require_divisible(spec: ModelSpec, tp_size: int, pp_size: int) -> None:
     """Raises ConfigError unless the model can be sharded with these parallel sizes."""
-    if spec.encoder and tensor_size * num_stages > 1:
+    if spec.encoder and tp_size * pp_size > 1:
         raise ConfigError(
             "an encoder runs on one rank: leave out tensor_parallel_size and pipeline_parallel_size"
         )
-    if spec.num_extra_layers and tensor_size * num_stages > 1:
+    if spec.num_extra_layers and tp_size * pp_size > 1:
         raise ConfigError(
             "with Medusa or Eagle, every worker has one rank: "
             "the only parallel size that works is 1"
@@ -109,15 +109,15 @@ def require_divisible(spec: ModelSpec, tensor_size: int, num_stages: int) -> Non
         for size in range(1, num_heads + 1)
         if num_heads % size == 0 and max(size, num_kv_heads) % min(size, num_kv_heads) == 0
     ]
-    if tensor_size not in valid_sizes:
+    if tp_size not in valid_sizes:
         raise ConfigError(
-            f"tensor_parallel_size {tensor_size} does not divide the model's {num_heads} heads "
+            f"tensor_parallel_size {tp_size} does not divide the model's {num_heads} heads "
             f"and {num_kv_heads} KV heads; "
             f"the sizes that work are {', '.join(map(str, valid_sizes))}"
         )
-    if num_stages > spec.num_layers:
+    if pp_size > spec.num_layers:
         raise ConfigError(
-            f"pipeline_parallel_size {num_stages} is more than "
+            f"pipeline_parallel_size {pp_size} is more than "
             f"the model's {spec.num_layers} layers; "
             f"the sizes that work are 1 to {spec.num_layers}"
         )

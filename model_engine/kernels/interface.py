@@ -89,7 +89,7 @@ class LayerCache(NamedTuple):
     attn_metadata: AttentionMetadata
 
 
-class RouterConfig(NamedTuple):
+class MoeRouterConfig(NamedTuple):
     """How a mixture of experts routes a row: to the `top_k` experts with the highest logits.
 
     A tie goes to the first expert. Each expert is weighted by the softmax of the logits.
@@ -204,7 +204,7 @@ class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
         self,
         x: Tensor,
         logits: Tensor,
-        router_config: RouterConfig,
+        router_config: MoeRouterConfig,
         inner: ExpertsT,
         outer: ExpertsT,
         residual: Tensor | None,

@@ -21,10 +21,10 @@ from model_engine.kernels.interface import (
     AttentionMetadata,
     HeadNorms,
     LoraCapacity,
-    RouterConfig,
+    MoeRouterConfig,
     Span,
 )
-from model_engine.quantization.scaled_weight import ScaledWeight, Weight, narrowed
+from model_engine.quantization.scaled_weight import ScaledWeight, Weight, saturating_cast
 
 _GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
     Gate.SILU: functional.silu,
@@ -66,7 +66,7 @@ class DenseKernels:
         gate: Gate = Gate.NONE,
         activation: Activation = Activation.NONE,
     ) -> DenseMatrix:
-        floats = weight.to_floats() if isinstance(weight, ScaledWeight) else weight
+        floats = weight.dequantize() if isinstance(weight, ScaledWeight) else weight
         floats = floats.to(self.device, self.activation_dtype)
         if bias is not None:
             bias = bias.to(self.device, self.activation_dtype)
@@ -138,7 +138,7 @@ class ReferenceKernels(DenseKernels):
         self,
         x: Tensor,
         logits: Tensor,
-        router_config: RouterConfig,
+        router_config: MoeRouterConfig,
         inner: DenseMatrix,
         outer: DenseMatrix,
         residual: Tensor | None,
@@ -192,7 +192,7 @@ class ReferenceKernels(DenseKernels):
         ]
         blocks, offsets = torch.cat(locations, dim=1).to(self.device)
         keys_and_values = qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
-        cache[blocks, :, :, offsets] = narrowed(keys_and_values, cache.dtype)
+        cache[blocks, :, :, offsets] = saturating_cast(keys_and_values, cache.dtype)
 
     def attend(
         self,

@@ -25,7 +25,7 @@ def build_kv_format(whole: KvLayout, shard: Shard) -> KvFormat:
     """Describes the KV of the worker that `shard` is a rank of. `whole` is the unsharded layout."""
     spec = whole.spec
     parts = []
-    for rank_shard in shard.with_peers():
+    for rank_shard in shard.all_shards():
         layers = rank_shard.layers(spec)
         heads = rank_shard.kv_heads(spec)
         end_layer = layers.stop + spec.num_extra_layers  # a model with extra layers has one rank
@@ -34,7 +34,7 @@ def build_kv_format(whole: KvLayout, shard: Shard) -> KvFormat:
         tokens_per_block=whole.tokens_per_block,
         parts=tuple(parts),
         layer_groups=tuple(map(tuple, spec.layer_groups)),
-        head_bytes=2 * spec.head_size * whole.dtype.itemsize,
+        head_bytes=2 * spec.head_dim * whole.dtype.itemsize,
         dtype=str(whole.dtype).removeprefix("torch."),
         windows=tuple(spec.windows),
     )

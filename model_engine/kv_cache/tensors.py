@@ -25,7 +25,7 @@ class KvLayout:
     @property
     def block_shape(self) -> tuple[int, ...]:
         """The shape of one block in one layer. The first axis is K and V."""
-        return (2, self.spec.num_kv_heads, self.tokens_per_block, self.spec.head_size)
+        return (2, self.spec.num_kv_heads, self.tokens_per_block, self.spec.head_dim)
 
     @property
     def block_bytes(self) -> list[int]:

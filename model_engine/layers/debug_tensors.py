@@ -22,7 +22,7 @@ class DebugTensorRecorder:
         self._steps: deque[tuple[int, dict[str, list[Tensor]]]] = deque(maxlen=num_steps)
 
     @classmethod
-    def checked(cls, config: DebugConfig, known: Sequence[str]) -> "DebugTensorRecorder":
+    def from_config(cls, config: DebugConfig, known: Sequence[str]) -> "DebugTensorRecorder":
         """Returns a recorder, or raises ConfigError if the config has a name not in `known`."""
         for name in config.debug_tensor_names:
             if name not in known:
@@ -49,7 +49,7 @@ class DebugTensorRecorder:
     def clear(self) -> None:
         self._steps.clear()
 
-    def kept(self) -> dict[str, Tensor]:
+    def get_tensors(self) -> dict[str, Tensor]:
         """Returns the recorded tensors under the keys `<step>.<name>`. Any thread may call it."""
         return {
             f"{number}.{name}": torch.cat(parts)

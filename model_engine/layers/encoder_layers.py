@@ -86,7 +86,7 @@ class SelfAttention:
 
     def __call__(self, hidden_states: Tensor, residual: Tensor, cache: LayerCache) -> Tensor:
         kernels = self._kernels
-        qkv = self.qkv_proj(hidden_states).view(len(hidden_states), -1, self._spec.head_size)
+        qkv = self.qkv_proj(hidden_states).view(len(hidden_states), -1, self._spec.head_dim)
         kernels.rotate_and_store(qkv, None, *cache)
         if self._is_causal:
             attn_output = kernels.attend(qkv, *cache, bias=self._position_bias)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from model_engine.config.expert_spec import ExpertSpec
-from model_engine.kernels.interface import AttentionMetadata, RouterConfig
+from model_engine.kernels.interface import AttentionMetadata, MoeRouterConfig
 from model_engine.loader.weight_loader import WeightLoader
 
 
@@ -19,9 +19,9 @@ class FusedMoE:
         gate, up, down = spec.projections
         self._kernels = loader.kernels
         self._communicator = loader.communicator
-        self.gate = loader.load_router(f"{name}.gate", spec.count)
-        self._router_config = RouterConfig(spec.per_token, spec.renormalize)
-        experts = (f"{name}.experts.{index}" for index in range(spec.count))
+        self.gate = loader.load_router(f"{name}.gate", spec.num_experts)
+        self._router_config = MoeRouterConfig(spec.top_k, spec.renormalize)
+        experts = (f"{name}.experts.{index}" for index in range(spec.num_experts))
         modules = [(f"{expert}.{gate}", f"{expert}.{up}", f"{expert}.{down}") for expert in experts]
         self._weights = loader.load_experts(modules, spec.intermediate_size)
 
@@ -31,11 +31,11 @@ class FusedMoE:
         kernels = self._kernels
         communicator = self._communicator
         # Only tensor rank 0 adds the residual, so that the all-reduce counts it once.
-        residual = None if communicator.shard.tensor_rank else residual
+        residual = None if communicator.shard.tp_rank else residual
         router_logits = kernels.linear(hidden_states, self.gate)
         output = kernels.fused_moe(
             hidden_states, router_logits, self._router_config, *self._weights, residual
         )
         if communicator.tp_group:
-            return kernels.run_eager(communicator.sum, output, hidden_states.shape[1])
+            return kernels.run_eager(communicator.all_reduce, output, hidden_states.shape[1])
         return output

@@ -22,7 +22,7 @@ class RowParallelLinear:
         self._kernels = loader.kernels
         self._communicator = loader.communicator
         self._hidden_size = loader.spec.hidden_size
-        self._is_first_rank = loader.shard.tensor_rank == 0
+        self._is_first_rank = loader.shard.tp_rank == 0
         self._linear = loader.row_parallel(
             name, self._hidden_size, inputs, has_bias and self._is_first_rank
         )
@@ -32,7 +32,7 @@ class RowParallelLinear:
     ) -> Tensor:
         output = self._linear(x, attn_metadata, residual if self._is_first_rank else None)
         if self._communicator.tp_group:
-            return self._kernels.run_eager(self._communicator.sum, output, self._hidden_size)
+            return self._kernels.run_eager(self._communicator.all_reduce, output, self._hidden_size)
         return output
 
 
@@ -46,7 +46,7 @@ class VocabParallelEmbedding:
         self._kernels = loader.kernels
         self._communicator = loader.communicator
         self._spec = loader.spec
-        self._local_token_ids = loader.shard.part(self._spec.vocab_size)
+        self._local_token_ids = loader.shard.local_range(self._spec.vocab_size)
         self._matrix = loader.vocab_parallel(name, self._local_token_ids)
 
     def embed(self, token_ids: Tensor) -> Tensor:
@@ -68,4 +68,6 @@ class VocabParallelEmbedding:
         rows = token_ids - self._local_token_ids.start
         local_rows = rows.clamp(0, len(self._local_token_ids) - 1)
         embeddings = self._kernels.embed(local_rows, self._matrix)
-        return self._communicator.sum(embeddings.masked_fill_((rows != local_rows)[:, None], 0))
+        return self._communicator.all_reduce(
+            embeddings.masked_fill_((rows != local_rows)[:, None], 0)
+        )

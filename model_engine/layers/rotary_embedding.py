@@ -14,9 +14,9 @@ class RotaryEmbedding:
 
     def __init__(self, spec: ModelSpec, parameters: RopeParameters, kernels: Kernels) -> None:
         self._kernels = kernels
-        self._head_dim = spec.head_size
-        self._mrope_section = spec.rotary_sections
-        table = build_cos_sin_cache(parameters, spec.head_size, spec.max_positions)
+        self._head_dim = spec.head_dim
+        self._mrope_section = spec.mrope_section
+        table = build_cos_sin_cache(parameters, spec.head_dim, spec.max_positions)
         self._cos_sin_cache = torch.from_numpy(table).to(kernels.device)
 
     def __call__(self, positions: Tensor) -> Tensor:

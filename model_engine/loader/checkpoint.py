@@ -99,14 +99,14 @@ class Checkpoint:
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Returns an unquantised tensor. This makes a Checkpoint a source of `Weights`."""
-        tensor = self.stored(name, shape)
+        tensor = self.read_raw(name, shape)
         if tensor.itemsize == 1:
             raise ConfigError(
                 f"{name} is {tensor.dtype}, but no quantization_config that Baton runs covers it"
             )
         return tensor
 
-    def stored(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+    def read_raw(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         """Returns a tensor in whatever dtype it has, after checking any `shape` that is given."""
         name = self._resolve_name(name)
         if self._weight_map and name not in self._weight_map:

@@ -30,7 +30,7 @@ def checksum(part: Tensor, rows: range) -> int:
     return int((row_sums * (2 * torch.arange(rows.start, rows.stop) + 1)).sum()) % _MODULUS
 
 
-def fingerprint(rank_checksums: Iterable[Checksums]) -> str:
+def compute_weights_fingerprint(rank_checksums: Iterable[Checksums]) -> str:
     """Digests all ranks' checksums. Raises ConfigError if two ranks differ on the same part."""
     parts: Checksums = {}
     totals: Counter[str] = Counter()

@@ -17,7 +17,7 @@ from model_engine.kernels.interface import (
 )
 
 
-def tensor_names(module: str) -> tuple[str, str]:
+def lora_tensor_names(module: str) -> tuple[str, str]:
     """Returns the names under which PEFT saves a module's A and B."""
     return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
 
@@ -33,7 +33,7 @@ class ProjectionShard(NamedTuple):
         """Returns this shard of an adapter's A and scaled B, or None if it has no such module."""
         if self.module not in scales:
             return None
-        lora_a, lora_b = (tensors[name].float() for name in tensor_names(self.module))
+        lora_a, lora_b = (tensors[name].float() for name in lora_tensor_names(self.module))
         local_b = lora_b[self.outputs.start : self.outputs.stop]
         return lora_a[:, self.inputs.start : self.inputs.stop], local_b * scales[self.module]
 

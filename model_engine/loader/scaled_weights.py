@@ -12,7 +12,7 @@ def read_scaled_weight(
     checkpoint: Checkpoint, module: str, shape: tuple[int, int], fp8: Quantization
 ) -> ScaledWeight | None:
     """Returns a module's FP8 weight, or None if the checkpoint has left it unquantised."""
-    numbers = checkpoint.stored(f"{module}.weight", shape)
+    numbers = checkpoint.read_raw(f"{module}.weight", shape)
     name = f"{module}.{fp8.scale_name}"
     if numbers.dtype != FP8:
         if name in checkpoint:
@@ -20,7 +20,7 @@ def read_scaled_weight(
                 f"the checkpoint has {name}, but {module}.weight is {numbers.dtype} and not {FP8}"
             )
         return None
-    scales = checkpoint.stored(name)
+    scales = checkpoint.read_raw(name)
     if not _are_valid_scales(scales):
         raise ConfigError(f"{name} must hold finite floats that are not negative")
     grids = {_scale_shape(block, shape): block for block in fp8.blocks}

@@ -46,8 +46,8 @@ def head_shapes(heads: HeadSpec, model: ModelSpec, stored: Container[str]) -> Sh
 
 
 def _decoder_shapes(spec: ModelSpec, stored: Container[str]) -> Shapes:
-    tables = [f"{spec.body}.embed_tokens.weight", "lm_head.weight"]
-    if spec.tied_embeddings:
+    tables = [f"{spec.base_model_prefix}.embed_tokens.weight", "lm_head.weight"]
+    if spec.tie_word_embeddings:
         tables = [name for name in tables if name in stored] or tables[:1]
     for name in tables:
         yield name, (spec.vocab_size, spec.hidden_size)
@@ -55,11 +55,11 @@ def _decoder_shapes(spec: ModelSpec, stored: Container[str]) -> Shapes:
         ["input", "pre_feedforward", "post_feedforward"] if spec.has_sandwich_norms else ["input"]
     )
     for index in range(spec.num_layers):
-        layer = layer_name(index, spec.body)
+        layer = layer_name(index, spec.base_model_prefix)
         for norm in norms:
             yield f"{layer}.{norm}_layernorm.weight", (spec.hidden_size,)
         yield from _decoder_layer_shapes(spec, layer, index)
-    yield f"{spec.body}.norm.weight", (spec.hidden_size,)
+    yield f"{spec.base_model_prefix}.norm.weight", (spec.hidden_size,)
 
 
 def _decoder_layer_shapes(spec: ModelSpec, layer: str, index: int) -> Shapes:
@@ -68,9 +68,9 @@ def _decoder_layer_shapes(spec: ModelSpec, layer: str, index: int) -> Shapes:
     for letter in "qkvo":
         module = f"self_attn.{letter}_proj"
         has_bias = spec.output_bias if letter == "o" else spec.qkv_bias
-        yield from _linear(f"{layer}.{module}", *spec.projections[module], has_bias)
+        yield from _linear(f"{layer}.{module}", *spec.projection_shapes[module], has_bias)
         if spec.qk_norm and letter in "qk":
-            yield f"{layer}.self_attn.{letter}_norm.weight", (spec.head_size,)
+            yield f"{layer}.self_attn.{letter}_norm.weight", (spec.head_dim,)
     yield f"{layer}.post_attention_layernorm.weight", (hidden_size,)
     mlps = [f"{layer}.mlp"]
     gate = "gate_proj"
@@ -78,8 +78,10 @@ def _decoder_layer_shapes(spec: ModelSpec, layer: str, index: int) -> Shapes:
     down = "down_proj"
     size = spec.intermediate_size
     if experts := spec.get_experts(index):
-        yield f"{layer}.{experts.module}.gate.weight", (experts.count, hidden_size)
-        mlps = [f"{layer}.{experts.module}.experts.{number}" for number in range(experts.count)]
+        yield f"{layer}.{experts.module}.gate.weight", (experts.num_experts, hidden_size)
+        mlps = [
+            f"{layer}.{experts.module}.experts.{number}" for number in range(experts.num_experts)
+        ]
         gate, up, down = experts.projections
         size = experts.intermediate_size
     for mlp in mlps:
@@ -126,7 +128,7 @@ def _bert_shapes(spec: ModelSpec, encoder: BertSpec, stored: Container[str]) -> 
 
 def _t5_shapes(spec: ModelSpec, encoder: T5Spec, stored: Container[str]) -> Shapes:
     hidden_size = spec.hidden_size
-    q_size = spec.num_heads * spec.head_size
+    q_size = spec.num_heads * spec.head_dim
     for table in ("shared", "encoder.embed_tokens", "decoder.embed_tokens", "lm_head"):
         if table == "shared" or f"{table}.weight" in stored:
             yield f"{table}.weight", (spec.vocab_size, hidden_size)

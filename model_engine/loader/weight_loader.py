@@ -11,7 +11,7 @@ from torch import Tensor
 
 from baton.errors import ConfigError
 from model_engine.config.model_spec import ModelSpec
-from model_engine.distributed.communicator import ALONE, Communicator
+from model_engine.distributed.communicator import SINGLE_RANK, Communicator
 from model_engine.kernels.activation import Gate
 from model_engine.kernels.interface import Kernels, LoraCapacity, PackedExpertWeights, PackedWeight
 from model_engine.loader.checkpoint import Checkpoint, Weights
@@ -43,7 +43,7 @@ class WeightLoader:
         spec: ModelSpec,
         weights: Weights,
         kernels: Kernels,
-        communicator: Communicator = ALONE,
+        communicator: Communicator = SINGLE_RANK,
         lora_capacity: LoraCapacity = NO_LORA_SLOTS,
         device_share: float = 1.0,
     ) -> None:
@@ -86,7 +86,7 @@ class WeightLoader:
 
     def row_parallel(self, name: str, outputs: int, inputs: int, has_bias: bool) -> LinearWithLora:
         """Loads a linear layer that is sharded by input. RowParallelLinear adds the all-reduce."""
-        part = ProjectionShard(name, range(outputs), self.shard.part(inputs))
+        part = ProjectionShard(name, range(outputs), self.shard.local_range(inputs))
         weight = self._load_weight(name, (outputs, inputs), part.outputs, part.inputs)
         bias = self._read(f"{name}.bias", (outputs,), part.outputs) if has_bias else None
         matrix = self._placer.place(self.kernels.pack(weight, bias))
@@ -101,7 +101,7 @@ class WeightLoader:
         intermediate size.
         """
         hidden_size = self.spec.hidden_size
-        local = self.shard.part(size)
+        local = self.shard.local_range(size)
         modules = list(modules)
 
         def load_gate_up(*names: str) -> Weight:
@@ -128,7 +128,7 @@ class WeightLoader:
         shape = num_experts, self.spec.hidden_size
         scaled = self._read_fp8(name, shape)
         return self.kernels.pack(
-            scaled.to_floats() if scaled else self.read_full(f"{name}.weight", *shape)
+            scaled.dequantize() if scaled else self.read_full(f"{name}.weight", *shape)
         )
 
     def vocab_parallel(self, name: str, token_ids: range) -> PackedWeight:
@@ -162,8 +162,8 @@ class WeightLoader:
         weights = self._weights
         if not isinstance(weights, Checkpoint) or f"{module}.weight" not in weights:
             return tied_to
-        own = weights.stored(f"{module}.weight")
-        other = weights.stored(f"{tied_to}.weight")
+        own = weights.read_raw(f"{module}.weight")
+        other = weights.read_raw(f"{tied_to}.weight")
         return tied_to if own.dtype == other.dtype and torch.equal(own, other) else module
 
     def _load_weight(

@@ -93,7 +93,7 @@ class Bert:
         encoder_spec = cast(BertSpec, spec.encoder)
         self.spec = spec
         self.kernels = kernels
-        self.taps = DebugTensorRecorder()
+        self.debug_tensors = DebugTensorRecorder()
         self._encoder_spec = encoder_spec
         loader = WeightLoader(spec, weights, kernels)
         hidden_size = spec.hidden_size
@@ -125,7 +125,7 @@ class Bert:
             self._pooler = Linear.load(loader, names[:1], hidden_size, hidden_size)
             self._classifier = Linear.load(loader, names[1:], encoder_spec.num_labels, hidden_size)
         self.checksums = loader.checksums
-        self.tap_names = [
+        self.debug_tensor_names = [
             "token_ids",
             "positions",
             "embeddings",
@@ -136,18 +136,18 @@ class Bert:
         """Returns the last layer's hidden states for all the texts' tokens, end to end."""
         host_indices = np.concatenate(list(map(self._build_table_indices, texts)), axis=1)
         indices = upload(host_indices, self.kernels.device)
-        self.taps.begin_step(token_ids=indices[0], positions=indices[2])
+        self.debug_tensors.begin_step(token_ids=indices[0], positions=indices[2])
         words, types, positions = (
             table[rows].float() for table, rows in zip(self._tables, indices, strict=True)
         )
         embeddings = (words + types + positions).to(self.kernels.activation_dtype)
-        x = self.taps("embeddings", self._norm(embeddings))
+        x = self.debug_tensors("embeddings", self._norm(embeddings))
         runs = [
             LanguageRun(language, sum(len(text.token_ids) for text in run))
             for language, run in groupby(texts, lambda text: text.pooling.language_index)
         ]
         for index, layer in enumerate(self.layers):
-            x = self.taps(f"layers.{index}", layer(x, cache, runs))
+            x = self.debug_tensors(f"layers.{index}", layer(x, cache, runs))
         return x
 
     def classify(self, first_row: Tensor) -> Tensor:

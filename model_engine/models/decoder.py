@@ -11,7 +11,7 @@ from torch import Tensor
 
 from baton.messages import SlidingWindow
 from model_engine.config.model_spec import ModelSpec, layer_name
-from model_engine.distributed.communicator import ALONE, Communicator
+from model_engine.distributed.communicator import SINGLE_RANK, Communicator
 from model_engine.kernels.interface import (
     AttentionMetadata,
     HeadNorms,
@@ -38,8 +38,8 @@ class LanguageModel(Protocol):
     communicator: Communicator
     loras: LoraManager
     checksums: Checksums
-    taps: DebugTensorRecorder
-    tap_names: list[str]
+    debug_tensors: DebugTensorRecorder
+    debug_tensor_names: list[str]
 
     def hidden_states(
         self,
@@ -54,7 +54,7 @@ class LanguageModel(Protocol):
         """Applies the final norm and the LM head, and returns float32 logits."""
 
 
-def decoder_tap_names(spec: ModelSpec) -> list[str]:
+def decoder_debug_tensor_names(spec: ModelSpec) -> list[str]:
     """Returns the names that `debug_tensor_names` may list for a decoder."""
     return [
         "token_ids",
@@ -84,24 +84,24 @@ class Attention:
         spec = loader.spec
         shard = loader.shard
         self._kernels = loader.kernels
-        self._head_dim = spec.head_size
+        self._head_dim = spec.head_dim
         self._window = window
 
         def to_rows(heads: range) -> range:
-            return range(heads.start * spec.head_size, heads.stop * spec.head_size)
+            return range(heads.start * spec.head_dim, heads.stop * spec.head_dim)
 
         # Each is a projection's full output size, and this rank's rows of it.
-        q_rows = spec.num_heads * spec.head_size, to_rows(shard.part(spec.num_heads))
-        kv_rows = spec.num_kv_heads * spec.head_size, to_rows(shard.kv_heads(spec))
+        q_rows = spec.num_heads * spec.head_dim, to_rows(shard.local_range(spec.num_heads))
+        kv_rows = spec.num_kv_heads * spec.head_dim, to_rows(shard.kv_heads(spec))
         outputs = {f"{name}.q_proj": q_rows, f"{name}.k_proj": kv_rows, f"{name}.v_proj": kv_rows}
         self.qkv_proj = loader.column_parallel(outputs, spec.hidden_size, spec.qkv_bias)
         self.o_proj = RowParallelLinear(
-            loader, f"{name}.o_proj", spec.num_heads * spec.head_size, spec.output_bias
+            loader, f"{name}.o_proj", spec.num_heads * spec.head_dim, spec.output_bias
         )
         self._head_norms = None
         if spec.qk_norm:
-            q_norm = loader.read_norm_weight(f"{name}.q_norm", spec.head_size) * spec.query_scale
-            k_norm = loader.read_norm_weight(f"{name}.k_norm", spec.head_size)
+            q_norm = loader.read_norm_weight(f"{name}.q_norm", spec.head_dim) * spec.query_scale
+            k_norm = loader.read_norm_weight(f"{name}.k_norm", spec.head_dim)
             self._head_norms = HeadNorms(q_norm, k_norm, spec.norm_epsilon)
 
     def __call__(
@@ -120,7 +120,7 @@ class GatedMlp:
 
     def __init__(self, loader: WeightLoader, name: str) -> None:
         spec = loader.spec
-        rows = spec.intermediate_size, loader.shard.part(spec.intermediate_size)
+        rows = spec.intermediate_size, loader.shard.local_range(spec.intermediate_size)
         outputs = {f"{name}.gate_proj": rows, f"{name}.up_proj": rows}
         self.gate_up_proj = loader.column_parallel(
             outputs, spec.hidden_size, spec.mlp_bias, spec.gate
@@ -142,7 +142,7 @@ class DecoderLayer:
     _MLP_NORM = "post_attention_layernorm"  # the checkpoint's name for `pre_mlp_layernorm`
 
     def __init__(self, loader: WeightLoader, index: int) -> None:
-        name = layer_name(index, loader.spec.body)
+        name = layer_name(index, loader.spec.base_model_prefix)
         self.is_local = loader.spec.is_local(index)
         self.input_layernorm = RMSNorm(loader, f"{name}.input_layernorm", loader.spec.hidden_size)
         self.self_attn = Attention(loader, f"{name}.self_attn", loader.spec.get_window(index))
@@ -192,7 +192,7 @@ class Decoder:
         spec: ModelSpec,
         weights: Weights,
         kernels: KernelBackend,
-        communicator: Communicator = ALONE,
+        communicator: Communicator = SINGLE_RANK,
         lora_capacity: LoraCapacity = NO_LORA_SLOTS,
         device_share: float = 1.0,
     ) -> None:
@@ -202,18 +202,22 @@ class Decoder:
         loader = WeightLoader(spec, weights, kernels, communicator, lora_capacity, device_share)
         shard = communicator.shard
         layer_class = SandwichDecoderLayer if spec.has_sandwich_norms else DecoderLayer
-        embed_name = f"{spec.body}.embed_tokens"
-        if spec.tied_embeddings:  # a checkpoint may keep the shared weight under either name
+        embed_name = f"{spec.base_model_prefix}.embed_tokens"
+        if spec.tie_word_embeddings:  # a checkpoint may keep the shared weight under either name
             embed_name = loader.find_name(
                 f"{embed_name}.weight", "lm_head.weight", f"{embed_name}.weight"
             )
             embed_name = embed_name.removesuffix(".weight")
-        self.embed_tokens = VocabParallelEmbedding(loader, embed_name) if shard.stage == 0 else None
+        self.embed_tokens = (
+            VocabParallelEmbedding(loader, embed_name) if shard.pp_rank == 0 else None
+        )
         self.layers = [layer_class(loader, index) for index in shard.layers(spec)]
         if shard.is_last_stage:
-            self.norm = RMSNorm(loader, f"{spec.body}.norm", spec.hidden_size)
+            self.norm = RMSNorm(loader, f"{spec.base_model_prefix}.norm", spec.hidden_size)
             head_name = (
-                loader.resolve_tied("lm_head", embed_name) if spec.tied_embeddings else "lm_head"
+                loader.resolve_tied("lm_head", embed_name)
+                if spec.tie_word_embeddings
+                else "lm_head"
             )
             if self.embed_tokens and head_name == embed_name:
                 self.lm_head = self.embed_tokens
@@ -221,13 +225,13 @@ class Decoder:
                 self.lm_head = VocabParallelEmbedding(loader, head_name)
         self._rotary_embs = [
             RotaryEmbedding(spec, rope_parameters, kernels)
-            for rope_parameters in (spec.rotary, spec.local_rope_parameters)
+            for rope_parameters in (spec.rope_parameters, spec.local_rope_parameters)
             if rope_parameters
         ]
         self.checksums = loader.checksums
         self.loras = loader.loras
-        self.taps = DebugTensorRecorder()
-        self.tap_names = decoder_tap_names(spec)
+        self.debug_tensors = DebugTensorRecorder()
+        self.debug_tensor_names = decoder_debug_tensor_names(spec)
 
     def hidden_states(
         self,
@@ -242,7 +246,7 @@ class Decoder:
         """
         kernels = self.kernels
         cos_sin = [rotary_emb(positions) for rotary_emb in self._rotary_embs]
-        self.taps.begin_step(token_ids=token_ids, positions=positions)
+        self.debug_tensors.begin_step(token_ids=token_ids, positions=positions)
         if self.embed_tokens:
             hidden_states = kernels.merge_inputs_embeds(
                 self.embed_tokens.embed(token_ids),
@@ -250,7 +254,7 @@ class Decoder:
                 token_ids,
                 inputs_embeds,
             )
-            self.taps("embeddings", hidden_states)
+            self.debug_tensors("embeddings", hidden_states)
         else:
             hidden_states = kernels.run_eager(
                 self._receive_hidden_states, token_ids, self.spec.hidden_size
@@ -258,7 +262,7 @@ class Decoder:
         shard = self.communicator.shard
         for index, layer, cache in zip(shard.layers(self.spec), self.layers, caches, strict=True):
             hidden_states = layer(hidden_states, cos_sin[layer.is_local], cache)
-            self.taps(f"layers.{index}", hidden_states)
+            self.debug_tensors(f"layers.{index}", hidden_states)
         if shard.is_last_stage:
             return hidden_states
         return kernels.run_eager(self.communicator.send_to_next_stage, hidden_states, 0)
@@ -266,10 +270,10 @@ class Decoder:
     def logits(self, hidden_states: Tensor) -> Tensor:
         if not self.communicator.shard.is_last_stage:
             return hidden_states.float()
-        return self.taps("logits", self.lm_head.logits(self.norm(hidden_states)))
+        return self.debug_tensors("logits", self.lm_head.logits(self.norm(hidden_states)))
 
     def _receive_hidden_states(self, token_ids: Tensor) -> Tensor:
         shape = len(token_ids), self.spec.hidden_size
-        return self.communicator.receive(
+        return self.communicator.recv_from_previous_stage(
             token_ids.new_empty(shape, dtype=self.kernels.activation_dtype)
         )

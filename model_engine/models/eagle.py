@@ -11,7 +11,7 @@ from model_engine.layers.encoder_layers import Linear
 from model_engine.layers.rotary_embedding import RotaryEmbedding
 from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models.decoder import Attention, GatedMlp, RMSNorm
-from model_engine.models.hidden_states import FeatureDecoder
+from model_engine.models.hidden_states import HiddenStateDecoder
 
 
 class Eagle:
@@ -22,7 +22,7 @@ class Eagle:
     there.
     """
 
-    def __init__(self, loader: WeightLoader, has_bias: bool, model: FeatureDecoder) -> None:
+    def __init__(self, loader: WeightLoader, has_bias: bool, model: HiddenStateDecoder) -> None:
         spec = loader.spec
         self._kernels = loader.kernels
         self._model = model
@@ -32,7 +32,7 @@ class Eagle:
             loader, "layers.0.post_attention_layernorm", spec.hidden_size
         )
         self.mlp = GatedMlp(loader, "layers.0.mlp")
-        self.rotary_emb = RotaryEmbedding(spec, spec.rotary, loader.kernels)
+        self.rotary_emb = RotaryEmbedding(spec, spec.rope_parameters, loader.kernels)
 
     def advance(
         self, hidden_states: Tensor, token_ids: list[int], spans: Sequence[Span], kv: KvTensors

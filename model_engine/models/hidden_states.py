@@ -18,7 +18,7 @@ from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.decoder import Decoder
 
 
-class FeatureDecoder(Decoder):
+class HiddenStateDecoder(Decoder):
     """A Decoder that also writes its normalised hidden states to the extra KV layers."""
 
     def hidden_states(
@@ -32,7 +32,7 @@ class FeatureDecoder(Decoder):
         num_extra_layers = count_hidden_state_layers(self.spec)
         x = super().hidden_states(token_ids, positions, inputs_embeds, caches[: spec.num_layers])
         normed = self.norm(x)
-        kv_width = 2 * spec.num_kv_heads * spec.head_size
+        kv_width = 2 * spec.num_kv_heads * spec.head_dim
         padding = num_extra_layers * kv_width - spec.hidden_size
         if padding:
             normed = self.kernels.run_eager(
@@ -40,7 +40,7 @@ class FeatureDecoder(Decoder):
             )
         for index, cache in enumerate(caches[spec.num_layers :][:num_extra_layers]):
             part = normed[:, index * kv_width : (index + 1) * kv_width].contiguous()
-            self.kernels.rotate_and_store(part.view(len(x), -1, spec.head_size), None, *cache)
+            self.kernels.rotate_and_store(part.view(len(x), -1, spec.head_dim), None, *cache)
         return x
 
     def embed(self, token_ids: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class FeatureDecoder(Decoder):
         return self.lm_head.logits(hidden_states)
 
 
-class FeatureReader:
+class HiddenStateReader:
     """Reads the stored hidden states back from the KV blocks."""
 
     def __init__(self, kv: KvTensors, kernels: Kernels) -> None:
@@ -62,9 +62,9 @@ class FeatureReader:
         self._layers = [
             blocks for _, blocks in kv.layers[spec.num_layers :][: count_hidden_state_layers(spec)]
         ]
-        in_slab = kernels.slab_order(self._block_size, spec.head_size).transpose(1, 0, 2)
+        in_slab = kernels.slab_order(self._block_size, spec.head_dim).transpose(1, 0, 2)
         slabs = (
-            np.arange(2 * spec.num_kv_heads).reshape(2, -1, 1) * self._block_size * spec.head_size
+            np.arange(2 * spec.num_kv_heads).reshape(2, -1, 1) * self._block_size * spec.head_dim
         )
         # For each token of a block, these are the offsets of its elements within the block.
         offsets = (in_slab[:, :, None] + slabs).reshape(self._block_size, -1)

@@ -9,13 +9,13 @@ from model_engine.config.encoder_configs import (
     parse_t5_config,
     parse_whisper_config,
 )
-from model_engine.config.model_spec import ModelSpec, require_supported_layers, spec_from_config
+from model_engine.config.model_spec import ModelSpec, parse_decoder_config, require_supported_layers
 from model_engine.config.vision_configs import (
     parse_qwen_vl_config,
     parse_smolvlm_config,
     require_supported_text_model,
 )
-from model_engine.quantization.methods import quantization_of
+from model_engine.quantization.methods import parse_quantization_config
 
 # For any family, these give single layers other settings, or name another file of weights.
 _UNSUPPORTED_KEYS = ("per_layer_config", "transformers_weights")
@@ -31,7 +31,7 @@ class ModelFamily(NamedTuple):
 
 
 def _decoder_family(architecture: str) -> ModelFamily:
-    return ModelFamily((architecture,), spec_from_config, require_supported_layers)
+    return ModelFamily((architecture,), parse_decoder_config, require_supported_layers)
 
 
 def _encoder_family(name: str) -> ModelFamily:
@@ -86,13 +86,16 @@ def require_supported(raw_config: dict[str, Any]) -> None:
         for key in _UNSUPPORTED_KEYS:
             if section.get(key):
                 raise ConfigError(f"{key} is not supported")
-    if quantization_of(raw_config.get("quantization_config")) and not family.check_raw_config:
+    if (
+        parse_quantization_config(raw_config.get("quantization_config"))
+        and not family.check_raw_config
+    ):
         raise ConfigError("an FP8 checkpoint must be of a decoder-only model")
     if family.check_raw_config:
         family.check_raw_config(raw_config)
 
 
-def spec_of(config: Any) -> ModelSpec:
+def build_model_spec(config: Any) -> ModelSpec:
     """Returns the ModelSpec for the transformers config of a supported model."""
     spec = FAMILIES[config.model_type].parse_config(config)
     if spec.num_heads % spec.num_kv_heads:

@@ -19,7 +19,7 @@ from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.layers.debug_tensors import DebugTensorRecorder
 from model_engine.layers.encoder_layers import Linear, Norm, SelfAttention
 from model_engine.loader.weight_loader import WeightLoader
-from model_engine.models.decoder import decoder_tap_names
+from model_engine.models.decoder import decoder_debug_tensor_names
 
 _SCRATCH_BLOCK_SIZE = 16
 
@@ -84,7 +84,7 @@ class CrossAttention:
         self.o_proj = weights.projection("o")
 
     def __call__(self, x: Tensor, cache: LayerCache) -> Tensor:
-        queries = self.q_proj(self._norm(x)).view(len(x), -1, self._spec.head_size)
+        queries = self.q_proj(self._norm(x)).view(len(x), -1, self._spec.head_dim)
         return self.o_proj(self._kernels.attend_encoded(queries, self._spec.num_heads, *cache), x)
 
 
@@ -169,20 +169,20 @@ class Encoder:
     def store(self, rows: Tensor, spans: Sequence[Span], kv: KvTensors) -> None:
         """Writes each decoder layer's cross-attention KV for these rows of the encoder's output."""
         attn_metadata = self._kernels.build_attn_metadata(spans, kv.layout.tokens_per_block)
-        head_dim = kv.layout.spec.head_size
+        head_dim = kv.layout.spec.head_dim
         for projection, (_, blocks) in zip(self._kv_projs, kv.layers, strict=True):
             self._kernels.rotate_and_store(
                 projection(rows).view(len(rows), -1, head_dim), None, blocks, attn_metadata
             )
 
 
-class CrossDecoder:
+class Seq2SeqDecoder:
     """The decoder of an encoder-decoder model. It implements LanguageModel."""
 
     def __init__(self, architecture: Seq2SeqArchitecture) -> None:
         loader = architecture.loader
         self._architecture = architecture
-        self.taps = DebugTensorRecorder()
+        self.debug_tensors = DebugTensorRecorder()
         self.spec = loader.spec
         self.kernels = loader.kernels
         self.communicator = loader.communicator
@@ -195,7 +195,7 @@ class CrossDecoder:
         self._norm = architecture.final_norm("decoder")
         # The copy leaves out the encoder's checksums, since not every worker loads the encoder.
         self.checksums = loader.checksums.copy()
-        self.tap_names = decoder_tap_names(self.spec)
+        self.debug_tensor_names = decoder_debug_tensor_names(self.spec)
 
     def load_encoder(self, layout: KvLayout, max_num_tokens: int) -> Encoder:
         return Encoder(self._architecture, layout, max_num_tokens)
@@ -207,11 +207,13 @@ class CrossDecoder:
         inputs_embeds: Tensor,
         caches: Sequence[LayerCache],
     ) -> Tensor:
-        self.taps.begin_step(token_ids=token_ids, positions=positions)
-        x = self.taps("embeddings", self._architecture.embed(token_ids, positions))
+        self.debug_tensors.begin_step(token_ids=token_ids, positions=positions)
+        x = self.debug_tensors("embeddings", self._architecture.embed(token_ids, positions))
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            x = self.taps(f"layers.{index}", layer(x, cache))
+            x = self.debug_tensors(f"layers.{index}", layer(x, cache))
         return x
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        return self.taps("logits", self._architecture.head(self._norm(hidden_states)).float())
+        return self.debug_tensors(
+            "logits", self._architecture.head(self._norm(hidden_states)).float()
+        )

@@ -35,14 +35,14 @@ class T5:
         loader = self.loader
         spec = self._spec
         name = f"{stack}.block.{layer}.layer.{int(is_cross)}"
-        q_size = spec.num_heads * spec.head_size
+        q_size = spec.num_heads * spec.head_dim
         module = "EncDecAttention" if is_cross else "SelfAttention"
 
         def read_weight(letter: str) -> Tensor:
             shape = (spec.hidden_size, q_size) if letter == "o" else (q_size, spec.hidden_size)
             matrix = loader.read_full(f"{name}.{module}.{letter}.weight", *shape).float()
             # T5 does not scale its scores, so this cancels the kernel's 1 / sqrt(head_dim).
-            return matrix * spec.head_size**0.5 if letter == "q" else matrix
+            return matrix * spec.head_dim**0.5 if letter == "q" else matrix
 
         def projection(letters: str) -> Linear:
             return Linear(loader, torch.cat(list(map(read_weight, letters))), bias=None)

@@ -15,7 +15,7 @@ from model_engine.kernels.interface import Kernels, Span
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.loader.checkpoint import Weights
 from model_engine.models.decoder import LanguageModel
-from model_engine.models.seq2seq import CrossDecoder, Encoder
+from model_engine.models.seq2seq import Encoder, Seq2SeqDecoder
 from model_engine.multimodal.encoder_cache import EncodeFn, EncoderCache
 from model_engine.multimodal.encoder_runner import EncoderRunner
 from model_engine.multimodal.image_runner import ImageRunner
@@ -37,12 +37,12 @@ def prepare_encoder(
 ) -> AddEncoder:
     """Returns a function that adds the model's encoder or vision tower, if any, to a runner.
 
-    With `preloads_tower`, the encoder is loaded now, before the KV pool takes the memory that is
+    With `preload_encoder`, the encoder is loaded now, before the KV pool takes the memory that is
     left. On a GPU the returned function then also warms it up, so that its kernels are loaded and
     torch holds the memory of its activations.
     """
     kernels = model.kernels
-    preload = settings.preloads_tower
+    preload = settings.preload_encoder
     should_warm_up = preload and kernels.device.type == "cuda"
 
     def load_vision_tower(vision: VisionSpec) -> EncodeFn:
@@ -69,7 +69,7 @@ def prepare_encoder(
             vision_cache.encoder([_make_blank_image()])
         return ImageRunner(runner, model.spec.hidden_size, vision_cache)
 
-    if isinstance(model, CrossDecoder):
+    if isinstance(model, Seq2SeqDecoder):
         load_encoder = partial(model.load_encoder, layout, settings.max_num_tokens)
         encoder_cache = EncoderCache(load_encoder, preload)
         return add_encoder

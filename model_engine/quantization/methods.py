@@ -23,7 +23,7 @@ INT8 = Quantization("int8", ((1, 64),))
 BLOCK_FP8 = Quantization("fp8", ((128, 128),), "weight_scale_inv")
 
 
-def quantization_of(config: Any) -> Quantization | None:
+def parse_quantization_config(config: Any) -> Quantization | None:
     """Parses config.json's `quantization_config`. Returns None for an unquantised model."""
     if not config:
         return None

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 FP8 = torch.float8_e4m3fn
-LARGEST = {FP8: 448.0, torch.int8: 127.0}
+QUANT_MAX = {FP8: 448.0, torch.int8: 127.0}
 GROUP_STEP = 16  # the kernels change scales only after a multiple of this many inputs
 
 
@@ -27,7 +27,7 @@ class ScaledWeight(NamedTuple):
     def shape(self) -> torch.Size:
         return self.numbers.shape
 
-    def to_floats(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         """Returns the dequantised weight, in float32."""
         scales = self.scales.repeat_interleave(self.group, -1)[..., : self.shape[-1]]
         return self.numbers.float() * scales
@@ -61,7 +61,7 @@ def quantize(weight: Tensor, dtype: torch.dtype, group: int) -> ScaledWeight:
     """Quantises by rounding to nearest, scaling each group's largest magnitude to the dtype's."""
     inputs = weight.shape[1]
     groups = functional.pad(weight.float(), (0, -inputs % group)).unflatten(1, (-1, group))
-    scales = groups.abs().amax(-1).clamp_(min=1e-30) / LARGEST[dtype]
+    scales = groups.abs().amax(-1).clamp_(min=1e-30) / QUANT_MAX[dtype]
     numbers = (groups / scales[..., None]).flatten(1)[:, :inputs]
     if not dtype.is_floating_point:
         numbers.round_()
@@ -77,6 +77,6 @@ def concat_weights(weights: Sequence[Weight]) -> Weight:
     return ScaledWeight(torch.cat(numbers), torch.cat(scales), groups[0])
 
 
-def narrowed(numbers: Tensor, dtype: torch.dtype) -> Tensor:
+def saturating_cast(numbers: Tensor, dtype: torch.dtype) -> Tensor:
     """Casts to `dtype`. FP8 has no infinity, so values beyond its range are clamped."""
-    return (numbers.clamp(-LARGEST[FP8], LARGEST[FP8]) if dtype == FP8 else numbers).to(dtype)
+    return (numbers.clamp(-QUANT_MAX[FP8], QUANT_MAX[FP8]) if dtype == FP8 else numbers).to(dtype)

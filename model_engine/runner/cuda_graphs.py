@@ -18,9 +18,9 @@ from model_engine.kernels.cuda.attention_metadata import (
     SEGMENT_KEYS,
     AttentionMetadataShape,
     CudaAttentionMetadata,
+    build_table_header,
     pack_attn_metadata,
     pack_rows,
-    table_header,
 )
 from model_engine.kernels.cuda.cublas import padded_rows
 from model_engine.kernels.device_lists import DeviceLists
@@ -136,9 +136,11 @@ class CudaGraphRunner:
 
         `token_ids` are those of `model_input` on the device, with any carried tokens filled in.
         """
-        needed = AttentionMetadataShape.of(model_input.spans_by_group[0])
+        needed = AttentionMetadataShape.from_spans(model_input.spans_by_group[0])
         for shape in self._shapes:
-            if shape.rows >= needed.rows and shape.holds(needed):  # the first test only saves time
+            if shape.rows >= needed.rows and shape.can_hold(
+                needed
+            ):  # the first test only saves time
                 return self._replay(shape, token_ids, model_input)[: needed.rows]
         return self._run_eagerly(needed, token_ids, model_input)[: needed.rows]
 
@@ -154,7 +156,10 @@ class CudaGraphRunner:
         groups = zip(model_input.spans_by_group, self._block_tables, self._packed_rows, strict=True)
         for spans, block_tables, packed_rows in groups:
             table_starts = block_tables.update(
-                [(table_header(span, block_size), span.blocks, len(span.blocks)) for span in spans]
+                [
+                    (build_table_header(span, block_size), span.blocks, len(span.blocks))
+                    for span in spans
+                ]
             )
             on_host = np.array(pack_rows(spans, table_starts, shape), np.int32)
             upload(on_host, self._device, into=packed_rows)
@@ -172,7 +177,7 @@ class CudaGraphRunner:
         """
         # Padding here saves cuBLAS a padded copy of each matmul's input. Debug tensors must have
         # only real rows.
-        should_pad = not (self._model.kernels.batch_invariant or self._model.taps.names)
+        should_pad = not (self._model.kernels.batch_invariant or self._model.debug_tensors.names)
         shape = needed._replace(
             rows=padded_rows(needed.rows) if should_pad else needed.rows,
             # These select the kernels that the graphs use. Any other's first load would stall.
@@ -185,7 +190,7 @@ class CudaGraphRunner:
         attn_metadatas = []
         for spans in model_input.spans_by_group:
             packed = upload(pack_attn_metadata(spans, shape, block_size), self._device)
-            attn_metadatas.append(CudaAttentionMetadata.within(packed, shape))
+            attn_metadatas.append(CudaAttentionMetadata.from_packed(packed, shape))
         return self._run_layers(inputs, attn_metadatas)
 
     def _run_layers(
@@ -205,7 +210,7 @@ class CudaGraphRunner:
             # The largest graph goes first, so that the smaller ones fit in its memory.
             for shape in sorted(self._shapes, reverse=True):
                 attn_metadatas = [
-                    CudaAttentionMetadata.within(packed, shape, tables.buffer)
+                    CudaAttentionMetadata.from_packed(packed, shape, tables.buffer)
                     for packed, tables in zip(self._packed_rows, self._block_tables, strict=True)
                 ]
                 # This first run loads the kernels, which cannot be done during a capture.

@@ -138,7 +138,7 @@ class CudaModelRunner:
             if self._is_leader:
                 # A failed sample left -1. Its request ends, and this row's result is dropped.
                 token_ids[carried_rows] = self._sampler.last_sampled[carried_from].clamp(min=0)
-            self.model.communicator.take_from_leader(token_ids)
+            self.model.communicator.broadcast(token_ids)
         return token_ids, logits_indices
 
     def _score_prompts(

@@ -22,7 +22,7 @@ from model_engine.kernels.interface import (
     Kernels,
     LayerCache,
     LoraCapacity,
-    RouterConfig,
+    MoeRouterConfig,
     Span,
     as_kernels,
 )
@@ -152,7 +152,7 @@ def require_correct_encoders_and_trees(layout: KvLayout, kernels: Kernels) -> No
         norm_weight, norm_bias = 9 * random_tensor("norm", (2, 64))
         x = random_tensor("x", (num_encoded + 4, 64)).to(kernels.activation_dtype)
         x = backend.layer_norm(x, norm_weight, norm_bias, epsilon=1e-5)
-        weight = random_tensor("w", (num_qkv_heads * spec.head_size, 64))
+        weight = random_tensor("w", (num_qkv_heads * spec.head_dim, 64))
         matrix = backend.pack(weight, activation=Activation.GELU)
         qkv = backend.linear(x, matrix).view(len(x), num_qkv_heads, -1)
         block_size = layout.tokens_per_block
@@ -186,7 +186,7 @@ def require_correct_moe_and_fp8(layout: KvLayout, kernels: Kernels) -> None:
         down_weights = (make_weight(f"outer {expert}", 256, 384) for expert in range(5))
         inner = backend.pack_experts(gate_up_weights, Gate.SILU)
         outer = backend.pack_experts(down_weights)
-        router_config = RouterConfig(top_k=2, renormalize=True)
+        router_config = MoeRouterConfig(top_k=2, renormalize=True)
         logits = router_logits.to(x.dtype)
         moe = backend.fused_moe(x, logits, router_config, inner, outer, residual=None)
         dense = backend.linear(x, backend.pack(make_weight("w", 512, 256), gate=Gate.SILU))

@@ -43,7 +43,7 @@ class ModelRunner:
         self._launched: deque[StepPlan] = deque()
         # These hold no reference to the runner, so dropping it frees its KV pool at once.
         self._execute_model: Callable[[ModelInput], Tensor]
-        if isinstance(model.kernels, ReplayingBackend) and not model.taps.names:
+        if isinstance(model.kernels, ReplayingBackend) and not model.debug_tensors.names:
             self._execute_model = model.kernels.replayer(
                 partial(_forward, model, kv), kv.layout.tokens_per_block, model.spec.hidden_size
             )

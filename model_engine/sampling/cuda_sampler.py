@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model_engine.kernels.cuda.penalties import FINAL_START, NUM_FINAL, penalise
+from model_engine.kernels.cuda.penalties import FINAL_START, NUM_FINAL, apply_penalties
 from model_engine.kernels.cuda.sampling import sample_tokens
 from model_engine.kernels.device_lists import DeviceLists, ListPrefix
 from model_engine.kernels.upload import upload
@@ -92,7 +92,7 @@ class CudaSampler:
         num_tokens = int(table[:, NUM_FINAL.value].sum()) + len(metadatas)
         table[:, FINAL_START.value] = self._update_histories(histories, num_tokens)
         final_ids = self._histories.buffer
-        penalise(
+        apply_penalties(
             logits,
             rows=upload(table, self._device),
             final_ids=final_ids,

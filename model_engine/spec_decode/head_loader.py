@@ -7,7 +7,7 @@ from model_engine.kv_cache.tensors import KvTensors
 from model_engine.loader.checkpoint import Weights
 from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models.eagle import Eagle
-from model_engine.models.hidden_states import FeatureDecoder, FeatureReader
+from model_engine.models.hidden_states import HiddenStateDecoder, HiddenStateReader
 from model_engine.models.medusa import Medusa
 from model_engine.spec_decode.head_proposer import HeadProposer
 from model_engine.spec_decode.head_runner import DraftHeads, HeadRunner
@@ -19,7 +19,7 @@ class LoadedHeads:
     """Medusa's or EAGLE's weights on the device."""
 
     def __init__(
-        self, settings: EngineSettings, spec: HeadSpec, weights: Weights, model: FeatureDecoder
+        self, settings: EngineSettings, spec: HeadSpec, weights: Weights, model: HiddenStateDecoder
     ) -> None:
         self._settings = settings
         self._spec = spec
@@ -33,7 +33,7 @@ class LoadedHeads:
 
     def build_runner(self, kv: KvTensors) -> HeadRunner:
         """Builds a runner over the target model's KV cache, warms it up and times it."""
-        runner = HeadRunner(self._heads, FeatureReader(kv, self._kernels), kv)
+        runner = HeadRunner(self._heads, HiddenStateReader(kv, self._kernels), kv)
         settings = self._settings
         if kv.device.type == "cuda":
             max_rows = max_sampled_rows(settings.max_batch_size)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from model_engine.kernels.interface import Span
 from model_engine.kv_cache.tensors import KvTensors
-from model_engine.models.hidden_states import FeatureReader
+from model_engine.models.hidden_states import HiddenStateReader
 from model_engine.step_plan import Chunk, DraftPath, DraftTree, Outcome, StepPlan
 
 
@@ -89,7 +89,9 @@ class HeadRunner:
 
     steps_ahead = 0
 
-    def __init__(self, heads: DraftHeads, read_hidden_states: FeatureReader, kv: KvTensors) -> None:
+    def __init__(
+        self, heads: DraftHeads, read_hidden_states: HiddenStateReader, kv: KvTensors
+    ) -> None:
         self._heads = heads
         self._read_hidden_states = read_hidden_states
         self._kv = kv

@@ -21,10 +21,11 @@ from orchestrator.cli import admin, check, generate, serve
 from orchestrator.cli.batch import command as batch
 from orchestrator.cli.bench import command as bench
 from orchestrator.cli.plan import command as plan
+from orchestrator.cli.verify import command as verify
 
 # Each module's `add_commands` adds its subparsers, whose default `run` is the function to call.
 # `baton --help` lists the commands in this order.
-_COMMAND_MODULES = (serve, generate, batch, check, admin, bench, plan)
+_COMMAND_MODULES = (serve, generate, batch, check, verify, admin, bench, plan)
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SECRET_FLAG = re.compile(r"--?[\w-]*(key|token|secret|password)", re.IGNORECASE)

@@ -13,7 +13,7 @@ import numpy as np
 from baton.config import WorkerConfig
 from baton.errors import InvalidRequestError
 from baton.messages import WorkerInfo
-from model_engine.config.model_spec import Kind
+from model_engine.config.model_spec import ModelKind
 
 FLOAT32_BYTES = 4  # requests carry their tensors as raw float32
 
@@ -30,7 +30,7 @@ class InputLimits:
     max_beam_width: int = WorkerConfig.max_beam_width  # the smallest of all workers
     post_processors: frozenset[str] = frozenset()  # the logits post-processors' names
     block_sizes: frozenset[int] = frozenset()  # every tokens_per_block that a worker uses
-    kind: Kind = "decoder"
+    kind: ModelKind = "decoder"
     takes_images: bool = False
 
     @cached_property

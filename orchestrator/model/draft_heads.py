@@ -8,11 +8,11 @@ from transformers import AutoConfig
 
 from baton.errors import ConfigError
 from model_engine.config.head_specs import EagleSpec, HeadSpec, MedusaSpec
-from model_engine.config.model_spec import ModelSpec, require_supported_layers, spec_from_config
+from model_engine.config.model_spec import ModelSpec, parse_decoder_config, require_supported_layers
 from orchestrator.hub.model_source import ModelSource
 
 # An EAGLE head must agree with the target model in these fields of ModelSpec.
-_SHARED_SIZES = ("vocab_size", "hidden_size", "num_kv_heads", "head_size")
+_SHARED_SIZES = ("vocab_size", "hidden_size", "num_kv_heads", "head_dim")
 _Count = Annotated[int, msgspec.Meta(ge=1, le=64)]
 
 
@@ -50,7 +50,7 @@ def _build_eagle_spec(
     if not is_known_family or raw_config.get("num_hidden_layers") != 1:
         raise ConfigError("an EAGLE head must be one llama or qwen2 layer")
     require_supported_layers(raw_config)
-    layer = spec_from_config(AutoConfig.from_pretrained(source.folder))
+    layer = parse_decoder_config(AutoConfig.from_pretrained(source.folder))
     for name in _SHARED_SIZES:
         head_value = getattr(layer, name)
         target_value = getattr(target, name)

@@ -10,9 +10,9 @@ from baton.config import ClusterConfig, Role
 from baton.errors import ConfigError, InvalidRequestError
 from model_engine.config.encoder_spec import BertSpec, WhisperSpec
 from model_engine.config.engine_settings import DraftFiles
-from model_engine.config.head_specs import HeadSpec, with_room_for
+from model_engine.config.head_specs import HeadSpec, with_draft_head_layers
 from model_engine.config.model_spec import ModelSpec
-from model_engine.models.registry import require_supported, spec_of
+from model_engine.models.registry import build_model_spec, require_supported
 from model_engine.structured_outputs.grammar import GrammarCompiler, Vocabulary
 from orchestrator.hub.fingerprints import model_fingerprint
 from orchestrator.hub.model_source import ModelSource, find_adapter_folder
@@ -45,7 +45,7 @@ class ModelFiles:
         self.folder = source.folder
         with source.explain_errors("config.json"):
             hf_config = _read_hf_config(source)
-            self.spec = fit_spec_to_config(source.config, spec_of(hf_config))
+            self.spec = fit_spec_to_config(source.config, build_model_spec(hf_config))
         self.config = fit_config_to_model(source.config, self.spec)
         tokenizer_files = TokenizerFiles(source, has_processor=self.spec.vision is not None)
         self.tokenizer = tokenizer_files.tokenizer
@@ -74,7 +74,9 @@ class ModelFiles:
             name: self._read_draft(draft_source, decoding_types[name])
             for name, draft_source in self.draft_sources.items()
         }
-        self.spec = with_room_for(self.spec, [draft.spec for draft in self.drafts.values()])
+        self.spec = with_draft_head_layers(
+            self.spec, [draft.spec for draft in self.drafts.values()]
+        )
 
         self.fingerprint = model_fingerprint(source)
         self.adapters = AdapterRegistry(source.config, self.spec)
@@ -149,7 +151,7 @@ class ModelFiles:
 def read_spec(source: ModelSource) -> ModelSpec:
     """Reads a model's architecture from config.json, with none of the cluster's overrides."""
     with source.explain_errors("config.json"):
-        return spec_of(_read_hf_config(source))
+        return build_model_spec(_read_hf_config(source))
 
 
 def _read_hf_config(source: ModelSource) -> Any:

@@ -28,7 +28,9 @@ def fit_spec_to_config(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:
     if config.quantization and spec.quantization:
         raise ConfigError("the checkpoint is in FP8 already: leave out quantization")
     spec = apply_quantization(config, spec)
-    return spec.narrowed(kv_cache_config.max_attention_window, kv_cache_config.sink_token_length)
+    return spec.with_max_windows(
+        kv_cache_config.max_attention_window, kv_cache_config.sink_token_length
+    )
 
 
 def apply_quantization(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from baton.errors import ConfigError
 from model_engine.config.head_specs import MEDUSA_FILE, HeadSpec, MedusaSpec
 from model_engine.config.model_spec import ModelSpec
-from model_engine.distributed.sharding import parts_of
+from model_engine.distributed.sharding import split_evenly
 from model_engine.loader.checkpoint import Checkpoint
 from model_engine.loader.tensor_shapes import Shapes, head_shapes, tensor_shapes
 from model_engine.loader.weight_loader import require_aligned_scales
@@ -172,5 +172,5 @@ def _require_aligned_shards(
     num_groups = math.ceil(input_size / group_size)
     weight = ScaledWeight(torch.empty(0, input_size), torch.empty(0, num_groups), group_size)
     for tp_size in tp_sizes:
-        for columns in parts_of(input_size, tp_size):
+        for columns in split_evenly(input_size, tp_size):
             require_aligned_scales(name, weight.columns(columns))

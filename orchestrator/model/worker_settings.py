@@ -101,7 +101,7 @@ def build_worker_settings(
             max_lora_rank=config.lora_config.max_lora_rank,
             # On a GPU, even a generation worker loads the vision encoder at start-up. Later the KV
             # pool would have taken its memory, and the load would wait behind a posted receive.
-            preloads_tower=role.runs_prefill or device == "cuda",
+            preload_encoder=role.runs_prefill or device == "cuda",
             debug=worker.debug_config,
             device_share=worker.gpu_weights_percent,
         )
@@ -110,8 +110,8 @@ def build_worker_settings(
                 name=name,
                 role=role,
                 engine=engine,
-                tensor_size=worker.tensor_parallel_size,
-                num_stages=worker.pipeline_parallel_size,
+                tensor_parallel_size=worker.tensor_parallel_size,
+                pipeline_parallel_size=worker.pipeline_parallel_size,
                 max_seq_len=max_seq_len,
                 shares_gpu=0 < device_info.gpus < 1,
                 nccl_env={variable: str(value) for variable, value in worker.nccl_env.items()},
@@ -121,7 +121,7 @@ def build_worker_settings(
                 transfer_timeout_s=config.transfer_timeout_seconds,
                 step_timeout_s=config.step_timeout_seconds,
                 silence_timeout_s=config.worker_timeout_seconds,
-                times_steps=config.enable_metrics,
+                enable_metrics=config.enable_metrics,
             )
         )
     return settings

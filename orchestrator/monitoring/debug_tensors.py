@@ -9,7 +9,7 @@ from baton.messages import SendDebugTensors, WorkerCommand
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 
 
-class DebugTensors:
+class DebugTensorFetcher:
     """Asks workers for their debug tensors, and waits for the replies.
 
     Use it on the event loop only. Callers who ask one worker at the same time share one reply.
@@ -41,7 +41,7 @@ class DebugTensors:
             raise UnavailableError(f"{name} ended before it had sent its tensors")
         return tensors
 
-    def settle(self, worker_name: str, tensors: bytes | None) -> None:
+    def on_reply(self, worker_name: str, tensors: bytes | None) -> None:
         """Passes a worker's reply to any waiting callers. None means that the worker has gone."""
         if future := self._pending.pop(worker_name, None):
             future.set_result(tensors)

@@ -40,7 +40,7 @@ class Monitor:
     ) -> None:
         self._config = config
         self._dispatcher = dispatcher
-        self._metrics = dispatcher.observer.measures
+        self._metrics = dispatcher.observer.metrics
         self._model_name = model_name
         self._dashboard = Dashboard(config, dispatcher, task)
         self._buffer_sizes = {

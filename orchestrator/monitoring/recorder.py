@@ -39,9 +39,9 @@ class Recorder(DispatchObserver):
     """
 
     def __init__(self, config: ClusterConfig) -> None:
-        self.measures: ClusterMetrics | None = None
+        self.metrics: ClusterMetrics | None = None
         if config.enable_metrics:
-            self.measures = ClusterMetrics(name for name, _, _ in config.workers())
+            self.metrics = ClusterMetrics(name for name, _, _ in config.workers())
         self._slo = config.slo or SloConfig()
         self.demand = DemandMeter(self._slo, (config.autoscale or AutoscaleConfig()).window_seconds)
         self.steady_demand = SteadyDemandMeter(self._slo)
@@ -56,19 +56,19 @@ class Recorder(DispatchObserver):
         return worker.is_alive and bool(worker.requests) and silent_s > _SILENT_AFTER_S
 
     def on_worker_added(self, name: str) -> None:
-        if self.measures:
-            self.measures.workers.setdefault(name, WorkerMetrics())
+        if self.metrics:
+            self.metrics.workers.setdefault(name, WorkerMetrics())
 
     def on_refusal(self, error: BatonError, num_requests: int) -> None:
-        if self.measures and type(error) in _REFUSALS:
-            self.measures.dropped[_REFUSALS[type(error)]] += num_requests
+        if self.metrics and type(error) in _REFUSALS:
+            self.metrics.dropped[_REFUSALS[type(error)]] += num_requests
 
     def on_report(self, worker: WorkerRecord, report: WorkerReport, now: float) -> None:
         """Records a worker's step. `worker.stats` must still be those of its previous report."""
         self._last_report_at[worker.name] = now
-        if self.measures and report.iteration:
+        if self.metrics and report.iteration:
             context_tokens = report.stats.prefill_tokens - worker.stats.prefill_tokens
-            self.measures.workers[worker.name].on_iteration(
+            self.metrics.workers[worker.name].on_iteration(
                 report.iteration, report.stats, context_tokens, now
             )
             self.demand.on_step(report.iteration, context_tokens, now)
@@ -78,7 +78,7 @@ class Recorder(DispatchObserver):
         self, req_state: RequestState, worker: WorkerRecord, event: ProgressEvent, now: float
     ) -> None:
         timeline = req_state.timeline
-        metrics = self.measures.workers[worker.name] if self.measures else None
+        metrics = self.metrics.workers[worker.name] if self.metrics else None
         match event:
             case Admitted():
                 if metrics:
@@ -111,7 +111,7 @@ class Recorder(DispatchObserver):
 
     def on_token(self, req_state: RequestState, position: int, now: float) -> None:
         timeline = req_state.timeline
-        metrics = self.measures
+        metrics = self.metrics
         if timeline.last_token is None:
             self._on_first_token(req_state, now)
         elif position:
@@ -143,30 +143,30 @@ class Recorder(DispatchObserver):
         req_state.timeline.transfer_end = now
         _enter_generation_phase(req_state, Phase.DECODE, now)
         self.history.on_kv_received(req_state, num_bytes, now)
-        if self.measures:
-            self.measures.transfers.observe_span(req_state.timeline.transfer_start, now)
-            self.measures.transfer_bytes += num_bytes
+        if self.metrics:
+            self.metrics.transfers.observe_span(req_state.timeline.transfer_start, now)
+            self.metrics.transfer_bytes += num_bytes
 
     def on_failover(self, req_state: RequestState, cause: str, details: str, now: float) -> None:
         req_state.timeline.failovers.append((now, details))
         req_state.timeline.end_attempt(Phase.FAILOVER, now)
-        if self.measures:
-            self.measures.failovers[cause] += 1
+        if self.metrics:
+            self.metrics.failovers[cause] += 1
         log_request(logging.INFO, req_state, "starts again: %s", details)
 
     def on_held_back(self, req_state: RequestState, now: float) -> None:
         """Records that the request is leaving its workers, to give other callers their turn."""
         worker = req_state.running_on
-        if self.measures and req_state.timeline.is_scheduled and worker:
-            self.measures.workers[worker.name].num_preemptions += 1
+        if self.metrics and req_state.timeline.is_scheduled and worker:
+            self.metrics.workers[worker.name].num_preemptions += 1
         has_begun = req_state.timeline.first_scheduled is not None
         req_state.timeline.end_attempt(Phase.PREEMPTED if has_begun else Phase.QUEUE, now)
 
     def on_end(self, req_state: RequestState, ending: str, now: float) -> None:
         """Records the end of a request. `ending` is a finish reason, or "error"."""
         self.history.on_end(req_state, ending, now)
-        if self.measures:
-            self.measures.on_end(req_state, ending, now)
+        if self.metrics:
+            self.metrics.on_end(req_state, ending, now)
         if self.trace:
             self.trace(req_state, ending, now)
         if self._log_requests or (ending == "timed_out" and now < req_state.deadline):
@@ -183,8 +183,8 @@ class Recorder(DispatchObserver):
         )
         if not req_state.history.is_finished:
             timeline.enter(timeline.generation_phase, now)
-        if self.measures:
-            self.measures.on_first_token(req_state)
+        if self.metrics:
+            self.metrics.on_first_token(req_state)
             self.demand.on_prefill_done()
             self.steady_demand.on_prefill_done()
 

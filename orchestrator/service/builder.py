@@ -13,7 +13,7 @@ from orchestrator.inputs.limits import InputLimits
 from orchestrator.model.files import ModelFiles
 from orchestrator.monitoring.recorder import Recorder, Trace
 from orchestrator.service.service import Service
-from worker_process.settings import WorkerSettings, answer_alike
+from worker_process.settings import WorkerSettings, promise_equal_outputs
 
 log = logging.getLogger("baton")
 
@@ -80,7 +80,7 @@ def _generate_global_ids() -> Iterator[int]:
 
 def log_serving_summary(settings: Sequence[WorkerSettings], service: Service) -> None:
     """Logs the longest sequence, the dtype, and whether the outputs are deterministic."""
-    if answer_alike(settings):
+    if promise_equal_outputs(settings):
         determinism = "an answer is the same, bit for bit, whatever the layout and the load"
     else:
         determinism = (

@@ -25,8 +25,8 @@ from orchestrator.dispatch.routing.worker_record import WorkerRecord, WorkerStat
 from orchestrator.dispatch.timeline import Arrival
 from orchestrator.inputs.input_processor import InputProcessor
 from orchestrator.inputs.media.speech import SpeechInputProcessor
-from orchestrator.monitoring.dashboard.model_task import model_task
-from orchestrator.monitoring.debug_tensors import DebugTensors
+from orchestrator.monitoring.dashboard.snapshot import model_task
+from orchestrator.monitoring.debug_tensors import DebugTensorFetcher
 from orchestrator.monitoring.demand import Demand
 from orchestrator.monitoring.monitor import Monitor
 from orchestrator.monitoring.recorder import Recorder
@@ -104,7 +104,7 @@ class Service:
         self._input_runner = InputRunner(input_processor, config.max_queue_tokens)
         self._dispatcher = dispatcher
         self._send = send
-        self._debug_tensors = DebugTensors(config, send)
+        self._debug_tensors = DebugTensorFetcher(config, send)
         self._mailboxes: dict[int, Mailbox] = {}  # by global ID, while a phase is running
         # A stream's caller can keep responses after its requests end, until its reply is written.
         self._open_streams: set[Mailbox] = set()
@@ -300,7 +300,7 @@ class Service:
         self._send_decisions()
 
     def remove_worker(self, worker_name: str) -> None:
-        self._debug_tensors.settle(worker_name, None)
+        self._debug_tensors.on_reply(worker_name, None)
         self._dispatcher.remove_worker(worker_name)
         self._send_decisions()
 
@@ -324,12 +324,12 @@ class Service:
 
     def on_report(self, worker_name: str, report: WorkerReport) -> None:
         if report.debug_tensors:
-            self._debug_tensors.settle(worker_name, report.debug_tensors)
+            self._debug_tensors.on_reply(worker_name, report.debug_tensors)
         self._dispatcher.on_report(worker_name, report)
         self._send_decisions()
 
     def on_worker_lost(self, worker_name: str, cause: str) -> None:
-        self._debug_tensors.settle(worker_name, None)
+        self._debug_tensors.on_reply(worker_name, None)
         self._dispatcher.on_worker_lost(worker_name, cause)
         self._send_decisions()
 

@@ -92,7 +92,7 @@ class SimulatedCluster:
         self.dispatcher = Dispatcher(
             config, records, count(FIRST_GLOBAL_ID), clock, Recorder(config)
         )
-        self.coming_roles: dict[str, Role] = {}  # of the workers that drain to change role
+        self.pending_roles: dict[str, Role] = {}  # of the workers that drain to change role
         self._hardware = hardware
         self._backoffs = {name: Backoff() for name in self.workers}
         self._ready_at = dict.fromkeys(self.workers, clock.now)
@@ -152,7 +152,7 @@ class SimulatedCluster:
         """Changes a worker's role as the scaler does, draining the worker first if need be."""
         if needs_drain(self.dispatcher.workers[worker_name].role, role):
             self.drain(worker_name)
-            self.coming_roles[worker_name] = role
+            self.pending_roles[worker_name] = role
         else:
             self.dispatcher.set_role(worker_name, role)
         self._act_on_decisions()
@@ -244,19 +244,19 @@ class SimulatedCluster:
 
     def _finish_role_changes(self) -> None:
         """Gives each drained worker its new role. One that is ready again keeps its old role."""
-        for name, role in list(self.coming_roles.items()):
+        for name, role in list(self.pending_roles.items()):
             worker = self.dispatcher.workers[name]
             if worker.state is WorkerState.READY:
-                del self.coming_roles[name]
+                del self.pending_roles[name]
             elif worker.is_vacant:
-                del self.coming_roles[name]
+                del self.pending_roles[name]
                 self.hooks.resumed.fire(name)
                 self.dispatcher.set_role(name, role)
                 self.dispatcher.resume(name)
 
     def _act_on_decisions(self) -> None:
         self._send_decisions()
-        if self.coming_roles:
+        if self.pending_roles:
             self._finish_role_changes()
             self._send_decisions()
 

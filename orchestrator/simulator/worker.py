@@ -75,7 +75,7 @@ class SimulatedWorker(BaseWorkerLoop[SimulatedLinkEnd]):
             clock,
             lease_s=config.lease_seconds,
             transfer_timeout_s=config.transfer_timeout_seconds,
-            times_steps=config.enable_metrics,
+            enable_metrics=config.enable_metrics,
         )
         stats = core.stats()
         super().__init__(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from baton.config import ClusterConfig, Role
 from orchestrator.monitoring.demand import Demand
-from orchestrator.supervision.resize import find_differing_keys, first_members
+from orchestrator.supervision.resize import find_differing_keys, initial_members
 
 INTERVAL_S = 0.25  # how often the policy is asked
 
@@ -47,7 +47,7 @@ def obstacles_to_role_changes(config: ClusterConfig) -> list[str]:
     """Returns the YAML keys in which the context and the generation workers differ."""
     other_role = {Role.CONTEXT: Role.GENERATION, Role.GENERATION: Role.CONTEXT}
     keys: set[str] = set()
-    for member in first_members(config):
+    for member in initial_members(config):
         if member.role in other_role:
             keys.update(find_differing_keys(member.settings, config, other_role[member.role]))
     return sorted(keys)
@@ -106,7 +106,7 @@ class AutoscalePolicy:
             cooldown_since = max(cooldown_since, self._gained_at[proposal.loser])
         return proposal if now - cooldown_since >= settings.cooldown_seconds else None
 
-    def rest(self) -> None:
+    def reset_proposal(self) -> None:
         """Forgets the proposed change, so that a need must last afresh.
 
         Call it in place of `decide` while a worker is not ready, or the cluster is being changed.
@@ -114,7 +114,7 @@ class AutoscalePolicy:
         self._proposed_roles = None
 
     def on_done(self, decision: ScalingDecision, now: float) -> None:
-        self.rest()
+        self.reset_proposal()
         self._counts = decision.applied_to(self._counts)
         self._max_added_at_once = min(2 * self._max_added_at_once, self._max_workers)
         if decision.gainer:
@@ -123,7 +123,7 @@ class AutoscalePolicy:
             self._lost_at[decision.loser] = now
 
     def on_failed(self, now: float) -> None:
-        self.rest()
+        self.reset_proposal()
         self._cooldown_since = now
         self._max_added_at_once = 1
 

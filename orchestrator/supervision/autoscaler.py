@@ -40,7 +40,7 @@ async def autoscale(config: ClusterConfig, service: Service, scaler: Scaler) -> 
 async def _rebalance_once(policy: AutoscalePolicy, service: Service, scaler: Scaler) -> None:
     are_all_ready = all(worker.state is WorkerState.READY for worker in service.workers.values())
     if scaler.is_busy or service.is_draining or not are_all_ready:
-        policy.rest()
+        policy.reset_proposal()
         return
     decision = policy.decide(scaler.counts, service.demand(), time.monotonic())
     if decision:

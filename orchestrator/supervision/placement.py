@@ -90,7 +90,7 @@ def require_memory(rank_bytes: Sequence[int], free_bytes: int) -> None:
         )
 
 
-def claim_of(
+def build_resource_request(
     worker: WorkerConfig, hardware: DeviceInfo, weight_bytes: int, is_embedded: bool = False
 ) -> ResourceRequest:
     """Returns a worker's request to Ray, from what each of its ranks gets and loads.

@@ -47,7 +47,7 @@ def find_hardware(config: ClusterConfig, is_embedded: bool) -> DeviceInfo:
     return placement.divide_devices(device, workers, available)
 
 
-def largest_node(config: ClusterConfig, is_embedded: bool) -> tuple[str, str, int]:
+def find_largest_node(config: ClusterConfig, is_embedded: bool) -> tuple[str, str, int]:
     """Returns the kind of device that would be used, its name, and the most that one node has."""
     nodes = _live_node_resources()
     if find_hardware(config, is_embedded).device == "cpu":

@@ -27,7 +27,7 @@ class Resize(NamedTuple):
     removed: list[str]
 
 
-def first_members(config: ClusterConfig) -> list[Member]:
+def initial_members(config: ClusterConfig) -> list[Member]:
     """Returns the workers that the cluster starts with."""
     return [
         Member(name, role, _effective_settings(settings, role))

@@ -15,7 +15,13 @@ from baton.messages import WorkerInfo
 from orchestrator.dispatch.routing.worker_record import WorkerRecord, WorkerState
 from orchestrator.inputs.limits import InputLimits
 from orchestrator.service.service import Service
-from orchestrator.supervision.resize import Member, Resize, first_members, needs_drain, plan_resize
+from orchestrator.supervision.resize import (
+    Member,
+    Resize,
+    initial_members,
+    needs_drain,
+    plan_resize,
+)
 from orchestrator.supervision.supervisor import Supervisor
 from worker_process.settings import WorkerSettings
 
@@ -46,7 +52,7 @@ class Scaler:
         self._service = service
         self._change: asyncio.Task[None] | None = None  # the latest, which may have ended
         self._target_counts: Mapping[Role, int] = {}
-        self._worker_configs = {member.name: member.settings for member in first_members(config)}
+        self._worker_configs = {member.name: member.settings for member in initial_members(config)}
 
     @property
     def counts(self) -> dict[Role, int]:

@@ -52,7 +52,7 @@ class Supervisor:
         """
         # Workers with the most tensor-parallel ranks go first, or small ones would take a part of
         # every node.
-        largest_first = sorted(all_settings, key=lambda settings: -settings.tensor_size)
+        largest_first = sorted(all_settings, key=lambda settings: -settings.tensor_parallel_size)
         workers = {settings.name: self._new_worker(settings) for settings in largest_first}
         self._workers |= workers
         await gather_or_cancel(worker.connect() for worker in workers.values())

@@ -15,7 +15,7 @@ from orchestrator.model.worker_settings import (
     require_runnable,
     weight_bytes_per_rank,
 )
-from orchestrator.supervision.placement import claim_of, require_memory
+from orchestrator.supervision.placement import build_resource_request, require_memory
 from orchestrator.supervision.ray_resources import find_hardware
 from orchestrator.supervision.ray_worker import RayWorker
 from worker_process.settings import WorkerSettings
@@ -68,5 +68,5 @@ class WorkerSettingsBuilder:
         """Returns a RayWorker that has yet to start, given settings from `build_settings`."""
         config = self._worker_configs[settings.name]
         weight_bytes = max(weight_bytes_per_rank(settings))
-        request = claim_of(config, self.hardware, weight_bytes, self._is_embedded)
+        request = build_resource_request(config, self.hardware, weight_bytes, self._is_embedded)
         return RayWorker(settings, request, self._snapshots, self._config.placement_timeout_seconds)

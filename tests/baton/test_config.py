@@ -445,6 +445,7 @@ def test_every_key_is_documented():
             yield from keys(field.type) if is_dataclass(field.type) else ()
 
     documented = re.findall(
-        r"\w+", " ".join(re.findall(r"`([\w.]+)`", (ROOT / "docs/reference/configuration.md").read_text()))
+        r"\w+",
+        " ".join(re.findall(r"`([\w.]+)`", (ROOT / "docs/reference/configuration.md").read_text())),
     )
     assert set(keys(ClusterConfig)) - set(documented) == set()

@@ -17,7 +17,7 @@ from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import send_together
 from benchmarks.handoff import compute_hand_off
 from benchmarks.rate_search import RateSearch
-from benchmarks.server import running
+from benchmarks.server import running_server
 from benchmarks.tables import median_and_range
 from orchestrator.cli.bench.endpoint import connect
 from orchestrator.cli.bench.load_generator import LoadGenerator
@@ -148,9 +148,9 @@ def test_the_limits_count_what_a_token_needs(tied, parameters):
         "num_layers": 3,
         "num_heads": 4,
         "num_kv_heads": 2,
-        "head_size": 5,
+        "head_dim": 5,
     }
-    spec = SimpleNamespace(tied_embeddings=tied, num_parameters=parameters, **shape)
+    spec = SimpleNamespace(tie_word_embeddings=tied, num_parameters=parameters, **shape)
     assert machine.decode_bytes(spec, context_tokens=7, bytes_per_number=2) == 2 * (
         1000 + 80 + 7 * 60
     )
@@ -344,13 +344,15 @@ http.server.HTTPServer(("127.0.0.1", int(sys.argv[-1])), Handler).serve_forever(
 
 
 def test_a_tidy_server_leaves_nothing_behind():
-    with running(shlex.join([sys.executable, "-c", SERVER_WITH_A_CHILD, "tidy"])) as server:
+    with running_server(shlex.join([sys.executable, "-c", SERVER_WITH_A_CHILD, "tidy"])) as server:
         assert len(server.processes()) == 2
         assert server.stop() == []
 
 
 def test_a_process_left_behind_is_named_and_ended():
-    with running(shlex.join([sys.executable, "-c", SERVER_WITH_A_CHILD, "careless"])) as server:
+    with running_server(
+        shlex.join([sys.executable, "-c", SERVER_WITH_A_CHILD, "careless"])
+    ) as server:
         [child] = psutil.Process(server.process.pid).children()
         assert f"sleep ({child.pid})" in server.stop(timeout=0.5)
         assert server.process.returncode is not None
@@ -367,13 +369,13 @@ def test_a_server_that_fails_to_start_shows_its_output():
     command = shlex.join([sys.executable, "-c", "raise SystemExit('no such ' + 'model')"])
     with (
         pytest.raises(BenchmarkError, match=r"(?s)exited with status 1.*no such model"),
-        running(command),
+        running_server(command),
     ):
         pass
 
 
 def test_a_server_and_its_children_run_only_in_their_turn_and_still_stop_tidily():
-    with running(shlex.join([sys.executable, "-c", SERVER_WITH_A_CHILD, "tidy"])) as server:
+    with running_server(shlex.join([sys.executable, "-c", SERVER_WITH_A_CHILD, "tidy"])) as server:
         contender = replace(PEER, server=server)
 
         def paused():

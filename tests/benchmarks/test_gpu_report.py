@@ -9,7 +9,7 @@ from benchmarks.gpu.figures import Figure
 from benchmarks.gpu.model_folder import write_model_folder
 from benchmarks.gpu.report import compute_speed_ratios
 from benchmarks.gpu.workloads import LLAMA_3_8B, Timing
-from model_engine.config.model_spec import spec_from_config
+from model_engine.config.model_spec import parse_decoder_config
 
 
 def test_a_step_is_timed_only_while_every_request_decodes():
@@ -51,7 +51,7 @@ def test_a_figure_is_held_to_its_target(value, target, verdict):
 def test_transformers_reads_the_written_folder_as_the_same_model(tmp_path):
     spec = replace(LLAMA_3_8B, vocab_size=1000)
     write_model_folder(tmp_path, spec)
-    assert spec_from_config(AutoConfig.from_pretrained(tmp_path)) == spec.narrowed([])
+    assert parse_decoder_config(AutoConfig.from_pretrained(tmp_path)) == spec.with_max_windows([])
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     assert (len(tokenizer), tokenizer.eos_token_id) == (1000, 999)
     assert tokenizer.decode([300, 998]) == " 300 998"

@@ -16,7 +16,7 @@ from benchmarks.gpu import kernels, tile_candidates, tune
 from benchmarks.gpu.compile_only import compile_only
 from benchmarks.gpu.kernel_cases import DTYPE, MatmulCase, MatmulShape
 from benchmarks.gpu.tile_candidates import AttentionCandidate
-from benchmarks.gpu.workloads import TINY, Workload
+from benchmarks.gpu.workloads import TINY, BatchWorkload
 from model_engine.kernels.cuda import backend, tile_table
 from model_engine.kernels.cuda.cublas import Cublas
 from model_engine.kernels.cuda.tile_table import TileTable, read_table
@@ -27,14 +27,14 @@ CPU = torch.device("cpu")
 SIZE = replace(
     TINY,
     spec=replace(
-        TINY.spec, vocab_size=32, intermediate_size=32, num_heads=2, num_kv_heads=1, head_size=16
+        TINY.spec, vocab_size=32, intermediate_size=32, num_heads=2, num_kv_heads=1, head_dim=16
     ),
-    lone_decode=Workload("one", 1, 3, 2),
-    batched_decode=Workload("two", 2, 3, 2),
-    prefill=Workload("prefill", 1, 8, 1),
-    throughput=Workload("three", 3, 3, 2),
+    lone_decode=BatchWorkload("one", 1, 3, 2),
+    batched_decode=BatchWorkload("two", 2, 3, 2),
+    prefill=BatchWorkload("prefill", 1, 8, 1),
+    throughput=BatchWorkload("three", 3, 3, 2),
 )
-TWO_RANGES = replace(SIZE, prefill=Workload("prefill", 1, 20, 1))
+TWO_RANGES = replace(SIZE, prefill=BatchWorkload("prefill", 1, 20, 1))
 
 SMALL = MatmulTile(16, 32, 128, 4, 3)
 LARGE = MatmulTile(32, 32, 128, 4, 3)

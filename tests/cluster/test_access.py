@@ -30,7 +30,7 @@ from baton import (
 from baton.protobuf import CLIENT_TOKEN_HEADER
 from baton.v1 import baton_pb2 as pb
 from baton.v1.baton_pb2_grpc import BatonStub
-from benchmarks.random_lora import save_files
+from benchmarks.random_lora import save_lora_files
 from orchestrator import Cluster
 from orchestrator.frontends.access import AccessPolicy
 from orchestrator.frontends.grpc.server import GrpcServer
@@ -310,7 +310,7 @@ def test_an_exposed_server_takes_administration_only_with_a_key(cluster, tmp_pat
         another_port(cluster, AccessPolicy(is_exposed=True)) as address,
         Client(address, api_key="any") as client,
     ):
-        adapter = save_files(tmp_path, lora(0).config, lora(0).weights)
+        adapter = save_lora_files(tmp_path, lora(0).config, lora(0).weights)
         client.load_adapter(1, adapter)  # under a task ID, as a request could
         adapters = (
             partial(client.load_adapter, "mine", adapter),

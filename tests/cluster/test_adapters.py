@@ -11,7 +11,7 @@ import torch
 from baton import Adapter, AsyncClient, InvalidRequestError
 from baton.v1 import baton_pb2 as pb
 from baton.v1.baton_pb2_grpc import BatonStub
-from benchmarks.random_lora import save_files
+from benchmarks.random_lora import save_lora_files
 from tests.support.clusters import text_of
 from tests.support.commands import baton_here
 from tests.support.features import PROMPT, completion, lora
@@ -28,7 +28,7 @@ def test_an_adapter_is_a_model_from_its_loading_to_its_unloading(cluster, client
 
     adapter = lora(30)
     server = ("--server", cluster.grpc_address)
-    folder = save_files(tmp_path, adapter.config, adapter.weights)
+    folder = save_lora_files(tmp_path, adapter.config, adapter.weights)
     assert (
         baton_here("adapter", "load", "team/sql", folder, *server).stdout == "team/sql is loaded\n"
     )
@@ -56,7 +56,7 @@ def test_an_adapter_is_a_model_from_its_loading_to_its_unloading(cluster, client
 
 def test_every_count_in_a_stream_has_the_virtual_tokens(client, api, tmp_path):
     rows = safetensors.torch.save({"prompt_embeddings": torch.ones(5, TINY_SPEC.hidden_size)})
-    client.load_adapter("soft", save_files(tmp_path, b'{"peft_type": "PROMPT_TUNING"}', rows))
+    client.load_adapter("soft", save_lora_files(tmp_path, b'{"peft_type": "PROMPT_TUNING"}', rows))
     options = {"include_usage": True, "continuous_usage_stats": True}
     chunks = list(
         api.completions.create(
@@ -82,7 +82,7 @@ def test_one_too_large_for_a_request_is_uploaded_under_its_task_id(cluster, clie
     header = small.weights[8 : 8 + header_bytes]
     tensors = small.weights[8 + header_bytes :]
     header = header.ljust(header_bytes + (17 << 20))  # the format allows spaces after it
-    folder = save_files(
+    folder = save_lora_files(
         tmp_path, small.config, len(header).to_bytes(8, "little") + header + tensors
     )
     with pytest.raises(InvalidRequestError, match="send the adapter with load_adapter"):

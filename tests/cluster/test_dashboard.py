@@ -229,7 +229,7 @@ def test_an_outage_shows_and_all_text_can_be_read_in_both_colour_schemes(page, p
     healthy = Watched(generation_servers={"num_instances": 2})
     healthy.drain("generation-1")
     for first_token_s in (0.1, 0.3):
-        healthy.answer(first_token_s, [0.01])
+        healthy.run_request(first_token_s, [0.01])
     for key in ("workers", "timeline"):
         snapshot[key] += healthy.snapshot()[key]
     snapshot["latency"] = healthy.snapshot()["latency"]
@@ -269,7 +269,7 @@ def test_recent_requests_keep_updating_under_a_resting_mouse(page, proxy):
 
     def add_requests(number):
         for _ in range(number):
-            cluster.answer(0.1, [])
+            cluster.run_request(0.1, [])
         page.clock.run_for(1000)
 
     def pause_clock():
@@ -311,7 +311,7 @@ def test_no_name_is_cut_at_any_width(page, proxy, num_workers):
 
 def test_a_model_that_generates_nothing_gets_its_own_page(page, proxy):
     cluster = Watched("embed")
-    cluster.answer(0.1, [])
+    cluster.run_request(0.1, [])
     snapshot = cluster.snapshot()
     embedding = {"data": [{"embedding": [0.5] * 384}], "usage": {"prompt_tokens": 3}}
     page.route("**/v1/embeddings", lambda route: route.fulfill(json=embedding))

@@ -20,7 +20,7 @@ from tests.support.features import (
     TOOL,
     by_sequence,
     completion,
-    drawn,
+    seeded_sampling,
 )
 from tests.support.pipeline import worker
 from tests.support.serving import Serving
@@ -59,7 +59,9 @@ def test_grpc_carries_every_feature_unchanged(client, tiny_model):
 @pytest.mark.parametrize("way", ["generate", "run"])
 def test_one_response_can_pass_4_mib(client, way):
     output = OutputConfig(generation_logits=True)
-    request = completion(drawn(beam_width=16), max_tokens=230, ignore_eos=True, output=output)
+    request = completion(
+        seeded_sampling(beam_width=16), max_tokens=230, ignore_eos=True, output=output
+    )
     [response] = (
         client.generate(request)
         if way == "generate"
@@ -82,7 +84,7 @@ def test_a_failure_that_is_the_requests_own_is_told_apart(client, api):
 @pytest.mark.parametrize(
     ("fields", "same"),
     [
-        ({"n": 3, "best_of": 3}, completion(drawn(num_return_sequences=3))),
+        ({"n": 3, "best_of": 3}, completion(seeded_sampling(num_return_sequences=3))),
         (
             {"n": 6, "stop": list("abcdefghijklmnopqrstuvwxyz")},
             FEATURES["sequences with stop strings"],
@@ -101,10 +103,10 @@ def test_a_failure_that_is_the_requests_own_is_told_apart(client, api):
         ({"guided_regex": FEATURES["regex"].guided_decoding.regex}, FEATURES["regex"]),
         ({"guided_choice": FEATURES["choice"].guided_decoding.choice}, FEATURES["choice"]),
         ({"guided_grammar": FEATURES["grammar"].guided_decoding.grammar}, FEATURES["grammar"]),
-        ({"use_beam_search": True}, completion(drawn(temperature=0))),
+        ({"use_beam_search": True}, completion(seeded_sampling(temperature=0))),
         (
             {"use_beam_search": True, "n": 3, "length_penalty": 2},
-            completion(drawn(beam_width=3, length_penalty=2)),
+            completion(seeded_sampling(beam_width=3, length_penalty=2)),
         ),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, dict) else "",
@@ -145,7 +147,11 @@ def test_echo_gives_the_prompt_with_its_log_probs(api, client, stream, max_token
     [result] = results_of(
         client,
         Request(
-            prompt=prompt, max_tokens=6, sampling=drawn(), output=output, guided_decoding=guidance
+            prompt=prompt,
+            max_tokens=6,
+            sampling=seeded_sampling(),
+            output=output,
+            guided_decoding=guidance,
         ),
     )
     expected = result.prompt_log_probs + result.log_probs[0][:max_tokens]
@@ -195,7 +201,10 @@ def test_prompt_logprobs_have_vllms_shape(api, client):
 @pytest.mark.parametrize("stream", [False, True])
 def test_chat_log_probs_have_each_tokens_bytes(api, client, tiny_model, stream):
     request = Request(
-        messages=QUESTION, max_tokens=14, sampling=drawn(), output=OutputConfig(log_probs=3)
+        messages=QUESTION,
+        max_tokens=14,
+        sampling=seeded_sampling(),
+        output=OutputConfig(log_probs=3),
     )
     [result] = results_of(client, request)
     reply = api.chat.completions.create(

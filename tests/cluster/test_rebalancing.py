@@ -83,4 +83,4 @@ def test_a_measured_profile_can_be_simulated(tiny_model, cluster):
         profile, ClusterLayout((PoolLayout(Role.MIXED, 1, costs),), 64, 8), [RequestShape(100, 5)]
     )
     replay.clock.run_until_quiet()
-    assert len(replay.timelines[0].token_times) == 5
+    assert len(replay.timings[0].token_times) == 5

@@ -14,7 +14,7 @@ from baton.messages import Token
 from model_engine.spec_decode.head_proposer import HeadProposer
 from model_engine.spec_decode.lookahead import LookaheadProposer
 from model_engine.spec_decode.speculator import Speculator
-from tests.support.features import by_sequence, drawn
+from tests.support.features import by_sequence, seeded_sampling
 from tests.support.heads import Heads
 from tests.support.models import GEMMA, save_tiny_model
 from tests.support.pipeline import worker
@@ -35,12 +35,12 @@ REQUESTS = [
     for prompt, sampling, output in zip(
         PROMPTS * 2,
         [
-            drawn(temperature=0),
-            drawn(),
-            drawn(num_return_sequences=3),
-            drawn(frequency_penalty=1),
-            drawn(),
-            drawn(),
+            seeded_sampling(temperature=0),
+            seeded_sampling(),
+            seeded_sampling(num_return_sequences=3),
+            seeded_sampling(frequency_penalty=1),
+            seeded_sampling(),
+            seeded_sampling(),
         ],
         [OutputConfig()] * 4 + [OutputConfig(generation_logits=True)] * 2,
         strict=True,
@@ -126,7 +126,7 @@ def test_the_trees_are_those_of_the_papers(small, heads, side_branch_depths, mon
     config = heads[kind].config(max_draft_len=9, max_depth=3, max_branches=3)
     generation = worker(tokens_per_block=24, max_num_tokens=22, speculative_config=config)
     with Serving(small, context=[worker()], generation=[generation]) as split:
-        for sampling in (drawn(), drawn(seed=6, num_return_sequences=2)):
+        for sampling in (seeded_sampling(), seeded_sampling(seed=6, num_return_sequences=2)):
             split.serve([replace(REQUESTS[2], max_tokens=30, sampling=sampling)])
     whole = [(token_ids, tree) for token_ids, count, tree in trees if count == 9 and tree.paths]
     assert len(whole) > 15

@@ -33,7 +33,7 @@ from tests.support.encoder_models import (
     T5,
     VOCAB_SIZE,
     WHISPER,
-    folder_of,
+    download_model,
     save_tiny,
     serving,
 )
@@ -382,7 +382,7 @@ def check_everywhere(folder, requests, expected):
 
 
 def test_the_real_t5():
-    folder = folder_of(T5)
+    folder = download_model(T5)
     model = AutoModelForSeq2SeqLM.from_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     texts = [
@@ -400,7 +400,7 @@ def test_the_real_t5():
 
 
 def test_the_real_whisper():
-    folder = folder_of(WHISPER)
+    folder = download_model(WHISPER)
     inputs = AutoProcessor.from_pretrained(folder)(
         speech() / 32768, sampling_rate=16_000, return_tensors="pt"
     )

@@ -15,7 +15,15 @@ from transformers import AutoModelForCausalLM
 
 from baton import FinishReason, OutputConfig, ToolCall
 from model_engine.runner.model_runner import ModelRunner
-from tests.support.features import EVERY_OUTPUT, FEATURES, PROMPT, SCHEMA, completion, drawn, guided
+from tests.support.features import (
+    EVERY_OUTPUT,
+    FEATURES,
+    PROMPT,
+    SCHEMA,
+    completion,
+    guided,
+    seeded_sampling,
+)
 from tests.support.models import VOCAB_SIZE
 from tests.support.oracles import check_equals_generate
 from tests.support.pipeline import MAX_WAIT_S, worker
@@ -58,7 +66,9 @@ def test_eight_tokens_have_eight_of_each_output_even_when_the_prompt_is_cached(
 ):
     split.results(completion())
     results = split.results(
-        completion(drawn(repetition_penalty=1.5, **settings), max_tokens=8, output=EVERY_OUTPUT)
+        completion(
+            seeded_sampling(repetition_penalty=1.5, **settings), max_tokens=8, output=EVERY_OUTPUT
+        )
     )
     prompt_logits = logits_of(model, PROMPT)
     assert_log_probs(results[0].prompt_log_probs, prompt_logits[:-1], PROMPT[1:], num_top=1)
@@ -76,7 +86,7 @@ def test_eight_tokens_have_eight_of_each_output_even_when_the_prompt_is_cached(
 
 def test_normalised_log_probs_are_of_what_was_sampled_from(split, model):
     output = OutputConfig(log_probs=9, normalize_log_probs=True)
-    [result] = split.results(completion(drawn(temperature=0.5, top_k=4), output=output))
+    [result] = split.results(completion(seeded_sampling(temperature=0.5, top_k=4), output=output))
     [token_ids] = result.output_token_ids
     logits = logits_of(model, PROMPT + token_ids[:-1])[-len(token_ids) :] / 0.5
     logits[logits < logits.topk(4).values[:, -1:]] = -math.inf
@@ -84,7 +94,7 @@ def test_normalised_log_probs_are_of_what_was_sampled_from(split, model):
 
 
 def test_the_first_of_several_sequences_is_the_lone_output(split):
-    several = split.results(completion(drawn(num_return_sequences=3)))
+    several = split.results(completion(seeded_sampling(num_return_sequences=3)))
     assert several[0].output_token_ids == split.results(completion())[0].output_token_ids
     assert [
         (result.sequence_index, result.is_sequence_final, result.is_final) for result in several
@@ -125,7 +135,9 @@ def test_beams_equal_transformers(split, model, seed):
 def test_a_high_diversity_rate_leaves_each_beam_one_child(split):
     def first_tokens(rate):
         [result] = split.results(
-            completion(drawn(beam_width=4, beam_search_diversity_rate=rate), ignore_eos=True)
+            completion(
+                seeded_sampling(beam_width=4, beam_search_diversity_rate=rate), ignore_eos=True
+            )
         )
         return {beam[0] for beam in result.output_token_ids}
 
@@ -150,7 +162,7 @@ def test_bad_words_equal_transformers_across_the_hand_off(split, model):
 def test_an_embedding_bias_is_added_to_the_logits(split, model):
     bias = torch.randn(VOCAB_SIZE, generator=torch.Generator().manual_seed(0)) * 3
     [result] = split.results(
-        completion(drawn(temperature=0), embedding_bias=bias.tolist(), logit_bias={9: 2})
+        completion(seeded_sampling(temperature=0), embedding_bias=bias.tolist(), logit_bias={9: 2})
     )
     [output] = result.output_token_ids
     bias[9] += 2
@@ -162,7 +174,7 @@ def test_an_embedding_bias_is_added_to_the_logits(split, model):
 
 def test_top_p_decays_to_its_minimum_and_starts_again_after_the_reset_id(split, model):
     output = OutputConfig(log_probs=100, normalize_log_probs=True)
-    sampling = drawn(top_p=0.7, top_p_decay=0.6, top_p_min=0.2)
+    sampling = seeded_sampling(top_p=0.7, top_p_decay=0.6, top_p_min=0.2)
     reset_id = split.results(completion(sampling))[0].output_token_ids[0][5]
     [result] = split.results(completion(replace(sampling, top_p_reset_id=reset_id), output=output))
     [token_ids] = result.output_token_ids
@@ -244,7 +256,7 @@ def test_calls_and_reasoning_come_apart_from_the_text(split):
 
 def test_a_batched_post_processor_changes_only_the_requests_that_name_it(split):
     even = FEATURES["batched post-processor"]
-    responses = split.serve([even, completion(), replace(even, sampling=drawn(seed=6))])
+    responses = split.serve([even, completion(), replace(even, sampling=seeded_sampling(seed=6))])
     assert [
         any(token % 2 for token in response.result.output_token_ids[0]) for [response] in responses
     ] == [
@@ -262,7 +274,7 @@ def test_a_batched_post_processor_changes_only_the_requests_that_name_it(split):
         (
             {
                 "bad_words": [[token_id] for token_id in range(VOCAB_SIZE)],
-                "sampling": drawn(beam_width=2),
+                "sampling": seeded_sampling(beam_width=2),
             },
             "no token",
         ),
@@ -289,10 +301,10 @@ def test_a_cancel_ends_every_sequence(split, monkeypatch, settings, has_begun):
     run = ModelRunner.run
     monkeypatch.setattr(ModelRunner, "run", held_run)
     global_id = split.start(
-        completion(drawn(**settings), max_tokens=900, ignore_eos=True, streaming=True)
+        completion(seeded_sampling(**settings), max_tokens=900, ignore_eos=True, streaming=True)
     )
     if has_begun:
-        split.run_until(lambda: len(split.heard[global_id]) > 6)
+        split.run_until(lambda: len(split.all_responses[global_id]) > 6)
     split.dispatcher.cancel(global_id, owner=None)
     split.run_until(lambda: True)
     has_cancel.set()

@@ -21,7 +21,7 @@ from tests.support.features import (
     PROMPT,
     by_sequence,
     completion,
-    drawn,
+    seeded_sampling,
 )
 from tests.support.heads import Heads
 from tests.support.models import save_blurred_copy
@@ -198,7 +198,9 @@ def test_four_sequences_cost_one_prefill_and_one_transfer(split):
     def cost(num_sequences):
         before = sum(split.stats(name).prefill_tokens for name in split.workers)
         results = split.results(
-            completion(drawn(num_return_sequences=num_sequences), cache_salt=f"n={num_sequences}")
+            completion(
+                seeded_sampling(num_return_sequences=num_sequences), cache_salt=f"n={num_sequences}"
+            )
         )
         assert len({tuple(result.output_token_ids[0]) for result in results}) == num_sequences
         after = sum(split.stats(name).prefill_tokens for name in split.workers)
@@ -223,6 +225,6 @@ def test_a_worker_keeps_serving_beside_a_slow_grammar(
     guided = mixed.start(STREAMS["JSON schema, several times"])
     assert by_sequence(mixed.finish(mixed.start(STREAMS["beams"]))) == expected["beams"]
     # The mask of a sequence's first token comes with the compilation.
-    assert len(mixed.heard[guided]) <= num_first_tokens
+    assert len(mixed.all_responses[guided]) <= num_first_tokens
     may_end.set()
     assert by_sequence(mixed.finish(guided)) == expected["JSON schema, several times"]

@@ -17,13 +17,13 @@ from baton.config import SpeculativeConfig
 from baton.messages import BlocksAllocated, Token
 from model_engine.multimodal import vision_towers
 from model_engine.multimodal.images import decode_image
-from tests.support.encoder_models import folder_of, serving
+from tests.support.encoder_models import download_model, serving
 from tests.support.features import by_sequence
 from tests.support.pipeline import worker
 from tests.support.vision_models import (
     IMAGE_ID,
     SMOLVLM,
-    file_of,
+    encode_image_file,
     noise,
     red_disc,
     save_tiny_vision_model,
@@ -31,7 +31,7 @@ from tests.support.vision_models import (
 
 GREEDY = SamplingConfig(temperature=0)
 IMAGES = [noise(50, 23), noise(9, 40, seed=1)]
-FILE = file_of(IMAGES[0])
+FILE = encode_image_file(IMAGES[0])
 
 
 def chat(num_images, question="what is it?"):
@@ -44,7 +44,10 @@ def chat(num_images, question="what is it?"):
 
 
 def image_request(images, question="what is it?", **fields):
-    inputs = [image if isinstance(image, Image) else Image(data=file_of(image)) for image in images]
+    inputs = [
+        image if isinstance(image, Image) else Image(data=encode_image_file(image))
+        for image in images
+    ]
     fields = {"max_tokens": 12, "ignore_eos": True, "sampling": GREEDY} | fields
     return Request(messages=chat(len(inputs), question), images=inputs, **fields)
 
@@ -226,11 +229,11 @@ def test_only_a_worker_that_reads_prompts_loads_the_tower(oracle, monkeypatch):
         ),
         (image_request([IMAGES[0], Image(data=FILE[:-60])]), r"images\[1\] is a broken image file"),
         (
-            image_request([Image(data=file_of(Pillow.new("1", (9000, 8000))))]),
+            image_request([Image(data=encode_image_file(Pillow.new("1", (9000, 8000))))]),
             "9000 x 8000 pixels, and the limit is",
         ),
         (
-            image_request([Image(data=file_of(Pillow.new("1", (8000, 8000))))] * 5),
+            image_request([Image(data=encode_image_file(Pillow.new("1", (8000, 8000))))] * 5),
             "320000000 pixels in all",
         ),
         (image_request([noise(402, 2)]), "aspect ratio may be at most 200"),
@@ -270,12 +273,14 @@ def test_an_image_is_read_as_a_viewer_shows_it():
     upright = np.asarray(IMAGES[0])
     exif = Pillow.Exif()
     exif[0x0112] = 6  # to be turned clockwise
-    turned = file_of(IMAGES[0].transpose(Pillow.Transpose.ROTATE_90), exif=exif)
+    turned = encode_image_file(IMAGES[0].transpose(Pillow.Transpose.ROTATE_90), exif=exif)
     assert (np.asarray(decode_image(turned)) == upright).all()
     assert (
-        np.asarray(decode_image(file_of(Pillow.new("RGBA", (4, 4), (0, 0, 0, 0))))) == 255
+        np.asarray(decode_image(encode_image_file(Pillow.new("RGBA", (4, 4), (0, 0, 0, 0))))) == 255
     ).all()
-    assert (np.asarray(decode_image(file_of(Pillow.new("I;16", (4, 4), 0x8000)))) == 128).all()
+    assert (
+        np.asarray(decode_image(encode_image_file(Pillow.new("I;16", (4, 4), 0x8000)))) == 128
+    ).all()
 
 
 @pytest.fixture
@@ -297,7 +302,9 @@ def shared_tile_embeddings(monkeypatch):
 def test_the_real_smolvlm(tmp_path):
     """A tile takes seconds on a core, so the image is cut into fewer than the model's usual 17."""
     folder = shutil.copytree(
-        folder_of(SMOLVLM), tmp_path / "model", copy_function=lambda a, b: Path(b).symlink_to(a)
+        download_model(SMOLVLM),
+        tmp_path / "model",
+        copy_function=lambda a, b: Path(b).symlink_to(a),
     )
     path = folder / "preprocessor_config.json"
     processor_settings = json.loads(path.read_text()) | {"size": {"longest_edge": 1024}}

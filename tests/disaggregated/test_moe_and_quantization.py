@@ -11,9 +11,16 @@ from model_engine.config.expert_spec import ExpertSpec
 from tests.support.features import FEATURES, PLAIN, by_sequence
 from tests.support.fp8_checkpoints import save_fp8
 from tests.support.models import MIXTRAL, QWEN_MOE, save_tiny_model
-from tests.support.pipeline import TINY_SPEC, Pipeline, kv_bytes_of, layout, varied_tasks, worker
+from tests.support.pipeline import (
+    TINY_SPEC,
+    Pipeline,
+    count_kv_bytes,
+    layout,
+    varied_requests,
+    worker,
+)
 from tests.support.serving import Serving
-from tests.support.verifying import results_of, verdict_on
+from tests.support.verifying import results_of, run_verify
 
 _SOME_EXPERTS = QWEN_MOE | {"mlp_only_layers": [0], "intermediate_size": 96}
 # The family, its shape, the checkpoint's layout, the cluster's quantization, and the KV's dtype.
@@ -76,11 +83,11 @@ def test_tensor_ranks_give_the_single_workers_tokens_in_float32(case):
 
 
 def test_fp8_kv_moves_half_the_bytes():
-    requests = varied_tasks(0, [16, 100])
+    requests = varied_requests(0, [16, 100])
     in_fp8 = worker(kv_dtype="fp8")
     with Pipeline(layout([in_fp8], [in_fp8])) as split:
         split.run(requests)
-        assert 2 * split.stats("generation-0").kv_bytes_received == kv_bytes_of(requests)
+        assert 2 * split.stats("generation-0").kv_bytes_received == count_kv_bytes(requests)
 
 
 @pytest.mark.parametrize(("tensor_size", "agreement"), [(1, "equal"), (2, "close")])
@@ -88,8 +95,8 @@ def test_verify_passes_with_experts_and_fp8_kv(tensor_size, agreement):
     config = layout(
         [worker(kv_dtype="fp8", tensor_parallel_size=tensor_size)], [worker(kv_dtype="fp8")]
     )
-    spec = replace(TINY_SPEC, experts=ExpertSpec(count=4, per_token=2, intermediate_size=32))
-    verdict = verdict_on(config, spec=spec)
+    spec = replace(TINY_SPEC, experts=ExpertSpec(num_experts=4, top_k=2, intermediate_size=32))
+    verdict = run_verify(config, spec=spec)
     assert results_of(verdict) == {"context-0 -> generation-0": ("intact", agreement)}
     # The limit must be the wide one, because a real model is off by more than float32's.
     assert verdict.outcomes[0].answers.endswith(("equal", "< 0.1)"))

@@ -22,10 +22,10 @@ from tests.support.pipeline import (
     MAX_WAIT_S,
     Pipeline,
     check_host_tier,
-    kv_bytes_of,
+    count_kv_bytes,
     layout,
     split_pipeline,
-    varied_tasks,
+    varied_requests,
     worker,
 )
 
@@ -143,7 +143,7 @@ def test_at_tensor_size_4_bfloat16_logits_are_bit_equal_across_batch_sizes(model
     monkeypatch.setattr(GlooGroup, "all_to_all", counting_all_to_all)
     requests = [
         replace(tokenized, max_tokens=4)
-        for tokenized in varied_tasks(0, LENGTHS * 3, vocab_size=300)
+        for tokenized in varied_requests(0, LENGTHS * 3, vocab_size=300)
     ]
     with serving(
         models["qwen3"][0], "bfloat16", mixed=ranks(4, reuse=False, max_num_tokens=50)
@@ -165,7 +165,7 @@ def test_pipeline_stages_work_on_different_batches_at_once(mixed, monkeypatch):
 
     def meeting_run(runner, plan):
         """The first stage's sixth step can begin only while the last stage is in its fifth."""
-        stage = runner.model.communicator.shard.stage
+        stage = runner.model.communicator.shard.pp_rank
         num_steps[stage] += 1
         if num_steps[stage] == 6 - stage:
             met[stage] = {chunk.block_tables[0][0] for chunk in plan.chunks}
@@ -174,7 +174,7 @@ def test_pipeline_stages_work_on_different_batches_at_once(mixed, monkeypatch):
             return outcomes if stage else run(runner, plan)
         return run(runner, plan)
 
-    requests = varied_tasks(1, [5] * 6)
+    requests = varied_requests(1, [5] * 6)
     expected = mixed.run(requests)
     with Pipeline(layout(mixed=[ranks(stages=2)])) as pipeline:
         monkeypatch.setattr(ModelRunner, "run", meeting_run)
@@ -189,7 +189,7 @@ def test_every_request_ends_in_a_nearly_full_pool_with_one_slow_rank(monkeypatch
         return run(runner, plan)
 
     run = ModelRunner.run
-    requests = varied_tasks(2, [30, 47, 48, 60, 20, 33] * 2, max_tokens=20)
+    requests = varied_requests(2, [30, 47, 48, 60, 20, 33] * 2, max_tokens=20)
     with Pipeline(layout(mixed=[ranks(2)])) as large_pool:
         expected = large_pool.run(requests)
     with split_pipeline(ranks(2, pool_tokens=128), ranks(2, pool_tokens=112)) as split:
@@ -200,18 +200,18 @@ def test_every_request_ends_in_a_nearly_full_pool_with_one_slow_rank(monkeypatch
 def test_every_rank_has_its_part_of_the_host_tier(mixed):
     small = ranks(stages=2, pool_tokens=256, host_bytes=1 << 20)
     with split_pipeline(small, small) as split:
-        check_host_tier(split, mixed, varied_tasks(3, [100, 120, 128, 90, 150]))
+        check_host_tier(split, mixed, varied_requests(3, [100, 120, 128, 90, 150]))
 
 
 def test_collectives_and_resharded_links_through_the_nccl_binding(tmp_path):
     environment = build_standin(tmp_path)
-    requests = varied_tasks(4, LENGTHS)
+    requests = varied_requests(4, LENGTHS)
     sides = ranks(2), ranks(stages=2)
     with split_pipeline(*sides) as over_gloo:
         expected = over_gloo.run(requests)
     with split_pipeline(*sides, new_transport=standin_transport, environment=environment) as split:
         assert split.run(requests) == expected
-        assert split.stats("generation-0").kv_bytes_received == kv_bytes_of(requests)
+        assert split.stats("generation-0").kv_bytes_received == count_kv_bytes(requests)
     assert take_violations(environment) == []
 
 
@@ -223,7 +223,7 @@ def test_a_worker_ends_with_a_rank_that_fails(monkeypatch):
             lambda self, plan: 1 / 0 if self.model.communicator.shard.rank else [0],
         )
         with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-            pipeline.run(varied_tasks(5, [5]))
+            pipeline.run(varied_requests(5, [5]))
 
 
 def test_workers_with_one_different_weight_are_refused(models, tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ from tests.support.encoder_models import (
     EMBEDDER,
     RERANKER,
     VOCAB_SIZE,
-    folder_of,
+    download_model,
     save_tiny,
     serving,
 )
@@ -271,7 +271,7 @@ def test_a_model_that_sentence_transformers_would_call_differently_is_refused(
 )
 def test_a_pair_is_cut_and_typed_as_its_tokenizer_does(tmp_path, tokenizer_settings):
     shutil.copytree(
-        folder_of(RERANKER),
+        download_model(RERANKER),
         tmp_path,
         dirs_exist_ok=True,
         ignore=shutil.ignore_patterns("*.safetensors"),
@@ -301,7 +301,7 @@ def test_a_pair_is_cut_and_typed_as_its_tokenizer_does(tmp_path, tokenizer_setti
 
 
 def test_real_embeddings_are_those_of_sentence_transformers():
-    folder = folder_of(EMBEDDER)
+    folder = download_model(EMBEDDER)
     expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS)
     with serving(
         folder, context=[worker(dtype="float32")], generation=[worker(dtype="float32")]
@@ -315,7 +315,7 @@ def test_real_embeddings_are_those_of_sentence_transformers():
 
 def test_real_scores_are_those_of_sentence_transformers():
     pairs = [("What is a relay race?", text) for text in [*TEXTS, ""]]
-    folder = folder_of(RERANKER)
+    folder = download_model(RERANKER)
     expected = CrossEncoder(str(folder), device="cpu").predict(
         pairs, activation_fn=torch.nn.Identity()
     )

@@ -13,11 +13,11 @@ from tests.support.pipeline import (
     MAX_WAIT_S,
     Pipeline,
     check_host_tier,
-    kv_bytes_of,
+    count_kv_bytes,
     layout,
     new_request,
     split_pipeline,
-    varied_tasks,
+    varied_requests,
     worker,
 )
 from worker_process.ranks.rank import FreeMemory
@@ -33,7 +33,7 @@ def mixed():
 
 def test_prompts_come_back_from_the_host_on_both_sides(mixed):
     with split_pipeline(SMALL_WITH_HOST, SMALL_WITH_HOST) as split:
-        check_host_tier(split, mixed, varied_tasks(0, [100, 97, 64, 130, 33, 120]))
+        check_host_tier(split, mixed, varied_requests(0, [100, 97, 64, 130, 33, 120]))
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def may_onboard(monkeypatch):
 def test_nothing_is_sent_before_it_is_onboarded_and_no_duplicate_begins_meanwhile(
     mixed, may_onboard
 ):
-    [long, evicting] = varied_tasks(4, [200, 500], max_tokens=2)
+    [long, evicting] = varied_requests(4, [200, 500], max_tokens=2)
     context = worker(pool_tokens=512, host_bytes=1 << 20, max_num_tokens=48)
     with split_pipeline(context) as split:
         split.run([replace(long, prompt_token_ids=long.prompt_token_ids[:70], max_tokens=1)])
@@ -74,7 +74,7 @@ def test_nothing_is_sent_before_it_is_onboarded_and_no_duplicate_begins_meanwhil
 
 
 def test_questions_that_come_together_move_their_document_once(mixed):
-    [document] = varied_tasks(5, [320])
+    [document] = varied_requests(5, [320])
     questions = [
         replace(document, prompt_token_ids=[*document.prompt_token_ids, number])
         for number in range(12)
@@ -82,13 +82,13 @@ def test_questions_that_come_together_move_their_document_once(mixed):
     with split_pipeline() as split:
         split.run([replace(document, max_tokens=1)])
         assert split.run(questions) == mixed.run(questions)
-        assert split.stats("generation-0").kv_bytes_received == kv_bytes_of(
+        assert split.stats("generation-0").kv_bytes_received == count_kv_bytes(
             [document, *[replace(document, prompt_token_ids=[0])] * 12]
         )
 
 
 def test_a_stream_continues_while_another_request_is_onboarded(mixed, may_onboard):
-    first, evicting, stream = varied_tasks(1, [100, 145, 2])
+    first, evicting, stream = varied_requests(1, [100, 145, 2])
     with Pipeline(layout(mixed=[SMALL_WITH_HOST])) as one:
         one.run([first])
         one.run([evicting])
@@ -102,7 +102,7 @@ def test_a_stream_continues_while_another_request_is_onboarded(mixed, may_onboar
 
 def test_the_next_turn_computes_only_what_is_new_and_moves_nothing(mixed):
     local = ConditionalDisaggConfig(max_local_prefill_length=40)
-    turns = varied_tasks(2, [100, 90], max_tokens=30)
+    turns = varied_requests(2, [100, 90], max_tokens=30)
     with Pipeline(
         layout([worker()], [worker(), worker()], conditional_disagg_config=local)
     ) as cluster:
@@ -125,7 +125,7 @@ def test_the_next_turn_computes_only_what_is_new_and_moves_nothing(mixed):
 
 
 def test_timings_count_the_blocks_that_a_shared_prefix_saves():
-    [first] = varied_tasks(3, [70], max_tokens=30)
+    [first] = varied_requests(3, [70], max_tokens=30)
     second = replace(
         first, prompt_token_ids=first.prompt_token_ids[:50] + [7] * 20, reports_added_blocks=True
     )
@@ -134,7 +134,7 @@ def test_timings_count_the_blocks_that_a_shared_prefix_saves():
         [ticket] = split.dispatcher.submit([new_request(second, return_timings=True)])
         split.tokens([ticket.global_id])
     result = split.responses[ticket.global_id].result
-    assert result.usage.kv_bytes_moved == kv_bytes_of(
+    assert result.usage.kv_bytes_moved == count_kv_bytes(
         [replace(second, prompt_token_ids=second.prompt_token_ids[48:])]
     )
     timings = result.timings
@@ -154,7 +154,7 @@ def test_a_host_tier_under_one_block_is_refused():
 
 def test_host_tiers_that_fit_only_one_at_a_time_are_refused(monkeypatch):
     monkeypatch.setattr(
-        "worker_process.ranks.rank.Rank.room",
+        "worker_process.ranks.rank.Rank.measure_free_memory",
         lambda self: FreeMemory("node", "host", 1 << 30, 3 << 20),
     )
     with pytest.raises(ConfigError, match=r"host_cache_size comes to 4 MiB .* 3 MiB free"):

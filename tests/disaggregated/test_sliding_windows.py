@@ -12,14 +12,14 @@ from model_engine.kv_cache.sliding_window import build_window_policies, distinct
 from tests.support.engine_harness import Harness, load_decoder, random_prompt, read_spec
 from tests.support.features import FEATURES, by_sequence
 from tests.support.models import GEMMA, save_tiny_model
-from tests.support.pipeline import TINY_SPEC, Pipeline, layout, varied_tasks, worker
+from tests.support.pipeline import TINY_SPEC, Pipeline, layout, varied_requests, worker
 from tests.support.serving import Serving
 
 WINDOW = 64
 SINKS = 16
 CHUNK = 32
 LONG_SPEC = replace(TINY_SPEC, max_positions=1024)
-LAYER_TOKEN_BYTES = 2 * TINY_SPEC.num_kv_heads * TINY_SPEC.head_size * 2
+LAYER_TOKEN_BYTES = 2 * TINY_SPEC.num_kv_heads * TINY_SPEC.head_dim * 2
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,9 @@ def test_sinks_and_a_window_for_each_layer_agree_with_transformers_under_those_m
     folder = save_tiny_model(
         tmp_path, "qwen2", use_sliding_window=True, sliding_window=400, max_window_layers=1
     )
-    decoder = load_decoder(folder, torch.float32, spec=read_spec(folder).narrowed([21, 6], sinks=3))
+    decoder = load_decoder(
+        folder, torch.float32, spec=read_spec(folder).with_max_windows([21, 6], sinks=3)
+    )
     tokenized = TokenizedRequest(random_prompt(90), max_tokens=30)
     [output] = Harness(decoder, torch.float32, tokens_per_block=4, chunk=9).generate([tokenized])
 
@@ -53,7 +55,7 @@ def test_sinks_and_a_window_for_each_layer_agree_with_transformers_under_those_m
 
 def test_at_ten_times_the_window_a_layer_holds_the_window_the_sinks_and_one_chunk(folder):
     decoder = load_decoder(
-        folder, torch.bfloat16, spec=read_spec(folder).narrowed([1024, WINDOW], SINKS)
+        folder, torch.bfloat16, spec=read_spec(folder).with_max_windows([1024, WINDOW], SINKS)
     )
     harness = Harness(decoder, chunk=CHUNK)
     in_use = []
@@ -68,8 +70,8 @@ def test_at_ten_times_the_window_a_layer_holds_the_window_the_sinks_and_one_chun
 
 @pytest.mark.parametrize("length", [10 * WINDOW, 10 * WINDOW + 7])
 def test_at_ten_times_the_window_only_it_and_the_sinks_are_moved(length):
-    spec = LONG_SPEC.narrowed([1024, WINDOW], SINKS)
-    requests = varied_tasks(0, [length])
+    spec = LONG_SPEC.with_max_windows([1024, WINDOW], SINKS)
+    requests = varied_requests(0, [length])
     with Pipeline(layout(mixed=[worker()]), spec) as mixed:
         expected = mixed.run(requests)
     with Pipeline(layout([worker(max_num_tokens=CHUNK)], [worker()]), spec) as split:
@@ -81,7 +83,7 @@ def test_at_ten_times_the_window_only_it_and_the_sinks_are_moved(length):
 
 
 def test_freed_blocks_let_more_requests_run_than_would_fit(folder):
-    decoder = load_decoder(folder, torch.bfloat16, spec=read_spec(folder).narrowed([32]))
+    decoder = load_decoder(folder, torch.bfloat16, spec=read_spec(folder).with_max_windows([32]))
     harness = Harness(decoder, num_blocks=32, chunk=CHUNK)
     requests = [
         harness.add(TokenizedRequest(random_prompt(400, seed), 200), global_id=seed)
@@ -129,7 +131,7 @@ def test_every_feature_on_gemma_split_between_unlike_workers_and_in_small_pools(
 
 def test_gemma_on_tensor_ranks_gives_the_single_workers_tokens(gemma):
     spec = replace(read_spec(gemma), dtype="float32")
-    requests = varied_tasks(0, [50], vocab_size=300)
+    requests = varied_requests(0, [50], vocab_size=300)
     with Pipeline(layout(mixed=[worker()]), spec) as mixed:
         expected = mixed.run(requests)
     with Pipeline(
@@ -145,6 +147,6 @@ def test_windows_that_cannot_be_are_refused():
     ):
         load_config({"generation_servers": {"kv_cache_config": {"max_attention_window": [64]}}})
     with pytest.raises(ConfigError, match="3 sizes for the model's 2 layers"):
-        TINY_SPEC.narrowed([8, 8, 8])
+        TINY_SPEC.with_max_windows([8, 8, 8])
     with pytest.raises(ConfigError, match="sink_token_length needs a window"):
-        TINY_SPEC.narrowed([], sinks=4)
+        TINY_SPEC.with_max_windows([], sinks=4)

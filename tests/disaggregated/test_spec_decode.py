@@ -15,14 +15,14 @@ from model_engine.spec_decode.draft_length import StepCosts, choose_draft_length
 from model_engine.step_plan import DraftAcceptance, SamplingMetadata
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.model.files import ModelFiles
-from tests.support.features import PROMPT, completion, drawn
+from tests.support.features import PROMPT, completion, seeded_sampling
 from tests.support.models import GEMMA, VOCAB_SIZE, save_blurred_copy, save_tiny_model
 from tests.support.pipeline import worker
 from tests.support.serving import Serving
 
 LOOKUP = SpeculativeConfig(decoding_type="NGram", adaptive=False)
 LONG = [
-    completion(drawn(temperature=temperature), max_tokens=90, ignore_eos=True)
+    completion(seeded_sampling(temperature=temperature), max_tokens=90, ignore_eos=True)
     for temperature in (0, 0.3, 1)
 ]
 
@@ -59,7 +59,7 @@ def test_each_right_token_of_a_draft_saves_a_step(plain, num_right):
 
 
 def test_verify_only_ends_an_output_before_min_tokens(plain):
-    request = completion(drawn(temperature=0, min_tokens=10))
+    request = completion(seeded_sampling(temperature=0, min_tokens=10))
     [tokens] = tokens_of(plain, [request])
     draft = Draft(token_ids=[tokens[0], (tokens[1] + 1) % VOCAB_SIZE], verify_only=True)
     assert tokens_of(plain, [replace(request, draft=draft)]) == [tokens[:2]]

@@ -22,10 +22,10 @@ from tests.support.pipeline import (
     Pipeline,
     check_both_ways,
     check_split_equals_mixed,
-    kv_bytes_of,
+    count_kv_bytes,
     layout,
     split_pipeline,
-    varied_tasks,
+    varied_requests,
     worker,
 )
 
@@ -101,7 +101,7 @@ class Tampering:
 )
 def test_split_equals_mixed_at_any_chunk_and_staging_size(mixed, chunk, staging_bytes):
     with split_pipeline(context=worker(max_num_tokens=chunk), staging_bytes=staging_bytes) as split:
-        check_split_equals_mixed(split, mixed, varied_tasks(chunk, SEVENTEEN_LENGTHS))
+        check_split_equals_mixed(split, mixed, varied_requests(chunk, SEVENTEEN_LENGTHS))
 
 
 def test_split_equals_mixed_through_the_nccl_binding(mixed, tmp_path):
@@ -109,29 +109,29 @@ def test_split_equals_mixed_through_the_nccl_binding(mixed, tmp_path):
     with split_pipeline(
         new_transport=standin_transport, environment=environment, staging_bytes=10_000
     ) as split:
-        check_split_equals_mixed(split, mixed, varied_tasks(0, SEVENTEEN_LENGTHS))
+        check_split_equals_mixed(split, mixed, varied_requests(0, SEVENTEEN_LENGTHS))
     assert take_violations(environment) == []
 
 
 def test_block_16_chunk_17_and_every_prompt_length_to_49(split, mixed):
-    requests = varied_tasks(1, range(1, 50))
+    requests = varied_requests(1, range(1, 50))
     assert [split.run([tokenized])[0] for tokenized in requests] == mixed.run(requests)
 
 
 @pytest.mark.parametrize("max_tokens", [1, 2, 3])
 def test_short_outputs_have_exactly_their_length(split, mixed, max_tokens):
-    requests = varied_tasks(max_tokens + 100, [20], max_tokens=max_tokens)
+    requests = varied_requests(max_tokens + 100, [20], max_tokens=max_tokens)
     before = split.stats("context-0").kv_bytes_sent
     [tokens] = split.run(requests)
     assert len(tokens) == max_tokens
     assert [tokens] == mixed.run(requests)
     assert split.stats("context-0").kv_bytes_sent - before == (
-        0 if max_tokens == 1 else kv_bytes_of(requests)
+        0 if max_tokens == 1 else count_kv_bytes(requests)
     )
 
 
 def test_a_first_token_that_ends_a_prompt_of_one_chunk_moves_nothing(split, mixed):
-    [tokenized] = varied_tasks(200, [17])
+    [tokenized] = varied_requests(200, [17])
     [reference] = mixed.run([tokenized])
     before = split.stats("context-0").kv_bytes_sent
     for ending, reason in [
@@ -177,11 +177,11 @@ def last_chunk_held(monkeypatch, prompt):
     "then", ["continues", "first token ends it", "cancel", "link breaks", "slow step"]
 )
 def test_finished_chunks_arrive_before_the_first_token(mixed, monkeypatch, skip_seconds, then):
-    [tokenized] = varied_tasks(202, [100])
+    [tokenized] = varied_requests(202, [100])
     tampering = Tampering()
     [reference] = mixed.run([tokenized])
     # These are the full blocks of three chunks of 30 tokens.
-    early_bytes = kv_bytes_of(
+    early_bytes = count_kv_bytes(
         [replace(tokenized, prompt_token_ids=tokenized.prompt_token_ids[:80])]
     )
     if then == "first token ends it":
@@ -212,13 +212,13 @@ def test_finished_chunks_arrive_before_the_first_token(mixed, monkeypatch, skip_
         split.wait_until_clean()
         generation = split.stats("generation-0")
     assert generation.kv_bytes_received == (
-        kv_bytes_of([tokenized]) if then in ("continues", "slow step") else early_bytes
+        count_kv_bytes([tokenized]) if then in ("continues", "slow step") else early_bytes
     )
     assert generation.prefill_tokens == (20 if then == "link breaks" else 0)
 
 
 def test_stop_rules_reach_across_the_hand_off(split, mixed):
-    [tokenized] = varied_tasks(201, [40])
+    [tokenized] = varied_requests(201, [40])
     [reference] = mixed.run([tokenized])
     assert split.run([replace(tokenized, stop_words=[reference[:2]])]) == [reference[:2]]
 
@@ -230,7 +230,7 @@ def test_stop_rules_reach_across_the_hand_off(split, mixed):
 
 
 def test_corrupted_bytes_change_the_output(mixed):
-    requests = varied_tasks(2, [60])
+    requests = varied_requests(2, [60])
     tampering = Tampering()
     with split_pipeline(generation=worker(reuse=False), new_transport=tampering) as split:
         [intact] = split.run(requests)
@@ -242,14 +242,14 @@ def test_corrupted_bytes_change_the_output(mixed):
 
 
 def test_seven_generation_blocks_serve_prompts_of_exactly_four_and_three(mixed):
-    requests = varied_tasks(3, [64, 48], max_tokens=20)
+    requests = varied_requests(3, [64, 48], max_tokens=20)
     with split_pipeline(generation=worker(pool_tokens=7 * 16)) as split:
         assert split.run(requests) == mixed.run(requests)
 
 
 @pytest.mark.parametrize("num_stages", [1, 2])
 def test_a_request_cancelled_in_transfer_cannot_write_to_the_next_ones_blocks(mixed, num_stages):
-    first, second = varied_tasks(4, [64, 64])
+    first, second = varied_requests(4, [64, 64])
     tampering = Tampering()
     held = []
     resume = threading.Event()
@@ -268,7 +268,7 @@ def test_a_request_cancelled_in_transfer_cannot_write_to_the_next_ones_blocks(mi
         # The two KV chunks that were offered now arrive, for blocks that have since cached the
         # second request's prompt.
         resume.set()
-        all_bytes = kv_bytes_of(
+        all_bytes = count_kv_bytes(
             [replace(first, prompt_token_ids=first.prompt_token_ids[:32]), second]
         )
         split.run_until(lambda: split.stats("generation-0").kv_bytes_received == all_bytes)
@@ -278,7 +278,7 @@ def test_a_request_cancelled_in_transfer_cannot_write_to_the_next_ones_blocks(mi
 
 @pytest.mark.parametrize("fault", ["breaks", "freezes"])
 def test_a_failed_link_costs_a_recompute_and_not_the_output(mixed, fault):
-    requests = varied_tasks(5, [40, 70])
+    requests = varied_requests(5, [40, 70])
     tampering = Tampering()
     thaw = threading.Event()
 
@@ -304,16 +304,16 @@ def check_kv_moves_again(split, mixed):
     seeds = count(1000)
 
     def moves_kv():
-        requests = varied_tasks(next(seeds), [40])
+        requests = varied_requests(next(seeds), [40])
         before = split.stats("generation-0").kv_bytes_received
         assert split.run(requests) == mixed.run(requests)
-        return split.stats("generation-0").kv_bytes_received - before == kv_bytes_of(requests)
+        return split.stats("generation-0").kv_bytes_received - before == count_kv_bytes(requests)
 
     wait_for(moves_kv, timeout_s=MAX_WAIT_S)
 
 
 def test_a_frozen_peer_delays_no_other_pair(mixed):
-    stuck, other = varied_tasks(10, [64, 64])
+    stuck, other = varied_requests(10, [64, 64])
     tampering = Tampering()
     sending = threading.Event()
     thaw = threading.Event()
@@ -324,7 +324,7 @@ def test_a_frozen_peer_delays_no_other_pair(mixed):
         assert split.tokens(split.submit([other])) == mixed.run([other])
         assert [split.stats(f"generation-{index}").kv_bytes_received for index in (0, 1)] == [
             0,
-            kv_bytes_of([other]),
+            count_kv_bytes([other]),
         ]
         thaw.set()
         assert split.tokens(stuck_ids) == mixed.run([stuck])
@@ -332,7 +332,7 @@ def test_a_frozen_peer_delays_no_other_pair(mixed):
 
 @pytest.mark.parametrize("transport", ["gloo", "nccl"])
 def test_two_workers_send_to_each_other_at_once(mixed, transport, tmp_path):
-    requests = varied_tasks(11, [100, 100])
+    requests = varied_requests(11, [100, 100])
     tampering = Tampering()
     both_sending = threading.Barrier(2, timeout=MAX_WAIT_S)
     options = {"new_transport": tampering}
@@ -347,7 +347,7 @@ def test_two_workers_send_to_each_other_at_once(mixed, transport, tmp_path):
 
 
 def test_non_finite_kv_leaves_the_cache_and_its_request_runs_elsewhere(mixed):
-    requests = varied_tasks(12, [60])
+    requests = varied_requests(12, [60])
     tampering = Tampering()
     with split_pipeline(new_transport=tampering) as split:
         tampering.before_send = lambda data: data.fill_(0xFF)  # NaN in every dtype
@@ -364,7 +364,7 @@ def test_non_finite_kv_leaves_the_cache_and_its_request_runs_elsewhere(mixed):
 
 
 def test_a_pause_of_the_orchestrator_leaves_the_link_working(mixed, skip_seconds):
-    delayed, later = varied_tasks(8, [40, 70])
+    delayed, later = varied_requests(8, [40, 70])
     with split_pipeline(transfer_timeout_seconds=TRANSFER_TIMEOUT_S) as split:
         held = []
         context_submit = split.workers["context-0"].submit
@@ -379,7 +379,7 @@ def test_a_pause_of_the_orchestrator_leaves_the_link_working(mixed, skip_seconds
         split.workers["context-0"].submit = context_submit
         context_submit(held)
         assert split.run([later]) == mixed.run([later])
-        assert split.stats("generation-0").kv_bytes_received == kv_bytes_of([later])
+        assert split.stats("generation-0").kv_bytes_received == count_kv_bytes([later])
 
 
 def test_a_step_that_never_ends_stops_the_heartbeat(monkeypatch):
@@ -390,7 +390,7 @@ def test_a_step_that_never_ends_stops_the_heartbeat(monkeypatch):
             lambda runner, plan: thaw.wait() and [0],
         )
         with pytest.raises(TimeoutError, match="step"):
-            pipeline.run(varied_tasks(9, [5]))
+            pipeline.run(varied_requests(9, [5]))
         thaw.set()
 
 
@@ -398,8 +398,8 @@ def test_uneven_pools_of_every_role_give_each_request_its_own_output(mixed):
     config = layout(
         [worker(max_num_tokens=9), worker()], [worker(pool_tokens=256), worker()], [worker()]
     )
-    requests = varied_tasks(6, SEVENTEEN_LENGTHS * 2)
+    requests = varied_requests(6, SEVENTEEN_LENGTHS * 2)
     with Pipeline(config) as pipeline:
-        pipeline.run(varied_tasks(7, [30, 40, 50]))
+        pipeline.run(varied_requests(7, [30, 40, 50]))
         assert pipeline.run(requests) == mixed.run(requests)
         assert all(pipeline.stats(name).steps for name in pipeline.workers)

@@ -10,12 +10,12 @@ from baton.errors import BatonError, UnavailableError
 from baton.messages import RankProcess, SlidingWindow
 from kv_transfer.gloo import GlooTransport
 from kv_transfer.transport import SENDER_RANK, TransportError
-from model_engine.config.model_spec import spec_from_config
+from model_engine.config.model_spec import parse_decoder_config
 from model_engine.kv_cache.slices import KvSlice
 from orchestrator.cli.verify.report import format_report, require_passed
 from tests.support.nccl_standin import build_standin, standin_transport, take_violations
 from tests.support.pipeline import TINY_SPEC, layout, worker
-from tests.support.verifying import VerifyPipeline, results_of, verdict_on
+from tests.support.verifying import VerifyPipeline, results_of, run_verify
 from worker_process.link_tester import LinkTester
 from worker_process.ranks.rank import Rank
 
@@ -76,7 +76,7 @@ def swap_halves(data):
 @pytest.fixture(scope="module")
 def trained(folder):
     """Weights whose outputs depend on the prompt."""
-    return {"spec": spec_from_config(AutoConfig.from_pretrained(folder)), "folder": folder}
+    return {"spec": parse_decoder_config(AutoConfig.from_pretrained(folder)), "folder": folder}
 
 
 def with_weights(*sides, **settings):
@@ -86,7 +86,7 @@ def with_weights(*sides, **settings):
 def test_working_links_pass_between_unlike_blocks_stages_and_pools_with_a_window():
     context = [worker(tokens_per_block=8, pipeline_parallel_size=2), worker(pool_tokens=48)]
     config = layout(context, [worker(tokens_per_block=12), worker()])
-    result = verdict_on(config, spec=replace(TINY_SPEC, window_pattern=(SlidingWindow(20), None)))
+    result = run_verify(config, spec=replace(TINY_SPEC, window_pattern=(SlidingWindow(20), None)))
     assert result.faults == []
     assert results_of(result) == {
         f"context-{i} -> generation-{j}": PASSED for i in range(2) for j in range(2)
@@ -96,7 +96,7 @@ def test_working_links_pass_between_unlike_blocks_stages_and_pools_with_a_window
 
 
 def test_a_link_that_flips_one_bit_a_chunk_is_named_and_the_other_passes():
-    result = verdict_on(
+    result = run_verify(
         layout([worker()], [worker(), worker()]), new_transport=FaultyTransports({1: flip_a_bit})
     )
     assert results_of(result) == {ONLY_PAIR: PASSED, "context-0 -> generation-1": ("CORRUPT", "")}
@@ -112,7 +112,7 @@ def test_a_link_that_flips_one_bit_a_chunk_is_named_and_the_other_passes():
 
 
 def test_tensor_2_to_1_passes_the_tolerant_comparison(trained):
-    result = verdict_on(with_weights([worker(tensor_parallel_size=2)], [worker()]), **trained)
+    result = run_verify(with_weights([worker(tensor_parallel_size=2)], [worker()]), **trained)
     assert (result.faults, results_of(result)) == ([], {ONLY_PAIR: ("intact", "close")})
     assert result.outcomes[0].num_routes == 2
     assert "Tolerant comparison" in format_report(result)
@@ -122,7 +122,7 @@ def test_tensor_2_to_1_passes_the_tolerant_comparison(trained):
 def test_only_the_route_that_misplaces_bytes_is_named():
     config = layout([worker()], [worker(tensor_parallel_size=2)])
     # Address 0 is that of the tensor-parallel group.
-    [failure] = verdict_on(config, new_transport=FaultyTransports({2: swap_halves})).failures
+    [failure] = run_verify(config, new_transport=FaultyTransports({2: swap_halves})).failures
     [line] = failure.symptom.splitlines()
     assert line.startswith("from rank 0 on 127.0.0.1 to rank 1 on 127.0.0.1, ")
     assert line.endswith("the first in layer 0, head 1, token 0")
@@ -133,12 +133,12 @@ def test_a_gather_and_a_scatter_that_are_wrong_alike_are_caught(monkeypatch):
     monkeypatch.setattr(
         KvSlice, "_find_runs", lambda self, blocks, tokens: find_runs(self, sorted(blocks), tokens)
     )
-    assert results_of(verdict_on(layout([worker()], [worker()]))) == {ONLY_PAIR: ("CORRUPT", "")}
+    assert results_of(run_verify(layout([worker()], [worker()]))) == {ONLY_PAIR: ("CORRUPT", "")}
 
 
 def test_a_link_that_cannot_be_made_and_one_that_hangs_are_named_and_the_third_passes():
     config = layout([worker()], [worker()] * 3, transfer_timeout_seconds=2)
-    result = verdict_on(config, new_transport=FaultyTransports({1: lambda data: LOST}, refused=[0]))
+    result = run_verify(config, new_transport=FaultyTransports({1: lambda data: LOST}, refused=[0]))
     assert list(results_of(result).values()) == [("NO LINK", ""), ("BROKE", ""), PASSED]
     refused, hung = result.failures
     assert refused.symptom.endswith(
@@ -154,7 +154,7 @@ def test_a_link_that_cannot_be_made_and_one_that_hangs_are_named_and_the_third_p
 )
 def test_damage_that_spares_the_pattern_is_caught_in_the_outputs(trained, deterministic, sign):
     config = with_weights([worker()], [worker()], deterministic=deterministic)
-    result = verdict_on(config, new_transport=FaultyTransports({1: swap_halves}), **trained)
+    result = run_verify(config, new_transport=FaultyTransports({1: swap_halves}), **trained)
     assert results_of(result) == {ONLY_PAIR: ("intact", "DIFFER")}
     [failure] = result.failures
     assert sign in failure.symptom
@@ -165,7 +165,7 @@ def test_a_right_output_fails_if_its_prompt_was_computed_again():
     def cut(data):
         raise TransportError("Connection reset")
 
-    [failure] = verdict_on(
+    [failure] = run_verify(
         layout([worker()], [worker()]), new_transport=FaultyTransports({1: cut})
     ).failures
     assert failure.symptom == "a prompt's KV did not arrive, and generation-0 computed it again"
@@ -191,7 +191,7 @@ def test_a_worker_that_computes_wrongly_is_told_from_a_bad_link(trained, sides):
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_workers_without_links_are_compared_alone(count):
-    result = verdict_on(layout(mixed=[worker()] * count))
+    result = run_verify(layout(mixed=[worker()] * count))
     assert results_of(result) == {
         f"mixed-{i} against mixed-{(i + 1) % count}": ("", "equal") for i in range(count)
     }
@@ -250,7 +250,7 @@ def test_a_worker_that_dies_as_it_generates_is_named():
 
 def test_it_keeps_to_the_rules_of_nccl(tmp_path):
     environment = build_standin(tmp_path)
-    result = verdict_on(
+    result = run_verify(
         layout([worker()], [worker()]), new_transport=standin_transport, environment=environment
     )
     assert (result.faults, results_of(result)) == ([], {ONLY_PAIR: PASSED})

@@ -12,7 +12,7 @@ from baton.config import KvCacheConfig, SpeculativeConfig
 from baton.errors import ConfigError
 from baton.messages import SamplingParams, TokenizedRequest
 from model_engine.config.engine_settings import DraftFiles, EngineSettings
-from model_engine.config.model_spec import spec_from_config
+from model_engine.config.model_spec import parse_decoder_config
 from model_engine.engine import LoadedModel
 from model_engine.kernels.cuda import backend
 from model_engine.kernels.cuda.backend import CudaKernels
@@ -22,7 +22,7 @@ from tests.gpu.sizes import by_size
 from tests.support import kinds, overlap
 from tests.support.decoder_check import check_decoder_matches_reference
 from tests.support.models import GEMMA, save_tiny_model
-from tests.support.pipeline import TINY_SPEC, varied_tasks
+from tests.support.pipeline import TINY_SPEC, varied_requests
 from tests.support.standin import waits_forbidden
 
 SPEC = by_size(
@@ -31,7 +31,7 @@ SPEC = by_size(
         vocab_size=151936,
         hidden_size=512,
         num_heads=8,
-        head_size=128,
+        head_dim=128,
         max_positions=4096,
     ),
     tiny=replace(TINY_SPEC, max_positions=128),
@@ -94,10 +94,10 @@ def test_greedy_tokens_equal_transformers(tmp_path):
     oracle = AutoModelForCausalLM.from_pretrained(
         save_tiny_model(tmp_path, "qwen3"), dtype=torch.float32
     )
-    engine = new_engine(spec_from_config(oracle.config), tmp_path, "float32", max_num_tokens=64)
+    engine = new_engine(parse_decoder_config(oracle.config), tmp_path, "float32", max_num_tokens=64)
     requests = [
         replace(tokenized, sampling=SamplingParams())
-        for tokenized in varied_tasks(0, [1, 17, 300], oracle.config.vocab_size, 30)
+        for tokenized in varied_requests(0, [1, 17, 300], oracle.config.vocab_size, 30)
     ]
     for tokenized, output in zip(requests, generate(engine, requests), strict=True):
         logits = oracle(torch.tensor([tokenized.prompt_token_ids + output[:-1]])).logits[0, -30:]
@@ -105,7 +105,7 @@ def test_greedy_tokens_equal_transformers(tmp_path):
 
 
 def test_forks_beams_rules_and_outputs_equal_the_cpus(tmp_path):
-    spec = spec_from_config(AutoConfig.from_pretrained(save_tiny_model(tmp_path)))
+    spec = parse_decoder_config(AutoConfig.from_pretrained(save_tiny_model(tmp_path)))
     overlap.check_same_features(
         *(new_engine(spec, tmp_path, "float32", 64, device) for device in ("cuda:0", "cpu"))
     )
@@ -113,7 +113,7 @@ def test_forks_beams_rules_and_outputs_equal_the_cpus(tmp_path):
 
 @pytest.mark.parametrize("decoding_type", ["NGram", "DraftTarget"])
 def test_adapters_virtual_tokens_and_draft_tokens_equal_the_cpus(tmp_path, decoding_type):
-    spec = spec_from_config(AutoConfig.from_pretrained(save_tiny_model(tmp_path)))
+    spec = parse_decoder_config(AutoConfig.from_pretrained(save_tiny_model(tmp_path)))
     loras = {"max_loras": 2, "max_lora_rank": 24}
     draft = DraftFiles(spec, tmp_path) if decoding_type == "DraftTarget" else None
     config = SpeculativeConfig(
@@ -138,7 +138,7 @@ def test_each_kind_of_model_and_trees_equal_the_cpus(kind):
 
 def test_streamed_weights_free_the_device_and_change_no_token():
     spec = replace(SPEC, num_layers=by_size(16, tiny=4), intermediate_size=by_size(8192, tiny=1024))
-    requests = varied_tasks(0, [5, by_size(2000, tiny=70)], max_tokens=8)
+    requests = varied_requests(0, [5, by_size(2000, tiny=70)], max_tokens=8)
     runs = []
     used = []
     for share in (1.0, 0.25):
@@ -155,10 +155,10 @@ def test_gemmas_windows_equal_transformers(tmp_path):
     oracle = AutoModelForCausalLM.from_pretrained(
         save_tiny_model(tmp_path, "gemma3_text", **GEMMA), dtype=torch.float32
     )
-    engine = new_engine(spec_from_config(oracle.config), tmp_path, "float32", max_num_tokens=64)
+    engine = new_engine(parse_decoder_config(oracle.config), tmp_path, "float32", max_num_tokens=64)
     requests = [
         replace(tokenized, sampling=SamplingParams())
-        for tokenized in varied_tasks(0, [5, 300], oracle.config.vocab_size, 30)
+        for tokenized in varied_requests(0, [5, 300], oracle.config.vocab_size, 30)
     ]
     for tokenized, output in zip(requests, generate(engine, requests), strict=True):
         logits = oracle(torch.tensor([tokenized.prompt_token_ids + output[:-1]])).logits[0, -30:]
@@ -167,7 +167,7 @@ def test_gemmas_windows_equal_transformers(tmp_path):
 
 def test_graphs_overlap_and_batching_change_no_token(engine):
     scheduler, runner = engine
-    requests = varied_tasks(0, LENGTHS, SPEC.vocab_size, max_tokens=by_size(24, tiny=7))
+    requests = varied_requests(0, LENGTHS, SPEC.vocab_size, max_tokens=by_size(24, tiny=7))
     plain = scheduler, CudaModelRunner(runner.model, runner.kv, graph_shapes=[])
     expected = [generate(plain, [tokenized], overlaps=False)[0] for tokenized in requests]
     assert len({tuple(tokens) for tokens in expected}) == len(requests)
@@ -185,7 +185,7 @@ def test_graphs_overlap_and_batching_change_no_token(engine):
 
 
 def test_preemption_changes_no_token(engine):
-    requests = varied_tasks(
+    requests = varied_requests(
         1, [40] * by_size(12, tiny=2), SPEC.vocab_size, max_tokens=by_size(100, tiny=12)
     )
     small = new_engine(max_tokens=by_size(1024, tiny=112), max_num_tokens=50)

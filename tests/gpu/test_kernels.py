@@ -7,7 +7,7 @@ from model_engine.kernels.activation import Gate
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.cuda.block_copy import copy_blocks
 from model_engine.kernels.cuda.fp8 import has_fp8
-from model_engine.kernels.interface import RouterConfig
+from model_engine.kernels.interface import MoeRouterConfig
 from model_engine.quantization.scaled_weight import FP8, quantize
 from tests.gpu.sizes import by_size
 from tests.support import eight_bit_checks, encoder_kernel_checks, kernel_checks, sampler_checks
@@ -64,7 +64,7 @@ def test_large_experts_and_fp8_matmuls_give_the_same_bits_in_every_batch(kernels
 
     def compute(part):
         moe_output = kernels.fused_moe(
-            x[part], logits[part], RouterConfig(8, True), inner, outer, None
+            x[part], logits[part], MoeRouterConfig(8, True), inner, outer, None
         )
         return torch.cat([moe_output, kernels.linear(x[part], dense)], dim=1)
 

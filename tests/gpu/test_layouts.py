@@ -11,11 +11,11 @@ from tests.gpu.sizes import by_size
 from tests.gpu.workers import LENGTHS, ON_GPU, SMALL_CHUNK, SPEC, gpu_worker, make_requests
 from tests.support.pipeline import (
     Pipeline,
-    kv_bytes_of,
+    count_kv_bytes,
     layout,
     split_pipeline,
 )
-from tests.support.verifying import results_of, verdict_on
+from tests.support.verifying import results_of, run_verify
 
 MAX_RANKS = by_size(4, tiny=2)  # the stand-in libnccl joins only two
 
@@ -37,7 +37,7 @@ def test_pipeline_stages_and_other_blocks_change_no_bit():
 def test_experts_and_fp8_split_and_after_a_failover_equal_mixed(quantization, tensor_size):
     spec = replace(
         SPEC,
-        experts=ExpertSpec(count=16, per_token=4, intermediate_size=384),
+        experts=ExpertSpec(num_experts=16, top_k=4, intermediate_size=384),
         quantization=quantization,
     )
     requests = make_requests(18, LENGTHS)
@@ -49,7 +49,7 @@ def test_experts_and_fp8_split_and_after_a_failover_equal_mixed(quantization, te
         layout([replace(worker, max_num_tokens=SMALL_CHUNK)], [worker, worker]), **options
     ) as split:
         assert split.run(requests) == reference
-        assert 2 * split.stats("context-0").kv_bytes_sent == kv_bytes_of(requests, spec)
+        assert 2 * split.stats("context-0").kv_bytes_sent == count_kv_bytes(requests, spec)
         global_ids = split.submit(requests)
         split.kill_at(lambda event: isinstance(event, Token) and event.position == 3)
         assert split.tokens(global_ids) == reference
@@ -79,11 +79,11 @@ def test_tensor_2_to_4_gives_the_single_workers_greedy_tokens_in_float32(determi
 
 @pytest.mark.parametrize(("tensor_size", "agreement"), [(1, "equal"), (2, "close")])
 def test_verify_passes_and_names_the_versions(tensor_size, agreement):
-    verdict = verdict_on(
+    verdict = run_verify(
         layout([gpu_worker(tensor_parallel_size=tensor_size)], [gpu_worker()]), **ON_GPU
     )
     assert (verdict.faults, results_of(verdict)) == (
         [],
         {"context-0 -> generation-0": ("intact", agreement)},
     )
-    assert verdict.subjects[0].inventories[0]["NCCL"].startswith("2.")
+    assert verdict.workers[0].inventories[0]["NCCL"].startswith("2.")

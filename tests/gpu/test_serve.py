@@ -81,7 +81,7 @@ def check_outputs_across_the_split(client, expected):
     before = workers_of(client)["generation-0"]
     responses = list(client.run(map(uncached, REQUESTS), timeout=TIMEOUT_S).values())
     assert list(map(tokens_of, responses)) == list(map(expected, REQUESTS))
-    block_bytes = 16 * SPEC.num_layers * 2 * SPEC.num_kv_heads * SPEC.head_size * 2
+    block_bytes = 16 * SPEC.num_layers * 2 * SPEC.num_kv_heads * SPEC.head_dim * 2
     for request, [response] in zip(REQUESTS, responses, strict=True):
         usage = response.result.usage
         assert (usage.context_worker, usage.generation_worker) == ("context-0", "generation-0")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tests.gpu.sizes import by_size
-from tests.support.pipeline import TINY_SPEC, varied_tasks, worker
+from tests.support.pipeline import TINY_SPEC, varied_requests, worker
 
 SPEC = by_size(
     replace(
@@ -13,7 +13,7 @@ SPEC = by_size(
         intermediate_size=2816,
         num_layers=4,
         num_heads=8,
-        head_size=128,
+        head_dim=128,
         max_positions=4096,
     ),
     tiny=replace(TINY_SPEC, num_layers=3, intermediate_size=128, max_positions=48),
@@ -37,4 +37,4 @@ def gpu_worker(**settings):
 
 
 def make_requests(seed, lengths):
-    return varied_tasks(seed, lengths, SPEC.vocab_size, max_tokens=by_size(12, tiny=5))
+    return varied_requests(seed, lengths, SPEC.vocab_size, max_tokens=by_size(12, tiny=5))

@@ -457,7 +457,14 @@ def test_unavailable_reason_names_a_missing_cupy():
 def test_two_ranks_sum_by_all_reduce():
     def run_rank(group, rank):
         communicator = Communicator(Shard(2, 1, rank), group, sums_in_order=False)
-        assert communicator.sum(torch.arange(6.0) * (rank + 1)).tolist() == [0, 3, 6, 9, 12, 15]
+        assert communicator.all_reduce(torch.arange(6.0) * (rank + 1)).tolist() == [
+            0,
+            3,
+            6,
+            9,
+            12,
+            15,
+        ]
 
     on_two_ranks(run_rank)
 

@@ -29,7 +29,7 @@ class WorkerKv:
 
     def __init__(self, spec, shard, block_size, length, staging_bytes, order, rng):
         self.spec = spec
-        self.shards = shard.with_peers()
+        self.shards = shard.all_shards()
         self.block_size = block_size
         self.order = order
         kv_format = build_kv_format(KvLayout(spec, torch.float32, block_size), shard)
@@ -49,11 +49,11 @@ class WorkerKv:
         spec = self.spec
         part = self.format.parts[rank]
         pool = self.pools[rank]
-        shape = spec.num_layers, 2, spec.num_kv_heads, 1024, spec.head_size
+        shape = spec.num_layers, 2, spec.num_kv_heads, 1024, spec.head_dim
         model_ids = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
         ids = model_ids[part.first_layer : part.end_layer, :, part.first_head : part.end_head]
         slabs = np.full((len(ids), *pool.layers[0][1].flatten(3).shape), UNTOUCHED, np.float32)
-        offsets = self.order(self.block_size, spec.head_size)
+        offsets = self.order(self.block_size, spec.head_dim)
         for token in tokens:
             block = self.table[token // self.block_size]
             slot = token % self.block_size
@@ -85,7 +85,7 @@ def test_every_byte_arrives_exactly_once(data, rng):
         return data.draw(st.sampled_from(options))
 
     kv_heads = choose(1, 2, 3, 4, 6)
-    shape = {"num_layers": choose(1, 2, 3, 5), "head_size": choose(2, 16, 24, 32)}
+    shape = {"num_layers": choose(1, 2, 3, 5), "head_dim": choose(2, 16, 24, 32)}
     spec = replace(TINY_SPEC, num_kv_heads=kv_heads, num_heads=kv_heads * choose(1, 2), **shape)
     length = data.draw(st.integers(1, 100))
     order = choose(*ORDERS)

@@ -91,9 +91,7 @@ def test_the_table_of_features_has_real_names():
     ] == []
 
 
-@pytest.mark.parametrize(
-    "page", PAGES, ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / (file or page.name)

@@ -20,7 +20,7 @@ from orchestrator.cli.main import new_parser
 from orchestrator.cluster import DELIVERY_WAIT_S
 from orchestrator.frontends.access import AccessPolicy
 from orchestrator.model.worker_settings import DeviceInfo
-from orchestrator.supervision.placement import claim_of
+from orchestrator.supervision.placement import build_resource_request
 from tests.support.paths import ROOT
 
 CONFIGS = ROOT / "cluster_configs"
@@ -128,7 +128,9 @@ def test_rays_autoscaler_would_add_a_node_of_the_right_type_for_each_worker(name
         for kind, node in ray_up(name)["available_node_types"].items()
     }
     for _, role, worker in load_config(BATON_YAML).workers():
-        bundles = claim_of(worker, DeviceInfo("cuda", cpus=0, gpus=1), weight_bytes=1 << 30).bundles
+        bundles = build_resource_request(
+            worker, DeviceInfo("cuda", cpus=0, gpus=1), weight_bytes=1 << 30
+        ).bundles
         demand = GangResourceRequest(requests=map(ResourceRequestUtil.make, bundles))
         request = SchedulingRequest(
             True, node_type_configs=node_types, gang_resource_requests=[demand]

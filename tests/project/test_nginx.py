@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from benchmarks.behind_nginx import nginx, replace_once
+from benchmarks.behind_nginx import replace_once, running_nginx
 from benchmarks.switch import SITE, SITE_ADDRESSES
 from orchestrator.frontends.http.bodies import (
     MAX_BODY_BYTES,
@@ -58,7 +58,7 @@ def proxied():
         site = SITE.read_text()
         for address, cluster in zip(SITE_ADDRESSES, clusters, strict=True):
             site = replace_once(site, address, cluster.url.removeprefix("http://"))
-        yield stack.enter_context(nginx(NGINX, site)), *clusters
+        yield stack.enter_context(running_nginx(NGINX, site)), *clusters
 
 
 def post(port, body=b"{}"):

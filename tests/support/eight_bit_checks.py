@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from model_engine.kernels.activation import Gate
-from model_engine.kernels.interface import RouterConfig, Span
+from model_engine.kernels.interface import MoeRouterConfig, Span
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.quantization.scaled_weight import FP8, ScaledWeight, quantize
 from tests.support.kernel_checks import (
@@ -17,7 +17,7 @@ from tests.support.kernel_checks import (
     assert_same_bits,
     compare_attention,
     compare_chunkings,
-    draw,
+    randn,
     to_activation,
 )
 
@@ -47,19 +47,19 @@ class Fp8InputReference(ReferenceKernels):
     def linear(self, x, matrix, *args):
         x = x.to(self._stored_as).float()
         if matrix.group >= 32:
-            x = quantize(x, FP8, matrix.group).to_floats()
+            x = quantize(x, FP8, matrix.group).dequantize()
         return super().linear(x, matrix, *args)
 
 
-def oracle(dtype, rounds_inputs):
+def make_reference(dtype, rounds_inputs):
     return Fp8InputReference(dtype) if rounds_inputs else REFERENCE
 
 
-def draw_scaled(stored_as, outputs, inputs, group, seed=0):
+def randn_scaled_weight(stored_as, outputs, inputs, group, seed=0):
     """Returns a random 8-bit weight, whose outputs are of about unit size."""
-    values = draw(torch.float32, outputs, inputs, seed=seed + 1, scale=30).clamp(-127, 127)
+    values = randn(torch.float32, outputs, inputs, seed=seed + 1, scale=30).clamp(-127, 127)
     num_groups = -(-inputs // group)
-    scales = 0.2 + draw(torch.float32, outputs, num_groups, seed=seed + 2).abs().clamp(max=1)
+    scales = 0.2 + randn(torch.float32, outputs, num_groups, seed=seed + 2).abs().clamp(max=1)
     return ScaledWeight(values.to(stored_as), scales / 30 / inputs**0.5, group)
 
 
@@ -72,17 +72,17 @@ def assert_near(kernels, actual, expected, case, rounds_inputs):
 
 
 def check_scaled_weights(kernels, dtype, stored_as=FP8, rounds_inputs=False):
-    reference = oracle(dtype, rounds_inputs)
+    reference = make_reference(dtype, rounds_inputs)
     for rows, outputs, inputs, group in [
         (1, 64, 150, 150),
         (13, 70, 80, 16),
         (70, 140, 300, 128),
         (3, 96, 96, 32),
     ]:
-        weight = draw_scaled(stored_as, outputs, inputs, group)
-        bias = draw(dtype, outputs, seed=2)
-        x = draw(dtype, rows, inputs)
-        for gate, residual in (Gate.NONE, draw(dtype, rows, outputs, seed=3)), (Gate.SILU, None):
+        weight = randn_scaled_weight(stored_as, outputs, inputs, group)
+        bias = randn(dtype, outputs, seed=2)
+        x = randn(dtype, rows, inputs)
+        for gate, residual in (Gate.NONE, randn(dtype, rows, outputs, seed=3)), (Gate.SILU, None):
             residual_in = None if residual is None else to_activation(kernels, residual)
             actual = kernels.linear(
                 to_activation(kernels, x), kernels.pack(weight, bias, gate), residual_in
@@ -93,9 +93,9 @@ def check_scaled_weights(kernels, dtype, stored_as=FP8, rounds_inputs=False):
             )
         token_ids = torch.tensor([outputs - 1, 0, 17])
         actual = kernels.embed(token_ids.to(kernels.device), kernels.pack(weight))
-        assert_close(kernels, actual, weight.to_floats()[token_ids], "embedding")
-    x = draw(torch.float32, 70, 300)
-    matrix = kernels.pack(draw_scaled(stored_as, 70, 300, 64))
+        assert_close(kernels, actual, weight.dequantize()[token_ids], "embedding")
+    x = randn(torch.float32, 70, 300)
+    matrix = kernels.pack(randn_scaled_weight(stored_as, 70, 300, 64))
     assert_rows_independent(
         lambda part: kernels.linear(to_activation(kernels, x[part]), matrix), 70
     )
@@ -104,8 +104,8 @@ def check_scaled_weights(kernels, dtype, stored_as=FP8, rounds_inputs=False):
 def check_experts(kernels, dtype, stored_as=None, rounds_inputs=False):
     def weights(outputs, inputs):
         if stored_as:
-            return [draw_scaled(stored_as, outputs, inputs, 32, seed) for seed in range(6)]
-        return [draw(dtype, outputs, inputs, seed=seed, scale=inputs**-0.5) for seed in range(6)]
+            return [randn_scaled_weight(stored_as, outputs, inputs, 32, seed) for seed in range(6)]
+        return [randn(dtype, outputs, inputs, seed=seed, scale=inputs**-0.5) for seed in range(6)]
 
     def run_moe(backend, router_config, with_residual, part):
         inner = backend.pack_experts(weights(2 * 75, 70), Gate.SILU)
@@ -120,16 +120,16 @@ def check_experts(kernels, dtype, stored_as=None, rounds_inputs=False):
             residual_in,
         )
 
-    reference = oracle(dtype, rounds_inputs)
-    x = draw(dtype, 80, 70)
-    residual = draw(dtype, 80, 70, seed=8)
-    logits = draw(dtype, 80, 6, seed=9)
+    reference = make_reference(dtype, rounds_inputs)
+    x = randn(dtype, 80, 70)
+    residual = randn(dtype, 80, 70, seed=8)
+    logits = randn(dtype, 80, 6, seed=9)
     logits[:, 1] = 2  # this expert gets more rows than any tile has
     logits[:, 4] = -9  # this expert gets none
     logits[3] = 0  # a tie
     for router_config, with_residual in (
-        (RouterConfig(2, True), False),
-        (RouterConfig(3, False), True),
+        (MoeRouterConfig(2, True), False),
+        (MoeRouterConfig(3, False), True),
     ):
         actual = run_moe(kernels, router_config, with_residual, slice(80))
         expected = run_moe(reference, router_config, with_residual, slice(80))

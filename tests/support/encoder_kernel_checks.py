@@ -16,8 +16,8 @@ from tests.support.kernel_checks import (
     assert_close,
     assert_rows_independent,
     assert_same_bits,
-    draw,
-    draw_weight,
+    randn,
+    randn_weight,
     to_activation,
 )
 
@@ -65,7 +65,7 @@ class EncodedSequences(PagedSequences):
         self.bias = None
         self._device_bias = None
         if max_distance is not None:
-            self.bias = draw(torch.float32, shape.query_heads, 2 * max_distance + 1, seed=5)
+            self.bias = randn(torch.float32, shape.query_heads, 2 * max_distance + 1, seed=5)
             self._device_bias = self.bias.to(kernels.device)
         chunks = [(sequence, 0, count) for sequence, count in enumerate(self.num_encoded) if count]
         if chunks:
@@ -114,10 +114,10 @@ def check_activations_match_pytorch(kernels, dtype):
     for (rows, outputs, inputs), activation in itertools.product(
         [(3, 1, 240), (29, 70, 24)], Activation
     ):
-        x = draw(dtype, rows, inputs, scale=2)
-        residual = draw(dtype, rows, outputs, seed=3)
-        weight = draw_weight(dtype, outputs, inputs)
-        bias = draw(dtype, outputs, seed=2)
+        x = randn(dtype, rows, inputs, scale=2)
+        residual = randn(dtype, rows, outputs, seed=3)
+        weight = randn_weight(dtype, outputs, inputs)
+        bias = randn(dtype, outputs, seed=2)
         matrix = kernels.pack(weight, bias, activation=activation)
         actual = kernels.linear(to_activation(kernels, x), matrix, to_activation(kernels, residual))
         expected = functions[activation](x @ weight.T + bias) + residual
@@ -138,8 +138,8 @@ def check_gelu_is_the_exact_form(kernels, dtype):
 
 def check_layer_norm_and_add_match_pytorch(kernels, dtype):
     for rows, width, scale, offset in [(1, 8, 1e-3, 0), (5, 100, 1, 30), (3, 384, 300, 0)]:
-        x = (draw(dtype, rows, width, scale=scale) + offset).to(dtype).float()
-        weight, bias = draw(torch.float32, 2, width, seed=1)
+        x = (randn(dtype, rows, width, scale=scale) + offset).to(dtype).float()
+        weight, bias = randn(torch.float32, 2, width, seed=1)
         actual = kernels.layer_norm(
             to_activation(kernels, x), weight.to(kernels.device), bias.to(kernels.device), 1e-5
         )
@@ -153,9 +153,9 @@ def check_layer_norm_and_add_match_pytorch(kernels, dtype):
 
 
 def check_layer_norm_and_activations_are_batch_invariant(kernels, dtype):
-    x = draw(torch.float32, 40, 100)
-    weight, bias = draw(torch.float32, 2, 100, seed=1).to(kernels.device)
-    matrix = kernels.pack(draw_weight(dtype, 40, 100), activation=Activation.GELU)
+    x = randn(torch.float32, 40, 100)
+    weight, bias = randn(torch.float32, 2, 100, seed=1).to(kernels.device)
+    matrix = kernels.pack(randn_weight(dtype, 40, 100), activation=Activation.GELU)
     assert_rows_independent(
         lambda part: kernels.layer_norm(to_activation(kernels, x[part]), weight, bias, 1e-5), 40
     )

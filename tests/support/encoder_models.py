@@ -93,7 +93,7 @@ def save_tiny(folder, auto_class, family, **overrides):
     return model
 
 
-def folder_of(name) -> Path:
+def download_model(name) -> Path:
     """Downloads a real model if it is not in the cache, and returns its folder."""
     source = ModelSource(load_config({"model": name}))
     source.fetch_weights()

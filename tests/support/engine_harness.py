@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig
 
 from baton.messages import RequestKey
-from model_engine.config.model_spec import spec_from_config
+from model_engine.config.model_spec import parse_decoder_config
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.sliding_window import build_window_policies
@@ -23,7 +23,7 @@ CPU = torch.device("cpu")
 
 
 def read_spec(folder):
-    return spec_from_config(AutoConfig.from_pretrained(folder))
+    return parse_decoder_config(AutoConfig.from_pretrained(folder))
 
 
 def load_decoder(folder, dtype, kernels=None, spec=None):

@@ -51,20 +51,21 @@ STRICT_TOOL = {"type": "function", "function": TOOL["function"] | {"strict": Tru
 CALL = '<tool_call>\n{"name": "run", "arguments": {"lane": 2}}\n</tool_call>'
 
 
-def drawn(**settings):
+def seeded_sampling(**settings):
     return SamplingConfig(**{"seed": 5, "temperature": 1.0} | settings)
 
 
 def completion(sampling=None, **fields):
     return Request(
-        **{"input_token_ids": PROMPT, "max_tokens": 14, "sampling": sampling or drawn()} | fields
+        **{"input_token_ids": PROMPT, "max_tokens": 14, "sampling": sampling or seeded_sampling()}
+        | fields
     )
 
 
 def chat(content, **fields):
     return Request(
         messages=[{"role": "user", "content": content}],
-        **{"max_tokens": 100, "sampling": drawn()} | fields,
+        **{"max_tokens": 100, "sampling": seeded_sampling()} | fields,
     )
 
 
@@ -98,30 +99,34 @@ EVERY_OUTPUT = OutputConfig(
 FEATURES = {
     "log-probs": completion(output=OutputConfig(log_probs=3)),
     "normalised log-probs": completion(
-        drawn(top_k=5), output=OutputConfig(log_probs=8, normalize_log_probs=True)
+        seeded_sampling(top_k=5), output=OutputConfig(log_probs=8, normalize_log_probs=True)
     ),
     "prompt log-probs": completion(output=OutputConfig(prompt_log_probs=2)),
     "context logits": completion(output=OutputConfig(context_logits=True)),
     "generation logits": completion(output=OutputConfig(generation_logits=True)),
     "repeated outputs": completion(output=EVERY_OUTPUT, return_all_generated_tokens=True),
-    "sequences": completion(drawn(num_return_sequences=4), output=EVERY_OUTPUT),
+    "sequences": completion(seeded_sampling(num_return_sequences=4), output=EVERY_OUTPUT),
     "sequences that end apart": completion(
-        drawn(num_return_sequences=6), stop_token_ids=list(range(100, 130))
+        seeded_sampling(num_return_sequences=6), stop_token_ids=list(range(100, 130))
     ),
     "sequences with stop strings": completion(
-        drawn(num_return_sequences=6), stop=list("abcdefghijklmnopqrstuvwxyz")
+        seeded_sampling(num_return_sequences=6), stop=list("abcdefghijklmnopqrstuvwxyz")
     ),
-    "beams": completion(drawn(beam_width=4), output=EVERY_OUTPUT),
+    "beams": completion(seeded_sampling(beam_width=4), output=EVERY_OUTPUT),
     "beams that end apart": completion(
-        drawn(beam_width=4, num_return_sequences=3, length_penalty=1.5, early_stopping="never"),
+        seeded_sampling(
+            beam_width=4, num_return_sequences=3, length_penalty=1.5, early_stopping="never"
+        ),
         stop_token_ids=list(range(100, 130)),
     ),
     "diverse beams": completion(
-        drawn(beam_width=3, beam_search_diversity_rate=2, no_repeat_ngram_size=2)
+        seeded_sampling(beam_width=3, beam_search_diversity_rate=2, no_repeat_ngram_size=2)
     ),
     "JSON": guided(json_object=True),
     "JSON schema": guided(json_schema=SCHEMA),
-    "JSON schema, several times": guided(drawn(num_return_sequences=3), json_schema=SCHEMA),
+    "JSON schema, several times": guided(
+        seeded_sampling(num_return_sequences=3), json_schema=SCHEMA
+    ),
     "JSON set": guided(json_schema=SET_SCHEMA),
     "regex": guided(regex=r"[0-9]{3}-[é接]{4}"),
     "choice": guided(choice=["zigzag home", "quick lap"]),
@@ -137,9 +142,9 @@ FEATURES = {
     ),
     "embedding bias": completion(embedding_bias=[index % 7 - 3.0 for index in range(VOCAB_SIZE)]),
     "logit bias": completion(logit_bias={40: 4.0, 41: 4.0}),
-    "no-repeat n-gram": completion(drawn(no_repeat_ngram_size=1)),
+    "no-repeat n-gram": completion(seeded_sampling(no_repeat_ngram_size=1)),
     "top-p decay": completion(
-        drawn(top_p=0.9, top_p_decay=0.6, top_p_min=0.05, top_p_reset_id=PROMPT[3])
+        seeded_sampling(top_p=0.9, top_p_decay=0.6, top_p_min=0.05, top_p_reset_id=PROMPT[3])
     ),
     "position IDs": completion(position_ids=[3 * index for index in range(len(PROMPT))]),
     "batched post-processor": completion(logits_post_processors=["only_even"]),
@@ -148,9 +153,10 @@ FEATURES = {
     ),
     "timings": completion(return_timings=True),
     "LoRA": completion(adapter=lora(1)),
-    "LoRA with beams": completion(drawn(beam_width=3), adapter=lora(2, rank=20)),
+    "LoRA with beams": completion(seeded_sampling(beam_width=3), adapter=lora(2, rank=20)),
     "prompt table": completion(
-        drawn(repetition_penalty=1.3, no_repeat_ngram_size=1), prompt_table=prompt_table(0)
+        seeded_sampling(repetition_penalty=1.3, no_repeat_ngram_size=1),
+        prompt_table=prompt_table(0),
     ),
     "prompt table inside, with LoRA": completion(
         input_token_ids=[*PROMPT, VOCAB_SIZE + 3, 7, VOCAB_SIZE],

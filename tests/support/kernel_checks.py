@@ -42,7 +42,7 @@ class PagedSequences:
         self.shape = shape
         heads = shape.query_heads + 2 * shape.kv_heads
         self.qkv = [
-            draw(dtype, length, heads, shape.head_size, seed=index)
+            randn(dtype, length, heads, shape.head_size, seed=index)
             for index, length in enumerate(lengths)
         ]
         self.cos_sin = random_cos_sin(max(lengths), shape.head_size)
@@ -69,14 +69,14 @@ class PagedSequences:
         return output.split([span.length for span in spans])
 
 
-def draw(dtype, *shape, seed=0, scale=1.0):
+def randn(dtype, *shape, seed=0, scale=1.0):
     """Returns normally distributed float32 values that `dtype` holds exactly."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * scale
     return values.to(dtype).float()
 
 
-def draw_weight(dtype, outputs, inputs):
-    return draw(dtype, outputs, inputs, seed=1, scale=inputs**-0.5)
+def randn_weight(dtype, outputs, inputs):
+    return randn(dtype, outputs, inputs, seed=1, scale=inputs**-0.5)
 
 
 def random_cos_sin(rows, head_size):
@@ -84,7 +84,7 @@ def random_cos_sin(rows, head_size):
 
     These round nothing, so a 16-bit cache holds exactly the keys that the reference has.
     """
-    angles = draw(torch.float32, rows, head_size // 2, seed=1, scale=3).round() * torch.pi / 2
+    angles = randn(torch.float32, rows, head_size // 2, seed=1, scale=3).round() * torch.pi / 2
     return torch.stack([angles.cos(), angles.sin()], dim=1).round()
 
 
@@ -127,10 +127,10 @@ def assert_rows_independent(compute, rows):
 
 def compare_linear(kernels, dtype, rows, outputs, inputs):
     """Compares `linear` with the reference, with and without a bias and a residual."""
-    x = draw(dtype, rows, inputs)
-    weight = draw_weight(dtype, outputs, inputs)
-    biases = [None, draw(dtype, outputs, seed=2)]
-    residuals = [None, draw(dtype, rows, outputs, seed=3)]
+    x = randn(dtype, rows, inputs)
+    weight = randn_weight(dtype, outputs, inputs)
+    biases = [None, randn(dtype, outputs, seed=2)]
+    residuals = [None, randn(dtype, rows, outputs, seed=3)]
     for bias, residual in itertools.product(biases, residuals):
         has_residual = residual is not None
         case = f"{rows}x{inputs} -> {outputs}, bias {bias is not None}, residual {has_residual}"
@@ -144,15 +144,15 @@ def compare_linear(kernels, dtype, rows, outputs, inputs):
 
 
 def compare_rms_norm(kernels, dtype, rows, width):
-    weight = draw(torch.float32, width, seed=1)
+    weight = randn(torch.float32, width, seed=1)
     device_weight = weight.to(kernels.device)
     # Epsilon dominates at the small scale, and squares overflow float16 at the large one.
     for scale in (1e-3, 1, 300):
-        x = draw(dtype, rows, width, scale=scale)
+        x = randn(dtype, rows, width, scale=scale)
         actual = kernels.rms_norm(to_activation(kernels, x), device_weight, 1e-5)
         expected = REFERENCE.rms_norm(x, weight, 1e-5)
         assert_close(kernels, actual, expected, f"{rows}x{width} at scale {scale}")
-    residual = draw(dtype, rows, width, seed=2)
+    residual = randn(dtype, rows, width, seed=2)
     residual_in = to_activation(kernels, residual)
     actual = kernels.rms_norm(to_activation(kernels, x), device_weight, 1e-5, residual_in)
     expected = REFERENCE.rms_norm(x, weight, 1e-5) + residual
@@ -182,9 +182,9 @@ def compare_linear_batches(kernels, dtype, rows, outputs, inputs):
     """Asserts that `linear` is batch-invariant at this shape."""
     # The activations are not rounded. Products of 16-bit values often sum exactly, which would hide
     # a change of order.
-    x = draw(torch.float32, rows, inputs)
-    residual = draw(torch.float32, rows, outputs, seed=3)
-    matrix = kernels.pack(draw_weight(dtype, outputs, inputs), draw(dtype, outputs, seed=2))
+    x = randn(torch.float32, rows, inputs)
+    residual = randn(torch.float32, rows, outputs, seed=3)
+    matrix = kernels.pack(randn_weight(dtype, outputs, inputs), randn(dtype, outputs, seed=2))
 
     def linear(part):
         residual_in = to_activation(kernels, residual[part])
@@ -207,12 +207,12 @@ def compare_chunkings(kernels, dtype, shape, length):
 
 
 def check_embed_matches_reference(kernels, dtype):
-    table = draw(dtype, 131, 40)
+    table = randn(dtype, 131, 40)
     token_ids = torch.tensor([130, 0, 64, 63, 7, 7, 128])
     actual = kernels.embed(token_ids.to(kernels.device), kernels.pack(table))
     assert_same_bits(actual, to_activation(kernels, table[token_ids]), "embedding")
     token_ids[2] = INPUTS_EMBEDS_ID
-    inputs_embeds = draw(dtype, 7, 40, seed=1)
+    inputs_embeds = randn(dtype, 7, 40, seed=1)
     device_ids = token_ids.to(kernels.device)
     x = kernels.embed(device_ids, kernels.pack(table))
     actual = kernels.merge_inputs_embeds(x, 4.0, device_ids, to_activation(kernels, inputs_embeds))
@@ -238,10 +238,10 @@ def check_gated_linear_matches_reference(kernels, dtype):
         (67, 144, 64, 1),
         (3, 256, 1, 64),
     ]:
-        x = draw(dtype, rows, inputs)
-        weight = draw_weight(dtype, 2 * width, inputs)
+        x = randn(dtype, rows, inputs)
+        weight = randn_weight(dtype, 2 * width, inputs)
         weight[:width] *= gate_scale
-        some_bias = draw(dtype, 2 * width, seed=2)
+        some_bias = randn(dtype, 2 * width, seed=2)
         for bias, gate in [(None, Gate.SILU), (some_bias, Gate.SILU), (some_bias, Gate.GELU)]:
             actual = kernels.linear(to_activation(kernels, x), kernels.pack(weight, bias, gate))
             expected = REFERENCE.linear(x, REFERENCE.pack(weight, bias, gate))
@@ -252,8 +252,8 @@ def check_gated_linear_matches_reference(kernels, dtype):
 
 def check_rotation_matches_reference(kernels, dtype):
     for rows, head_size in [(1, 8), (5, 80), (3, 128)]:
-        qkv = draw(dtype, rows, 10, head_size)
-        angles = draw(torch.float32, rows, 1, head_size // 2, seed=1, scale=3)
+        qkv = randn(dtype, rows, 10, head_size)
+        angles = randn(torch.float32, rows, 1, head_size // 2, seed=1, scale=3)
         results = []
         for backend in (kernels, REFERENCE):
             rotated = to_activation(backend, qkv)
@@ -270,8 +270,8 @@ def check_head_norms_match_pytorch(kernels, dtype):
     rows = 3
     epsilon = 0.25
     for head_size, rotates in [(24, True), (128, False)]:
-        qkv = draw(dtype, rows, 9, head_size, scale=0.5)
-        weights = draw(torch.float32, 2, head_size, seed=1, scale=0.5)
+        qkv = randn(dtype, rows, 9, head_size, scale=0.5)
+        weights = randn(torch.float32, 2, head_size, seed=1, scale=0.5)
         cos_sin = random_cos_sin(rows, head_size) if rotates else None
         head_weights = weights[[0] * 5 + [1] * 2]  # for 5 query heads and 2 key heads
         normed = functional.rms_norm(qkv[:, :7], [head_size], eps=epsilon) * head_weights
@@ -342,16 +342,16 @@ def check_linear_is_batch_invariant(kernels, dtype):
 
 
 def check_rms_norm_is_batch_invariant(kernels, dtype):
-    x = draw(dtype, 40, 300)
-    weight = draw(torch.float32, 300, seed=1).to(kernels.device)
+    x = randn(dtype, 40, 300)
+    weight = randn(torch.float32, 300, seed=1).to(kernels.device)
     assert_rows_independent(
         lambda part: kernels.rms_norm(to_activation(kernels, x[part]), weight, 1e-5), 40
     )
 
 
 def check_gated_linear_is_batch_invariant(kernels, dtype):
-    x = draw(torch.float32, 70, 300)
-    matrix = kernels.pack(draw_weight(dtype, 2 * 75, 300), gate=Gate.SILU)
+    x = randn(torch.float32, 70, 300)
+    matrix = kernels.pack(randn_weight(dtype, 2 * 75, 300), gate=Gate.SILU)
     assert_rows_independent(
         lambda part: kernels.linear(to_activation(kernels, x[part]), matrix), 70
     )
@@ -393,15 +393,15 @@ class LoraLinearCase:
 
     def __init__(self, kernels, dtype, inputs, outputs, gate=Gate.NONE):
         def pair(projection, rank):
-            lora_a = draw(dtype, rank, inputs, seed=10 * projection + rank, scale=inputs**-0.5)
+            lora_a = randn(dtype, rank, inputs, seed=10 * projection + rank, scale=inputs**-0.5)
             b_scale = 0.5 * rank**-0.5
-            lora_b = draw(dtype, outputs[projection], rank, seed=projection + rank, scale=b_scale)
+            lora_b = randn(dtype, outputs[projection], rank, seed=projection + rank, scale=b_scale)
             return lora_a, lora_b
 
         self.kernels = kernels
         self.gate = gate
-        self.x = draw(dtype, 50, inputs)
-        self.weight = draw_weight(dtype, sum(outputs), inputs)
+        self.x = randn(dtype, 50, inputs)
+        self.weight = randn_weight(dtype, sum(outputs), inputs)
         projections = range(len(outputs))
         self.pairs = [
             [pair(0, 5), pair(1, 20), *(None for _ in projections[2:])],

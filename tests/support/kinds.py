@@ -15,11 +15,11 @@ from baton.messages import (
     TokenizedRequest,
 )
 from model_engine.config.engine_settings import DraftFiles, EngineSettings
-from model_engine.config.head_specs import EagleSpec, with_room_for
+from model_engine.config.head_specs import EagleSpec, with_draft_head_layers
 from model_engine.config.vision_spec import VisionSpec
 from model_engine.engine import LoadedModel
 from model_engine.loader.checkpoint import random_weights
-from model_engine.models.registry import spec_of
+from model_engine.models.registry import build_model_spec
 from model_engine.pooling_engine import LoadedPoolingModel
 from tests.support.overlap import collect_events
 from tests.support.pipeline import TINY_SPEC
@@ -34,7 +34,7 @@ def _encoder_spec(family, **shape):
     # The import takes seconds, and most processes on the stand-in GPU never need it.
     from transformers import AutoConfig
 
-    return spec_of(AutoConfig.for_model(family, vocab_size=50, **shape))
+    return build_model_spec(AutoConfig.for_model(family, vocab_size=50, **shape))
 
 
 def _encoder_requests(kind, data, length):
@@ -86,8 +86,8 @@ def _whisper():
 def _m_rope():
     vision = VisionSpec(model_type="qwen2_vl", image_token_id=0, config={}, processor=None)
     image = MultiModalItem("rows", _NUMBERS, b"digest", ((1, 7),), grid=(2, 3))
-    spec = replace(_ONE_LAYER, rotary_sections=(2, 3, 3), vision=vision)
-    return {"spec": spec, "preloads_tower": False}, [
+    spec = replace(_ONE_LAYER, mrope_section=(2, 3, 3), vision=vision)
+    return {"spec": spec, "preload_encoder": False}, [
         TokenizedRequest([1] + [0] * 6 + [2], 3, output_config=_LOGITS, mm_items=(image,))
     ]
 
@@ -99,7 +99,7 @@ def _eagle():
         decoding_type="Eagle", speculative_model="random", adaptive=False, **sizes
     )
     settings = {
-        "spec": with_room_for(_ONE_LAYER, [heads]),
+        "spec": with_draft_head_layers(_ONE_LAYER, [heads]),
         "speculation": config,
         "draft": DraftFiles(heads, None),
     }

@@ -99,7 +99,7 @@ def check_same_adapters(engine, reference, spec):
     modules = [
         f"{layer_name(layer)}.{kind}"
         for layer in range(spec.num_layers)
-        for kind in spec.projections
+        for kind in spec.projection_shapes
     ]
     loras = [
         LoraWeights(

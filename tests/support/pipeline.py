@@ -62,12 +62,12 @@ TINY_SPEC = ModelSpec(
     num_layers=2,
     num_heads=4,
     num_kv_heads=2,
-    head_size=16,
+    head_dim=16,
     norm_epsilon=1e-5,
-    rotary={"rope_type": "default", "rope_theta": 10000},
+    rope_parameters={"rope_type": "default", "rope_theta": 10000},
     max_positions=512,
     dtype="bfloat16",
-    tied_embeddings=False,
+    tie_word_embeddings=False,
     qkv_bias=False,
     output_bias=False,
     mlp_bias=False,
@@ -110,7 +110,7 @@ def new_request(tokenized, **options):
     return build_new_request(request, tokenized)
 
 
-def varied_tasks(seed, lengths, vocab_size=TINY_SPEC.vocab_size, max_tokens=12):
+def varied_requests(seed, lengths, vocab_size=TINY_SPEC.vocab_size, max_tokens=12):
     """Returns requests with random prompts of these lengths: greedy and sampled ones in turn."""
     rng = random.Random(seed)
     sampled = SamplingParams(
@@ -202,7 +202,7 @@ class Pipeline:
         ]
         self.dispatcher = Dispatcher(config, records, count(1), time.monotonic, Recorder(config))
         self.responses = {}  # each request's latest response, by global ID
-        self.heard = defaultdict(list)  # all of each request's responses, by global ID
+        self.all_responses = defaultdict(list)  # all of each request's responses, by global ID
         self._reports = queue.SimpleQueue()
         self._is_fatal = None
         self._killed = None
@@ -290,7 +290,7 @@ class Pipeline:
                 self.workers[name].submit(batch)
             for response in responses:
                 self.responses[response.global_id] = response
-                self.heard[response.global_id].append(response)
+                self.all_responses[response.global_id].append(response)
             if self._reports.empty() and condition():
                 return
             assert monotonic() < deadline, {name: self.stats(name) for name in self.workers}
@@ -360,9 +360,9 @@ def split_pipeline(context=None, generation=None, **options):
         yield pipeline
 
 
-def kv_bytes_of(requests, spec=TINY_SPEC):
+def count_kv_bytes(requests, spec=TINY_SPEC):
     """Returns the size of these prompts' KV, in whole blocks of 16 tokens and a 16-bit dtype."""
-    bytes_per_token = spec.num_layers * 2 * spec.num_kv_heads * spec.head_size * 2
+    bytes_per_token = spec.num_layers * 2 * spec.num_kv_heads * spec.head_dim * 2
     return sum(
         -(-len(tokenized.prompt_token_ids) // 16) * 16 * bytes_per_token for tokenized in requests
     )
@@ -378,8 +378,8 @@ def check_split_equals_mixed(split, mixed, requests, spec=TINY_SPEC):
     assert len({tuple(tokens) for tokens in reference}) == len(requests)
 
     assert split.run(requests) == reference
-    assert split.stats("generation-0").kv_bytes_received == kv_bytes_of(requests, spec)
-    assert split.stats("context-0").kv_bytes_sent == kv_bytes_of(requests, spec)
+    assert split.stats("generation-0").kv_bytes_received == count_kv_bytes(requests, spec)
+    assert split.stats("context-0").kv_bytes_sent == count_kv_bytes(requests, spec)
     computed = split.stats("context-0").prefill_tokens
     assert computed == sum(len(tokenized.prompt_token_ids) for tokenized in requests)
 
@@ -409,7 +409,7 @@ def check_host_tier(split, mixed, requests, spec=TINY_SPEC):
         for tokenized in requests
         if len(tokenized.prompt_token_ids) % 16
     ]
-    assert after.kv_bytes_sent - before.kv_bytes_sent == kv_bytes_of(partly_filled, spec)
+    assert after.kv_bytes_sent - before.kv_bytes_sent == count_kv_bytes(partly_filled, spec)
 
 
 def check_both_ways(pair, mixed, requests, spec=TINY_SPEC):
@@ -422,4 +422,4 @@ def check_both_ways(pair, mixed, requests, spec=TINY_SPEC):
     assert pair.tokens(global_ids) == [tokens[1:] for tokens in mixed.run(requests)]
     pair.wait_until_clean()
     received = [pair.stats(name).kv_bytes_received for name in pair.workers]
-    assert received == [kv_bytes_of([tokenized], spec) for tokenized in reversed(requests)]
+    assert received == [count_kv_bytes([tokenized], spec) for tokenized in reversed(requests)]

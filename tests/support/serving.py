@@ -36,11 +36,11 @@ class Serving(Pipeline):
         if request.context_phase_params is None:
             self.input_processor.check_grammar(tokenized)
         [ticket] = self.dispatcher.submit([tokenized])
-        self.heard.pop(ticket.global_id, None)
+        self.all_responses.pop(ticket.global_id, None)
         return ticket.global_id
 
     def finish(self, global_id):
-        responses = self.heard[global_id]
+        responses = self.all_responses[global_id]
         self.run_until(lambda: responses and responses[-1].is_final)
         return responses
 

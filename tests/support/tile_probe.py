@@ -14,16 +14,16 @@ from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.cpu.jit import BFLOAT16, struct_type
 from model_engine.kernels.cpu.machine import UNIT
 from model_engine.kernels.cpu.operands import StoredMatrix
-from model_engine.kernels.cpu.tile import tile_row
-from tests.support.kernel_checks import CHECKS, AttentionShape, PagedSequences, draw, draw_weight
+from model_engine.kernels.cpu.tile import make_tile_row_intrinsic
+from tests.support.kernel_checks import CHECKS, AttentionShape, PagedSequences, randn, randn_weight
 
 
 def results():
     """Runs every tile height, in linear layers and in attention, with whole and partial strips."""
     dtype = torch.bfloat16
     kernels = CpuKernels(dtype, threads=2)
-    x = draw(torch.float32, 40, 75)
-    matrices = [kernels.pack(draw_weight(dtype, 166, 75), gate=gate) for gate in Gate]
+    x = randn(torch.float32, 40, 75)
+    matrices = [kernels.pack(randn_weight(dtype, 166, 75), gate=gate) for gate in Gate]
     outputs = [kernels.linear(x[:rows], matrix) for matrix in matrices for rows in range(1, 27)]
     for shape in (AttentionShape(3, 1, 64, 16), AttentionShape(2, 2, 24, 5)):
         sequences = PagedSequences(kernels, dtype, shape, [130])
@@ -36,7 +36,7 @@ def results():
 
 def tile_code():
     """Returns the LLVM IR of a row of tiles."""
-    compute_tiles = tile_row(may_read_before=True)
+    compute_tiles = make_tile_row_intrinsic(may_read_before=True)
     floats = types.CPointer(types.float32)
 
     @numba.cfunc(

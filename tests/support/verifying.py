@@ -62,7 +62,7 @@ class VerifyPipeline(Pipeline):
         pass
 
 
-def verdict_on(config, **options):
+def run_verify(config, **options):
     """Starts the workers, and returns their VerifyResult."""
     with VerifyPipeline(config, **options) as cluster:
         return cluster.verify()

@@ -107,7 +107,7 @@ def red_disc(width=512, height=128):
     return image
 
 
-def file_of(image, kind="PNG", **options):
+def encode_image_file(image, kind="PNG", **options):
     file = BytesIO()
     image.save(file, kind, **options)
     return file.getvalue()

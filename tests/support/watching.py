@@ -56,7 +56,7 @@ class Watched(ScriptedCluster):
             for phase, start, end in row["spans"]
         ]
 
-    def answer(self, first_token_s, gaps_s):
+    def run_request(self, first_token_s, gaps_s):
         """Runs one whole request, with this time to its first token and these gaps."""
         [ticket] = self.submit(requests(1, max_tokens=1 + len(gaps_s)))
         for position, seconds in enumerate([first_token_s, *gaps_s]):

@@ -50,7 +50,9 @@ def build_transport(settings: WorkerSettings, rank: int, node: str) -> Transport
 
 def set_nccl_environment(settings: WorkerSettings, rank: int, node: str) -> None:
     """Sets Baton's defaults where the node has no value, and then `nccl_env` over both."""
-    defaults = _GPU_DEFAULTS | (_TENSOR_PARALLEL_DEFAULTS if settings.tensor_size > 1 else {})
+    defaults = _GPU_DEFAULTS | (
+        _TENSOR_PARALLEL_DEFAULTS if settings.tensor_parallel_size > 1 else {}
+    )
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     for interface, addresses in psutil.net_if_addrs().items():

@@ -87,7 +87,7 @@ class Rank:
 
         engine = self._settings.engine
         if self._shard.rank:  # only the leader samples
-            engine = engine.without_drawing_rules()
+            engine = engine.forward_only()
         tensor_group, previous_stage, next_stage = map(join, self._process_group_ranks())
         sums_in_order = engine.deterministic or engine.device == "cpu"
         communicator = Communicator(
@@ -99,7 +99,7 @@ class Rank:
         process = RankProcess(os.getpid(), self._node, network.has_rdma(engine.device))
         return process, self.model.checksums
 
-    def room(self) -> FreeMemory:
+    def measure_free_memory(self) -> FreeMemory:
         device, free_bytes = self.model.measure_free_memory()
         return FreeMemory(self._node, device, free_bytes, psutil.virtual_memory().available)
 
@@ -130,7 +130,7 @@ class Rank:
 
         The tensor-parallel ranks of a stage all have the same, so only the first returns any.
         """
-        tensors = {} if self._shard.tensor_rank else self.model.debug_tensors.kept()
+        tensors = {} if self._shard.tp_rank else self.model.debug_tensors.get_tensors()
         return safetensors.torch.save(tensors)
 
     def open_link(self, planner: TransferPlanner) -> RouteAddresses:
@@ -188,10 +188,10 @@ class Rank:
         """
         shard = self._shard
         rank = shard.rank
-        stage_size = shard.tensor_size
-        first_rank = rank - shard.tensor_rank
+        stage_size = shard.tp_size
+        first_rank = rank - shard.tp_rank
         tensor_group = tuple(range(first_rank, first_rank + stage_size)) if stage_size > 1 else ()
-        previous_stage = (rank + stage_size, rank) if shard.stage else ()
+        previous_stage = (rank + stage_size, rank) if shard.pp_rank else ()
         next_stage = () if shard.is_last_stage else (rank, rank - stage_size)
         return tensor_group, previous_stage, next_stage
 

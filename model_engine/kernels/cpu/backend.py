@@ -53,7 +53,7 @@ from model_engine.kernels.interface import (
     ForwardFn,
     HeadNorms,
     LoraCapacity,
-    RouterConfig,
+    MoeRouterConfig,
     Span,
 )
 from model_engine.quantization.scaled_weight import Weight
@@ -184,7 +184,7 @@ class CpuKernels:
         self,
         x: Tensor,
         logits: Tensor,
-        router_config: RouterConfig,
+        router_config: MoeRouterConfig,
         inner: PackedExperts,
         outer: PackedExperts,
         residual: Tensor | None,

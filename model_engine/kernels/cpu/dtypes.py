@@ -14,7 +14,7 @@ from model_engine.kernels.cpu.jit import BFLOAT16, FLOAT8, FLOAT16
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.pointers import INT32
 from model_engine.kernels.cpu.vectors import FLOATS, VECTOR, WORDS, emit_load
-from model_engine.quantization.scaled_weight import FP8, LARGEST
+from model_engine.quantization.scaled_weight import FP8, QUANT_MAX
 
 # This gives the Numba type that stands for each dtype.
 STORED_AS = {
@@ -85,7 +85,7 @@ def _emit_float8(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """Emits the rounding to FP8 E4M3. A value out of range, or NaN, saturates to the largest."""
     byte, word, floats = _shaped_like(value, _INT8, INT32, ir.FloatType())
     bits = builder.bitcast(value, word)
-    largest = floats(LARGEST[FP8])
+    largest = floats(QUANT_MAX[FP8])
     magnitude = builder.bitcast(builder.and_(bits, word(0x7FFFFFFF)), floats)
     magnitude = builder.select(builder.fcmp_ordered("<", magnitude, largest), magnitude, largest)
     # A normal number keeps 3 bits of mantissa, and its exponent's bias goes from 127 to 7.

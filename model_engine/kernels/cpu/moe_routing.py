@@ -13,7 +13,7 @@ from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.rowwise import claim_rows, make_rowwise_call
 from model_engine.kernels.cpu.vectors import LOG2_E, exp2, fma, lane, load_up_to, splat, store_up_to
-from model_engine.kernels.interface import RouterConfig
+from model_engine.kernels.interface import MoeRouterConfig
 
 ROWS_PER_BATCH = 48
 
@@ -36,7 +36,7 @@ class CpuMoeRouting:
     be reused for anything else, as that of activations is.
     """
 
-    def __init__(self, max_rows: int, num_experts: int, router_config: RouterConfig) -> None:
+    def __init__(self, max_rows: int, num_experts: int, router_config: MoeRouterConfig) -> None:
         self.num_experts = num_experts
         self.router_config = router_config
         max_pairs = max_rows * router_config.top_k

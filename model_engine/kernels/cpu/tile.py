@@ -47,7 +47,7 @@ def make_band_matmul(may_read_before: bool) -> Any:
     `may_read_before` promises that the element before the right operand's first is readable, which
     allows a faster load of bfloat16 on AVX2.
     """
-    compute_tiles = tile_row(may_read_before)
+    compute_tiles = make_tile_row_intrinsic(may_read_before)
 
     @jit_inlined
     def multiply_band(
@@ -77,7 +77,7 @@ def make_band_matmul(may_read_before: bool) -> Any:
     return multiply_band
 
 
-def tile_row(may_read_before: bool) -> Any:
+def make_tile_row_intrinsic(may_read_before: bool) -> Any:
     """Returns an intrinsic that computes one row of tiles, across all the right operand's panels.
 
     The intrinsic uses the tallest tile shape that fits in `num_rows`, and returns its height.

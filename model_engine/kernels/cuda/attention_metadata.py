@@ -45,7 +45,7 @@ class AttentionMetadataShape(NamedTuple):
     has_tree_slots: bool = False
 
     @classmethod
-    def of(cls, spans: Sequence[Span]) -> "AttentionMetadataShape":
+    def from_spans(cls, spans: Sequence[Span]) -> "AttentionMetadataShape":
         """Returns the smallest shape that holds `spans`."""
         rows = decodes = tiles = segments = blocks = num_encoded = num_tree_slots = 0
         for span in spans:
@@ -69,7 +69,7 @@ class AttentionMetadataShape(NamedTuple):
             has_tree_slots=num_tree_slots > 0,
         )
 
-    def holds(self, other: "AttentionMetadataShape") -> bool:
+    def can_hold(self, other: "AttentionMetadataShape") -> bool:
         """Returns whether a step of the shape `other` fits in this one."""
         return all(capacity >= needed for capacity, needed in zip(self, other, strict=True))
 
@@ -102,7 +102,7 @@ class CudaAttentionMetadata(AttentionMetadata):
     block_tables: Tensor  # end to end, so that no kernel depends on a table width
 
     @classmethod
-    def within(
+    def from_packed(
         cls, packed: Tensor, shape: AttentionMetadataShape, block_tables: Tensor | None = None
     ) -> "CudaAttentionMetadata":
         """Splits `packed` into views. The block tables are its tail, unless they are given."""
@@ -118,13 +118,13 @@ def pack_attn_metadata(
     block_tables: list[int] = []
     table_starts = []
     for span in spans:
-        block_tables += table_header(span, tokens_per_block)
+        block_tables += build_table_header(span, tokens_per_block)
         table_starts.append(len(block_tables))
         block_tables += span.blocks
     return np.array(pack_rows(spans, table_starts, shape) + block_tables, np.int32)
 
 
-def table_header(span: Span, tokens_per_block: int) -> tuple[int, ...]:
+def build_table_header(span: Span, tokens_per_block: int) -> tuple[int, ...]:
     """Returns the header of a span's block table. Only tree slots make it vary between steps."""
     if not span.tree_slots:
         return _NO_TREE_SLOTS, span.num_encoded

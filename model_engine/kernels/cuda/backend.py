@@ -23,7 +23,7 @@ from model_engine.kernels.cuda.grouped_matmul import grouped_linear
 from model_engine.kernels.cuda.launch import capability
 from model_engine.kernels.cuda.lora import apply_loras
 from model_engine.kernels.cuda.matmul import choose_operands, fixed_order_linear
-from model_engine.kernels.cuda.moe_routing import route, sum_pairs
+from model_engine.kernels.cuda.moe_routing import moe_sum, route
 from model_engine.kernels.cuda.norm import layer_norm, rms_norm
 from model_engine.kernels.cuda.rotary import rotate_and_store, store_kv
 from model_engine.kernels.cuda.tile_table import (
@@ -35,7 +35,7 @@ from model_engine.kernels.cuda.tile_table import (
 )
 from model_engine.kernels.cuda.tiles import AttentionTile, MatmulTile, RowRange, find_range
 from model_engine.kernels.dense_loras import DenseLoraBank
-from model_engine.kernels.interface import HeadNorms, RouterConfig, Span
+from model_engine.kernels.interface import HeadNorms, MoeRouterConfig, Span
 from model_engine.kernels.reference import DenseKernels, DenseMatrix
 from model_engine.kernels.upload import upload
 from model_engine.quantization.scaled_weight import ScaledWeight, Weight
@@ -89,14 +89,14 @@ class CudaKernels(DenseKernels):
         if table.scales is None:
             return super().embed(token_ids, table)
         rows = ScaledWeight(table.weight, table.scales.T, table.group).rows(token_ids)
-        return rows.to_floats().to(self.activation_dtype)
+        return rows.dequantize().to(self.activation_dtype)
 
     def build_attn_metadata(
         self, spans: Sequence[Span], tokens_per_block: int
     ) -> CudaAttentionMetadata:
-        shape = AttentionMetadataShape.of(spans)
+        shape = AttentionMetadataShape.from_spans(spans)
         packed = upload(pack_attn_metadata(spans, shape, tokens_per_block), self.device)
-        return CudaAttentionMetadata.within(packed, shape)
+        return CudaAttentionMetadata.from_packed(packed, shape)
 
     def linear(
         self,
@@ -125,7 +125,7 @@ class CudaKernels(DenseKernels):
         self,
         x: Tensor,
         logits: Tensor,
-        router_config: RouterConfig,
+        router_config: MoeRouterConfig,
         inner: DenseMatrix,
         outer: DenseMatrix,
         residual: Tensor | None,
@@ -133,7 +133,7 @@ class CudaKernels(DenseKernels):
         routing = route(logits, router_config)
         for matrix in (inner, outer):
             x = grouped_linear(x, _copy_to_device(x.device, matrix), routing)
-        return sum_pairs(x, routing.topk_weights, residual)
+        return moe_sum(x, routing.topk_weights, residual)
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
@@ -185,7 +185,9 @@ class CudaKernels(DenseKernels):
         tuned = self._table.matmul.get(matmul_key(dtype, matrix))
         if tuned:
             return tuned
-        return tiles.matmul_ranges(capability(), choose_operands(dtype, matrix), len(matrix.weight))
+        return tiles.default_matmul_ranges(
+            capability(), choose_operands(dtype, matrix), len(matrix.weight)
+        )
 
     def attention_tile(
         self, query_heads: int, cache: Tensor, bias: Tensor | None = None

@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from model_engine.kernels.cuda.launch import await_inputs, capability, launch_options
-from model_engine.quantization.scaled_weight import FP8, LARGEST
+from model_engine.quantization.scaled_weight import FP8, QUANT_MAX
 
-_LARGEST = tl.constexpr(LARGEST[FP8])
+_LARGEST = tl.constexpr(QUANT_MAX[FP8])
 _INPUTS_PER_PROGRAM = 2048
 
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
-from model_engine.kernels.interface import RouterConfig
+from model_engine.kernels.interface import MoeRouterConfig
 
 _PAIRS_PER_PASS = tl.constexpr(1024)
 _COLUMNS = tl.constexpr(1024)
@@ -26,7 +26,7 @@ class CudaMoeRouting(NamedTuple):
     counts: Tensor  # [experts]: how many pairs each has
 
 
-def route(logits: Tensor, router_config: RouterConfig) -> CudaMoeRouting:
+def route(logits: Tensor, router_config: MoeRouterConfig) -> CudaMoeRouting:
     """Picks each row's top-k experts from the router's logits, and groups the pairs by expert."""
     num_rows, num_experts = logits.shape
     top_k = router_config.top_k
@@ -51,7 +51,7 @@ def route(logits: Tensor, router_config: RouterConfig) -> CudaMoeRouting:
     return CudaMoeRouting(topk_weights, pairs, counts)
 
 
-def sum_pairs(expert_outputs: Tensor, topk_weights: Tensor, residual: Tensor | None) -> Tensor:
+def moe_sum(expert_outputs: Tensor, topk_weights: Tensor, residual: Tensor | None) -> Tensor:
     """Returns the weighted sum of each row's pairs' outputs, plus `residual`."""
     num_rows, top_k = topk_weights.shape
     width = expert_outputs.shape[1]

@@ -27,7 +27,7 @@ _CARRIED_FROM = tl.constexpr(9)  # the carried token's index in `last_sampled`, 
 _NUM_COLUMNS = tl.constexpr(10)
 
 
-def penalise(
+def apply_penalties(
     logits: Tensor, rows: Tensor, final_ids: Tensor, step_ids: Tensor, last_sampled: Tensor
 ) -> None:
     """Applies each row's penalties and bans to its logits, in place.

@@ -156,7 +156,7 @@ def find_range(ranges: Sequence[RowRange], num_rows: int) -> RowRange:
     return next(entry for entry in ranges if entry.max_rows is None or num_rows <= entry.max_rows)
 
 
-def matmul_ranges(capability: int, operands: Operands, outputs: int) -> list[RowRange]:
+def default_matmul_ranges(capability: int, operands: Operands, outputs: int) -> list[RowRange]:
     """Returns a matmul's default tiles by row count. Capability 0 is Triton's interpreter."""
     if operands == Operands.FLOAT32:
         return _FLOAT32

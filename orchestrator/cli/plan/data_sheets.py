@@ -72,7 +72,7 @@ def estimate_profile(gpu: str, model: str, spec: ModelSpec) -> Profile:
 def _estimate_costs(sheet: DataSheet, spec: ModelSpec, shard: Shard) -> WorkerCosts | None:
     """Estimates a worker's costs from one rank's shard, or returns None if that does not fit."""
     local = shard.local_spec(spec)
-    tp_size = shard.tensor_size
+    tp_size = shard.tp_size
     item_bytes = dtype_bytes(spec)
     kv_bytes_per_token = build_model_shape(local).kv_bytes_per_token
     memory_bytes = sheet.memory_gib * (1 << 30)
@@ -87,11 +87,11 @@ def _estimate_costs(sheet: DataSheet, spec: ModelSpec, shard: Shard) -> WorkerCo
     memory_bandwidth = sheet.memory_gb_per_s * 1e9 * _BANDWIDTH_EFFICIENCY
     peer_bandwidth = sheet.peer_gb_per_s * 1e9 * _BANDWIDTH_EFFICIENCY
     bytes_per_weight = 1 if spec.quantization else item_bytes
-    active_parameters = local.layer_parameters(rows=1)
+    active_parameters = local.count_layer_parameters(rows=1)
     lm_head_parameters = spec.vocab_size * spec.hidden_size / tp_size
 
     def estimate_rows_s(num_tokens: int) -> float:
-        layer_bytes = local.layer_parameters(num_tokens) * bytes_per_weight
+        layer_bytes = local.count_layer_parameters(num_tokens) * bytes_per_weight
         memory_s = (layer_bytes + lm_head_parameters * item_bytes) / memory_bandwidth
         compute_s = 2 * active_parameters * num_tokens / layer_flops / _MATMUL_EFFICIENCY
         # Reading and arithmetic overlap, but not perfectly where they are about equal.
@@ -103,7 +103,7 @@ def _estimate_costs(sheet: DataSheet, spec: ModelSpec, shard: Shard) -> WorkerCo
             per_layer_s += 2 * (_ALL_REDUCE_LATENCY_S + sent_bytes / peer_bandwidth)
         return matmul_s + spec.num_layers * per_layer_s
 
-    operations_per_pair = 4 * local.num_layers * local.num_heads * local.head_size
+    operations_per_pair = 4 * local.num_layers * local.num_heads * local.head_dim
     return WorkerCosts(
         devices=tp_size,
         pool_tokens=pool_tokens,

@@ -178,7 +178,7 @@ class GoodputSearch:
             shapes = cut_into_segments(shapes)
         replay = Replay(self.profile, sample.layout, shapes, enable_metrics=False)
         replay.clock.run_for(end_s)
-        return replay.timelines, end_s
+        return replay.timings, end_s
 
     def _count_requests(self, sample: LayoutSample, rate: float) -> int:
         """Returns a run's length: what `effort` affords, or more if the steady state needs it."""

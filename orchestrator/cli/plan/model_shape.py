@@ -17,7 +17,7 @@ def dtype_bytes(spec: ModelSpec) -> int:
 
 
 def build_model_shape(spec: ModelSpec) -> ModelShape:
-    kv_values_per_token = 2 * spec.num_layers * spec.num_kv_heads * spec.head_size
+    kv_values_per_token = 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim
     return ModelShape(
         parameters=spec.num_parameters,
         kv_bytes_per_token=kv_values_per_token * dtype_bytes(spec),
@@ -30,6 +30,6 @@ def list_tp_sizes(spec: ModelSpec, max_size: int = _GPUS_PER_NODE) -> list[int]:
     sizes = []
     for size in range(1, min(max_size, _GPUS_PER_NODE) + 1):
         with suppress(ConfigError):
-            require_divisible(spec, size, num_stages=1)
+            require_divisible(spec, size, pp_size=1)
             sizes.append(size)
     return sizes

@@ -39,9 +39,9 @@ def measure_profile(model: str, spec: ModelSpec, devices: int) -> Profile:
         )
     with ray_session.use(None):
         # Ray must not be imported before its session has begun.
-        from orchestrator.supervision.ray_resources import largest_node
+        from orchestrator.supervision.ray_resources import find_largest_node
 
-        device, device_name, num_devices = largest_node(load_config(), ray_session.is_embedded)
+        device, device_name, num_devices = find_largest_node(load_config(), ray_session.is_embedded)
         max_size = min(devices, num_devices)
         if device == "cpu":
             sizes = sorted({max_size >> power for power in range(_NUM_CPU_SIZES)} - {0})

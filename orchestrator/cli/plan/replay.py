@@ -44,7 +44,7 @@ class Replay:
         hooks.reported.add(self._on_report)
         hardware = TimedHardware(profile, config, costs, self.clock)
         self.cluster = SimulatedCluster(config, hardware, self.clock, hooks, encodes_messages=False)
-        self.timelines: list[RequestTiming] = []
+        self.timings: list[RequestTiming] = []
         self._timings_by_id: dict[int, RequestTiming] = {}
         self._prompts = RandomPrompts(seed=0)
         self._max_seq_len = min(
@@ -55,7 +55,7 @@ class Replay:
 
     def _send(self, shape: RequestShape) -> None:
         timing = RequestTiming(shape, sent_at=shape.arrival_s, ended_at=self.clock.now)
-        self.timelines.append(timing)
+        self.timings.append(timing)
         if shape.input_tokens + shape.output_tokens <= self._max_seq_len:
             tokenized = TokenizedRequest(self._prompts.generate(shape), shape.output_tokens)
             global_id = self.cluster.submit(build_new_request(_REQUEST, tokenized))

@@ -22,7 +22,7 @@ log = logging.getLogger("baton")
 class VerifyResult(NamedTuple):
     """All that `baton verify` found. report.py prints it."""
 
-    subjects: Sequence[WorkerUnderTest]
+    workers: Sequence[WorkerUnderTest]
     outcomes: list[CheckOutcome]  # one for each pair
     faults: list[Fault]  # failures and warnings
 

@@ -36,7 +36,7 @@ def format_report(result: VerifyResult) -> str:
     if not any(outcome.pair.is_link for outcome in outcomes):
         notes.append(_NO_LINK_NOTE)
 
-    sections = _format_inventories(result.subjects)
+    sections = _format_inventories(result.workers)
     header = ["PAIR", "NODES", "ROUTES", "PATTERN", "GB/S", "ANSWERS"]
     sections.append(_format_table(header, [_build_row(outcome) for outcome in outcomes]))
     if notes:

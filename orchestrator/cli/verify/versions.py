@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from orchestrator.cli.verify.findings import Fault
 from orchestrator.cli.verify.workers import WorkerPair, WorkerUnderTest
-from worker_process.settings import answer_alike
+from worker_process.settings import promise_equal_outputs
 
 _MAX_NAMES = 3
 
@@ -17,7 +17,7 @@ def compare_versions(
 
     It is a failure if it can break a link or the promise of equal outputs, and else a warning.
     """
-    promises_equal_outputs = answer_alike([worker.settings for worker in workers])
+    promises_equal_outputs = promise_equal_outputs([worker.settings for worker in workers])
     # NCCL connects the two ends of each link, and the ranks within each worker.
     nccl_groups = [*(pair.ends for pair in links), *([worker] for worker in workers)]
     faults = []
@@ -51,7 +51,7 @@ def compare_versions(
 
 def must_be_exact(pair: WorkerPair) -> bool:
     """Returns whether the two workers' settings and versions promise equal outputs, bit for bit."""
-    if not answer_alike([end.settings for end in pair.ends]):
+    if not promise_equal_outputs([end.settings for end in pair.ends]):
         return False
     components = _components_affecting_outputs(pair.first)
     return not any(_differs(component, pair.ends) for component in components)

@@ -16,7 +16,7 @@ from baton.adapter import WEIGHTS_FILE, PromptTable
 from baton.errors import InvalidRequestError
 from baton.messages import LoraWeights
 from model_engine.config.model_spec import ModelSpec, layer_name
-from model_engine.loader.lora import tensor_names
+from model_engine.loader.lora import lora_tensor_names
 from orchestrator.inputs.adapters.peft_config import PeftConfig, parse_peft_config
 
 
@@ -68,9 +68,11 @@ def _check_lora_tensors(
     scales = {}
     layer_counts = Counter[str]()  # in how many layers each projection is adapted
     for layer in range(spec.num_layers):
-        for projection, (out_features, in_features) in spec.projections.items():
-            module = f"{layer_name(layer, spec.body)}.{projection}"
-            matrices = [unmatched.pop(name) for name in tensor_names(module) if name in unmatched]
+        for projection, (out_features, in_features) in spec.projection_shapes.items():
+            module = f"{layer_name(layer, spec.base_model_prefix)}.{projection}"
+            matrices = [
+                unmatched.pop(name) for name in lora_tensor_names(module) if name in unmatched
+            ]
             if not matrices:
                 continue
             if len(matrices) < 2 or any(matrix.ndim != 2 for matrix in matrices):
@@ -111,11 +113,11 @@ def _check_lora_tensors(
 def _refuse_unmatched_tensor(name: str, config: PeftConfig, spec: ModelSpec) -> NoReturn:
     """Refuses a tensor that is for a layer that the model lacks, or for an unsupported module."""
     supported_suffixes = tuple(
-        f"{projection}.lora_{side}.weight" for projection in spec.projections for side in "AB"
+        f"{projection}.lora_{side}.weight" for projection in spec.projection_shapes for side in "AB"
     )
     if name.endswith(supported_suffixes):
         raise _wrong_model_error(config, f"this one has no place for {name[:200]!r}")
-    supported = ", ".join(projection.partition(".")[2] for projection in spec.projections)
+    supported = ", ".join(projection.partition(".")[2] for projection in spec.projection_shapes)
     raise InvalidRequestError(
         f"its tensor {name[:200]!r} is not supported: Baton adapts only {supported}"
     )

@@ -64,7 +64,7 @@ class HeadlineWriter:
         recorder = self._dispatcher.observer
         workers = self._dispatcher.workers.values()
         demand = None
-        if recorder.measures:
+        if recorder.metrics:
             demand = recorder.steady_demand.read(workers, now, self._dispatcher.held_back())
         is_idle = False
         if not self._dispatcher.num_running:

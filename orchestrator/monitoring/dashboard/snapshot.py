@@ -56,7 +56,7 @@ class Dashboard:
         """
         dispatcher = self._dispatcher
         history = dispatcher.observer.history
-        metrics = dispatcher.observer.measures
+        metrics = dispatcher.observer.metrics
         slo = history.slo
         counters = metrics and {
             "prompt_tokens": metrics.prompt_tokens,
@@ -120,7 +120,7 @@ def _worker_json(status: Json, dispatcher: Dispatcher[Recorder], now: float) -> 
     recorder = dispatcher.observer
     if recorder.is_silent(worker, now):
         card["state"] = "silent"
-    if recorder.measures:
+    if recorder.metrics:
         counts = worker.stats.requests
         running = counts.context + counts.generation
         card["counts"] = {
@@ -128,7 +128,7 @@ def _worker_json(status: Json, dispatcher: Dispatcher[Recorder], now: float) -> 
             "transfer": counts.transfer,
             "waiting": counts.queued,
         }
-        card["busy_s"] = recorder.measures.workers[worker.name].step_seconds.total
+        card["busy_s"] = recorder.metrics.workers[worker.name].step_seconds.total
     return card
 
 

@@ -77,7 +77,9 @@ def test_large_and_small_batches_give_the_bits_of_a_sum_in_rank_order(
     expected = sum_with_numpy(parts)
     assert not torch.equal(sum_with_numpy(parts.roll(1, 0)), expected)
     for num_rows in (rows, FEW_ROWS):
-        for total in on_every_rank(Communicator.sum, communicators, parts[:, :num_rows].clone()):
+        for total in on_every_rank(
+            Communicator.all_reduce, communicators, parts[:, :num_rows].clone()
+        ):
             assert torch.equal(total.view(torch.uint8), expected[:num_rows].view(torch.uint8))
 
     *large, small = communicators[0].tp_group.calls
@@ -89,5 +91,5 @@ def test_large_and_small_batches_give_the_bits_of_a_sum_in_rank_order(
 def test_two_ranks_always_gather_since_that_moves_no_more(make_communicators):
     communicators = make_communicators(2)
     on_every_rank(Communicator.warm_up, communicators, ["cpu"] * 2)
-    on_every_rank(Communicator.sum, communicators, torch.zeros(2, 2000, WIDTH))
+    on_every_rank(Communicator.all_reduce, communicators, torch.zeros(2, 2000, WIDTH))
     assert [name for name, _ in communicators[0].tp_group.calls] == ["all_gather"]

@@ -16,8 +16,8 @@ from tests.support.kernel_checks import (
     assert_same_bits,
     compare_linear,
     compare_linear_batches,
-    draw,
-    draw_weight,
+    randn,
+    randn_weight,
 )
 
 pytestmark = pytest.mark.parametrize(
@@ -49,14 +49,14 @@ def test_experts(dtype):
 def test_threads_change_no_bit(dtype):
     def results(threads):
         kernels = CpuKernels(dtype, threads)
-        x = draw(torch.float32, 130, 300)
+        x = randn(torch.float32, 130, 300)
         sequences = PagedSequences(kernels, dtype, AttentionShape(6, 2, 24, 5), [150, 9])
         return {
             "attend": torch.cat(sequences.step((0, 0, 150), (1, 0, 9))),
-            "linear": kernels.linear(x, kernels.pack(draw_weight(dtype, 300, 300), x[0]), x),
+            "linear": kernels.linear(x, kernels.pack(randn_weight(dtype, 300, 300), x[0]), x),
             "rms_norm": kernels.rms_norm(x, x[0], 1e-5),
             "gated linear": kernels.linear(
-                x, kernels.pack(draw_weight(dtype, 300, 300), gate=Gate.SILU)
+                x, kernels.pack(randn_weight(dtype, 300, 300), gate=Gate.SILU)
             ),
         }
 
@@ -77,7 +77,7 @@ def test_linear_with_more_rows_than_one_job_takes(dtype):
 
 def test_tensors_that_a_kernel_would_misread_are_refused(dtype):
     kernels = CpuKernels(dtype, threads=1)
-    x = draw(dtype, 8, 8)
+    x = randn(dtype, 8, 8)
     for unfit in (x.T, x.half()):
         with pytest.raises(ValueError, match="contiguous tensor of"):
             kernels.linear(unfit, kernels.pack(x))

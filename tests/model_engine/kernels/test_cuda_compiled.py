@@ -25,13 +25,13 @@ from model_engine.kernels.cuda.block_copy import copy_blocks
 from model_engine.kernels.cuda.gate import apply_gate
 from model_engine.kernels.cuda.grouped_matmul import grouped_linear
 from model_engine.kernels.cuda.matmul import fixed_order_linear
-from model_engine.kernels.cuda.moe_routing import route, sum_pairs
+from model_engine.kernels.cuda.moe_routing import moe_sum, route
 from model_engine.kernels.cuda.ordered_sum import ordered_sum
-from model_engine.kernels.cuda.penalties import penalise
+from model_engine.kernels.cuda.penalties import apply_penalties
 from model_engine.kernels.cuda.sampling import sample_tokens
 from model_engine.kernels.cuda.tile_table import TileTable, attention_key
 from model_engine.kernels.cuda.tiles import AttentionProgram, AttentionTile, MatmulTile
-from model_engine.kernels.interface import HeadNorms, LoraCapacity, RouterConfig, Span
+from model_engine.kernels.interface import HeadNorms, LoraCapacity, MoeRouterConfig, Span
 from model_engine.kernels.reference import DenseMatrix
 from model_engine.kv_cache.tensors import KvLayout
 from model_engine.quantization.methods import BLOCK_FP8
@@ -110,7 +110,7 @@ def multiply_down(rows, group=None):
 
 def multiply_experts(rows, group=None):
     """Multiplies as Mixtral does, whose experts have the shape of Llama-3-8B's MLP."""
-    routing = route(torch.empty(rows, 8, dtype=BF16), RouterConfig(2, True))
+    routing = route(torch.empty(rows, 8, dtype=BF16), MoeRouterConfig(2, True))
     matrix = empty_matrix(2 * INTERMEDIATE, HIDDEN, group=group, gate=Gate.SILU, experts=[8])
     grouped_linear(torch.empty(rows, HIDDEN, dtype=BF16), matrix, routing)
 
@@ -239,7 +239,7 @@ def launch_rowwise_kernels(rows):
     kernels.rms_norm(x, weight, 1e-5)
     kernels.layer_norm(x, weight, weight, 1e-5)
     apply_gate(torch.empty(rows, 2 * INTERMEDIATE, dtype=BF16), Gate.SILU)
-    sum_pairs(torch.empty(2 * rows, HIDDEN, dtype=BF16), torch.empty(rows, 2), x)
+    moe_sum(torch.empty(2 * rows, HIDDEN, dtype=BF16), torch.empty(rows, 2), x)
     qkv, cache, attn_metadata = paged_inputs(kernels, [DECODE] * rows, kv_dtype=FP8)
     norms = HeadNorms(torch.empty(128), torch.empty(128), 1e-6)
     kernels.rotate_and_store(qkv, torch.empty(rows, 2, 64), cache, attn_metadata, norms)
@@ -257,7 +257,7 @@ def test_rowwise_kernels(capability):
 def launch_sampler_and_block_copies():
     logits = torch.empty(2, 151936)
     token_ids = torch.empty(4, dtype=torch.int32)
-    penalise(
+    apply_penalties(
         logits,
         torch.empty(20, dtype=torch.float64),
         token_ids,

@@ -89,18 +89,19 @@ def multiply_with_every_default_tile(kernels, dtype, operands):
     rows = 19
     outputs = 72
     inputs = 272
-    x = kernel_checks.draw(dtype, rows, inputs)
+    x = kernel_checks.randn(dtype, rows, inputs)
     in_fp8 = operands == Operands.FP8
-    weights = [kernel_checks.draw_weight(dtype, outputs, inputs)]
+    weights = [kernel_checks.randn_weight(dtype, outputs, inputs)]
     if operands != Operands.HALF:
         weights = [
-            eight_bit_checks.draw_scaled(FP8, outputs, inputs, group) for group in (128, inputs)
+            eight_bit_checks.randn_scaled_weight(FP8, outputs, inputs, group)
+            for group in (128, inputs)
         ]
-    plain = eight_bit_checks.oracle(dtype, rounds_inputs=in_fp8)
+    plain = eight_bit_checks.make_reference(dtype, rounds_inputs=in_fp8)
     defaults = {
         tile_range.tile
         for card in (80, 90, 100)
-        for tile_range in tiles.matmul_ranges(card, operands, outputs)
+        for tile_range in tiles.default_matmul_ranges(card, operands, outputs)
     }
     with mock.patch.object(fp8, "has_fp8", return_value=in_fp8):
         for weight in weights:
@@ -128,13 +129,13 @@ def multiply_by_the_library(kernels, dtype):
         x = x.float() * x_scales.repeat_interleave(128, dim=1)
         return (x @ (weight.float() * weight_scales.repeat_interleave(128, dim=0))).to(out_dtype)
 
-    x = kernel_checks.draw(dtype, 3, 384)
-    bias = kernel_checks.draw(dtype, 32, seed=2)
+    x = kernel_checks.randn(dtype, 3, 384)
+    bias = kernel_checks.randn(dtype, 32, seed=2)
     for group, scaled_mm in (384, torch._scaled_mm), (128, by_groups):
-        weight = eight_bit_checks.draw_scaled(FP8, 32, 384, group)
+        weight = eight_bit_checks.randn_scaled_weight(FP8, 32, 384, group)
         with mock.patch.object(torch, "_scaled_mm", scaled_mm):
             actual = Cublas().scaled_linear(x.to(dtype), kernels.pack(weight, bias))
-        expected = quantize(x, FP8, group).to_floats() @ weight.to_floats().T + bias
+        expected = quantize(x, FP8, group).dequantize() @ weight.dequantize().T + bias
         kernel_checks.assert_close(kernels, actual, expected, group)
 
 

@@ -13,11 +13,11 @@ from transformers import AutoConfig
 
 from baton.errors import ConfigError
 from baton.messages import SlidingWindow, TokenizedRequest
-from model_engine.config.model_spec import spec_from_config
+from model_engine.config.model_spec import parse_decoder_config
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.loader.checkpoint import random_weights
 from model_engine.models.decoder import Decoder
-from model_engine.models.registry import require_supported, spec_of
+from model_engine.models.registry import build_model_spec, require_supported
 from tests.support.engine_harness import Harness, load_decoder, random_prompt, read_spec
 from tests.support.paths import ROOT
 
@@ -65,7 +65,7 @@ def test_unsupported_rotary_is_refused_by_name(rotary, named):
         "llama", rope_parameters={"rope_type": "default", "rope_theta": 1e4} | rotary
     )
     with pytest.raises(ConfigError, match=named):
-        spec_from_config(config)
+        parse_decoder_config(config)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_unsupported_rotary_is_refused_by_name(rotary, named):
 )
 def test_unsupported_layers_are_refused_by_name(family, settings, named):
     with pytest.raises(ConfigError, match=named):
-        spec_of(AutoConfig.for_model(family, **settings))
+        build_model_spec(AutoConfig.for_model(family, **settings))
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_unsupported_layers_are_refused_by_name(family, settings, named):
 )
 def test_windows_and_the_length_limit_follow_the_config(family, settings, windows, max_positions):
     config = AutoConfig.for_model(family, max_position_embeddings=512, **settings)
-    spec = spec_from_config(config)
+    spec = parse_decoder_config(config)
     assert (spec.windows, spec.max_positions) == (windows, max_positions)
 
 

@@ -15,8 +15,8 @@ from model_engine.models.bert import Bert
 from model_engine.models.decoder import Decoder
 from model_engine.models.eagle import Eagle
 from model_engine.models.medusa import Medusa
-from model_engine.models.registry import spec_of
-from model_engine.models.seq2seq import CrossDecoder
+from model_engine.models.registry import build_model_spec
+from model_engine.models.seq2seq import Seq2SeqDecoder
 from model_engine.models.t5 import T5
 from model_engine.models.whisper import Whisper
 from tests.support.engine_harness import CPU
@@ -57,7 +57,7 @@ class RecordedWeights(dict):
 
 
 def spec_for(family, settings):
-    return spec_of(AutoConfig.for_model(family, vocab_size=50, **settings))
+    return build_model_spec(AutoConfig.for_model(family, vocab_size=50, **settings))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_the_listed_shapes_are_those_that_each_family_loads(family, settings):
         (Decoder if spec.kind == "decoder" else Bert)(spec, loaded, KERNELS)
     else:
         architecture = (T5 if family == "t5" else Whisper)(WeightLoader(spec, loaded, KERNELS))
-        CrossDecoder(architecture).load_encoder(KvLayout(spec, torch.float32, 16), 16)
+        Seq2SeqDecoder(architecture).load_encoder(KvLayout(spec, torch.float32, 16), 16)
     assert dict(tensor_shapes(spec, ())) == loaded
 
 

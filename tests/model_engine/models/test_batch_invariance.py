@@ -28,7 +28,9 @@ def decoder(llama_folder):
 
 @pytest.fixture(scope="module")
 def two_group_decoder(llama_folder, decoder):
-    return load_decoder(llama_folder, torch.bfloat16, spec=decoder.spec.narrowed([500, 512]))
+    return load_decoder(
+        llama_folder, torch.bfloat16, spec=decoder.spec.with_max_windows([500, 512])
+    )
 
 
 @pytest.fixture(scope="module", params=[SamplingParams(), SEEDED], ids=["greedy", "seeded"])

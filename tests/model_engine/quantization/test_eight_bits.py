@@ -29,7 +29,7 @@ from tests.support.engine_harness import (
     read_spec,
 )
 from tests.support.fp8_checkpoints import LAYOUTS, save_fp8
-from tests.support.kernel_checks import draw
+from tests.support.kernel_checks import randn
 from tests.support.kinds import KINDS
 from tests.support.models import MIXTRAL, QWEN_MOE, save_tiny_model
 from tests.support.pipeline import TINY_SPEC
@@ -101,8 +101,8 @@ def test_int8_agrees_with_transformers_on_weights_that_torch_has_rounded(tmp_pat
     "columns", [range(0, 96), range(96, 192), range(192, 300), range(128, 300), range(16, 32)]
 )
 def test_a_ranks_columns_keep_their_scales(columns):
-    whole = quantize(draw(torch.float32, 5, 300), FP8, 128)
-    assert torch.equal(whole.columns(columns).to_floats(), whole.to_floats()[:, columns])
+    whole = quantize(randn(torch.float32, 5, 300), FP8, 128)
+    assert torch.equal(whole.columns(columns).dequantize(), whole.dequantize()[:, columns])
 
 
 def test_a_cut_that_the_kernels_cannot_follow_is_refused():

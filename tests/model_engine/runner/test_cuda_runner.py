@@ -32,7 +32,7 @@ from model_engine.kv_cache.sliding_window import build_window_policies
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.loader.checkpoint import Checkpoint, random_weights
 from model_engine.models.decoder import Decoder
-from model_engine.models.registry import spec_of
+from model_engine.models.registry import build_model_spec
 from model_engine.multimodal.encoder_loader import prepare_encoder
 from model_engine.quantization.methods import BLOCK_FP8
 from model_engine.quantization.scaled_weight import FP8
@@ -47,7 +47,7 @@ from model_engine.spec_decode.speculator import Speculator
 from tests.support import kernel_checks, kinds, sampler_checks
 from tests.support.decoder_check import check_decoder_matches_reference
 from tests.support.overlap import check_same_adapters, check_same_features, generate
-from tests.support.pipeline import TINY_SPEC, varied_tasks
+from tests.support.pipeline import TINY_SPEC, varied_requests
 from tests.support.standin import standin_process, without_waits
 
 CPU = torch.device("cpu")
@@ -78,7 +78,7 @@ def reference_engine(spec, max_num_tokens, kv_dtype=torch.float32, max_loras=0, 
 
 
 def overlap_padded_steps():
-    requests = varied_tasks(0, [3, 1, 22], max_tokens=5)
+    requests = varied_requests(0, [3, 1, 22], max_tokens=5)
     actual = (
         Scheduler(KvCacheManager(32, 4), 6, 20, overlap_scheduling=True),
         cuda_runner(ONE_LAYER, choose_graph_shapes(6, 16, 4)),
@@ -149,7 +149,7 @@ def test_a_graph_is_replayed_under_the_launch_lock(on_standin):
 
 def pad_eager_steps_for_cublas():
     runner = cuda_runner(ONE_LAYER, [], deterministic=False)
-    requests = varied_tasks(0, [3, 16], max_tokens=2)
+    requests = varied_requests(0, [3, 16], max_tokens=2)
     actual = Scheduler(KvCacheManager(32, 4), 6, 20, overlap_scheduling=True), runner
     assert generate(actual, requests) == generate(reference_engine(ONE_LAYER, 20), requests)
 
@@ -161,7 +161,7 @@ def test_eager_steps_padded_for_cublas(on_standin):
 def slide_a_window_over_resident_tables():
     """The device's tables keep blocks that the window hid, which now hold another sequence's KV."""
     spec = replace(ONE_LAYER, window_pattern=(SlidingWindow(5),))
-    requests = varied_tasks(0, [2, 6], max_tokens=11)
+    requests = varied_requests(0, [2, 6], max_tokens=11)
     engines = []
     for runner in (cuda_runner(spec, choose_graph_shapes(2, 2, 4)), reference_engine(spec, 8)[1]):
         cache = KvCacheManager(32, 4, window_policies=build_window_policies(spec.windows, 4, 2, 8))
@@ -176,9 +176,9 @@ def test_a_window_slides_over_resident_tables(on_standin):
 
 
 def overlap_steps_of_experts_in_fp8():
-    experts = ExpertSpec(count=5, per_token=2, intermediate_size=32)
+    experts = ExpertSpec(num_experts=5, top_k=2, intermediate_size=32)
     spec = replace(ONE_LAYER, experts=experts, quantization=BLOCK_FP8)
-    requests = varied_tasks(0, [3, 22], max_tokens=4)
+    requests = varied_requests(0, [3, 22], max_tokens=4)
     actual = (
         Scheduler(KvCacheManager(32, 4), 6, 20, overlap_scheduling=True),
         cuda_runner(spec, choose_graph_shapes(2, 16, 4), FP8),
@@ -240,7 +240,7 @@ def test_each_kind_of_model_and_trees(on_standin, kind):
 
 def encode_an_image(folder, spec, image, device):
     """Returns the vision tower's output, after the warm-up that a GPU has."""
-    settings = SimpleNamespace(preloads_tower=True, threads=1)
+    settings = SimpleNamespace(preload_encoder=True, threads=1)
     model = SimpleNamespace(spec=spec, kernels=ReferenceKernels(torch.float32, device))
     decoder = mock.Mock()
     runner = prepare_encoder(settings, model, Checkpoint(folder), None, lambda: None)(decoder, None)
@@ -252,11 +252,11 @@ def test_a_vision_tower(on_standin, tmp_path, family):
     # Each rank's process imports this file, and these imports would cost it several seconds.
     from transformers import AutoConfig
 
-    from tests.support.vision_models import file_of, noise, save_tiny_vision_model
+    from tests.support.vision_models import encode_image_file, noise, save_tiny_vision_model
 
     save_tiny_vision_model(tmp_path, family)
-    spec = spec_of(AutoConfig.from_pretrained(tmp_path))
-    image = MultiModalItem("image", file_of(noise(16, 16)), b"digest", ())
+    spec = build_model_spec(AutoConfig.from_pretrained(tmp_path))
+    image = MultiModalItem("image", encode_image_file(noise(16, 16)), b"digest", ())
     torch.testing.assert_close(
         on_standin(encode_an_image, tmp_path, spec, image, GPU),
         encode_an_image(tmp_path, spec, image, CPU),
@@ -290,8 +290,8 @@ def open_group():
 
 
 def new_rank(spec, shard, address):
-    is_pipeline = shard.num_stages > 1
-    group = NcclTransport(GPU).join_group(address, shard.stage if is_pipeline else shard.rank, 2)
+    is_pipeline = shard.pp_size > 1
+    group = NcclTransport(GPU).join_group(address, shard.pp_rank if is_pipeline else shard.rank, 2)
     if is_pipeline:
         communicator = Communicator(shard, previous_stage=group, next_stage=group)
     else:
@@ -320,8 +320,8 @@ class TwoRanks:
     steps_ahead = 1
 
     def __init__(self, process, spec, shard):
-        leader, follower = shard.with_peers()
-        address = process.submit(open_group).result() if shard.num_stages > 1 else open_group()
+        leader, follower = shard.all_shards()
+        address = process.submit(open_group).result() if shard.pp_size > 1 else open_group()
         self._process = process
         self._steps = [process.submit(start_follower, spec, follower, address)]
         self._leader = new_rank(spec, leader, address)
@@ -338,17 +338,17 @@ class TwoRanks:
 def shard_among_ranks():
     def engine(spec, shard):
         scheduler = Scheduler(
-            KvCacheManager(32, 4), 6, 40, shard.num_stages == 1, num_stages=shard.num_stages
+            KvCacheManager(32, 4), 6, 40, shard.pp_size == 1, num_stages=shard.pp_size
         )
         return scheduler, TwoRanks(process, spec, shard)
 
-    requests = varied_tasks(0, [3, 5], max_tokens=3)
+    requests = varied_requests(0, [3, 5], max_tokens=3)
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-        tensor_ranks = engine(ONE_LAYER, Shard(tensor_size=2))
+        tensor_ranks = engine(ONE_LAYER, Shard(tp_size=2))
         reference = reference_engine(ONE_LAYER, 40)
         check_same_features(tensor_ranks, reference)
         assert generate(tensor_ranks, requests) == generate(reference, requests)
-        stages = engine(TINY_SPEC, Shard(num_stages=2))
+        stages = engine(TINY_SPEC, Shard(pp_size=2))
         assert generate(stages, requests) == generate(reference_engine(TINY_SPEC, 40), requests)
 
 
@@ -402,7 +402,7 @@ def self_checks_catch_faults():
         ),
         (
             partial(cuda_self_check.require_agreement_with_host_sampler, 100, GPU),
-            mock.patch.object(cuda_sampler, "penalise"),
+            mock.patch.object(cuda_sampler, "apply_penalties"),
         ),
         (
             partial(cuda_self_check.require_batch_invariance, runner, 4, 4),

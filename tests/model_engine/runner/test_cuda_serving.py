@@ -45,7 +45,7 @@ from model_engine.runner.pooling_runner import PoolingRunner
 from model_engine.sampling import cuda_sampler
 from tests.support import kinds
 from tests.support.overlap import collect_events
-from tests.support.pipeline import TINY_SPEC, varied_tasks
+from tests.support.pipeline import TINY_SPEC, varied_requests
 from tests.support.standin import standin_process, without_waits
 
 GPU = torch.device("cuda", 0)
@@ -60,7 +60,7 @@ def on_stub():
 
 
 def decoder_workload():
-    modules = [f"{layer_name(0)}.{kind}" for kind in SPEC.projections]
+    modules = [f"{layer_name(0)}.{kind}" for kind in SPEC.projection_shapes]
     lora = LoraWeights(b"1", dict.fromkeys(modules, 0.5), random_lora(SPEC, 8, 1)[1])
     output = OutputConfig(
         log_probs=2, prompt_log_probs=1, context_logits=True, generation_logits=True
@@ -74,7 +74,7 @@ def decoder_workload():
         end_ids=[1],
     )
     requests = [
-        *varied_tasks(0, LENGTHS, max_tokens=20),
+        *varied_requests(0, LENGTHS, max_tokens=20),
         replace(plain, num_sequences=2, output_config=output),
         replace(
             plain,

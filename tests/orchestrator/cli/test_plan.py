@@ -44,7 +44,7 @@ LLAMA = {
 def simulate(layout, shapes, profile=PROFILE):
     replay = Replay(profile, layout, shapes)
     replay.clock.run_until_quiet()
-    return replay.timelines
+    return replay.timings
 
 
 def test_a_lone_request_takes_what_its_steps_and_its_transfer_add_up_to():

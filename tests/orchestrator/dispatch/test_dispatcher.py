@@ -169,7 +169,7 @@ def test_tokens_after_a_stop_string_in_the_same_report_are_dropped_and_not_count
     cluster.report("generation-0", Token(key, 0, 1, 7), Token(key, 0, 2, 5), Token(key, 1, 1, 7))
     first, last = [response.result for response in cluster.take_decisions().responses]
     assert (first.output_token_ids, first.text) == ([[5, 7]], "5")
-    assert last.usage.output_tokens == cluster.observer.measures.output_tokens == 4
+    assert last.usage.output_tokens == cluster.observer.metrics.output_tokens == 4
 
 
 def test_the_workers_hear_once_of_each_sequence_that_a_stop_string_ends():

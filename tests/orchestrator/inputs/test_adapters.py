@@ -10,7 +10,7 @@ import torch
 
 from baton import Adapter, InvalidRequestError, load_config
 from baton.messages import LoraWeights, RequestKey, TokenizedRequest
-from benchmarks.random_lora import random_lora, save_files
+from benchmarks.random_lora import random_lora, save_lora_files
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest
 from model_engine.scheduler.scheduler import Scheduler
@@ -138,7 +138,7 @@ def test_task_ids_belong_to_a_salt_and_are_evicted_oldest_first_but_names_stay()
 
 
 def test_a_folder_with_only_a_pickle_or_a_missing_file_is_refused(tmp_path):
-    folder = save_files(tmp_path, CONFIG, WEIGHTS)
+    folder = save_lora_files(tmp_path, CONFIG, WEIGHTS)
     assert Adapter.read(folder, task_id=1) == Adapter(task_id=1, config=CONFIG, weights=WEIGHTS)
     (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")
     with pytest.raises(InvalidRequestError, match="is a pickle"):

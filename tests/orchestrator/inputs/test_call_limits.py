@@ -23,7 +23,7 @@ from orchestrator.ipc.codec import encode_commands
 from orchestrator.service.input_runner import InputRunner
 from orchestrator.utils import thread_pools
 from orchestrator.utils.thread_pools import HUGE_BYTES, map_in_pool
-from tests.support.features import completion, drawn
+from tests.support.features import completion, seeded_sampling
 from tests.support.input_processors import make_input_processor
 from tests.support.models import save_tiny_model
 
@@ -84,7 +84,7 @@ def test_a_list_of_prompts_is_refused_by_its_total(input_processor, body, cause)
 
 def test_one_request_has_the_same_limit_on_log_probs(input_processor):
     request = completion(
-        drawn(num_return_sequences=40), max_tokens=1000, output=OutputConfig(log_probs=99)
+        seeded_sampling(num_return_sequences=40), max_tokens=1000, output=OutputConfig(log_probs=99)
     )
     assert admit(input_processor, [request])
     with pytest.raises(InvalidRequestError, match="log_probs could come to 4004000"):
@@ -94,7 +94,7 @@ def test_one_request_has_the_same_limit_on_log_probs(input_processor):
 
 def test_a_call_is_refused_by_its_number_of_sequences(input_processor):
     with pytest.raises(InvalidRequestError, match="65664 sequences"):
-        admit(input_processor, [completion(drawn(num_return_sequences=128))] * 513)
+        admit(input_processor, [completion(seeded_sampling(num_return_sequences=128))] * 513)
 
 
 def test_what_prompts_share_is_worked_out_once_and_their_seeds_still_differ(
@@ -213,9 +213,9 @@ def random_enqueue(rng):
     choices = {
         "max_tokens": [1, 200, 8000, None],
         "sampling": [
-            drawn(num_return_sequences=20),
-            drawn(num_return_sequences=128),
-            drawn(beam_width=16),
+            seeded_sampling(num_return_sequences=20),
+            seeded_sampling(num_return_sequences=128),
+            seeded_sampling(beam_width=16),
         ],
         "output": [
             OutputConfig(context_logits=True),

@@ -14,12 +14,20 @@ from orchestrator.inputs.structured_outputs import grammar_checker
 from orchestrator.service.input_runner import InputRunner
 from tests.support import post_processors
 from tests.support.dispatching import ScriptedCluster
-from tests.support.features import PROMPT, STRICT_TOOL, TOOL, chat, completion, drawn, guided
+from tests.support.features import (
+    PROMPT,
+    STRICT_TOOL,
+    TOOL,
+    chat,
+    completion,
+    guided,
+    seeded_sampling,
+)
 from tests.support.input_processors import make_input_processor
 from tests.support.models import VOCAB_SIZE, save_tiny_model
 from tests.support.pipeline import new_request
 
-BEAMS = drawn(beam_width=2)
+BEAMS = seeded_sampling(beam_width=2)
 DIGIT = GuidedDecoding(regex="[0-9]")
 TOOLS = ToolConfig(tools=[TOOL])
 UNENFORCEABLE = {
@@ -53,24 +61,30 @@ def nested_schema(depth):
 @pytest.mark.parametrize(
     ("wrong", "cause"),
     [
-        (completion(drawn(num_return_sequences=0)), "num_return_sequences"),
-        (completion(drawn(num_return_sequences=129)), "num_return_sequences"),
+        (completion(seeded_sampling(num_return_sequences=0)), "num_return_sequences"),
+        (completion(seeded_sampling(num_return_sequences=129)), "num_return_sequences"),
         (
-            completion(drawn(num_return_sequences=8), max_tokens=108),
+            completion(seeded_sampling(num_return_sequences=8), max_tokens=108),
             "num_return_sequences at 8.*room for 107",
         ),
-        (completion(drawn(beam_width=17)), "beam_width.*max_beam_width, 16"),
-        (completion(drawn(beam_width=2, num_return_sequences=3)), "num_return_sequences is 3"),
-        (completion(drawn(beam_width=2, top_k=5)), "top_k.*beam_width"),
-        (completion(drawn(beam_width=2, temperature=0.5)), "temperature.*beam_width"),
-        (completion(drawn(beam_width=2, length_penalty=math.nan)), "length_penalty"),
-        (completion(drawn(length_penalty=2)), "length_penalty needs beam_width"),
+        (completion(seeded_sampling(beam_width=17)), "beam_width.*max_beam_width, 16"),
+        (
+            completion(seeded_sampling(beam_width=2, num_return_sequences=3)),
+            "num_return_sequences is 3",
+        ),
+        (completion(seeded_sampling(beam_width=2, top_k=5)), "top_k.*beam_width"),
+        (completion(seeded_sampling(beam_width=2, temperature=0.5)), "temperature.*beam_width"),
+        (completion(seeded_sampling(beam_width=2, length_penalty=math.nan)), "length_penalty"),
+        (completion(seeded_sampling(length_penalty=2)), "length_penalty needs beam_width"),
         (completion(BEAMS, guided_decoding=DIGIT), "beam_width.*guided_decoding"),
         (completion(BEAMS, stop=["a"]), "beam_width.*stop"),
         (chat("a", sampling=BEAMS, tools=TOOLS), "beam_width.*tools"),
         (chat("a", ignore_eos=True, tools=ToolConfig(tools=[STRICT_TOOL])), "tools.*ignore_eos"),
         (completion(tools=TOOLS), "tools.*messages"),
-        (completion(drawn(min_tokens=2), guided_decoding=DIGIT), "guided_decoding.*min_tokens"),
+        (
+            completion(seeded_sampling(min_tokens=2), guided_decoding=DIGIT),
+            "guided_decoding.*min_tokens",
+        ),
         (completion(guided_decoding=DIGIT, end_id=5), "guided_decoding.*end_id"),
         (guided(), "guided_decoding needs exactly one"),
         (guided(regex="a", json_object=True), "guided_decoding needs exactly one"),
@@ -97,9 +111,9 @@ def nested_schema(depth):
         (completion(bad_words=[[]]), "bad_words"),
         (completion(bad_words=[[1, -1]]), "bad_words"),
         (completion(bad_strings=["a"] * 1025), "bad_strings"),
-        (completion(drawn(no_repeat_ngram_size=-1)), "no_repeat_ngram_size"),
-        (completion(drawn(top_p_min=0.1)), "top_p_min needs top_p_decay"),
-        (completion(drawn(top_p_decay=0.5, top_p_reset_id=VOCAB_SIZE)), "top_p_reset_id"),
+        (completion(seeded_sampling(no_repeat_ngram_size=-1)), "no_repeat_ngram_size"),
+        (completion(seeded_sampling(top_p_min=0.1)), "top_p_min needs top_p_decay"),
+        (completion(seeded_sampling(top_p_decay=0.5, top_p_reset_id=VOCAB_SIZE)), "top_p_reset_id"),
         (completion(position_ids=[]), "position_ids has 0 entries"),
         (completion(position_ids=[1024] * len(PROMPT)), "position_ids"),
         (
@@ -137,7 +151,7 @@ def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_checked(
 
 
 def test_with_no_max_tokens_sequences_divide_the_pool(input_processor):
-    request = completion(drawn(num_return_sequences=8), max_tokens=None)
+    request = completion(seeded_sampling(num_return_sequences=8), max_tokens=None)
     assert input_processor.process_request(request).tokenized.max_tokens == 9 * 16 - 37
 
 

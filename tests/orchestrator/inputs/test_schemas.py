@@ -18,7 +18,7 @@ import pytest
 from pydantic import BaseModel, Field, TypeAdapter
 
 from baton import InvalidRequestError
-from benchmarks.pydantic_models import judge, varied_model
+from benchmarks.pydantic_models import random_model, validate_output
 from model_engine.structured_outputs.grammar import GrammarError
 from model_engine.structured_outputs.unique_items import DuplicateFilter
 from orchestrator.inputs.chat.tool_grammar import ToolGrammarBuilder
@@ -80,11 +80,11 @@ def test_varied_pydantic_models_are_served_and_their_outputs_validate(walker):
     """These are the first 24 of the benchmark's 200 models."""
     verdicts = Counter()
     for seed in range(24):
-        model = varied_model(seed)
+        model = random_model(seed)
         schema = model.model_json_schema()
         output = walker.sample(walker.start(json_schema=schema), seed)
         if output is not None:
-            verdict = judge(output, schema, model)
+            verdict = validate_output(output, schema, model)
             assert verdict.kind != "Invalid", verdict.cause
             verdicts[verdict.kind] += 1
     assert verdicts.total() >= 20, "too few outputs finished"
@@ -126,7 +126,7 @@ def test_a_pydantic_type_allows_its_usual_values_and_only_valid_ones(walker, ann
     start = walker.start(json_schema=schema)
     assert walker.accepts(start, json.dumps(usual))
     for output in finished_outputs(walker, start, 4):
-        assert judge(output, schema).kind == "Valid", output
+        assert validate_output(output, schema).kind == "Valid", output
         adapter.validate_json(output)
 
 
@@ -439,7 +439,7 @@ def test_a_schema_allows_what_it_should_and_nothing_invalid(walker, name):
     start = walker.start(json_schema=schema)
     assert [output for output in allowed + banned if walker.accepts(start, output)] == allowed
     for output in finished_outputs(walker, start, 6):
-        assert judge(output, schema).kind == "Valid", output
+        assert validate_output(output, schema).kind == "Valid", output
 
 
 def test_one_of_a_date_and_a_date_time_allows_both(walker):

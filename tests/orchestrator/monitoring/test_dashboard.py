@@ -201,7 +201,7 @@ def test_a_request_whose_allotted_time_ends_is_no_success():
 def test_the_charts_have_the_median_latencies(seconds):
     cluster = Watched()
     for first_token_s in seconds:
-        cluster.answer(first_token_s, [first_token_s / 10])
+        cluster.run_request(first_token_s, [first_token_s / 10])
     latency = cluster.snapshot()["latency"]
     assert latency["first_tokens"]["median_ms"] == pytest.approx(1000 * np.median(seconds))
     assert latency["tail_gaps"]["median_ms"] == pytest.approx(100 * np.median(seconds))
@@ -251,7 +251,7 @@ def test_held_back_prompts_are_waiting_and_not_stalled_and_count_as_demand():
         cluster.token("mixed-0", position, 1)
         cluster.token("mixed-0", position, 2)
     snapshot = cluster.snapshot()
-    assert (snapshot["stalled"], cluster.observer.measures.workers["mixed-0"].num_preemptions) == (
+    assert (snapshot["stalled"], cluster.observer.metrics.workers["mixed-0"].num_preemptions) == (
         0,
         98,
     )
@@ -335,7 +335,7 @@ def test_a_model_that_generates_nothing_has_one_load():
 )
 def test_a_request_is_held_to_both_limits(first_token_s, gaps_s, misses):
     cluster = Watched(slo={"ttft_ms": 500, "gap_ms": 50})
-    cluster.answer(first_token_s, gaps_s)
+    cluster.run_request(first_token_s, gaps_s)
     snapshot = cluster.snapshot()
     assert snapshot["limits"] == {"ttft_ms": 500, "gap_ms": 50, "are_defaults": False}
     assert snapshot["timeline"][0]["misses"] == misses
@@ -364,7 +364,7 @@ def test_a_failure_is_a_miss_and_a_cancel_only_if_it_was_late_already():
 def test_heavy_traffic_shortens_the_window_and_the_timeline_samples_it():
     cluster = Watched()
     for _ in range(MAX_HISTORY + 5):
-        cluster.answer(0.01, [])
+        cluster.run_request(0.01, [])
     cluster.submit(requests(800))
     snapshot = cluster.snapshot()
     assert (snapshot["latency"]["judged"], round(snapshot["latency"]["window_s"])) == (
@@ -401,7 +401,7 @@ def test_workers_go_by_their_present_role_and_only_ready_ones_bear_load():
 
 def test_without_metrics_there_are_latencies_but_no_loads():
     cluster = Watched(enable_metrics=False)
-    cluster.answer(1, [0.01])
+    cluster.run_request(1, [0.01])
     snapshot = cluster.snapshot()
     assert (
         snapshot["counters"],

@@ -15,8 +15,8 @@ from orchestrator.model.worker_settings import (
 )
 from orchestrator.supervision.placement import (
     AvailableResources,
+    build_resource_request,
     choose_device,
-    claim_of,
     describe_shortage,
     divide_devices,
     require_memory,
@@ -86,10 +86,10 @@ def test_a_stage_is_one_bundle_so_that_its_ranks_share_a_node():
         accelerator_type="H100",
         resources={"a": 1},
     )
-    request = claim_of(worker, ON_A_GPU, GIB)
+    request = build_resource_request(worker, ON_A_GPU, GIB)
     assert request.bundles == [{"GPU": 4, "a": 4, "accelerator_type:H100": 0.004}] * 2
     assert request.ranks_per_bundle == 4
-    shared = claim_of(TENSOR_2, DeviceInfo("cuda", cpus=0, gpus=0.6), GIB)
+    shared = build_resource_request(TENSOR_2, DeviceInfo("cuda", cpus=0, gpus=0.6), GIB)
     assert shared[:3] == ([{"GPU": 0.6}] * 2, 1, "STRICT_PACK")
 
 
@@ -117,7 +117,7 @@ def test_a_stage_is_one_bundle_so_that_its_ranks_share_a_node():
 )
 def test_a_worker_that_does_not_fit_says_what_is_missing(worker, nodes, message):
     free_by_node = [node | {"memory": GIB} for node in nodes]
-    assert describe_shortage(claim_of(worker, ON_A_GPU, GIB), free_by_node) == message
+    assert describe_shortage(build_resource_request(worker, ON_A_GPU, GIB), free_by_node) == message
 
 
 def test_a_machine_with_too_little_memory_says_so():

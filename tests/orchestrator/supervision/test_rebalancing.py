@@ -7,13 +7,13 @@ import pytest
 
 from baton import ConfigError, load_config
 from baton.config import Role
-from benchmarks.planning.swings import play, swinging
+from benchmarks.planning.swings import build_swinging_traffic, simulate_layout
 from orchestrator.cli.bench.timing import LatencyLimits
 from orchestrator.cli.bench.workload import RequestShape, with_poisson_arrivals
 from orchestrator.cli.plan.replay import Replay
 from orchestrator.monitoring.demand import Demand
 from orchestrator.supervision.autoscale_policy import AutoscalePolicy, obstacles_to_role_changes
-from orchestrator.supervision.resize import first_members, plan_resize
+from orchestrator.supervision.resize import initial_members, plan_resize
 from tests.support.planning import PROFILE, split
 
 CONTEXT, GENERATION, MIXED = Role
@@ -33,13 +33,13 @@ def make_config(context=0, generation=0, mixed=0, **settings):
 
 
 def plan_for(config, wanted, members=None, may_take=lambda *_: True):
-    return plan_resize(config, members or first_members(config), wanted, may_take)
+    return plan_resize(config, members or initial_members(config), wanted, may_take)
 
 
 def test_any_run_of_sizes_is_reached_with_the_fewest_starts():
     rng = random.Random(0)
     config = make_config(2, 2)
-    members = first_members(config)
+    members = initial_members(config)
     for _ in range(200):
         wanted = counts(rng.randint(1, 4), rng.randint(1, 4), rng.choice([0, 0, 2]))
         resize = plan_for(config, wanted, members)
@@ -196,20 +196,24 @@ def test_demand_is_what_the_costs_come_to_whatever_the_number_of_workers(workers
 
 def test_in_simulation_it_follows_a_swing_and_beats_every_fixed_split():
     limits = LatencyLimits(2500, 30)
-    shapes = swinging([RequestShape(300, 4), RequestShape(10, 200)], 7.5, phase_s=25, phases=2)
+    shapes = build_swinging_traffic(
+        [RequestShape(300, 4), RequestShape(10, 200)], 7.5, phase_s=25, phases=2
+    )
     settings = {"slo": vars(limits), "autoscale": {"window_seconds": 2, "cooldown_seconds": 5}}
-    rebalanced = play(PROFILE, shapes, limits, split(2, 2), settings)
+    rebalanced = simulate_layout(PROFILE, shapes, limits, split(2, 2), settings)
     fixed = [
-        play(PROFILE, shapes, limits, split(count, 4 - count), {}).within_limits
+        simulate_layout(PROFILE, shapes, limits, split(count, 4 - count), {}).num_within_limits
         for count in (1, 2, 3)
     ]
-    assert rebalanced.within_limits > 1.2 * max(fixed)
+    assert rebalanced.num_within_limits > 1.2 * max(fixed)
     assert 2 <= len(rebalanced.decisions) <= 3
 
 
 def test_in_simulation_steady_traffic_settles():
     limits = LatencyLimits(1500, 30)
     shapes = with_poisson_arrivals([RequestShape(200, 12)] * 800, 9, seed=0)
-    outcome = play(PROFILE, shapes, limits, split(1, 3), {"slo": vars(limits), "autoscale": {}})
+    outcome = simulate_layout(
+        PROFILE, shapes, limits, split(1, 3), {"slo": vars(limits), "autoscale": {}}
+    )
     assert [decision for decision in outcome.decisions if "to context" not in decision] == []
     assert outcome.decisions
