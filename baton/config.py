@@ -1,7 +1,7 @@
 """A cluster's settings, as frozen dataclasses whose field names are the YAML keys.
 
 `config_file.load_config` builds them, and each class checks its own values. Start at ClusterConfig,
-at the end. docs/reference/configuration.md describes every key. Many of the names are TensorRT-LLM's.
+at the end. docs/reference/configuration.md describes every key. Many names are TensorRT-LLM's.
 """
 
 import math
@@ -324,9 +324,9 @@ class AutoscaleConfig:
 class ClusterConfig:
     """The resolved settings of a whole cluster. Build one with `load_config`.
 
-    The fields are the top-level keys of a cluster's YAML file, which docs/reference/configuration.md
-    describes. Worker keys, such as `max_batch_size`, are not here: they have been applied to each
-    worker in `context_servers`, `generation_servers` and `mixed_servers`.
+    The fields are the top-level keys of a cluster's YAML file. Worker keys, such as
+    `max_batch_size`, are not here: they have been applied to each worker in
+    `context_servers`, `generation_servers` and `mixed_servers`.
     """
 
     model: str = DEFAULT_MODEL

@@ -587,7 +587,8 @@ class KvFormat(NamedTuple):
     def describe_mismatch(self, other: "KvFormat") -> str:
         """Returns why KV cannot move between the two formats, or an empty string if it can."""
         if self.weights_fingerprint != other.weights_fingerprint:
-            return f"their weights differ (fingerprints {self.weights_fingerprint} and {other.weights_fingerprint})"
+            fingerprints = f"{self.weights_fingerprint} and {other.weights_fingerprint}"
+            return f"their weights differ (fingerprints {fingerprints})"
         if self.dtype != other.dtype:
             return f"their dtypes are {self.dtype} and {other.dtype}"
         return ""

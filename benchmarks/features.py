@@ -83,7 +83,8 @@ def measure_peak_blocks(client: Client, sampling: SamplingConfig, seed: int) -> 
     request = Request(
         input_token_ids=prompt, max_tokens=32, sampling=sampling, ignore_eos=True, streaming=True
     )
-    peak = moved = 0
+    peak = 0
+    moved = 0
     for response in client.generate(request):
         peak = max(peak, client.status()["workers"][-1]["kv_blocks"]["in_use"])
         if response.result and response.result.usage:

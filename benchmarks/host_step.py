@@ -64,7 +64,7 @@ def main() -> None:
         threads=1,
         max_batch_size=512,
         max_num_tokens=8192,
-        kv_cache=KvCacheConfig(max_tokens=256 * 5120),
+        kv_cache_config=KvCacheConfig(max_tokens=256 * 5120),
     )
     model = LoadedModel(settings)
     _, free_bytes = model.measure_free_memory()

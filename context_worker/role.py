@@ -79,7 +79,7 @@ class ContextRole:
         self._scheduler.add(request)
 
     def announce_allocated(self) -> None:
-        """Emits Allocated for each prompt that has got its blocks and needs further steps.
+        """Emits BlocksAllocated for each prompt that has got its blocks and needs further steps.
 
         It is called after each step is planned. The generation worker can then pull early.
         """

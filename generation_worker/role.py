@@ -146,8 +146,8 @@ class GenerationRole:
             for request in self._scheduler.reserve_waiting():
                 self._pull(request)
 
-    def announce_catching_up(self) -> None:
-        """Emits CatchingUp for each request that has outputs and is being computed again.
+    def announce_recomputing(self) -> None:
+        """Emits Recomputing for each request that has outputs and is being computed again.
 
         It is called after a step is planned, so that such a request does not count as idle.
         """

@@ -55,7 +55,7 @@ def schedule_chunk(
             scoring=_build_scoring(request, start, end) if start < prompt_length else None,
             positions=positions,
             inputs_embeds=inputs_embeds,
-            media=mm_items,
+            mm_items=mm_items,
             pooling=tokenized.pooling,
         )
     # Every decode comes here, and keywords would slow the call down.

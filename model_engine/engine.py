@@ -96,21 +96,23 @@ class LoadedModel:
         self._settings = settings
         self._num_stages = communicator.shard.pp_size
         self._post_processors = PostProcessors(
-            settings.post_processors, settings.batched_post_processors
+            settings.logits_post_processors, settings.batched_logits_post_processors
         )
         self.grammar_manager: GrammarManager | None = None
         if settings.vocabulary:
             self.grammar_manager = GrammarManager(GrammarCompiler(settings.vocabulary))
         self.device = torch.device(settings.device)
         dtype = getattr(torch, settings.dtype)
-        kv_dtype = FP8 if settings.kv_cache.dtype == "fp8" else dtype
-        tokens_per_block = settings.kv_cache.tokens_per_block
+        kv_dtype = FP8 if settings.kv_cache_config.dtype == "fp8" else dtype
+        tokens_per_block = settings.kv_cache_config.tokens_per_block
         local_spec = communicator.shard.local_spec(settings.spec)
         self.layout = KvLayout(local_spec, kv_dtype, tokens_per_block)
         self.kv_format = build_kv_format(
             replace(self.layout, spec=settings.spec), communicator.shard
         )
-        self._has_draft_trees = bool(settings.speculation and settings.speculation.uses_draft_tree)
+        self._has_draft_trees = bool(
+            settings.speculative_config and settings.speculative_config.uses_draft_tree
+        )
         self._max_sampled_rows = max_sampled_rows(settings.max_batch_size)
         self._window_policies = build_window_policies(
             settings.spec.windows,
@@ -159,7 +161,7 @@ class LoadedModel:
 
         The count is for the cache group with the widest window. The others are sized from it.
         """
-        config = self._settings.kv_cache
+        config = self._settings.kv_cache_config
         max_bytes = int(free_bytes * config.free_gpu_memory_fraction)
         num_blocks = bisect_right(range(1, max_bytes), max_bytes, key=self._count_pool_bytes)
         if config.max_tokens is not None:
@@ -186,7 +188,7 @@ class LoadedModel:
             runner = self._build_cpu_runner(pool_sizes)
         else:
             runner = self._build_cuda_runner(pool_sizes)
-        if self._settings.speculation:
+        if self._settings.speculative_config:
             max_rows = min(self._max_sampled_rows, self._settings.max_num_tokens)
             self._step_costs = time_steps(runner, self.layout, max_rows)
         if self._draft_model:
@@ -209,7 +211,7 @@ class LoadedModel:
     def build_scheduler(self, num_blocks: int, num_host_blocks: int = 0) -> Scheduler:
         """Builds the scheduler and its KV cache manager. Call it after `build_runner`."""
         settings = self._settings
-        config = settings.kv_cache
+        config = settings.kv_cache_config
         cache = KvCacheManager(
             num_blocks,
             config.tokens_per_block,
@@ -227,7 +229,7 @@ class LoadedModel:
             settings.max_batch_size,
             settings.max_num_tokens,
             overlap_scheduling,
-            settings.scheduler,
+            settings.scheduler_config,
             self.grammar_manager,
             num_stages=self._num_stages,
             speculator=self._build_speculator(cache),
@@ -256,7 +258,7 @@ class LoadedModel:
                 kernels,
                 communicator=communicator,
                 lora_capacity=LoraCapacity(settings.max_loras, settings.max_lora_rank),
-                device_share=settings.device_share,
+                device_share=settings.gpu_weights_percent,
             )
         self.decoder = self._register_model(decoder)
         # The lambda looks `on_progress` up at each call, because the worker sets it later.
@@ -298,7 +300,7 @@ class LoadedModel:
 
     def _register_model(self, model: ModelT) -> ModelT:
         """Turns on the configured debug tensors, and exposes them and the weights' checksums."""
-        if debug := self._settings.debug:
+        if debug := self._settings.debug_config:
             model.debug_tensors = DebugTensorRecorder.from_config(debug, model.debug_tensor_names)
         self.debug_tensors = model.debug_tensors
         self.checksums = model.checksums
@@ -313,7 +315,7 @@ class LoadedModel:
         return num_bytes
 
     def _build_speculator(self, cache: KvCacheManager) -> Speculator | None:
-        config = self._settings.speculation
+        config = self._settings.speculative_config
         if config is None:
             return None
         step_costs = self._step_costs if config.adaptive else None
@@ -336,11 +338,11 @@ class LoadedModel:
         return DraftModelProposer(
             config,
             draft_cache,
-            draft._step_costs,
-            self._step_costs,
-            shared_vocab_size,
-            draft_spec.max_positions,
-            self._settings.max_num_tokens,
+            costs=draft._step_costs,
+            target_costs=self._step_costs,
+            vocab_size=shared_vocab_size,
+            max_positions=draft_spec.max_positions,
+            max_num_tokens=self._settings.max_num_tokens,
         )
 
     def _build_checked_cuda_runner(self) -> "CudaModelRunner":

@@ -107,8 +107,9 @@ class ChunkExtras:
     fork_sampling_metadata: tuple[SamplingMetadata, ...] = ()
     scoring: PromptScoring | None = None
     positions: list[int] | None = None  # for the rotary embedding, if not the tokens' indices
-    inputs_embeds: list[bytes | None] | None = None  # a float32 row for each virtual token, or None
-    media: tuple[MultiModalItem, ...] = ()  # the items that overlap the chunk
+    # For each token, the float32 embedding of a virtual token or an image, or else None.
+    inputs_embeds: list[bytes | None] | None = None
+    mm_items: tuple[MultiModalItem, ...] = ()  # the items that overlap the chunk
     pooling: PoolingParams | None = None
     tree_request: DraftTreeRequest | None = None
 
@@ -122,9 +123,8 @@ class Chunk:
     # These are the sequence's own lists, not copies. They may grow once the step is launched, and
     # an entry that a sliding window hides may become NO_BLOCK. No other entry changes.
     block_tables: list[list[int]]
-    sampling_metadata: (
-        SamplingMetadata | None
-    )  # None unless the chunk reaches the sequence's last token
+    # This is None unless the chunk reaches the sequence's last token.
+    sampling_metadata: SamplingMetadata | None
     # With overlap scheduling, the previous step may still be sampling the chunk's one token. This
     # is then its index among that step's samples, `token_ids` has a placeholder, and the sampling
     # history lacks the token.
@@ -133,7 +133,7 @@ class Chunk:
     # A draft chunk's one token is a draft token. If it is rejected, its outcome means nothing.
     is_draft: bool = False
     lora_slot: int = NO_LORA
-    num_encoded: int = 0  # as in TokenizedRequest
+    num_encoded: int = 0  # the leading KV slots, which hold an encoder's output
     # A draft token on a side branch has the KV slots of its ancestors on that branch, then its own.
     tree_slots: tuple[int, ...] = ()
     # If the draft token is one of DraftTree.probes, this is its index there.
@@ -232,7 +232,8 @@ class DraftTree(NamedTuple):
 
 # A step returns its outcomes in the order of its chunks. A chunk with `scoring` first gives its
 # scores. Then each SamplingMetadata gives a token, a beam's candidates (best first), a failure, or
-# None if the logits are not finite. A DraftTreeRequest gives a DraftTree.
+# None if the logits are not finite or a rejected draft token came before. A DraftTreeRequest gives
+# a DraftTree.
 Outcome = (
     int | SampledToken | list[BeamCandidate] | SamplingFailure | None | ChunkScores | DraftTree
 )

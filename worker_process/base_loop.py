@@ -11,7 +11,8 @@ simulation tests the loop that serves requests.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Generic, TypeVar
+from functools import partial
+from typing import Generic, ParamSpec, TypeVar
 
 from baton.messages import (
     JoinLink,
@@ -27,6 +28,8 @@ from kv_transfer.transfer_table import LinkEnd, Transfer
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.step_plan import Outcome, StepPlan
 from worker_process.core import WorkerCore
+
+P = ParamSpec("P")
 
 # Sends a report to the orchestrator. It is called under the worker's lock, so it must not wait.
 Publish = Callable[[WorkerReport], None]
@@ -66,10 +69,10 @@ class BaseWorkerLoop(ABC, Generic[LinkEndT]):
 
     # These are the ways in. Each takes the lock, and may be called from any thread.
 
-    def change(self, action: Callable[..., None], *arguments: Any) -> None:
+    def change(self, action: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
         """Runs `action`, which changes the core, and then does what any change may call for."""
         with self._lock:
-            action(*arguments)
+            action(*args, **kwargs)
             if self._has_host_tier:
                 self._post_copies()
             self._publish_report()
@@ -133,7 +136,7 @@ class BaseWorkerLoop(ABC, Generic[LinkEndT]):
         for command in commands:
             self.core.handle(command)
             if isinstance(command, OpenLink | JoinLink):
-                self._run_in_background("link-maker", self._make_link, command)
+                self._run_in_background("link-maker", partial(self._make_link, command))
             elif isinstance(command, SendDebugTensors):
                 self._run_in_background("debug", self._send_debug_tensors)
 
@@ -164,8 +167,8 @@ class BaseWorkerLoop(ABC, Generic[LinkEndT]):
             addresses = command.addresses
         else:
             addresses = self._open_link(command)
-            invitation = JoinLink(command.link, self._kv_format, addresses)
-            self.change(self.core.links.on_opened, invitation)
+            join_link = JoinLink(command.link, self._kv_format, addresses)
+            self.change(self.core.links.on_opened, join_link)
         return self._connect_link(command.link, command.peer_kv_format, addresses)
 
     # A subclass supplies the rest. To wait, it may block, or return and call `_step` again later.
@@ -191,7 +194,7 @@ class BaseWorkerLoop(ABC, Generic[LinkEndT]):
         """Queues a copy to or from the host tier. `on_copied` must follow each, in order."""
 
     @abstractmethod
-    def _run_in_background(self, name: str, action: Callable[..., None], *arguments: Any) -> None:
+    def _run_in_background(self, name: str, action: Callable[[], None]) -> None:
         """Starts `action` outside the lock, as on a thread with this name."""
 
     @abstractmethod

@@ -141,7 +141,7 @@ class WorkerCore:
         if plan and self._step_timer:
             self._step_timer.on_launch(plan)
         if plan and not all(chunk.sampling_metadata for chunk in plan.chunks):
-            self.generation.announce_catching_up()
+            self.generation.announce_recomputing()
         return plan
 
     def apply(self, outcomes: list[Outcome]) -> None:

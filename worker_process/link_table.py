@@ -35,10 +35,10 @@ class LinkTable:
         """
         self._current.add(link)
 
-    def on_opened(self, invitation: JoinLink) -> None:
+    def on_opened(self, join_link: JoinLink) -> None:
         """Emits the sender's addresses, which the orchestrator relays to the receiver."""
-        if invitation.link in self._current:
-            self._emit(invitation)
+        if join_link.link in self._current:
+            self._emit(join_link)
 
     def on_made(self, link: LinkName, end: LinkEnd) -> None:
         """Gives a connected end to its role, or closes the end if its link was closed meanwhile."""

@@ -9,7 +9,6 @@ import logging
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from baton.errors import BatonError
 from baton.messages import JoinLink, KvFormat, LinkName, MemoryUsage, OpenLink
@@ -128,8 +127,8 @@ class WorkerLoop(BaseWorkerLoop[RankGroupLink]):
         assert self._copier
         self._copier.post(copy)
 
-    def _run_in_background(self, name: str, action: Callable[..., None], *arguments: Any) -> None:
-        threading.Thread(target=action, args=arguments, name=name, daemon=True).start()
+    def _run_in_background(self, name: str, action: Callable[[], None]) -> None:
+        threading.Thread(target=action, name=name, daemon=True).start()
 
     def _make_link(self, command: OpenLink | JoinLink) -> None:
         link = command.link

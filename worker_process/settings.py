@@ -27,10 +27,10 @@ class WorkerSettings:
     nccl_env: dict[str, str] = field(default_factory=dict)
     staging_bytes: int  # the most that a rank may stage of one KV chunk
     link_bytes: int = 0  # what each rank keeps out of its KV pool, for links that are made later
-    lease_s: float
-    transfer_timeout_s: float
-    step_timeout_s: float
-    silence_timeout_s: float = 8.0  # the time without a heartbeat after which a rank is dead
+    lease_seconds: float
+    transfer_timeout_seconds: float
+    step_timeout_seconds: float
+    worker_timeout_seconds: float = 8.0  # the time without a heartbeat after which a rank is dead
     enable_metrics: bool = True
 
     @property

@@ -98,13 +98,13 @@ class Worker:
             settings.name,
             scheduler,
             time.monotonic,
-            settings.lease_s,
-            settings.transfer_timeout_s,
+            settings.lease_seconds,
+            settings.transfer_timeout_seconds,
             settings.enable_metrics,
         )
         stats = core.stats()
         self._loop = self._start_loop(core, has_host_tier=num_host_blocks > 0)
-        rank_group.watch_followers(settings.silence_timeout_s, self._loop.fail)
+        rank_group.watch_followers(settings.worker_timeout_seconds, self._loop.fail)
         model.on_progress = self._loop.reset_step_timeout
         if model.grammar_manager:
             model.grammar_manager.on_ready = self._loop.wake
@@ -115,7 +115,7 @@ class Worker:
             memory_shares=memory_shares,
             stats=stats,
             num_blocks=num_blocks,
-            sliding_window_pools=scheduler.cache.narrower_pools(),
+            sliding_window_pools=scheduler.cache.sliding_window_pools(),
             reuses_blocks=scheduler.cache.reuses_blocks,
             max_batch_size=settings.engine.max_batch_size,
             is_gpu=settings.engine.device != "cpu",
@@ -157,7 +157,7 @@ class Worker:
             core,
             leader.model.build_leader_runner(runner, leader.runner.kv),
             link_maker,
-            step_timeout_s=settings.step_timeout_s,
+            step_timeout_s=settings.step_timeout_seconds,
             copier=copier,
             measure_memory=rank_group.memory_in_use,
             debug_tensors=self._gather_debug_tensors,
@@ -178,7 +178,7 @@ class Worker:
             for group in range(len(kv_format.layer_groups))
         )
         block_bytes = token_bytes * kv_format.tokens_per_block
-        return count_host_blocks(self._settings.engine.kv_cache.host_cache_size, block_bytes)
+        return count_host_blocks(self._settings.engine.kv_cache_config.host_cache_size, block_bytes)
 
 
 WorkerMethod = Callable[Concatenate[Worker, P], T]  # such as `Worker.load`

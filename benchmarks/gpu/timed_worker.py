@@ -97,7 +97,7 @@ def _build_settings(variant: Variant) -> WorkerSettings:
         threads=1,
         max_batch_size=variant.max_batch_size,
         max_num_tokens=variant.max_num_tokens,
-        kv_cache=kv_cache,
+        kv_cache_config=kv_cache,
     )
     return WorkerSettings(
         name="mixed-0",
@@ -106,7 +106,7 @@ def _build_settings(variant: Variant) -> WorkerSettings:
         max_seq_len=variant.spec.max_positions,
         shares_gpu=False,
         staging_bytes=0,
-        lease_s=60,
-        transfer_timeout_s=60,
-        step_timeout_s=600,
+        lease_seconds=60,
+        transfer_timeout_seconds=60,
+        step_timeout_seconds=600,
     )

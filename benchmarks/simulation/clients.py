@@ -46,9 +46,9 @@ class Clients:
         self._requests: dict[int, Request] = {}
         self._prefixes = [[rng.randrange(VOCAB_SIZE) for _ in range(32)] for _ in range(2)]
         records = cluster.dispatcher.workers.values()
-        self._shortest_max_seq_len = min(record.process.max_seq_len for record in records)
+        self._shortest_max_seq_len = min(record.info.max_seq_len for record in records)
         self._max_seq_len = min(
-            record.process.max_seq_len for record in records if record.role.runs_decode
+            record.info.max_seq_len for record in records if record.role.runs_decode
         )
         cluster.hooks.responded.add(self._on_response)
 

@@ -223,7 +223,7 @@ class Faults:
         records = self._cluster.dispatcher.workers.values()
         new_role = self._rng.choice(list(Role))
         roles = [new_role if record.name == worker.name else record.role for record in records]
-        shortest = min(record.process.max_seq_len for record in records if record.role.runs_decode)
+        shortest = min(record.info.max_seq_len for record in records if record.role.runs_decode)
         has_prefill = any(role.runs_prefill for role in roles)
         has_decode = any(role.runs_decode for role in roles)
         is_covered = has_prefill and has_decode

@@ -32,19 +32,19 @@ class EngineSettings:
     threads: int
     max_batch_size: int
     max_num_tokens: int
-    kv_cache: KvCacheConfig
-    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    kv_cache_config: KvCacheConfig
+    scheduler_config: SchedulerConfig = field(default_factory=SchedulerConfig)
     vocabulary: Vocabulary | None = None  # structured outputs need it
-    post_processors: dict[str, str] = field(default_factory=dict)
-    batched_post_processors: dict[str, str] = field(default_factory=dict)
-    speculation: SpeculativeConfig | None = None
+    logits_post_processors: dict[str, str] = field(default_factory=dict)
+    batched_logits_post_processors: dict[str, str] = field(default_factory=dict)
+    speculative_config: SpeculativeConfig | None = None
     draft: DraftFiles | None = None
     max_loras: int = 0
     max_lora_rank: int = 0
     # If this is false, a vision encoder or other encoder is loaded when it is first needed.
     preload_encoder: bool = True
-    debug: DebugConfig | None = None
-    device_share: float = 1.0  # the share of the layers' weights that stays on the device
+    debug_config: DebugConfig | None = None
+    gpu_weights_percent: float = 1.0  # the share of the layers' weights that stays on the device
 
     def forward_only(self) -> "EngineSettings":
         """Returns the settings for a model that only runs forward passes, as a follower's does.
@@ -54,8 +54,8 @@ class EngineSettings:
         return replace(
             self,
             vocabulary=None,
-            post_processors={},
-            batched_post_processors={},
+            logits_post_processors={},
+            batched_logits_post_processors={},
             draft=None,
             preload_encoder=False,
         )
@@ -64,5 +64,10 @@ class EngineSettings:
         """Returns the settings for this engine's draft model."""
         settings = self.forward_only()
         return replace(
-            settings, spec=spec, checkpoint=checkpoint, max_loras=0, debug=None, device_share=1.0
+            settings,
+            spec=spec,
+            checkpoint=checkpoint,
+            max_loras=0,
+            debug_config=None,
+            gpu_weights_percent=1.0,
         )

@@ -65,7 +65,7 @@ class KvCacheManager:
     def host_counts(self) -> BlockCounts:
         return _sum_counts([pool.host.counts() for pool in self.pools])
 
-    def narrower_pools(self) -> tuple[SlidingWindowPool, ...]:
+    def sliding_window_pools(self) -> tuple[SlidingWindowPool, ...]:
         """Describes the pools of all cache groups but the first, for the orchestrator."""
         return tuple(
             SlidingWindowPool(policy.pool_size(self.num_blocks), policy.prompt_blocks)

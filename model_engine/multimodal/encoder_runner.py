@@ -78,7 +78,7 @@ class EncoderRunner:
 
     def _encode_and_store(self, chunks: list[Chunk]) -> list[Tensor]:
         """Stores the KV of the encoder's rows that each chunk covers, and returns those rows."""
-        mm_items = [chunk.extras.media[0] for chunk in chunks if chunk.extras]
+        mm_items = [chunk.extras.mm_items[0] for chunk in chunks if chunk.extras]
         whole_outputs = self._encoder_cache.get_or_encode(mm_items)
         outputs = []
         spans = []
@@ -96,5 +96,5 @@ def _drop_encoder_part(chunk: Chunk) -> Chunk:
         return chunk
     start = max(chunk.start, chunk.num_encoded)
     token_ids = chunk.token_ids[start - chunk.start :]
-    extras = replace(chunk.extras, scoring=None, media=())
+    extras = replace(chunk.extras, scoring=None, mm_items=())
     return replace(chunk, token_ids=token_ids, start=start, extras=extras)

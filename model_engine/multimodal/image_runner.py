@@ -24,7 +24,7 @@ class ImageRunner:
         self._encoder_cache = encoder_cache
 
     def launch(self, plan: StepPlan) -> None:
-        mm_items = [item for chunk in plan.chunks if chunk.extras for item in chunk.extras.media]
+        mm_items = [item for chunk in plan.chunks if chunk.extras for item in chunk.extras.mm_items]
         if mm_items:
             images = [mm_item for mm_item in mm_items if mm_item.kind == "image"]
             embeddings_by_digest = {
@@ -45,14 +45,14 @@ class ImageRunner:
 
 def _add_embeddings(chunk: Chunk, embeddings_by_digest: dict[bytes, np.ndarray]) -> Chunk:
     """Returns a chunk with an embedding for each of its image tokens, in place of its images."""
-    if not (chunk.extras and chunk.extras.media):
+    if not (chunk.extras and chunk.extras.mm_items):
         return chunk
     embeddings = list(chunk.extras.inputs_embeds or [None] * len(chunk.token_ids))
-    for mm_item in chunk.extras.media:
+    for mm_item in chunk.extras.mm_items:
         positions = (
             position for start, end in mm_item.prompt_ranges for position in range(start, end)
         )
         for position, row in zip(positions, embeddings_by_digest[mm_item.digest], strict=True):
             if 0 <= position - chunk.start < len(embeddings):
                 embeddings[position - chunk.start] = row.tobytes()
-    return replace(chunk, extras=replace(chunk.extras, inputs_embeds=embeddings, media=()))
+    return replace(chunk, extras=replace(chunk.extras, inputs_embeds=embeddings, mm_items=()))

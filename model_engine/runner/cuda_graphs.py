@@ -138,9 +138,8 @@ class CudaGraphRunner:
         """
         needed = AttentionMetadataShape.from_spans(model_input.spans_by_group[0])
         for shape in self._shapes:
-            if shape.rows >= needed.rows and shape.can_hold(
-                needed
-            ):  # the first test only saves time
+            # The first test only saves time.
+            if shape.rows >= needed.rows and shape.can_hold(needed):
                 return self._replay(shape, token_ids, model_input)[: needed.rows]
         return self._run_eagerly(needed, token_ids, model_input)[: needed.rows]
 

@@ -103,14 +103,14 @@ class CudaModelRunner:
     ) -> Tensor:
         """Queues the sampling, and returns the host tensor that its tokens will be copied to."""
         metadatas: list[SamplingMetadata] = []
-        carried_from: list[int | None] = []
+        prev_sample_indices: list[int | None] = []
         for chunk in chunks:
             for metadata in chunk.all_sampling_metadata:
                 metadatas.append(metadata)
-                carried_from.append(chunk.prev_sample_index)
+                prev_sample_indices.append(chunk.prev_sample_index)
         if pipeline:
             logits = pipeline.process_logits(logits)
-        token_ids = self._sampler.sample(logits, metadatas, carried_from)
+        token_ids = self._sampler.sample(logits, metadatas, prev_sample_indices)
         on_host = token_ids.to("cpu", non_blocking=True)
         if pipeline:
             pipeline.start_log_probs(token_ids)
@@ -133,11 +133,13 @@ class CudaModelRunner:
         parts = [model_input.token_ids, model_input.logits_indices, rows, sources]
         uploaded = upload(np.fromiter(chain(*parts), np.int64), self.model.kernels.device)
         sizes = [len(part) for part in parts]
-        token_ids, logits_indices, carried_rows, carried_from = uploaded.split(sizes)
+        token_ids, logits_indices, carried_rows, prev_sample_indices = uploaded.split(sizes)
         if rows:
             if self._is_leader:
                 # A failed sample left -1. Its request ends, and this row's result is dropped.
-                token_ids[carried_rows] = self._sampler.last_sampled[carried_from].clamp(min=0)
+                token_ids[carried_rows] = self._sampler.last_sampled[prev_sample_indices].clamp(
+                    min=0
+                )
             self.model.communicator.broadcast(token_ids)
         return token_ids, logits_indices
 

@@ -41,8 +41,10 @@ def warm_up(runner: StepRunner, kv: KvTensors, max_batch_size: int, max_num_toke
             SamplingParams(temperature=1, presence_penalty=1),
             history=TokenHistory([0], num_final=1),
         )
-        for carried_from in carried_options:
-            chunk = Chunk([0] * length, 0, block_tables, metadata, prev_sample_index=carried_from)
+        for prev_sample_index in carried_options:
+            chunk = Chunk(
+                [0] * length, 0, block_tables, metadata, prev_sample_index=prev_sample_index
+            )
             runner.launch(StepPlan([chunk] * num_chunks))
             runner.collect()
     _warm_up_block_copies(kv)

@@ -34,15 +34,18 @@ class CudaSampler:
         self._histories = DeviceLists(device, _INITIAL_MAX_SEQUENCES, _INITIAL_MAX_TOKENS)
 
     def sample(
-        self, logits: Tensor, metadatas: list[SamplingMetadata], carried_from: list[int | None]
+        self,
+        logits: Tensor,
+        metadatas: list[SamplingMetadata],
+        prev_sample_indices: list[int | None],
     ) -> Tensor:
         """Returns a token for each row, or -1 if its best score is not finite. Overwrites `logits`.
 
         With overlap scheduling, a row's newest output may still be unknown to the host. The row's
-        entry in `carried_from` is then the index of that token in the previous call's result.
+        entry in `prev_sample_indices` is then the index of that token in the previous call's result.
         """
         if any(metadata.banned_ids or metadata.sampling.has_penalties for metadata in metadatas):
-            self._penalise(logits, metadatas, carried_from)
+            self._apply_penalties(logits, metadatas, prev_sample_indices)
         settings: list[float] = []
         for metadata in metadatas:
             sampling = metadata.sampling
@@ -58,14 +61,17 @@ class CudaSampler:
         self.last_sampled = sample_tokens(logits, upload(table, self._device))
         return self.last_sampled
 
-    def _penalise(
-        self, logits: Tensor, metadatas: list[SamplingMetadata], carried_from: list[int | None]
+    def _apply_penalties(
+        self,
+        logits: Tensor,
+        metadatas: list[SamplingMetadata],
+        prev_sample_indices: list[int | None],
     ) -> None:
         """Applies each row's penalties and bans to its logits, in place."""
         rows: list[float] = []
         step_ids: list[int] = []  # each row's draft tokens, and then its banned tokens
         histories: list[ListPrefix] = []
-        for metadata, carried in zip(metadatas, carried_from, strict=True):
+        for metadata, carried in zip(metadatas, prev_sample_indices, strict=True):
             sampling = metadata.sampling
             history = metadata.history
             if not sampling.has_penalties:

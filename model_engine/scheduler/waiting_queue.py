@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Container
 from typing import Any, NamedTuple
 
+from baton.messages import RequestKey
 from model_engine.request import EngineRequest, RequestStatus
 
 _OLDEST_EVERY = 4  # one turn in this many goes to the oldest request
@@ -15,12 +16,12 @@ Order = Callable[[EngineRequest], Any]
 Destination = str | None
 
 
-def by_age(request: EngineRequest) -> Any:
+def by_age(request: EngineRequest) -> RequestKey:
     """Sorts the oldest first, since global IDs grow with time."""
     return request.key
 
 
-def by_priority(request: EngineRequest) -> Any:
+def by_priority(request: EngineRequest) -> tuple[float, RequestKey]:
     """Sorts the highest priority first, and within a priority the oldest."""
     return -request.tokenized.priority, request.key
 

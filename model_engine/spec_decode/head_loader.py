@@ -47,9 +47,9 @@ class LoadedHeads:
 
     def build_proposer(self, cache: KvCacheManager) -> HeadProposer:
         """Builds the proposer. Call `build_runner` first, which measures the costs."""
-        assert self._settings.speculation
+        assert self._settings.speculative_config
         return HeadProposer(
-            config=self._settings.speculation,
+            config=self._settings.speculative_config,
             heads=self._spec,
             cache=cache,
             costs=self._costs,

@@ -73,12 +73,12 @@ class CallPacer:
 
     def set_workers(self, workers: Sequence[WorkerRecord]) -> None:
         num_prefill_slots = sum(
-            worker.process.max_batch_size for worker in workers if worker.role.runs_prefill
+            worker.info.max_batch_size for worker in workers if worker.role.runs_prefill
         )
         num_decode_slots = sum(
-            worker.process.max_batch_size for worker in workers if worker.role.runs_decode
+            worker.info.max_batch_size for worker in workers if worker.role.runs_decode
         )
-        is_gpu = all(worker.process.is_gpu for worker in workers)
+        is_gpu = all(worker.info.is_gpu for worker in workers)
         min_share = _MIN_SHARE_ON_GPU if is_gpu else _MIN_SHARE_ON_CPU
         self.num_batch_slots = max(num_prefill_slots, num_decode_slots)
         self._max_window = 2 * self.num_batch_slots  # the next batch is prefilled while one decodes

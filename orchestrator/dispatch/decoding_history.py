@@ -21,7 +21,7 @@ class DecodingHistory(ABC, Generic[TokenEvent]):
         # True once every sequence has its first token. Those tokens all come in one report.
         self.has_begun = False
         self.is_finished = False
-        self.finished: set[int] = set()  # the sequences that need no more tokens, by index
+        self.finished_sequences: set[int] = set()  # by index; these need no more tokens
         # True if a stop string has ended a sequence, which a worker cannot see for itself.
         self.has_hit_stop_string = False
         self._tokenized = tokenized
@@ -47,8 +47,8 @@ class DecodingHistory(ABC, Generic[TokenEvent]):
         self._finish_sequence(sequence_index)
 
     def _finish_sequence(self, sequence_index: int) -> None:
-        self.finished.add(sequence_index)
-        self.is_finished = len(self.finished) == self._tokenized.num_sequences
+        self.finished_sequences.add(sequence_index)
+        self.is_finished = len(self.finished_sequences) == self._tokenized.num_sequences
 
 
 class SamplingHistory(DecodingHistory[Token]):
@@ -62,7 +62,7 @@ class SamplingHistory(DecodingHistory[Token]):
     def add(self, event: Token) -> bool:
         index = event.sequence_index
         token_ids = self._token_ids[index]
-        if index in self.finished or event.position != len(token_ids):
+        if index in self.finished_sequences or event.position != len(token_ids):
             return False
         token_ids.append(event.token_id)
         if event.position == 0:
@@ -74,7 +74,7 @@ class SamplingHistory(DecodingHistory[Token]):
 
     def build_generate(self, key: RequestKey, source: str | None) -> Generate:
         outputs = [token_ids.copy() for token_ids in self._token_ids]
-        finished = tuple(sorted(self.finished))
+        finished = tuple(sorted(self.finished_sequences))
         return Generate(key, self._tokenized, outputs, source, finished_sequences=finished)
 
     def count_tokens(self) -> int:

@@ -123,18 +123,18 @@ class Dispatcher(Generic[ObserverT]):
         return self._running.has_capacity_for(num_requests, num_tokens=num_requests)
 
     def require_capacity_for(
-        self, num_requests: int, num_tokens: int = 1, num_entering: int = 0, bulk_bytes: int = 0
+        self, num_requests: int, num_tokens: int = 1, num_tokenizing: int = 0, bulk_bytes: int = 0
     ) -> None:
         """Applies admission control: raises unless the cluster can serve and the requests fit.
 
-        `num_entering` counts other requests that are being tokenised, and are not submitted yet.
+        `num_tokenizing` counts other requests that are being tokenised, and are not submitted yet.
         """
         try:
             if self.is_draining:
                 raise UnavailableError("the cluster is draining")
             if not self._has_ready_worker():
                 raise UnavailableError("no worker is ready")
-            self._running.require_capacity_for(num_requests, num_tokens, num_entering)
+            self._running.require_capacity_for(num_requests, num_tokens, num_tokenizing)
             self._running.require_capacity_for_bulk(bulk_bytes)
         except BatonError as error:
             self.observer.on_refusal(error, num_requests)
@@ -365,7 +365,7 @@ class Dispatcher(Generic[ObserverT]):
                 req_state.mark_progress(now)
             case messages.KvReceived():
                 req_state.kv_bytes_moved += event.kv_bytes
-                req_state.may_be_held = False
+                req_state.context_may_hold_kv = False
                 self.observer.on_kv_received(req_state, event.kv_bytes, now)
             case messages.Failed(is_invalid=True):
                 self._fail(req_state, event.reason, is_invalid=True)
@@ -374,7 +374,7 @@ class Dispatcher(Generic[ObserverT]):
                     logging.WARNING, req_state, "failed on %s: %s", worker.name, event.reason
                 )
                 req_state.failed_on.add(worker)
-                self._count_failure_and_restart(
+                self._count_failure_and_fail_over(
                     req_state, "failed", f"{worker.name}: {event.reason}"
                 )
 
@@ -404,9 +404,9 @@ class Dispatcher(Generic[ObserverT]):
         details = f"{worker_name} died: {lost.last_death}"
         for req_state in self._req_states_on(lost):
             if lost in req_state.received_by:
-                self._count_failure_and_restart(req_state, "worker_lost", details)
+                self._count_failure_and_fail_over(req_state, "worker_lost", details)
             else:
-                self._restart_without_counting(req_state, "worker_lost", details)
+                self._fail_over(req_state, "worker_lost", details)
         self._coordinator.retry_waiting()
 
     def on_worker_starting(self, worker_name: str) -> None:
@@ -418,7 +418,7 @@ class Dispatcher(Generic[ObserverT]):
     def on_worker_replaced(self, worker_name: str, process: WorkerInfo) -> None:
         """Puts a dead worker's replacement into service, and makes its links again."""
         worker = self.workers[worker_name]
-        worker.process = process
+        worker.info = process
         worker.stats = process.stats
         worker.delivered_loras = DeliveredLoras()
         worker.commands_sent = 0
@@ -428,18 +428,20 @@ class Dispatcher(Generic[ObserverT]):
         self._links.open_due()
         self._coordinator.retry_waiting()
 
-    def _count_failure_and_restart(self, req_state: RequestState, cause: str, details: str) -> None:
-        """Uses up one of a request's `max_request_tries`. Then restarts it, or else fails it."""
+    def _count_failure_and_fail_over(
+        self, req_state: RequestState, cause: str, details: str
+    ) -> None:
+        """Uses up one of a request's `max_request_tries`. With none left, the request fails."""
         req_state.num_failed_attempts += 1
         num_failed = req_state.num_failed_attempts
         if num_failed < self._config.max_request_tries:
-            self._restart_without_counting(req_state, cause, details)
+            self._fail_over(req_state, cause, details)
         else:
-            error = f"{OUT_OF_TRIES_PREFIX} {num_failed} tries (max_request_tries); in the last, {details}"
-            self._fail(req_state, error)
+            error = f"{OUT_OF_TRIES_PREFIX} {num_failed} tries (max_request_tries)"
+            self._fail(req_state, f"{error}; in the last, {details}")
 
-    def _restart_without_counting(self, req_state: RequestState, cause: str, details: str) -> None:
-        """Fails a request over to live workers, using up none of its `max_request_tries`."""
+    def _fail_over(self, req_state: RequestState, cause: str, details: str) -> None:
+        """Records a failover, and restarts the request on live workers."""
         self.observer.on_failover(req_state, cause, details, self._clock())
         self._coordinator.restart(req_state)
 
@@ -585,7 +587,7 @@ class Dispatcher(Generic[ObserverT]):
             return False
         if now >= self._grace_ends_at + LINGER_S:
             return True
-        holders = {req_state.context for req_state in self._parked if req_state.may_be_held}
+        holders = {req_state.context for req_state in self._parked if req_state.context_may_hold_kv}
         return all(
             worker.is_idle
             for worker in self.workers.values()
@@ -609,7 +611,7 @@ class Dispatcher(Generic[ObserverT]):
         for worker in workers:
             for req_state in self._req_states_on(worker):
                 if self._coordinator.can_assign(req_state):
-                    self._restart_without_counting(req_state, "drain", f"{worker.name} is draining")
+                    self._fail_over(req_state, "drain", f"{worker.name} is draining")
         for req_state in self._parked:
             if req_state.context in workers:
                 self._coordinator.release_hold(req_state)

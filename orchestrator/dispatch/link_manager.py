@@ -163,7 +163,7 @@ class LinkManager:
                 self._next_epochs[names] += 1
                 busy.update(pair.ends)
                 self._warn_of_sockets(pair)
-                self._send(pair.sender, OpenLink(pair.link, pair.receiver.process.kv_format))
+                self._send(pair.sender, OpenLink(pair.link, pair.receiver.info.kv_format))
 
     def _on_link_down(self, pair: _LinkedPair) -> None:
         """Closes a broken link, and sets the time to make it again, with exponential back-off."""
@@ -215,7 +215,7 @@ class LinkManager:
 
     def _warn_of_sockets(self, pair: _LinkedPair) -> None:
         """Warns, once for the cluster, if the link crosses nodes without RDMA."""
-        ranks = [rank for end in pair.ends for rank in end.process.ranks]
+        ranks = [rank for end in pair.ends for rank in end.info.ranks]
         nodes_without_rdma = sorted({rank.node for rank in ranks if not rank.has_rdma})
         crosses_nodes = len({rank.node for rank in ranks}) > 1
         if nodes_without_rdma and crosses_nodes and not self._has_warned_of_sockets:
@@ -250,4 +250,4 @@ def _suits_roles(sender: WorkerRecord, receiver: WorkerRecord) -> bool:
 def _may_link(sender: WorkerRecord, receiver: WorkerRecord) -> bool:
     if sender is receiver or not sender.is_alive or not _suits_roles(sender, receiver):
         return False
-    return not sender.process.kv_format.describe_mismatch(receiver.process.kv_format)
+    return not sender.info.kv_format.describe_mismatch(receiver.info.kv_format)

@@ -59,7 +59,7 @@ class PhaseCoordinator:
 
     def set_workers(self, workers: Sequence[WorkerRecord]) -> None:
         self._workers = workers
-        self._block_sizes = {worker.process.tokens_per_block for worker in workers}
+        self._block_sizes = {worker.info.tokens_per_block for worker in workers}
         self._links.set_workers(workers)
         self.context_pool.set_workers(workers)
         self.generation_pool.set_workers(workers)
@@ -158,7 +158,7 @@ class PhaseCoordinator:
             self._send(context, req_state.history.build_generate(req_state.key, source=None))
             return
         req_state.stage = RequestStage.CONTEXT
-        req_state.may_be_held = True
+        req_state.context_may_hold_kv = True
         tokenized = req_state.tokenized
         if req_state.history.has_begun:
             # Only the KV is wanted now, and not the prompt's scores, so cached blocks will do.
@@ -318,8 +318,8 @@ class PhaseCoordinator:
 
     def release_hold(self, req_state: RequestState) -> None:
         """Has the context worker drop the request and free its KV blocks, if it may have them."""
-        if req_state.may_be_held and req_state.context:
-            req_state.may_be_held = False
+        if req_state.context_may_hold_kv and req_state.context:
+            req_state.context_may_hold_kv = False
             self._send(req_state.context, Cancel(req_state.key))
 
     def _release_link(self, req_state: RequestState) -> None:
@@ -347,12 +347,12 @@ def _select_able_to_finish(
         workers = [
             worker
             for worker in workers
-            if worker.process.max_output_tokens(prompt_length, tokenized.num_sequences)
+            if worker.info.max_output_tokens(prompt_length, tokenized.num_sequences)
             >= tokenized.max_tokens
         ]
     elif req_state.needs_decode:  # the same test for one sequence, but quicker
         length = prompt_length + tokenized.max_tokens
-        workers = [worker for worker in workers if worker.process.max_seq_len >= length]
+        workers = [worker for worker in workers if worker.info.max_seq_len >= length]
     return _avoid_if_possible(req_state.failed_on, workers)
 
 

@@ -56,7 +56,7 @@ class PoisonRequestGuard:
         if index not in tokens_left:
             return
         tokens_left[index] -= 1
-        if index in req_state.history.finished or not tokens_left[index]:
+        if index in req_state.history.finished_sequences or not tokens_left[index]:
             del tokens_left[index]
         if not tokens_left:
             self.clear(req_state)
@@ -88,4 +88,4 @@ def _unfinished_sequences(req_state: RequestState) -> set[int]:
     """Returns their indices. The beams of a search advance together, and count as one sequence."""
     if req_state.tokenized.beam_settings or req_state.tokenized.num_sequences == 1:
         return {0}
-    return set(range(req_state.tokenized.num_sequences)) - req_state.history.finished
+    return set(range(req_state.tokenized.num_sequences)) - req_state.history.finished_sequences

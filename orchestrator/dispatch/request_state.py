@@ -66,7 +66,9 @@ class RequestState:
     stage: RequestStage = RequestStage.UNASSIGNED
     context: WorkerRecord | None = None  # the worker for its prefill
     generation: WorkerRecord | None = None  # the worker for its decoding, which can be the same
-    may_be_held: bool = False  # the context worker may still have the request or hold its KV
+    context_may_hold_kv: bool = (
+        False  # the context worker may still have the request or hold its KV
+    )
     is_generating: bool = False  # its generation worker has reported a token in this attempt
     # The time of its last progress, for max_idle_seconds. It is None while waiting is no fault:
     # in a worker's queue, during prefill, or until its turn comes.

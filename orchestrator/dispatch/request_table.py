@@ -61,11 +61,11 @@ class RequestTable:
         )
 
     def require_capacity_for(
-        self, num_requests: int, num_tokens: int, num_entering: int = 0
+        self, num_requests: int, num_tokens: int, num_tokenizing: int = 0
     ) -> None:
         """Raises OverloadedError if a call cannot fit now, InvalidRequestError if it never can.
 
-        `num_entering` counts other requests that are about to be added.
+        `num_tokenizing` counts other requests that are about to be added.
         """
         if num_requests > self._max_queue_size:
             raise InvalidRequestError(
@@ -77,9 +77,9 @@ class RequestTable:
                 f"the call has {num_tokens} prompt tokens, "
                 f"and max_queue_tokens is {self._max_queue_tokens}"
             )
-        if not self.has_capacity_for(num_requests=num_entering + num_requests):
+        if not self.has_capacity_for(num_requests=num_tokenizing + num_requests):
             raise OverloadedError(
-                f"{len(self) + num_entering} requests are in flight, "
+                f"{len(self) + num_tokenizing} requests are in flight, "
                 f"and {num_requests} more would pass max_queue_size ({self._max_queue_size})"
             )
         if not self.has_capacity_for(num_tokens=num_tokens):

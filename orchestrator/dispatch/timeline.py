@@ -20,7 +20,7 @@ class Arrival(NamedTuple):
     trace_parent: str = ""  # the caller's W3C traceparent header
 
 
-class Phase(StrEnum):
+class TimelinePhase(StrEnum):
     """What a request is doing or waiting for, as the dashboard shows it."""
 
     QUEUE = "queue"  # it waits for KV blocks, at either worker
@@ -33,7 +33,7 @@ class Phase(StrEnum):
     STALLED = "stalled"  # it should be decoding, and gets no token
 
 
-INTERRUPTIONS = frozenset({Phase.FAILOVER, Phase.PREEMPTED})
+INTERRUPTIONS = frozenset({TimelinePhase.FAILOVER, TimelinePhase.PREEMPTED})
 
 
 @dataclass(slots=True)
@@ -52,9 +52,9 @@ class RequestTimeline:
     allocated_blocks: int = 0
     reused_blocks: int = 0
     missed_blocks: int = 0
-    phase: Phase = Phase.QUEUE
+    phase: TimelinePhase = TimelinePhase.QUEUE
     # Each phase after the first is listed here, with the time that it began.
-    phase_changes: list[tuple[Phase, float]] = field(default_factory=list)
+    phase_changes: list[tuple[TimelinePhase, float]] = field(default_factory=list)
     last_progress: float = 0.0  # the time of its latest token, chunk of prefill or change of phase
     has_had_long_gap: bool = False  # one gap has been too long by itself, whatever the gaps' p95
 
@@ -63,30 +63,30 @@ class RequestTimeline:
     is_preempted: bool = False  # by a worker's scheduler, which has not admitted it again yet
     prefill_position: int = 0
     # The generation worker has a phase of its own, because it can begin during the prefill.
-    generation_phase: Phase = Phase.QUEUE
+    generation_phase: TimelinePhase = TimelinePhase.QUEUE
 
-    def enter(self, phase: Phase, now: float) -> None:
+    def enter(self, phase: TimelinePhase, now: float) -> None:
         """Records a change of phase, unless the request is in that phase already."""
         if phase is not self.phase:
             self.phase = phase
             self.phase_changes.append((phase, now))
             self.last_progress = now
 
-    def interrupt(self, phase: Phase, now: float) -> None:
+    def interrupt(self, phase: TimelinePhase, now: float) -> None:
         """Enters a phase in which nothing is done for the request.
 
         The phase counts from the last progress, because a frozen worker is noticed only seconds
         after it stopped.
         """
-        was_waiting = self.phase is Phase.QUEUE or self.phase in INTERRUPTIONS
+        was_waiting = self.phase is TimelinePhase.QUEUE or self.phase in INTERRUPTIONS
         self.enter(phase, now if was_waiting else self.last_progress)
 
-    def end_attempt(self, phase: Phase, now: float) -> None:
+    def end_attempt(self, phase: TimelinePhase, now: float) -> None:
         """Forgets the current attempt, and enters the phase of waiting for the next."""
         self.is_scheduled = False
         self.is_preempted = False
         self.prefill_position = 0
-        self.generation_phase = Phase.QUEUE
+        self.generation_phase = TimelinePhase.QUEUE
         self.interrupt(phase, now)
         if self.transfer_end is None:
             self.transfer_start = None

@@ -90,20 +90,20 @@ def build_worker_settings(
             threads=worker.threads or max(1, int(device_info.cpus)),
             max_batch_size=worker.max_batch_size,
             max_num_tokens=max_num_tokens,
-            kv_cache=kv_cache_config,
-            scheduler=worker.scheduler_config,
+            kv_cache_config=kv_cache_config,
+            scheduler_config=worker.scheduler_config,
             vocabulary=vocabulary,
-            post_processors=config.logits_post_processors,
-            batched_post_processors=config.batched_logits_post_processors,
-            speculation=worker.speculative_config if role.runs_decode else None,
+            logits_post_processors=config.logits_post_processors,
+            batched_logits_post_processors=config.batched_logits_post_processors,
+            speculative_config=worker.speculative_config if role.runs_decode else None,
             draft=drafts[worker.draft_model] if role.runs_decode and worker.draft_model else None,
             max_loras=config.max_loras,
             max_lora_rank=config.lora_config.max_lora_rank,
             # On a GPU, even a generation worker loads the vision encoder at start-up. Later the KV
             # pool would have taken its memory, and the load would wait behind a posted receive.
             preload_encoder=role.runs_prefill or device == "cuda",
-            debug=worker.debug_config,
-            device_share=worker.gpu_weights_percent,
+            debug_config=worker.debug_config,
+            gpu_weights_percent=worker.gpu_weights_percent,
         )
         settings.append(
             WorkerSettings(
@@ -117,10 +117,10 @@ def build_worker_settings(
                 nccl_env={variable: str(value) for variable, value in worker.nccl_env.items()},
                 staging_bytes=_STAGING_BYTES[device] // _NUM_STAGING_BUFFERS[device],
                 link_bytes=link_bytes[name],
-                lease_s=config.lease_seconds,
-                transfer_timeout_s=config.transfer_timeout_seconds,
-                step_timeout_s=config.step_timeout_seconds,
-                silence_timeout_s=config.worker_timeout_seconds,
+                lease_seconds=config.lease_seconds,
+                transfer_timeout_seconds=config.transfer_timeout_seconds,
+                step_timeout_seconds=config.step_timeout_seconds,
+                worker_timeout_seconds=config.worker_timeout_seconds,
                 enable_metrics=config.enable_metrics,
             )
         )
@@ -171,7 +171,7 @@ def require_memory_for_links(
     """
     if new_settings.engine.device == "cpu":
         return
-    free_fraction = 1 - new_settings.engine.kv_cache.free_gpu_memory_fraction
+    free_fraction = 1 - new_settings.engine.kv_cache_config.free_gpu_memory_fraction
     free_bytes = (min(running.memory_shares) - reserved_bytes) * free_fraction
     max_link_bytes = reserved_bytes + int(free_bytes / 2)
     if new_settings.link_bytes > max_link_bytes:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.request_state import RequestStage, RequestState
 from orchestrator.dispatch.routing.worker_record import WorkerRecord, WorkerState
-from orchestrator.dispatch.timeline import Phase
+from orchestrator.dispatch.timeline import TimelinePhase
 
 
 class ClusterLoad(NamedTuple):
@@ -40,9 +40,9 @@ def measure_load(dispatcher: Dispatcher) -> ClusterLoad:
     # While one side has no worker, the other does both phases.
     context_side = [worker for worker in ready if worker.role.runs_prefill] or ready
     generation_side = [worker for worker in ready if worker.role.runs_decode] or ready
-    block_size = min(worker.process.tokens_per_block for worker in context_side or workers)
+    block_size = min(worker.info.tokens_per_block for worker in context_side or workers)
     pool_tokens = sum(
-        worker.stats.kv_blocks.total * worker.process.tokens_per_block for worker in context_side
+        worker.stats.kv_blocks.total * worker.info.tokens_per_block for worker in context_side
     )
     return ClusterLoad(
         running=len(running),
@@ -59,7 +59,10 @@ def _is_waiting(req_state: RequestState) -> bool:
     timeline = req_state.timeline
     if not timeline.is_scheduled or timeline.is_preempted:
         return True
-    return req_state.stage is not RequestStage.CONTEXT and timeline.generation_phase is Phase.QUEUE
+    return (
+        req_state.stage is not RequestStage.CONTEXT
+        and timeline.generation_phase is TimelinePhase.QUEUE
+    )
 
 
 def _adapter_names(req_states: Sequence[RequestState]) -> list[str]:
@@ -74,10 +77,6 @@ def _kv_usage(workers: Sequence[WorkerRecord]) -> float:
     """
     if not workers:
         return 1.0
-    in_use = sum(
-        worker.stats.kv_blocks.in_use * worker.process.tokens_per_block for worker in workers
-    )
-    total = sum(
-        worker.stats.kv_blocks.total * worker.process.tokens_per_block for worker in workers
-    )
+    in_use = sum(worker.stats.kv_blocks.in_use * worker.info.tokens_per_block for worker in workers)
+    total = sum(worker.stats.kv_blocks.total * worker.info.tokens_per_block for worker in workers)
     return in_use / (total or 1)

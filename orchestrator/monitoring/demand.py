@@ -45,8 +45,12 @@ class DemandMeter:
         self._gap_s = slo.gap_ms / 1000
         self._window_s = window_s
         self._decayed_at = -math.inf
-        self._prefill_s = self._prefill_tokens = self._num_prompts = 0.0
-        self._decode_s = self._decode_steps = self._decode_tokens = 0.0
+        self._prefill_s = 0.0
+        self._prefill_tokens = 0.0
+        self._num_prompts = 0.0
+        self._decode_s = 0.0
+        self._decode_steps = 0.0
+        self._decode_tokens = 0.0
         self._shortest_decode_s = math.inf
         self._max_batch_size = 1
 

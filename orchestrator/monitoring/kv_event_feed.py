@@ -53,7 +53,7 @@ class _EventBuffer:
 
     def _to_event(self, change: KvChange) -> KvEvent:
         name = self._worker.name
-        process = self._worker.process
+        process = self._worker.info
         if change.kind is KvEventKind.CREATED:
             return KvEvent(
                 worker=name,

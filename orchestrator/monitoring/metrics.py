@@ -62,7 +62,9 @@ class WorkerMetrics:
     """One worker's metrics, which carry on across restarts of its process."""
 
     def __init__(self) -> None:
-        self.queried_tokens = self.hit_tokens = self.num_preemptions = 0
+        self.queried_tokens = 0
+        self.hit_tokens = 0
+        self.num_preemptions = 0
         self.step_seconds = Histogram(_STEP_BOUNDS)
         self.step_sequences = Histogram(_POWERS_OF_TWO[:11])
         self.step_tokens = Histogram(_POWERS_OF_TWO)
@@ -107,7 +109,10 @@ class ClusterMetrics:
 
     def __init__(self, worker_names: Iterable[str]) -> None:
         self.workers = {name: WorkerMetrics() for name in worker_names}
-        self.prompt_tokens = self.cached_tokens = self.output_tokens = self.transfer_bytes = 0
+        self.prompt_tokens = 0
+        self.cached_tokens = 0
+        self.output_tokens = 0
+        self.transfer_bytes = 0
         self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self.dropped = dict.fromkeys(
             ("overloaded", "unavailable", "cancelled", "timed_out", "error"), 0

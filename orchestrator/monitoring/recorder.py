@@ -16,7 +16,7 @@ from baton.messages import (
 from orchestrator.dispatch.observer import DispatchObserver
 from orchestrator.dispatch.request_state import RequestState, log_request
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
-from orchestrator.dispatch.timeline import INTERRUPTIONS, Phase
+from orchestrator.dispatch.timeline import INTERRUPTIONS, TimelinePhase
 from orchestrator.monitoring.demand import DemandMeter, SteadyDemandMeter
 from orchestrator.monitoring.history import History
 from orchestrator.monitoring.metrics import ClusterMetrics, WorkerMetrics
@@ -92,7 +92,7 @@ class Recorder(DispatchObserver):
                 timeline.is_preempted = False
                 timeline.allocated_blocks += event.num_new_blocks
                 if worker is req_state.context and timeline.first_token is None:
-                    timeline.enter(Phase.PREFILL, now)
+                    timeline.enter(TimelinePhase.PREFILL, now)
                 if worker is req_state.generation:
                     _enter_generation_phase(
                         req_state, _phase_after_admission(req_state, event), now
@@ -105,7 +105,7 @@ class Recorder(DispatchObserver):
             case Preempted():
                 timeline.is_preempted = True
                 timeline.prefill_position = 0
-                timeline.interrupt(Phase.PREEMPTED, now)
+                timeline.interrupt(TimelinePhase.PREEMPTED, now)
                 if metrics:
                     metrics.num_preemptions += 1
 
@@ -137,11 +137,11 @@ class Recorder(DispatchObserver):
         if timeline.transfer_start is None or timeline.transfer_end is not None:
             timeline.transfer_start = now
             timeline.transfer_end = None
-        _enter_generation_phase(req_state, Phase.TRANSFER, now)
+        _enter_generation_phase(req_state, TimelinePhase.TRANSFER, now)
 
     def on_kv_received(self, req_state: RequestState, num_bytes: int, now: float) -> None:
         req_state.timeline.transfer_end = now
-        _enter_generation_phase(req_state, Phase.DECODE, now)
+        _enter_generation_phase(req_state, TimelinePhase.DECODE, now)
         self.history.on_kv_received(req_state, num_bytes, now)
         if self.metrics:
             self.metrics.transfers.observe_span(req_state.timeline.transfer_start, now)
@@ -149,7 +149,7 @@ class Recorder(DispatchObserver):
 
     def on_failover(self, req_state: RequestState, cause: str, details: str, now: float) -> None:
         req_state.timeline.failovers.append((now, details))
-        req_state.timeline.end_attempt(Phase.FAILOVER, now)
+        req_state.timeline.end_attempt(TimelinePhase.FAILOVER, now)
         if self.metrics:
             self.metrics.failovers[cause] += 1
         log_request(logging.INFO, req_state, "starts again: %s", details)
@@ -160,7 +160,9 @@ class Recorder(DispatchObserver):
         if self.metrics and req_state.timeline.is_scheduled and worker:
             self.metrics.workers[worker.name].num_preemptions += 1
         has_begun = req_state.timeline.first_scheduled is not None
-        req_state.timeline.end_attempt(Phase.PREEMPTED if has_begun else Phase.QUEUE, now)
+        req_state.timeline.end_attempt(
+            TimelinePhase.PREEMPTED if has_begun else TimelinePhase.QUEUE, now
+        )
 
     def on_end(self, req_state: RequestState, ending: str, now: float) -> None:
         """Records the end of a request. `ending` is a finish reason, or "error"."""
@@ -175,7 +177,7 @@ class Recorder(DispatchObserver):
     def _on_first_token(self, req_state: RequestState, now: float) -> None:
         assert req_state.context
         timeline = req_state.timeline
-        tokens_per_block = req_state.context.process.tokens_per_block
+        tokens_per_block = req_state.context.info.tokens_per_block
         timeline.first_token = now
         timeline.reused_blocks = req_state.cached_tokens // tokens_per_block
         timeline.missed_blocks = (
@@ -194,23 +196,23 @@ class Recorder(DispatchObserver):
         if is_in_long_gap(req_state, self._slo, now):
             timeline.has_had_long_gap = True
             if is_decode_stalled(timeline, self._slo, now):
-                timeline.interrupt(Phase.STALLED, now)
-        timeline.generation_phase = Phase.DECODE
+                timeline.interrupt(TimelinePhase.STALLED, now)
+        timeline.generation_phase = TimelinePhase.DECODE
         # A step that was under way can still give a preempted request a token.
         if not timeline.is_preempted:
-            timeline.enter(Phase.DECODE, now)
+            timeline.enter(TimelinePhase.DECODE, now)
 
 
-def _phase_after_admission(req_state: RequestState, admitted: Admitted) -> Phase:
+def _phase_after_admission(req_state: RequestState, admitted: Admitted) -> TimelinePhase:
     """Returns what the generation worker does first for a request that it has given blocks."""
     is_all_cached = admitted.cached_tokens >= len(req_state.tokenized.prompt_token_ids)
     if req_state.generation is req_state.context or is_all_cached:
-        return Phase.DECODE
+        return TimelinePhase.DECODE
     # With no KV to pull, the generation worker computes the prompt itself.
-    return Phase.TRANSFER if req_state.may_be_held else Phase.PREFILL
+    return TimelinePhase.TRANSFER if req_state.context_may_hold_kv else TimelinePhase.PREFILL
 
 
-def _enter_generation_phase(req_state: RequestState, phase: Phase, now: float) -> None:
+def _enter_generation_phase(req_state: RequestState, phase: TimelinePhase, now: float) -> None:
     """Records the request's phase on its generation worker.
 
     The timeline enters that phase only once prefill is over, and not during an interruption, which

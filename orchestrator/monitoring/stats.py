@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from orchestrator.dispatch.request_state import RequestStage, RequestState
-from orchestrator.dispatch.timeline import Phase
+from orchestrator.dispatch.timeline import TimelinePhase
 from orchestrator.monitoring.metrics import IterationRecord
 
 
@@ -65,8 +65,8 @@ def _describe_stage(req_state: RequestState) -> str:
     if stage is RequestStage.CONTEXT or timeline.prefill_position < req_state.prompt.length:
         return "context"
     # A request decodes with no transfer if its generation worker had the prompt cached.
-    if timeline.generation_phase is Phase.DECODE:
+    if timeline.generation_phase is TimelinePhase.DECODE:
         return "generation"
-    if req_state.may_be_held or stage is RequestStage.AWAITING_LINK:
+    if req_state.context_may_hold_kv or stage is RequestStage.AWAITING_LINK:
         return "transfer"
     return "generation"

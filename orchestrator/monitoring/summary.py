@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from baton.config import SloConfig
 from orchestrator.dispatch.request_state import RequestState
-from orchestrator.dispatch.timeline import INTERRUPTIONS, Phase, RequestTimeline
+from orchestrator.dispatch.timeline import INTERRUPTIONS, RequestTimeline, TimelinePhase
 
 _TAIL_QUANTILE = 0.95
 
@@ -108,7 +108,9 @@ def is_stalled(req_state: RequestState, slo: SloConfig, now: float) -> bool:
 
 def is_decode_stalled(timeline: RequestTimeline, slo: SloConfig, now: float) -> bool:
     """Returns whether a decoding request is stalled, not counting time in a queue or a transfer."""
-    return timeline.phase is Phase.DECODE and _is_too_long(now - timeline.last_progress, slo)
+    return timeline.phase is TimelinePhase.DECODE and _is_too_long(
+        now - timeline.last_progress, slo
+    )
 
 
 def is_in_long_gap(req_state: RequestState, slo: SloConfig, now: float) -> bool:
@@ -138,9 +140,9 @@ def _build_spans(req_state: RequestState, slo: SloConfig, now: float) -> list[Ph
     """Returns the phases in order, and then any part of the transfer that overlapped prefill."""
     timeline = req_state.timeline
     arrival = timeline.arrival.at
-    changes = [(Phase.QUEUE, arrival), *timeline.phase_changes]
+    changes = [(TimelinePhase.QUEUE, arrival), *timeline.phase_changes]
     if is_decode_stalled(timeline, slo, now):
-        changes.append((Phase.STALLED, timeline.last_progress))
+        changes.append((TimelinePhase.STALLED, timeline.last_progress))
     changes.append((timeline.phase, now))
     spans = [(phase.value, start, end) for (phase, start), (_, end) in pairwise(changes)]
     if timeline.transfer_start is not None:

@@ -44,13 +44,13 @@ def build_input_processor(
         vocab_size=model.spec.vocab_size,
         hidden_size=model.spec.hidden_size,
         max_positions=model.spec.max_positions,
-        prompt_limit=min(record.process.max_seq_len for record in records),
-        generating_workers=[record.process for record in records if record.role.runs_decode],
+        prompt_limit=min(record.info.max_seq_len for record in records),
+        generating_workers=[record.info for record in records if record.role.runs_decode],
         max_beam_width=min(worker.max_beam_width for _, _, worker in config.workers()),
         post_processors=frozenset(
             config.logits_post_processors | config.batched_logits_post_processors
         ),
-        block_sizes=frozenset(record.process.tokens_per_block for record in records),
+        block_sizes=frozenset(record.info.tokens_per_block for record in records),
         kind=model.spec.kind,
         takes_images=model.image_processor is not None,
     )

@@ -127,7 +127,7 @@ class Service:
         The dispatcher checks again when the requests are submitted.
         """
         mark_server_busy()
-        self._dispatcher.require_capacity_for(num_requests, num_entering=self._num_entering)
+        self._dispatcher.require_capacity_for(num_requests, num_tokenizing=self._num_entering)
 
     async def enqueue(
         self,

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
 
 from baton.config import ClusterConfig
 from baton.messages import (
@@ -138,8 +137,8 @@ class SimulatedWorker(BaseWorkerLoop[SimulatedLinkEnd]):
         self._hooks.published.fire(self, report)
         self.reports.send(report)
 
-    def _run_in_background(self, name: str, action: Callable[..., None], *arguments: Any) -> None:
-        self.process.after(self._hardware.thread_s(), action, *arguments)
+    def _run_in_background(self, name: str, action: Callable[[], None]) -> None:
+        self.process.after(self._hardware.thread_s(), action)
 
     # These stand in for the engine's thread.
 

@@ -23,24 +23,24 @@ Counts = Mapping[Role, int]
 
 
 class ScalingDecision(NamedTuple):
-    """A change of `number` workers. With both roles they change role, else they come or go."""
+    """A change of `num_workers` workers. With both roles they change role, else they come or go."""
 
-    gainer: Role | None
-    loser: Role | None
-    number: int
+    to_role: Role | None
+    from_role: Role | None
+    num_workers: int
     reason: str = ""
 
     def applied_to(self, counts: Counts) -> dict[Role, int]:
         """Returns each role's number of workers after the change."""
-        changes = {self.gainer: self.number, self.loser: -self.number}
+        changes = {self.to_role: self.num_workers, self.from_role: -self.num_workers}
         return {role: count + changes.get(role, 0) for role, count in counts.items()}
 
     def __str__(self) -> str:
-        noun = "workers" if self.number > 1 else "worker"
-        workers = f"{self.number} {self.loser or self.gainer} {noun}"
-        if self.gainer and self.loser:
-            return f"changing {workers} to {self.gainer}, because {self.reason}"
-        return f"{'adding' if self.gainer else 'removing'} {workers}, because {self.reason}"
+        noun = "workers" if self.num_workers > 1 else "worker"
+        workers = f"{self.num_workers} {self.from_role or self.to_role} {noun}"
+        if self.to_role and self.from_role:
+            return f"changing {workers} to {self.to_role}, because {self.reason}"
+        return f"{'adding' if self.to_role else 'removing'} {workers}, because {self.reason}"
 
 
 def obstacles_to_role_changes(config: ClusterConfig) -> list[str]:
@@ -68,7 +68,7 @@ class AutoscalePolicy:
         self._counts = {role: roles.count(role) for role in Role}
         self._min_workers = self._settings.min_workers or len(roles)
         self._max_workers = self._settings.max_workers or len(roles)
-        # These are the gainer and the loser of the change that is proposed, and since when.
+        # These are the two roles of the change that is proposed, and since when.
         self._proposed_roles: tuple[Role | None, Role | None] | None = None
         self._proposed_since = 0.0
         self._gained_at = dict.fromkeys(Role, -math.inf)
@@ -87,7 +87,7 @@ class AutoscalePolicy:
             self._counts = dict(counts)
             self._cooldown_since = now
         proposal = self._propose(counts, demand)
-        roles = (proposal.gainer, proposal.loser) if proposal else None
+        roles = (proposal.to_role, proposal.from_role) if proposal else None
         if roles != self._proposed_roles:
             self._proposed_roles = roles
             self._proposed_since = now
@@ -95,15 +95,15 @@ class AutoscalePolicy:
             return None
 
         settings = self._settings
-        must_last_s = settings.window_seconds if proposal.gainer else settings.cooldown_seconds
+        must_last_s = settings.window_seconds if proposal.to_role else settings.cooldown_seconds
         if now - self._proposed_since < must_last_s:
             return None
         # The cooldown also runs from any change that this one would undo.
         cooldown_since = self._cooldown_since
-        if proposal.gainer:
-            cooldown_since = max(cooldown_since, self._lost_at[proposal.gainer])
-        if proposal.loser:
-            cooldown_since = max(cooldown_since, self._gained_at[proposal.loser])
+        if proposal.to_role:
+            cooldown_since = max(cooldown_since, self._lost_at[proposal.to_role])
+        if proposal.from_role:
+            cooldown_since = max(cooldown_since, self._gained_at[proposal.from_role])
         return proposal if now - cooldown_since >= settings.cooldown_seconds else None
 
     def reset_proposal(self) -> None:
@@ -117,10 +117,10 @@ class AutoscalePolicy:
         self.reset_proposal()
         self._counts = decision.applied_to(self._counts)
         self._max_added_at_once = min(2 * self._max_added_at_once, self._max_workers)
-        if decision.gainer:
-            self._gained_at[decision.gainer] = now
-        if decision.loser:
-            self._lost_at[decision.loser] = now
+        if decision.to_role:
+            self._gained_at[decision.to_role] = now
+        if decision.from_role:
+            self._lost_at[decision.from_role] = now
 
     def on_failed(self, now: float) -> None:
         self.reset_proposal()
@@ -165,14 +165,14 @@ class AutoscalePolicy:
             max_moved = min(num_lacking, counts[idle] - num_kept)
             num_moved = min(range(max_moved + 1), key=load_after, default=0)
             if load_after(num_moved) < _CLEAR_GAIN * load_after(0):
-                return ScalingDecision(gainer=busy, loser=idle, number=num_moved)
+                return ScalingDecision(to_role=busy, from_role=idle, num_workers=num_moved)
         # The other role may need new workers too, so this one gets only its share of the limit.
         fair_share = round(self._max_workers * needs[busy] / sum(needs.values()))
         max_fair = max(fair_share - counts[busy], 1)
         num_added = min(num_lacking, num_addable, self._max_added_at_once, max_fair)
         if num_added <= 0:
             return None
-        return ScalingDecision(gainer=busy, loser=None, number=num_added)
+        return ScalingDecision(to_role=busy, from_role=None, num_workers=num_added)
 
     def _propose_fewer(
         self, counts: Counts, needs: Mapping[Role, float], by_load: list[Role]
@@ -182,5 +182,5 @@ class AutoscalePolicy:
             return None
         for role in by_load:
             if needs[role] < _SPARE_LOAD * (counts[role] - 1):
-                return ScalingDecision(gainer=None, loser=role, number=1)
+                return ScalingDecision(to_role=None, from_role=role, num_workers=1)
         return None

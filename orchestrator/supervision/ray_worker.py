@@ -114,7 +114,7 @@ class RayWorker:
     ) -> T:
         """Runs a step of `baton verify`'s link test. Call it before `start_serving`."""
         result = self._call_worker(Worker.call_link_tester, step, *args, **kwargs)
-        timeout_s = self._settings.transfer_timeout_s + _LINK_TEST_TIMEOUT_S
+        timeout_s = self._settings.transfer_timeout_seconds + _LINK_TEST_TIMEOUT_S
         activity = f"the step {method_name(step)!r}"
         return await self._wait_for_call(activity, result, timeout_s, outcome="was lost")
 
@@ -135,7 +135,7 @@ class RayWorker:
             await _first_completed(
                 self._serve_call,
                 self._connection.wait_closed(),
-                self._raise_on_silence(self._settings.silence_timeout_s),
+                self._raise_on_silence(self._settings.worker_timeout_seconds),
             )
         except Exception as error:
             if not isinstance(error, ray.exceptions.RayError | TimeoutError):
@@ -233,7 +233,9 @@ class RayWorker:
         If the call fails or times out, or the heartbeats stop, it raises a BatonError that names
         the worker. `activity` and `outcome` are words for that message.
         """
-        silence = self._raise_on_silence(max(self._settings.silence_timeout_s, LOADING_SILENCE_S))
+        silence = self._raise_on_silence(
+            max(self._settings.worker_timeout_seconds, LOADING_SILENCE_S)
+        )
         try:
             async with asyncio.timeout(timeout_s):
                 return await _first_completed(call, silence)

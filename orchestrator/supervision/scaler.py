@@ -100,7 +100,7 @@ class Scaler:
                 )
             await self.stop()
             resize = self._plan(counts)
-        running = {name: worker.process for name, worker in self._service.workers.items()}
+        running = {name: worker.info for name, worker in self._service.workers.items()}
         new_settings = self._build_settings(resize.members, running)
         self._worker_configs |= {member.name: member.settings for member in resize.members}
         self._service.workers_being_added = [
@@ -130,7 +130,7 @@ class Scaler:
     def _may_take_role(self, name: str, role: Role) -> bool:
         worker = self._service.workers[name]
         required_len = _required_seq_len(self._service.limits, role)
-        return worker.state is WorkerState.READY and worker.process.max_seq_len >= required_len
+        return worker.state is WorkerState.READY and worker.info.max_seq_len >= required_len
 
     async def _apply(self, resize: Resize, new_settings: list[WorkerSettings]) -> None:
         if new_settings:
@@ -168,7 +168,7 @@ class Scaler:
         log.info("Adding %s", ", ".join(names))
         try:
             any_worker = next(iter(service.workers.values()))
-            infos = await self._supervisor.start(new_settings, serving=any_worker.process)
+            infos = await self._supervisor.start(new_settings, serving=any_worker.info)
             records = [
                 WorkerRecord(settings.name, settings.role, info)
                 for settings, info in zip(new_settings, infos, strict=True)
@@ -219,9 +219,9 @@ def _require_meets_limits(limits: InputLimits, worker: WorkerRecord, config: Wor
     The limits of start-up cannot be lowered, since requests in flight were admitted under them.
     """
     required_len = _required_seq_len(limits, worker.role)
-    if worker.process.max_seq_len < required_len:
+    if worker.info.max_seq_len < required_len:
         raise ConfigError(
-            f"{worker.name} holds {worker.process.max_seq_len} tokens, "
+            f"{worker.name} holds {worker.info.max_seq_len} tokens, "
             f"but the cluster's limit is {required_len}"
         )
     if config.max_beam_width < limits.max_beam_width:

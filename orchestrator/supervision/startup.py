@@ -127,7 +127,9 @@ def _require_host_tiers_to_fit(
     bytes_by_node: Counter[str] = Counter()
     for worker, free_by_rank in zip(workers, free_by_worker, strict=True):
         for free in free_by_rank:
-            bytes_by_node[free.node] += worker.engine.kv_cache.host_cache_size // len(free_by_rank)
+            bytes_by_node[free.node] += worker.engine.kv_cache_config.host_cache_size // len(
+                free_by_rank
+            )
     for free in chain(*free_by_worker):
         needed_bytes = bytes_by_node[free.node]
         if needed_bytes > free.free_host_bytes:

@@ -69,7 +69,7 @@ def small(tiny_model, cluster):
 
     def lengthen_one_lease(*arguments):
         return [
-            replace(worker, lease_s=600) if worker.name == "context-0" else worker
+            replace(worker, lease_seconds=600) if worker.name == "context-0" else worker
             for worker in settings_for(*arguments)
         ]
 

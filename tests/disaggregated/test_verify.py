@@ -221,7 +221,7 @@ def test_sockets_between_nodes_and_another_python_are_only_warnings(monkeypatch)
     with VerifyPipeline(layout([worker()], [worker()])) as cluster:
         remote = cluster.under_test["generation-0"]
         rank = cluster.workers["generation-0"]._leader
-        remote.process = replace(remote.process, ranks=(RankProcess(1, "elsewhere"),))
+        remote.info = replace(remote.info, ranks=(RankProcess(1, "elsewhere"),))
         take_inventory = Rank.take_inventory
 
         def with_another_python(self):

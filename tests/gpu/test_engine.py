@@ -59,7 +59,9 @@ def new_engine(
         threads=1,
         max_batch_size=MAX_BATCH_SIZE,
         max_num_tokens=max_num_tokens,
-        kv_cache=KvCacheConfig(**{"max_tokens": 16384, "enable_block_reuse": False} | kv_cache),
+        kv_cache_config=KvCacheConfig(
+            **{"max_tokens": 16384, "enable_block_reuse": False} | kv_cache
+        ),
         **dict(engine_settings),
     )
     model = LoadedModel(settings)
@@ -124,7 +126,7 @@ def test_adapters_virtual_tokens_and_draft_tokens_equal_the_cpus(tmp_path, decod
         tmp_path,
         "float32",
         64,
-        engine_settings=loras | {"speculation": config, "draft": draft},
+        engine_settings=loras | {"speculative_config": config, "draft": draft},
     )
     overlap.check_same_adapters(
         on_gpu, new_engine(spec, tmp_path, "float32", 64, "cpu", loras), spec
@@ -143,7 +145,7 @@ def test_streamed_weights_free_the_device_and_change_no_token():
     used = []
     for share in (1.0, 0.25):
         before = torch.cuda.memory_allocated()
-        engine = new_engine(spec, engine_settings={"device_share": share})
+        engine = new_engine(spec, engine_settings={"gpu_weights_percent": share})
         used.append(torch.cuda.memory_allocated() - before)
         runs.append((generate(engine, requests), engine))
     assert runs[0][0] == runs[1][0]

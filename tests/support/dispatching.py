@@ -76,7 +76,7 @@ class ScriptedCluster(Dispatcher):
         return [command.key for _, command in commands]
 
     def replace(self, worker):
-        self.on_worker_replaced(worker, self.workers[worker].process)
+        self.on_worker_replaced(worker, self.workers[worker].info)
 
     def wait(self, seconds):
         self.now += seconds

@@ -100,7 +100,7 @@ def _eagle():
     )
     settings = {
         "spec": with_draft_head_layers(_ONE_LAYER, [heads]),
-        "speculation": config,
+        "speculative_config": config,
         "draft": DraftFiles(heads, None),
     }
     return settings, [
@@ -122,7 +122,7 @@ def run_kind(kind, device="cpu"):
         "max_batch_size": 8,
     }
     settings = EngineSettings(
-        device=device, max_num_tokens=16, kv_cache=KvCacheConfig(), **plain, **settings
+        device=device, max_num_tokens=16, kv_cache_config=KvCacheConfig(), **plain, **settings
     )
     with mock.patch(
         "model_engine.engine.random_weights",
@@ -134,7 +134,7 @@ def run_kind(kind, device="cpu"):
     scheduler = model.build_scheduler(80)
     # With overlap scheduling a GPU decodes one more token before its first draft, which would
     # change how many draft tokens are accepted.
-    overlaps = not settings.speculation
+    overlaps = not settings.speculative_config
     events = [
         event
         for events in collect_events((scheduler, runner), requests, overlaps)

@@ -273,7 +273,7 @@ class Pipeline:
         """Replaces a dead worker, whose links are then made as it serves."""
         self.workers[name] = self._worker_factories[name]()
         started = asyncio.run(
-            start_replacement(name, self.dispatcher.workers[name].process, self._call)
+            start_replacement(name, self.dispatcher.workers[name].info, self._call)
         )
         self._listen_to(name)
         self.dispatcher.on_worker_replaced(name, started)

@@ -43,11 +43,11 @@ SETTINGS = [
 ]
 
 
-def sample_on_device(device, logits, metadatas, carried_from=None, last_sampled=(0,)):
+def sample_on_device(device, logits, metadatas, prev_sample_indices=None, last_sampled=(0,)):
     scores = torch.tensor(logits, device=device)
     sampler = CudaSampler(device)
     sampler.last_sampled = torch.tensor(last_sampled, device=device)
-    token_ids = sampler.sample(scores, metadatas, carried_from or [None] * len(metadatas))
+    token_ids = sampler.sample(scores, metadatas, prev_sample_indices or [None] * len(metadatas))
     return token_ids.tolist(), scores.cpu().numpy()
 
 
@@ -84,9 +84,9 @@ def check_penalties_count_a_carried_token(device, vocabulary, rows):
     logits = random_logits(5 * rows, vocabulary)
     sampling = SamplingParams(repetition_penalty=1.5, presence_penalty=0.5, frequency_penalty=0.25)
     last_sampled = [1, 2, 3, 4]  # banned, in the prompt, in the output, and new
-    carried_from = [0, 1, 2, 3, None] * rows
+    prev_sample_indices = [0, 1, 2, 3, None] * rows
     metadatas = []
-    for _ in carried_from:
+    for _ in prev_sample_indices:
         # The ID `vocabulary` is a virtual token.
         prompt = [1, 2, vocabulary, *rng.choices(range(7, vocabulary), k=3000)]
         output = [3, 3, vocabulary - 1, *rng.choices(range(7, vocabulary), k=1100)]
@@ -95,9 +95,9 @@ def check_penalties_count_a_carried_token(device, vocabulary, rows):
             [*prompt, *output, 5], len(prompt), len(prompt) + len(output), draft_ids=[3, 6]
         )
         metadatas.append(SamplingMetadata(sampling, banned_ids=[1], history=history))
-    _, adjusted = sample_on_device(device, logits, metadatas, carried_from, last_sampled)
+    _, adjusted = sample_on_device(device, logits, metadatas, prev_sample_indices, last_sampled)
     for actual, row, metadata, carried in zip(
-        adjusted, logits, metadatas, carried_from, strict=True
+        adjusted, logits, metadatas, prev_sample_indices, strict=True
     ):
         newest = [] if carried is None else [last_sampled[carried]]
         whole = replace(metadata, history=metadata.history._replace(draft_ids=[3, 6, *newest]))

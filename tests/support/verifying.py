@@ -51,7 +51,7 @@ class VerifyPipeline(Pipeline):
         self._max_links = config.max_links
         self.under_test = {}
         for settings in self.settings:
-            info = self.dispatcher.workers[settings.name].process
+            info = self.dispatcher.workers[settings.name].info
             handle = LocalWorkerHandle(self.workers[settings.name])
             self.under_test[settings.name] = WorkerUnderTest(settings, info, handle)
 

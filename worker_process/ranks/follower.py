@@ -1,4 +1,4 @@
-"""The main loop of a follower (any rank but 0): it runs its leader's calls, in the order sent.
+"""The main loop of a follower (any rank but 0): it starts its leader's calls in the order sent.
 
 rank_group.py is the leader's end.
 """

@@ -44,7 +44,7 @@ def build_transport(settings: WorkerSettings, rank: int, node: str) -> Transport
         raise ConfigError(f"device cuda needs NCCL, but {reason}")
     # An abort frees pinned memory, which waits for the device, and so for any other link's
     # deadline.
-    abort_timeout_s = settings.transfer_timeout_s + nccl.ABORT_TIMEOUT_S
+    abort_timeout_s = settings.transfer_timeout_seconds + nccl.ABORT_TIMEOUT_S
     return nccl.NcclTransport(torch.device(settings.engine.device), abort_timeout_s=abort_timeout_s)
 
 

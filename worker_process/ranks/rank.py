@@ -149,7 +149,7 @@ class Rank:
             self._shard.rank,
             sends,
             self._build_kv_slice,
-            self._settings.transfer_timeout_s,
+            self._settings.transfer_timeout_seconds,
         )
 
     def enqueue_transfer(self, link: LinkName, transfer: Transfer) -> list[Future[None]]:

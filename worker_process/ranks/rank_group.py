@@ -38,9 +38,10 @@ _TICK_S = 0.25
 class RankGroup:
     """All the ranks of a worker: the leader, in this process, and a connection to each follower.
 
-    Each rank takes calls in the order that they were made. So once a block's transfer is dropped or
-    its link closed, the block can go to another request at once: no rank hears of its new use
-    first.
+    Each rank starts calls in the order that they were made. `call` and `call_async` get a thread
+    each, but `enqueue` and `call_without_reply` take effect before the next call starts. So once a
+    block's transfer is dropped or its link closed, the block can go to another request at once: no
+    rank hears of its new use first.
     """
 
     def __init__(self, leader: Rank, follower_sockets: list[socket.socket]) -> None:

@@ -55,8 +55,8 @@ class RankGroupRunner:
 def _strip_for_followers(chunk: Chunk) -> Chunk:
     """Returns a chunk without its block tables, which go as deltas, and its sampling settings.
 
-    Followers need to know which rows are sampled from, but not how, which can take a number for
-    every token ID.
+    Followers need to know which rows are sampled from, but not how. A logit bias can be as large as
+    the vocabulary.
     """
     return replace(
         chunk,

@@ -72,7 +72,8 @@ class RankConnection:
 def method_name(method: Callable[..., object]) -> str:
     """Returns the name by which a method is called in another process, on a rank or a Ray actor.
 
-    Callers pass the method itself, such as `Rank.load`, so that mypy checks their arguments.
+    Callers pass the method itself, such as `Rank.load`, so that mypy checks their arguments. In the
+    caller's own process that very function runs, and not a subclass's override of it.
     """
     return method.__name__
 

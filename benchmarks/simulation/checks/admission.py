@@ -91,7 +91,7 @@ class AdmissionCheck:
             if isinstance(command, Reserve | Generate):
                 tokenized = command.tokenized
                 seq_len = len(tokenized.prompt_token_ids) + tokenized.max_tokens
-                fits = seq_len <= worker.process.max_seq_len or tokenized.max_tokens == 1
+                fits = seq_len <= worker.info.max_seq_len or tokenized.max_tokens == 1
                 require(fits, "{} is too long for {}", command.key, name)
                 self._seen["a context worker generates"] += not worker.role.runs_decode
 

@@ -47,7 +47,13 @@ class AttentionMetadataShape(NamedTuple):
     @classmethod
     def from_spans(cls, spans: Sequence[Span]) -> "AttentionMetadataShape":
         """Returns the smallest shape that holds `spans`."""
-        rows = decodes = tiles = segments = blocks = num_encoded = num_tree_slots = 0
+        rows = 0
+        decodes = 0
+        tiles = 0
+        segments = 0
+        blocks = 0
+        num_encoded = 0
+        num_tree_slots = 0
         for span in spans:
             rows += span.length
             if span.length == 1:

@@ -13,7 +13,7 @@ from torch import Tensor
 _BLOCK = tl.constexpr(1024)  # tokens in each iteration
 _PENALIZED = tl.constexpr(-1)  # replaces a count, once its token's logit has been changed
 
-# The columns of `rows`. `CudaSampler._penalise` writes them in this order.
+# The columns of `rows`. `CudaSampler._apply_penalties` writes them in this order.
 _REPETITION_PENALTY = tl.constexpr(0)
 _PRESENCE_PENALTY = tl.constexpr(1)
 _FREQUENCY_PENALTY = tl.constexpr(2)
@@ -23,7 +23,7 @@ _PROMPT_LENGTH = tl.constexpr(5)  # the final tokens that only the repetition pe
 _DRAFT_START = tl.constexpr(6)  # in `step_ids`, where the banned tokens follow the draft tokens
 _NUM_DRAFT = tl.constexpr(7)
 _NUM_BANNED = tl.constexpr(8)
-_CARRIED_FROM = tl.constexpr(9)  # the carried token's index in `last_sampled`, or -1
+_PREV_SAMPLE_INDEX = tl.constexpr(9)  # the carried token's index in `last_sampled`, or -1
 _NUM_COLUMNS = tl.constexpr(10)
 
 
@@ -67,9 +67,11 @@ def _penalty_kernel(
     step_ids += tl.load(settings + _DRAFT_START).to(tl.int32)
     num_draft = tl.load(settings + _NUM_DRAFT).to(tl.int32)
     num_banned = tl.load(settings + _NUM_BANNED).to(tl.int32)
-    carried_from = tl.load(settings + _CARRIED_FROM).to(tl.int32)
-    carried = tl.load(last_sampled + carried_from, mask=carried_from >= 0, other=-1).to(tl.int32)
-    tl.store(final_ids + num_final, carried, mask=carried_from >= 0)
+    prev_sample_index = tl.load(settings + _PREV_SAMPLE_INDEX).to(tl.int32)
+    carried = tl.load(last_sampled + prev_sample_index, mask=prev_sample_index >= 0, other=-1).to(
+        tl.int32
+    )
+    tl.store(final_ids + num_final, carried, mask=prev_sample_index >= 0)
     history = final_ids, num_final, step_ids, num_draft, carried
     length = num_final + num_draft + 1
 

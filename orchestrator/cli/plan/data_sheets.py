@@ -29,7 +29,8 @@ DATA_SHEETS = {
     "L40S": DataSheet(362, 864, 45, 32),
 }
 
-# These are assumptions, which docs/how-to/planning.md repeats. An efficiency is a share of the peak.
+# These are assumptions, which docs/how-to/planning.md repeats.
+# An efficiency is a share of the peak.
 _MATMUL_EFFICIENCY = 0.65
 _ATTENTION_EFFICIENCY = 0.4
 _BANDWIDTH_EFFICIENCY = 0.8

@@ -107,7 +107,8 @@ class RateEstimator:
         # Beyond this size, the prompts would need more steps than the decodes provide.
         max_batch = min(max_batch_size, chunk_size * mean_output / (mean_prefill + mean_output))
         long_prefill = np.quantile(self._prefill_tokens, TARGET_SHARE)
-        goodput = rate = 0.0
+        goodput = 0.0
+        rate = 0.0
         for batch_size in np.geomspace(min_batch, max_batch, 70):
             # Each request accounts for `num_steps` steps. A mixed one also has a prefill chunk.
             num_steps = mean_output / batch_size

@@ -73,7 +73,8 @@ class GoodputSearch:
     def run(self, candidate: CandidateLayout) -> GoodputResult:
         """Finds the layout's goodput, starting from its estimate, and tries the offered rate."""
         layout, estimate = candidate
-        best = offered = None
+        best = None
+        offered = None
         with reduce_gc_pauses():
             saturation = self._measure_saturation(layout, _OVERLOAD * estimate.saturation)
             if saturation:

@@ -80,7 +80,10 @@ class TimedHardware:
 
     def step_s(self, worker_name: str, plan: StepPlan) -> float:
         costs = self._costs[worker_name]
-        num_tokens = num_sampled = num_context_tokens = num_attention_pairs = 0
+        num_tokens = 0
+        num_sampled = 0
+        num_context_tokens = 0
+        num_attention_pairs = 0
         for chunk in plan.chunks:
             length = len(chunk.token_ids)
             num_tokens += length

@@ -57,7 +57,7 @@ class VerifyDriver:
         """Makes the pair's link as a serving cluster would, and closes it on leaving."""
         link = LinkName(pair.first.name, pair.second.name, PATTERN_EPOCH + 1)
         reader = self._start_reading(pair.ends, LINK_TIMEOUT_S)
-        pair.first.handle.send([messages.OpenLink(link, pair.second.process.kv_format)])
+        pair.first.handle.send([messages.OpenLink(link, pair.second.info.kv_format)])
         try:
             num_up = 0
             while num_up < len(pair.ends):
@@ -124,7 +124,9 @@ class VerifyDriver:
         """
         key = RequestKey(next(self._global_ids), attempt=0)
         settings = workers[0].settings
-        reader = self._start_reading(workers, settings.step_timeout_s + settings.transfer_timeout_s)
+        reader = self._start_reading(
+            workers, settings.step_timeout_seconds + settings.transfer_timeout_seconds
+        )
         try:
             yield reader, key, replace(tokenized, cache_salt=str(key.global_id))
         except NoOutputError:

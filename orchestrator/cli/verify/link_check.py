@@ -37,7 +37,7 @@ class LinkCheck:
         self._outcome = outcome
         self._pair = outcome.pair
         sender, receiver = self._pair.ends
-        self._planner = TransferPlanner(sender.process.kv_format, receiver.process.kv_format)
+        self._planner = TransferPlanner(sender.info.kv_format, receiver.info.kv_format)
         self._kv_chunks = _plan_kv_chunks(self._pair, self._planner)
         self._ends_to_close: list[WorkerUnderTest] = []
         outcome.num_routes = len(self._planner.routes)
@@ -57,7 +57,7 @@ class LinkCheck:
     async def _connect(self) -> bool:
         """Makes the link. Returns False, with the failure recorded, if that cannot be done."""
         sender, receiver = self._pair.ends
-        addresses = await sender.call_link_tester(LinkTester.open, receiver.process.kv_format)
+        addresses = await sender.call_link_tester(LinkTester.open, receiver.info.kv_format)
         if isinstance(addresses, LinkFailure):
             self._record_failure(LinkFault.NOT_MADE, addresses)
             return False
@@ -66,7 +66,7 @@ class LinkCheck:
         pattern = Pattern(seed=secrets.randbits(32), num_tokens=self._kv_chunks[-1].end)
         for end, peer in ((sender, receiver), (receiver, sender)):
             await end.call_link_tester(
-                LinkTester.start_connecting, link, peer.process.kv_format, addresses, pattern
+                LinkTester.start_connecting, link, peer.info.kv_format, addresses, pattern
             )
             self._ends_to_close.append(end)
         failure = await self._wait_until_connected()
@@ -135,7 +135,7 @@ class LinkCheck:
         if ranks is None:
             return f"on {self._pair.nodes}"
         source, destination = (
-            f"rank {rank} on {end.process.ranks[rank].node}"
+            f"rank {rank} on {end.info.ranks[rank].node}"
             for end, rank in zip(self._pair.ends, ranks, strict=True)
         )
         return f"from {source} to {destination}"
@@ -152,7 +152,7 @@ def _plan_kv_chunks(pair: WorkerPair, planner: TransferPlanner) -> list[KvChunk]
     """Returns the KV chunks to send: as large as a long prompt's, unless a pool is too small."""
     pool_tokens = []
     for end in pair.ends:
-        info = end.process
+        info = end.info
         pool_blocks = [info.num_blocks, *(pool.num_blocks for pool in info.sliding_window_pools)]
         pool_tokens.append(min(pool_blocks) * info.tokens_per_block)
     max_tokens = min(pool_tokens)

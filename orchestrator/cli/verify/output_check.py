@@ -40,7 +40,7 @@ def build_probe_requests(workers: Sequence[WorkerUnderTest]) -> dict[str, Tokeni
     A prompt is random tokens that begin to repeat. A model continues by copying them, which takes
     their KV.
     """
-    max_seq_len = min(worker.process.max_seq_len for worker in workers)
+    max_seq_len = min(worker.info.max_seq_len for worker in workers)
     if max_seq_len < _MIN_SEQ_LEN:
         raise ConfigError(
             f"a worker holds {max_seq_len} tokens a sequence, and verifying needs {_MIN_SEQ_LEN}"
@@ -144,7 +144,7 @@ def _choose_mean_limit(pair: WorkerPair) -> float:
     limit = max(_MEAN_LIMITS[first.dtype], _MEAN_LIMITS[second.dtype])
     if first.device == "cpu" and first.dtype == second.dtype:
         limit = min(limit, _CPU_MEAN_LIMIT)
-    rounds_to_fp8 = first.kv_cache.dtype == "fp8" or (
+    rounds_to_fp8 = first.kv_cache_config.dtype == "fp8" or (
         first.device == "cuda" and first.spec.quantization
     )
     return max(limit, _FP8_MEAN_LIMIT) if rounds_to_fp8 else limit

@@ -8,6 +8,7 @@ from baton.errors import BatonError
 from orchestrator.cli.verify.checks import VerifyResult
 from orchestrator.cli.verify.findings import CheckOutcome, Fault
 from orchestrator.cli.verify.workers import WorkerUnderTest
+from orchestrator.utils.tables import align_columns
 
 _EXACT_NOTE = (
     "Exact comparison: a greedy and a sampled answer must have the second worker's own tokens and "
@@ -66,7 +67,7 @@ def _format_inventories(workers: Sequence[WorkerUnderTest]) -> list[str]:
                 f"{name} {version}" for name, version in inventory.items() if name != "device"
             )
             ranks_by_device = ranks_by_versions.setdefault(versions, defaultdict(list))
-            node = worker.process.ranks[rank].node
+            node = worker.info.ranks[rank].node
             ranks_by_device[node, inventory["device"]].append((worker, rank))
     tables = []
     for versions, ranks_by_device in ranks_by_versions.items():
@@ -102,6 +103,4 @@ def _format_fault(fault: Fault) -> str:
 
 
 def _format_table(header: list[str], rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)) for row in (header, *rows))
-    return "\n".join(line.rstrip() for line in lines)
+    return "\n".join(align_columns([header, *rows]))

@@ -35,7 +35,7 @@ class WorkerUnderTest:
     """A started worker, with what the checks have learnt of it."""
 
     settings: WorkerSettings
-    process: WorkerInfo
+    info: WorkerInfo
     handle: WorkerHandle
     inventories: list[Inventory] = field(default_factory=list)  # one for each rank
     loss: str = ""  # how it was lost, if it was
@@ -46,7 +46,7 @@ class WorkerUnderTest:
 
     @property
     def nodes(self) -> list[str]:
-        return list(dict.fromkeys(rank.node for rank in self.process.ranks))
+        return list(dict.fromkeys(rank.node for rank in self.info.ranks))
 
     async def call_link_tester(
         self, step: LinkTesterMethod[P, T], /, *args: P.args, **kwargs: P.kwargs
@@ -85,7 +85,7 @@ class WorkerPair(NamedTuple):
 
     @property
     def has_rdma(self) -> bool:
-        return all(rank.has_rdma for end in self.ends for rank in end.process.ranks)
+        return all(rank.has_rdma for end in self.ends for rank in end.info.ranks)
 
     @property
     def nodes(self) -> str:

@@ -22,9 +22,13 @@ class WorkerLoadEstimate:
         self.queued_tokens = 0  # the prompt tokens that it has yet to compute
         self._tokens_per_block = process.tokens_per_block
         self._reuses_blocks = process.reuses_blocks
-        self._coming: Counter[BlockHash] = Counter()  # how many prompts have marked each block
+        self._pending_blocks: Counter[BlockHash] = (
+            Counter()
+        )  # how many prompts have marked each block
         self._tokens_left: dict[int, int] = {}  # each prompt's part of queued_tokens, by global ID
-        self._marks: dict[int, list[BlockHash]] = {}  # each prompt's marked blocks, by global ID
+        self._pending_hashes_by_request: dict[
+            int, list[BlockHash]
+        ] = {}  # each prompt's marked blocks, by global ID
 
     def count_cached_tokens(self, prompt: HashedPrompt) -> int:
         """Counts the prompt's leading tokens that are cached now, on the device or the host."""
@@ -61,8 +65,8 @@ class WorkerLoadEstimate:
         marks = []
         if self._reuses_blocks:
             marks = prompt.hashes[self._tokens_per_block][_STRIDE - 1 :: _STRIDE]
-        self._marks[global_id] = marks
-        self._coming.update(marks)
+        self._pending_hashes_by_request[global_id] = marks
+        self._pending_blocks.update(marks)
 
     def set_tokens_left(self, global_id: int, tokens_left: int) -> None:
         """Corrects how much of a prompt is left to compute, unless it has been removed."""
@@ -73,14 +77,14 @@ class WorkerLoadEstimate:
     def remove_prompt(self, global_id: int) -> None:
         """Stops counting a prompt as on its way, because it has arrived or never will."""
         self.queued_tokens -= self._tokens_left.pop(global_id, 0)
-        for mark in self._marks.pop(global_id, ()):
-            num_others = self._coming.pop(mark) - 1
+        for mark in self._pending_hashes_by_request.pop(global_id, ()):
+            num_others = self._pending_blocks.pop(mark) - 1
             if num_others:
-                self._coming[mark] = num_others
+                self._pending_blocks[mark] = num_others
 
     def _is_missing(self, hashes: list[BlockHash], index: int) -> bool:
         """Returns whether the block at `index` is neither cached nor on its way."""
         if hashes[index] in self.prefix_index.blocks:
             return False
         next_mark = index | (_STRIDE - 1)
-        return next_mark >= len(hashes) or hashes[next_mark] not in self._coming
+        return next_mark >= len(hashes) or hashes[next_mark] not in self._pending_blocks

@@ -62,7 +62,7 @@ class WorkerRecord:
 
     name: str
     role: Role
-    process: WorkerInfo = field(default_factory=lambda: WorkerInfo(max_seq_len=sys.maxsize))
+    info: WorkerInfo = field(default_factory=lambda: WorkerInfo(max_seq_len=sys.maxsize))
     state: WorkerState = WorkerState.READY
     stats: WorkerStats = field(init=False)  # from its latest report
     load_estimate: WorkerLoadEstimate = field(init=False)
@@ -74,8 +74,8 @@ class WorkerRecord:
     last_death: str = ""  # its cause
 
     def __post_init__(self) -> None:
-        self.stats = self.process.stats
-        self.load_estimate = WorkerLoadEstimate(self.process)
+        self.stats = self.info.stats
+        self.load_estimate = WorkerLoadEstimate(self.info)
 
     def assign(self, global_id: int, prompt: HashedPrompt, does_prefill: bool) -> None:
         """Counts a request towards this worker's load, until `release`."""
@@ -114,8 +114,7 @@ class WorkerRecord:
     def status(self) -> dict[str, Any]:
         """Returns this worker's entry in the cluster's status, as JSON."""
         ranks = [
-            {"pid": rank.pid if self.is_alive else 0, "node": rank.node}
-            for rank in self.process.ranks
+            {"pid": rank.pid if self.is_alive else 0, "node": rank.node} for rank in self.info.ranks
         ]
         return {
             "name": self.name,

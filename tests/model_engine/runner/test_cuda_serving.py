@@ -144,7 +144,7 @@ def serve(kind, workload, deterministic=False):
         threads=1,
         max_batch_size=8,
         max_num_tokens=160,
-        kv_cache=KvCacheConfig(),
+        kv_cache_config=KvCacheConfig(),
         **own_settings,
     )
     # With only a small graph, the larger steps are launched kernel by kernel.

@@ -217,7 +217,10 @@ class Simulation:
         num_sequences = rng.choice([1, 1, 1, 2, 3])
         size = self.cache.tokens_per_block
         length = rng.randint(1, (self.num_blocks - num_sequences + 1) * size - 1)
-        pools = {"num_blocks": self.num_blocks, "sliding_window_pools": self.cache.narrower_pools()}
+        pools = {
+            "num_blocks": self.num_blocks,
+            "sliding_window_pools": self.cache.sliding_window_pools(),
+        }
         worker_info = WorkerInfo(max_seq_len=999, kv_format=KvFormat(size), **pools)
         shared = rng.randint(0, length)
         prompt = [1] * shared + rng.choices([1, 2], k=length - shared)
@@ -658,7 +661,7 @@ def test_a_long_prompt_leaves_several_sequences_enough_blocks_in_a_windowed_pool
         max_seq_len=4000,
         kv_format=KvFormat(4),
         num_blocks=1000,
-        sliding_window_pools=cache.narrower_pools(),
+        sliding_window_pools=cache.sliding_window_pools(),
     )
     assert cache.pools[1].num_free * 4 < 2000
     scheduler = Scheduler(cache, 8, 16)

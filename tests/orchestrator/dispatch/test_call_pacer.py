@@ -25,7 +25,7 @@ def with_long_call(entries=None, **process):
     """Returns a cluster with 64 batch slots, and a call whose global IDs are 1 to 1,000."""
     cluster = ScriptedCluster()
     for record in list(cluster.workers.values()):
-        record.process = replace(record.process, **process)
+        record.info = replace(record.info, **process)
         cluster.set_role(record.name, record.role)
     cluster.submit_paced(entries or requests(1000), None, Arrival(0.0, 0.0))
     return cluster

@@ -100,7 +100,7 @@ def test_a_batch_past_the_queue_limit_starts_nothing():
     with pytest.raises(InvalidRequestError, match="max_queue_size"):
         dispatcher.submit(requests(4))
     with pytest.raises(OverloadedError, match="7 requests are in flight"):
-        dispatcher.require_capacity_for(1, num_entering=5)
+        dispatcher.require_capacity_for(1, num_tokenizing=5)
     commands = dispatcher.take_decisions().commands["context-0"]
     assert [type(command) for command in commands] == [Prefill] * 2
 

@@ -201,7 +201,7 @@ PLANTED_BUGS = {
     ),
     "a lethal request is tried for ever": (
         Dispatcher,
-        "_count_failure_and_restart",
+        "_count_failure_and_fail_over",
         never_give_up,
         "more than max_request_tries",
     ),

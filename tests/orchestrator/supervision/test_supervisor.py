@@ -90,13 +90,13 @@ def build_settings(members, running=()):
         WorkerSettings(
             name=name,
             role=role,
-            engine=SimpleNamespace(kv_cache=config.kv_cache_config),
+            engine=SimpleNamespace(kv_cache_config=config.kv_cache_config),
             max_seq_len=8,
             shares_gpu=False,
             staging_bytes=0,
-            lease_s=60,
-            transfer_timeout_s=60,
-            step_timeout_s=60,
+            lease_seconds=60,
+            transfer_timeout_seconds=60,
+            step_timeout_seconds=60,
         )
         for name, role, config in members
         if name not in running
@@ -152,7 +152,7 @@ def test_a_replacement_that_cannot_start_is_tried_again_later_with_the_first_one
         (2, "dead", "out of memory", False),
     ]
     assert (service.can_serve(), service.status()["workers"][0]["restarts"]) == (True, 3)
-    assert service._dispatcher.workers["mixed-0"].process.memory_shares == (1000,)
+    assert service._dispatcher.workers["mixed-0"].info.memory_shares == (1000,)
 
 
 def test_a_replacement_with_other_weights_never_serves():
