@@ -31,8 +31,10 @@ from orchestrator.frontends import limits
 from orchestrator.frontends.grpc import client_mailboxes, server
 from orchestrator.service.mailbox import Mailbox
 from tests.support.clusters import (
+    cancels_must_reach,
     frozen,
     greedy,
+    num_requests,
     text_of,
     tokens_of,
     wait_for,
@@ -181,7 +183,7 @@ def test_end_ids_stop_words_and_the_pad_id(client, tokenizer):
 
 
 @pytest.mark.parametrize("length", [1, 2])
-def test_a_stop_string_on_the_first_token_or_across_the_hand_off(client, length):
+def test_a_stop_string_on_the_first_token_or_across_the_hand_off(cluster, client, length):
     for start in range(1, 200):
         stream = generate(client, greedy([start, 7, 9], 2, streaming=True))
         if all(response.result.text for response in stream):
@@ -189,7 +191,8 @@ def test_a_stop_string_on_the_first_token_or_across_the_hand_off(client, length)
     wait_until_clean(client)  # the sender may count a transfer after the request has ended
     stop = text_of(stream[:length])
     sent = workers_of(client)["context-0"]["kv_bytes_sent"]
-    stopped = generate(client, greedy([start, 7, 9], 400, streaming=True, stop=[stop]))
+    with cancels_must_reach(cluster, "generation-0"):
+        stopped = generate(client, greedy([start, 7, 9], 400, streaming=True, stop=[stop]))
     assert tokens_of(stopped) == tokens_of(stream[:length])
     assert text_of(stopped) == ""
     assert (stopped[-1].result.finish_reason, stopped[-1].result.stop_reason) == (
@@ -249,17 +252,18 @@ def test_a_client_sees_and_cancels_only_its_own(cluster, client):
     assert client.can_enqueue()
 
 
-def test_cancelling_at_any_stage_gives_one_final_response(client):
+def test_cancelling_at_any_stage_gives_one_final_response(cluster, client):
     requests = [greedy(range(start, start + 100), 400, streaming=True) for start in range(1, 100)]
-    with frozen(client, "generation-0"):  # so that at least one is cancelled before its end
-        global_ids = client.enqueue(requests)
-        client.cancel(global_ids[-1])
-    responses = []
-    for global_id in reversed(global_ids[:-1]):
-        responses += client.await_responses(timeout=0)
-        client.cancel(global_id)
-    while more := client.await_responses():
-        responses += more
+    with cancels_must_reach(cluster, "generation-0"):
+        with frozen(client, "generation-0"):  # so that at least one is cancelled before its end
+            global_ids = client.enqueue(requests)
+            client.cancel(global_ids[-1])
+        responses = []
+        for global_id in reversed(global_ids[:-1]):
+            responses += client.await_responses(timeout=0)
+            client.cancel(global_id)
+        while more := client.await_responses():
+            responses += more
     finals = [response for response in responses if response.is_final]
     assert sorted(response.global_id for response in finals) == global_ids
     assert FinishReason.CANCELLED in {response.result.finish_reason for response in finals}
@@ -335,7 +339,7 @@ def test_a_stream_that_is_not_read_is_cut_off(cluster, client, monkeypatch):
 
 def test_leaving_a_stream_a_deadline_and_closing_all_cancel(cluster, client):
     long = greedy([1], 500, streaming=True)
-    with frozen(client, "generation-0"):
+    with frozen(client, "generation-0"), cancels_must_reach(cluster, "generation-0"):
         stream = client.generate(long)
         client.cancel(next(stream).global_id)
     assert list(stream)[-1].result.finish_reason is FinishReason.CANCELLED
@@ -346,12 +350,22 @@ def test_leaving_a_stream_a_deadline_and_closing_all_cancel(cluster, client):
         assert workers_of(client)["context-0"]["kv_blocks"]["in_use"] == 1
     wait_until_clean(client)
 
-    with frozen(client, "generation-0"):
+    # Only a cancellation can end a request while the worker is frozen.
+    with frozen(client, "generation-0"), cancels_must_reach(cluster, "generation-0"):
         with pytest.raises(TimeoutError):
             client.run([long] * 50, timeout=0.01)
         assert client.num_responses_ready() == 0
+        wait_for(lambda: not num_requests(client))
         with pytest.raises(TimeoutError):
             list(client.generate(long, timeout=0.01))
+        wait_for(lambda: not num_requests(client))
+
+        # That deadline may have passed before the request arrived. This stream has begun.
+        stream = client.generate(long)
+        next(stream)
+        assert num_requests(client)
+        stream.close()
+        wait_for(lambda: not num_requests(client))
 
 
 @pytest.mark.parametrize(

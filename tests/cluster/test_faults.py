@@ -1,4 +1,4 @@
-"""Small pools, a short lease and dying workers, on 2 + 2 workers that each test leaves whole."""
+"""Small pools and dying workers, on 2 + 2 workers that each test leaves whole."""
 
 import asyncio
 import json
@@ -7,9 +7,8 @@ import signal
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from threading import Event
 from unittest import mock
 
@@ -27,7 +26,6 @@ from baton import (
 from baton.messages import Failed, Token
 from orchestrator import Cluster
 from orchestrator.supervision import supervisor
-from orchestrator.supervision.worker_settings_builder import WorkerSettingsBuilder
 from tests.support.clusters import (
     ANY_PORTS,
     freeze,
@@ -64,18 +62,9 @@ def reference(cluster):
 
 @pytest.fixture(scope="module")
 def small(tiny_model, cluster):
-    """Only context-1 has the short lease. No hold on context-0 expires, however slow a test is."""
-    settings_for = WorkerSettingsBuilder.settings_for
-
-    def lengthen_one_lease(*arguments):
-        return [
-            replace(worker, lease_seconds=600) if worker.name == "context-0" else worker
-            for worker in settings_for(*arguments)
-        ]
-
     config = {
         "model": str(tiny_model),
-        "lease_seconds": 2,
+        "lease_seconds": 600,  # No hold expires, however slow a test is.
         "worker_timeout_seconds": 6,
         "transfer_timeout_seconds": 20,
         "max_queue_size": 40,
@@ -86,9 +75,7 @@ def small(tiny_model, cluster):
         },
         "generation_servers": {"num_instances": 2, "kv_cache_config": {"max_tokens": 160}},
     }
-    with ExitStack() as stack:
-        with mock.patch.object(WorkerSettingsBuilder, "settings_for", lengthen_one_lease):
-            running = stack.enter_context(Cluster(config | ANY_PORTS))
+    with Cluster(config | ANY_PORTS) as running:
         yield running
 
 
@@ -146,17 +133,6 @@ def test_cancelling_between_the_phases_more_often_than_there_are_blocks(client):
         wait_until_clean(client)
     with pytest.raises(InvalidRequestError, match="cancelled"):
         client.enqueue_generation([request])
-
-
-def test_generation_recomputes_after_the_lease_runs_out(client, reference):
-    first, request = prefill(client, REQUESTS[20], worker=1)
-    before = workers_of(client)["generation-1"]
-    wait_for(lambda: workers_of(client)["context-1"]["kv_blocks"]["in_use"] == 0)
-    client.enqueue_generation([request], worker=1)
-    assert tokens_of([first, *client.await_generation_responses(worker=1)]) == reference[20]
-    after = workers_of(client)["generation-1"]
-    assert after["prefill_tokens"] > before["prefill_tokens"]
-    assert after["kv_bytes_received"] == before["kv_bytes_received"]
 
 
 def test_a_cluster_too_large_for_the_machine_is_refused(tiny_model, cluster, tmp_path):
@@ -290,17 +266,23 @@ def test_a_context_worker_dies_with_one_transfer_cancelled_one_waiting_and_a_pro
 def test_streams_outlive_a_whole_role_which_comes_back_with_its_links(
     small, cluster, client, reference
 ):
+    def has_lost_its_heartbeat(name):
+        worker = workers_of(client)[name]
+        has_died = worker["state"] != "ready" or worker["restarts"] > before[name]["restarts"]
+        return has_died and "no heartbeat" in worker["last_death"]
+
     before = workers_of(client)
     with streams_that_must_not_change(cluster, client):
         frozen_pid = freeze_while_decoding(client, "generation-0")
         os.kill(before["generation-1"]["pid"], signal.SIGKILL)
-        wait_for(lambda: "no heartbeat" in workers_of(client)["generation-0"]["last_death"])
+        wait_for(lambda: has_lost_its_heartbeat("generation-0"))
         assert status_of(f"{small.http_url}/health") == 200
     wait_for(
         lambda: all(worker["state"] == "ready" for worker in workers_of(client).values()),
         timeout_s=120,
     )
-    assert [workers_of(client)[f"generation-{index}"]["restarts"] for index in (0, 1)] == [1, 1]
+    for name in ("generation-0", "generation-1"):
+        assert workers_of(client)[name]["restarts"] == before[name]["restarts"] + 1
     assert workers_of(client)["generation-1"]["last_death"] in (
         "its process ended",
         "its connection closed",
@@ -316,9 +298,7 @@ def test_streams_outlive_a_whole_role_which_comes_back_with_its_links(
         assert tokens_of([first, rest]) == reference[9]
         return rest.result.usage.kv_bytes_moved
 
-    for receiver in (0, 1):
-        assert moves_kv(0, receiver)
-        wait_for(partial(moves_kv, 1, receiver))  # a slow attempt outlasts context-1's lease
+    assert all(moves_kv(sender, receiver) for sender in (0, 1) for receiver in (0, 1))
     assert [workers_of(client)[name]["pid"] == before[name]["pid"] for name in before] == [
         True,
         True,

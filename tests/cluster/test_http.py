@@ -10,6 +10,7 @@ import time
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
 from urllib.parse import urlsplit
@@ -36,7 +37,14 @@ from orchestrator.frontends.access import AccessPolicy
 from orchestrator.frontends.http import bodies, listener
 from orchestrator.frontends.http import server as http_server
 from orchestrator.frontends.openai import json_fields, requests
-from tests.support.clusters import frozen, wait_for, wait_until_clean, workers_of
+from tests.support.clusters import (
+    cancels_must_reach,
+    frozen,
+    num_requests,
+    wait_for,
+    wait_until_clean,
+    workers_of,
+)
 
 # The openai package calls its completions API deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -424,17 +432,17 @@ def test_the_body_limit_is_16_mib(cluster):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_frees_the_blocks(cluster, client, stream):
-    def num_requests():
-        return sum(worker["requests"] for worker in workers_of(client).values())
-
     wait_until_clean(client)
     body = {"prompt": [[1, 2]] * 1000, "max_tokens": None, "ignore_eos": True, "stream": stream}
-    with closing(send(cluster, COMPLETIONS, body)) as connection:
+    with (
+        cancels_must_reach(cluster, "generation-0"),
+        closing(send(cluster, COMPLETIONS, body)) as connection,
+    ):
         wait_for(lambda: workers_of(client)["generation-0"]["kv_blocks"]["in_use"])
         with frozen(client, "generation-0"):  # from here on, only a cancellation ends a request
-            assert num_requests()
+            assert num_requests(client)
             connection.close()
-            wait_for(lambda: not num_requests())
+            wait_for(lambda: not num_requests(client))
     wait_until_clean(client)
 
 
@@ -794,8 +802,24 @@ async def wait_until_healthy(session, path="/health"):
                 return
 
 
+@pytest.fixture
+def patient_acceptor(monkeypatch, tmp_path):
+    """Has the acceptor wait minutes for a connection's first bytes, and for a health report."""
+    script = tmp_path / "patient_acceptor.py"
+    script.write_text(
+        "import sys\n"
+        f"sys.path.append({str(Path(listener.acceptor.__file__).parent)!r})\n"
+        "import acceptor\n"
+        "acceptor._FIRST_BYTES_WAIT_S *= 10_000\n"
+        "acceptor._FIRST_BYTES_WAIT_WHEN_FULL_S *= 10_000\n"
+        "acceptor.main()\n"
+    )
+    monkeypatch.setattr(listener.acceptor, "__file__", str(script))
+    monkeypatch.setattr(listener, "SILENCE_LIMIT_S", 3600)
+
+
 @pytest.mark.timeout(30)
-def test_beyond_the_connection_limit_only_probes_get_in(monkeypatch):
+def test_beyond_the_connection_limit_only_probes_get_in(monkeypatch, patient_acceptor):
     """The process has more files open than the limit, as it would with a crowd on the gRPC port."""
     monkeypatch.setattr(limits, "max_connections", lambda: 1)
 
@@ -806,7 +830,7 @@ def test_beyond_the_connection_limit_only_probes_get_in(monkeypatch):
                 await service.entered.wait()
                 with pytest.raises(aiohttp.ClientConnectionError):
                     await session.get("/v1/models")
-                await wait_until_healthy(session)  # a full acceptor drops a probe that is slow
+                assert (await session.get("/health")).status == 200
             await service.left.wait()
             assert (await session.get("/v1/models")).status == 200
 

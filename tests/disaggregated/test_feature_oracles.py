@@ -5,6 +5,7 @@ import math
 import random
 import re
 import threading
+from contextlib import contextmanager
 from dataclasses import replace
 
 import jsonschema
@@ -288,26 +289,54 @@ def test_a_request_that_cannot_continue_fails_once_and_alone(split, fields, caus
     assert neighbour.result.output_token_ids == split.results(completion())[0].output_token_ids
 
 
+@contextmanager
+def workers_must_stop(split, monkeypatch):
+    """Checks that the workers stop computing a long request that the `with` block ends.
+
+    Steps beyond the 20th output token wait for the block's end, so no worker can outrun it.
+    """
+
+    def held_run(runner, plan):
+        starts.extend(chunk.start for chunk in plan.chunks)
+        if any(chunk.start > held_after for chunk in plan.chunks):
+            assert has_ended.wait(MAX_WAIT_S)
+        return run(runner, plan)
+
+    held_after = len(PROMPT) + 20
+    starts = []
+    has_ended = threading.Event()
+    run = ModelRunner.run
+    monkeypatch.setattr(ModelRunner, "run", held_run)
+    try:
+        yield
+        split.run_until(lambda: True)  # This sends the dispatcher's commands.
+    finally:
+        has_ended.set()
+    split.wait_until_clean()
+    assert max(starts, default=0) <= held_after + 2  # the held step, and one planned ahead
+
+
+def test_a_stop_string_stops_the_workers(split, monkeypatch):
+    request = completion(max_tokens=10, ignore_eos=True)
+    [whole] = split.results(request)
+    with workers_must_stop(split, monkeypatch):
+        global_id = split.start(
+            replace(request, max_tokens=900, stop=[whole.text.rstrip("\ufffd")])
+        )
+        [response] = split.finish(global_id)
+    assert response.result.finish_reason is FinishReason.STOP_WORDS
+
+
 @pytest.mark.parametrize("settings", [{"num_return_sequences": 3}, {"beam_width": 3}], ids=str)
 @pytest.mark.parametrize("has_begun", [False, True])
 def test_a_cancel_ends_every_sequence(split, monkeypatch, settings, has_begun):
-    def held_run(runner, plan):
-        """Keeps a fast worker from finishing the request before the cancel reaches it."""
-        if any(chunk.start > len(PROMPT) + 20 for chunk in plan.chunks):
-            assert has_cancel.wait(MAX_WAIT_S)
-        return run(runner, plan)
-
-    has_cancel = threading.Event()
-    run = ModelRunner.run
-    monkeypatch.setattr(ModelRunner, "run", held_run)
-    global_id = split.start(
-        completion(seeded_sampling(**settings), max_tokens=900, ignore_eos=True, streaming=True)
-    )
-    if has_begun:
-        split.run_until(lambda: len(split.all_responses[global_id]) > 6)
-    split.dispatcher.cancel(global_id, owner=None)
-    split.run_until(lambda: True)
-    has_cancel.set()
+    with workers_must_stop(split, monkeypatch):
+        global_id = split.start(
+            completion(seeded_sampling(**settings), max_tokens=900, ignore_eos=True, streaming=True)
+        )
+        if has_begun:
+            split.run_until(lambda: len(split.all_responses[global_id]) > 6)
+        split.dispatcher.cancel(global_id, owner=None)
     endings = [
         response.result for response in split.finish(global_id) if response.result.is_sequence_final
     ]
@@ -320,4 +349,3 @@ def test_a_cancel_ends_every_sequence(split, monkeypatch, settings, has_begun):
         if result.beams
         for tokens in result.output_token_ids
     )
-    split.wait_until_clean()

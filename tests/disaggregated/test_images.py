@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,9 +16,10 @@ from baton.config import SpeculativeConfig
 from baton.messages import BlocksAllocated, Token
 from model_engine.multimodal import vision_towers
 from model_engine.multimodal.images import decode_image
+from tests.support.clusters import wait_for
 from tests.support.encoder_models import download_model, serving
 from tests.support.features import by_sequence
-from tests.support.pipeline import worker
+from tests.support.pipeline import LONG_TIMEOUT_S, worker
 from tests.support.vision_models import (
     IMAGE_ID,
     SMOLVLM,
@@ -28,6 +28,7 @@ from tests.support.vision_models import (
     red_disc,
     save_tiny_vision_model,
 )
+from worker_process.settings import HEARTBEAT_S
 
 GREEDY = SamplingConfig(temperature=0)
 IMAGES = [noise(50, 23), noise(9, 40, seed=1)]
@@ -185,20 +186,32 @@ def test_blocks_are_reused_for_the_same_image_and_no_other(oracle, split):
 
 
 def test_a_tower_that_is_slow_but_makes_progress_is_no_stuck_step(tmp_path, monkeypatch):
+    def pause(*_):
+        """Adds a pause to the step's time, kept in heartbeats, and has the worker check it."""
+        if pauses_s:
+            with loop._lock:
+                loop._num_heartbeats_in_step += round(pauses_s.pop() / HEARTBEAT_S)
+                num_heartbeats = loop._num_heartbeats_in_step
+                loop._has_stopped.notify()
+            wait_for(lambda: loop._num_heartbeats_in_step > num_heartbeats)
+
     def build_slow_model(vision):
         model = load(vision)
         for layer in model.vision_model.encoder.layers:
-            layer.register_forward_pre_hook(lambda *_: time.sleep(pauses.pop() if pauses else 0))
+            layer.register_forward_pre_hook(pause)
         return model
 
     load = vision_towers._build_vision_model
-    pauses = [0.5] * 8
+    pauses_s = [LONG_TIMEOUT_S / 4] * 8
     monkeypatch.setattr(vision_towers, "_build_vision_model", build_slow_model)
     with serving(
-        Oracle(tmp_path, "idefics3").folder, mixed=[worker(threads=1)], step_timeout_seconds=2
+        Oracle(tmp_path, "idefics3").folder,
+        mixed=[worker(threads=1)],
+        step_timeout_seconds=LONG_TIMEOUT_S,
     ) as cluster:
+        loop = cluster.workers["mixed-0"]._loop
         assert len(cluster.results(image_request(IMAGES))[0].output_token_ids[0]) == 12
-    assert not pauses
+    assert not pauses_s
 
 
 def test_tokenizing_expands_the_images_as_the_processor_does(oracle, mixed):
@@ -285,7 +298,10 @@ def test_an_image_is_read_as_a_viewer_shows_it():
 
 @pytest.fixture
 def shared_tile_embeddings(monkeypatch):
-    """Has all of a test's workers share what the first one computes for a tile's pixels."""
+    """Has all of a test's workers share what the first one computes for a tile's pixels.
+
+    Returns the shared embeddings. Once they are cleared, the real vision tower runs again.
+    """
     encode_tile = vision_towers.VisionTower._encode_tile
     embeddings = {}
 
@@ -296,10 +312,10 @@ def shared_tile_embeddings(monkeypatch):
         return embeddings[pixels]
 
     monkeypatch.setattr(vision_towers.VisionTower, "_encode_tile", encode_tile_once)
+    return embeddings
 
 
-@pytest.mark.usefixtures("shared_tile_embeddings")
-def test_the_real_smolvlm(tmp_path):
+def test_the_real_smolvlm(tmp_path, shared_tile_embeddings):
     """A tile takes seconds on a core, so the image is cut into fewer than the model's usual 17."""
     folder = shutil.copytree(
         download_model(SMOLVLM),
@@ -328,5 +344,18 @@ def test_the_real_smolvlm(tmp_path):
         global_id = cluster.start(request)
         cluster.kill_at(lambda event: isinstance(event, Token) and event.position == 4)
         [response] = cluster.finish(global_id)
+
+        def clear_at_first_token(event):
+            if isinstance(event, Token):
+                shared_tile_embeddings.clear()
+            return isinstance(event, Token)
+
+        # That failover was served from caches. With a new salt and the context worker dead too,
+        # the last generation worker has to load the vision tower and run it.
+        global_id = cluster.start(replace(request, cache_salt="uncached"))
+        assert cluster.kill_at(clear_at_first_token) == "context-0"
+        [recomputed] = cluster.finish(global_id)
+        assert shared_tile_embeddings
+    assert recomputed.result.output_token_ids == expected
     assert response.result.output_token_ids == expected
     assert "red" in response.result.text

@@ -382,6 +382,24 @@ def test_a_pause_of_the_orchestrator_leaves_the_link_working(mixed, skip_seconds
         assert split.stats("generation-0").kv_bytes_received == count_kv_bytes([later])
 
 
+def test_generation_recomputes_after_the_lease_runs_out(mixed, skip_seconds):
+    [tokenized] = varied_requests(13, [42], max_tokens=30)
+    lease_s = 2 * MAX_WAIT_S  # Only `skip_seconds` can reach it.
+    with Pipeline(layout([worker()], [worker()], lease_seconds=lease_s)) as split:
+        request = split.prefill(tokenized, worker=0)
+        [[first]] = split.all_responses.values()
+        split.run_until(lambda: split.stats("context-0").kv_blocks.in_use)
+        skip_seconds(lease_s)
+        split.wait_until_clean()
+
+        [ticket] = split.dispatcher.submit([request], worker=0)
+        [rest] = split.tokens([ticket.global_id])
+        assert [first.result.output_token_ids[0] + rest] == mixed.run([tokenized])
+        split.wait_until_clean()
+        assert split.stats("generation-0").prefill_tokens > 0
+        assert split.stats("generation-0").kv_bytes_received == 0
+
+
 def test_a_step_that_never_ends_stops_the_heartbeat(monkeypatch):
     thaw = threading.Event()
     with Pipeline(layout(mixed=[worker()], step_timeout_seconds=2)) as pipeline:

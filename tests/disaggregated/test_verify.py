@@ -14,23 +14,25 @@ from model_engine.config.model_spec import parse_decoder_config
 from model_engine.kv_cache.slices import KvSlice
 from orchestrator.cli.verify.report import format_report, require_passed
 from tests.support.nccl_standin import build_standin, standin_transport, take_violations
-from tests.support.pipeline import TINY_SPEC, layout, worker
+from tests.support.pipeline import LONG_TIMEOUT_S, TINY_SPEC, layout, worker
 from tests.support.verifying import VerifyPipeline, results_of, run_verify
 from worker_process.link_tester import LinkTester
 from worker_process.ranks.rank import Rank
 
 ONLY_PAIR = "context-0 -> generation-0"
 PASSED = ("intact", "equal")
-LOST = object()  # a tamper function returns this to keep a KV chunk from being sent
 
 
 class FaultyTransports:
     """Makes gloo transports, some of whose channels misbehave.
 
-    A channel is chosen by the number of its address, counted in the order of opening.
+    A channel is chosen by the number of its address, counted in the order of opening. On a `hung`
+    one no KV chunk is sent, and the receiver's timeout is recorded and then cut short.
     """
 
-    def __init__(self, tampered=None, refused=()):
+    def __init__(self, tampered=None, refused=(), hung=()):
+        self.hung_timeouts_s = set()
+        self._hung = hung
         self._tampered = tampered or {}
         self._refused = refused
         self._addresses = []
@@ -49,20 +51,34 @@ class FaultyTransports:
             if number in self._refused and rank != SENDER_RANK:
                 raise TransportError("Connection refused")
             channel = connect(address, rank)
-            if tamper := self._tampered.get(number):
-                send = channel.send
+            send = channel.send
+            receive = channel.receive
 
-                def tampered_send(data, timeout_s):
-                    # The warm-up is not sent on a link's thread, and is left alone.
-                    if threading.current_thread().name != "link" or tamper(data) is not LOST:
-                        send(data, timeout_s)
+            def faulty_send(data, timeout_s):
+                if is_kv_chunk() and number in self._hung:
+                    return
+                if is_kv_chunk() and number in self._tampered:
+                    self._tampered[number](data)
+                send(data, timeout_s)
 
-                channel.send = tampered_send
+            def faulty_receive(data, timeout_s):
+                if is_kv_chunk() and number in self._hung:
+                    self.hung_timeouts_s.add(timeout_s)
+                    timeout_s = 0.05
+                receive(data, timeout_s)
+
+            channel.send = faulty_send
+            channel.receive = faulty_receive
             return channel
 
         transport.open = numbered_open
         transport.connect = faulty_connect
         return transport
+
+
+def is_kv_chunk():
+    """Tells a KV chunk from a channel's warm-up, which does not run on a link's thread."""
+    return threading.current_thread().name == "link"
 
 
 def flip_a_bit(data):
@@ -137,8 +153,10 @@ def test_a_gather_and_a_scatter_that_are_wrong_alike_are_caught(monkeypatch):
 
 
 def test_a_link_that_cannot_be_made_and_one_that_hangs_are_named_and_the_third_passes():
-    config = layout([worker()], [worker()] * 3, transfer_timeout_seconds=2)
-    result = run_verify(config, new_transport=FaultyTransports({1: lambda data: LOST}, refused=[0]))
+    config = layout([worker()], [worker()] * 3, transfer_timeout_seconds=LONG_TIMEOUT_S + 1)
+    transports = FaultyTransports(refused=[0], hung=[1])
+    result = run_verify(config, new_transport=transports)
+    assert transports.hung_timeouts_s == {config.transfer_timeout_seconds}
     assert list(results_of(result).values()) == [("NO LINK", ""), ("BROKE", ""), PASSED]
     refused, hung = result.failures
     assert refused.symptom.endswith(

@@ -1,11 +1,13 @@
 """Helpers for tests that talk to a running cluster."""
 
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from unittest import mock
 
 import psutil
 
-from baton import Request, SamplingConfig
+from baton import FinishReason, Request, SamplingConfig
+from baton.messages import Cancel, Generate, Reserve
 
 ANY_PORTS = {"port": 0, "grpc_port": 0, "device": "cpu"}
 # This is below every transfer timeout in the tests, which would otherwise free leaked blocks.
@@ -25,8 +27,16 @@ def workers_of(client):
     return {worker["name"]: worker for worker in client.status()["workers"]}
 
 
+def num_requests(client):
+    """Returns how many requests the dispatcher has on the workers."""
+    return sum(worker["requests"] for worker in workers_of(client).values())
+
+
 def wait_until_clean(client):
-    """Waits until no ready worker has a request or a KV block in use."""
+    """Waits until no ready worker has a request or a KV block in use.
+
+    This finds leaks. It does not show that a worker stopped early: a request can run to its end.
+    """
 
     def is_clean():
         alive = [worker for worker in workers_of(client).values() if worker["state"] == "ready"]
@@ -53,7 +63,36 @@ def frozen(client, *names):
         yield
     finally:
         for pid in pids:
-            psutil.Process(pid).resume()
+            with suppress(psutil.NoSuchProcess):  # It was frozen for so long that it was replaced.
+                psutil.Process(pid).resume()
+
+
+@contextmanager
+def cancels_must_reach(cluster, name):
+    """Checks that a generation worker is sent a Cancel for each request that ends early.
+
+    It covers the requests that start in the `with` block, all of which must end.
+    """
+    dispatcher = cluster._service._dispatcher
+    take_decisions = dispatcher.take_decisions
+    running_ids = set()
+
+    def track_requests():
+        decisions = take_decisions()
+        commands, responses = decisions
+        for command in commands.get(name, ()):
+            if isinstance(command, Reserve | Generate):
+                running_ids.add(command.key.global_id)
+            elif isinstance(command, Cancel):
+                running_ids.discard(command.key.global_id)
+        for response in responses:
+            if response.result and response.result.finish_reason is FinishReason.LENGTH:
+                running_ids.discard(response.global_id)
+        return decisions
+
+    with mock.patch.object(dispatcher, "take_decisions", track_requests):
+        yield
+        wait_for(lambda: not running_ids)
 
 
 def tokens_of(responses):

@@ -257,7 +257,10 @@ class Pipeline:
         return tokens
 
     def wait_until_clean(self):
-        """Waits until no worker has a KV block in use."""
+        """Waits until no worker has a KV block in use.
+
+        This finds leaks. It does not show that a worker stopped early: a request has time to end.
+        """
         self.run_until(lambda: not any(self.stats(name).kv_blocks.in_use for name in self.workers))
 
     def kill_at(self, is_fatal):

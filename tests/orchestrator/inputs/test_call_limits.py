@@ -233,8 +233,15 @@ def random_enqueue(rng):
     return lambda: [request] * num_requests
 
 
+def measure_reference_cpu_s():
+    """Returns the CPU time of a fixed workload, which is about 0.1 s on a server's core."""
+    began_at = time.process_time()
+    sum(len(str(number)) for number in range(1_000_000))
+    return time.process_time() - began_at
+
+
 @pytest.mark.parametrize("seed", range(40))
-def test_a_call_is_refused_within_a_cpu_second_or_stays_inside_the_budgets(input_processor, seed):
+def test_a_call_is_refused_cheaply_or_stays_inside_the_budgets(input_processor, seed):
     rng = random.Random(seed)
     make_requests = (random_enqueue if seed % 3 == 0 else random_http_call)(rng)
     began_at = time.process_time()
@@ -242,7 +249,8 @@ def test_a_call_is_refused_within_a_cpu_second_or_stays_inside_the_budgets(input
         requests = make_requests()
         entries = admit(input_processor, requests)
     except InvalidRequestError:
-        assert time.process_time() - began_at < 1
+        refusal_cpu_s = time.process_time() - began_at
+        assert refusal_cpu_s < 9 * measure_reference_cpu_s()
         return
     request = requests[0]
     tokenized = entries[0].tokenized
