@@ -42,7 +42,7 @@ class CudaSampler:
         """Returns a token for each row, or -1 if its best score is not finite. Overwrites `logits`.
 
         With overlap scheduling, a row's newest output may still be unknown to the host. The row's
-        entry in `prev_sample_indices` is then the index of that token in the previous call's result.
+        entry in `prev_sample_indices` is then that token's index in the previous call's result.
         """
         if any(metadata.banned_ids or metadata.sampling.has_penalties for metadata in metadatas):
             self._apply_penalties(logits, metadatas, prev_sample_indices)

@@ -1,14 +1,9 @@
 """Validates a request's `SamplingConfig`, and builds its `SamplingParams` and beam search settings.
 
-A sampling parameter's range and default go here. To add one, follow `min_p`:
-
-1. Add it to `SamplingConfig` (baton/request.py), to baton.proto and to the OpenAI front end.
-2. Add a field of the same name to `SamplingParams` (baton/messages.py), and apply it in the CPU
-   and CUDA samplers in model_engine/sampling/. `build_sampling_params` copies it by that name.
-3. Put its range in `_RANGES`, and its neutral value in `_GREEDY` if beam search cannot use it.
-4. If a request leaves it at None, it gets the model's default (`_SAMPLING_KEYS` in
-   model/generation_defaults.py), or else the one in `build_sampling_params`, or else the field's
-   default in `SamplingParams`.
+A sampling parameter's range and default go here. `build_sampling_params` copies each field by
+its name. One that a request leaves at None gets the model's default (model/generation_defaults.py),
+or else the one in `build_sampling_params`, or else the field's default in `SamplingParams`.
+CONTRIBUTING.md lists every step of adding a parameter.
 
 `SamplingParams` is for plain numbers that the sampler reads for every request. What names tokens
 or needs the tokenizer (`logit_bias`, `bad_words`), or is rare and needs work of its own at each

@@ -1,8 +1,8 @@
 """Input processing for encoder-decoder models, such as T5 and Whisper.
 
 Cross-attention's KV is kept in the sequence's own KV blocks. So the prompt begins with one
-placeholder (ENCODER_PLACEHOLDER_ID) for each row of encoder output that the decoder attends to, and the
-decoder's own tokens follow. The encoder's input travels as a multimodal item.
+placeholder (ENCODER_PLACEHOLDER_ID) for each row of encoder output that the decoder attends to,
+and the decoder's own tokens follow. The encoder's input travels as a multimodal item.
 """
 
 import hashlib
