@@ -31,7 +31,7 @@ GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 RESULTS ?= build/gpu
 ROW_ARGUMENTS = --results '$(RESULTS)' $(ARGS) $(foreach row,$(ROWS),'$(row)')
 
-.PHONY: install install-dev dist demo test test-gpu tune-gpu bench-gpu lint stubs check-stubs
+.PHONY: install install-dev dist demo test test-quick test-gpu tune-gpu bench-gpu lint stubs check-stubs
 
 install: $(INSTALLED)
 
@@ -52,10 +52,16 @@ DEMO_BATON := $(if $(NO_INSTALL),$(PYTHON) -m orchestrator,$(BIN)/baton)
 demo: $(if $(NO_INSTALL),,install)
 	$(DEMO_BATON) generate $(if $(MODEL),--model '$(MODEL)') "Why is the sky blue? Answer in two sentences."
 
-# PyTorch's idle threads would spin on the cores that the other process needs. The files run in order, so that the
-# quick unit tests come last and the two processes end together.
+# PyTorch's idle threads would spin on the cores that the other processes need. The files run in order, so that the
+# quick unit tests come last and the processes end together.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist loadgroup --no-loadscope-reorder
+
+# Three processes keep two cores busy, because the cluster tests often wait for Ray.
 test: install-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+	$(PYTEST) --numprocesses 3
+
+test-quick: install-dev
+	$(PYTEST) --numprocesses 2 -m 'not slow'
 
 # These three install nothing, so that they run on a GPU machine with no network.
 test-gpu:

@@ -1,16 +1,22 @@
+"""Decides which tests share a process in a parallel run."""
+
 from pathlib import Path
 
 import pytest
 
+CLUSTER_TESTS = Path(__file__).with_name("cluster")
+# These start Ray only in child processes, so they have no use for the shared cluster.
+OWN_RAY = {"test_ray_job.py", "test_verify.py"}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """In a parallel run a file stays in one process, and so do all the tests that share Ray and its cluster."""
-    if config.pluginmanager.hasplugin("xdist"):
-        for item in items:
-            group = (
-                "cluster"
-                if item.path.parent == Path(__file__).with_name("cluster")
-                else f"{item.path.parent.name}-{item.path.stem}"
-            )
-            item.add_marker(pytest.mark.xdist_group(group))
+    """Keeps each file in one process, and likewise all the tests that share Ray and its cluster."""
+    if not config.pluginmanager.hasplugin("xdist"):
+        return
+    for item in items:
+        if item.path.parent == CLUSTER_TESTS and item.path.name not in OWN_RAY:
+            group = "cluster"
+        else:
+            group = f"{item.path.parent.name}-{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))

@@ -12,6 +12,9 @@ import pytest
 from tests.support.clusters import wait_for
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
+
 COMMAND = """
 import ctypes, os, subprocess, sys, time
 from functools import partial

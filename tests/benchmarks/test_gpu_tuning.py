@@ -23,6 +23,9 @@ from model_engine.kernels.cuda.tile_table import TileTable, read_table
 from model_engine.kernels.cuda.tiles import AttentionProgram, AttentionTile, MatmulTile, RowRange
 from tests.support.interpreter import interpreter_process
 
+pytestmark = pytest.mark.slow
+
+
 CPU = torch.device("cpu")
 SIZE = replace(
     TINY,

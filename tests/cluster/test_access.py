@@ -47,6 +47,9 @@ from tests.support.commands import baton_here
 from tests.support.features import lora
 from tests.support.input_processors import make_input_processor
 
+pytestmark = pytest.mark.slow
+
+
 KEY = "key-7f3a9c"
 BEARER = {"Authorization": f"Bearer {KEY}"}
 PRIVATE = "Quokka"  # stands for a prompt

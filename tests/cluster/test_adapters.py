@@ -17,7 +17,7 @@ from tests.support.commands import baton_here
 from tests.support.features import PROMPT, completion, lora
 from tests.support.pipeline import TINY_SPEC
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 
 def test_an_adapter_is_a_model_from_its_loading_to_its_unloading(cluster, client, api, tmp_path):

@@ -2,11 +2,14 @@
 
 import json
 
+import pytest
 from openai import OpenAI
 from openai.types.chat import ChatCompletion
 
 from orchestrator.cli.batch.served_model import ServedModel
 from tests.support.commands import baton_here
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_batch_responds_as_http_does(cluster, tmp_path):

@@ -20,6 +20,8 @@ from tests.support.commands import ANY_PORT_FLAGS, assert_refused, baton_here
 from tests.support.models import REAL_MODEL
 from tests.support.processes import BATON, baton, free_ports, spawn
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_real_model_generates_as_transformers_does_and_leaves_no_process(tmp_path):
     question = "Why do relay runners carry a baton?"

@@ -42,6 +42,9 @@ from tests.support.clusters import (
     workers_of,
 )
 
+pytestmark = pytest.mark.slow
+
+
 PROMPT = range(10, 50)
 
 

@@ -63,9 +63,10 @@ CUT_TEXTS = """() => [...document.querySelectorAll(".name, .counts > *, .request
   .filter((node) => node.scrollWidth > node.clientWidth || node.offsetHeight > 24)
   .map((node) => node.textContent)"""
 
-pytestmark = pytest.mark.skipif(
-    not CHROMIUM, reason="neither chromium nor google-chrome is on PATH"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not CHROMIUM, reason="neither chromium nor google-chrome is on PATH"),
+]
 expect.set_options(timeout=30_000)
 
 

@@ -38,6 +38,9 @@ from tests.support.clusters import (
     workers_of,
 )
 
+pytestmark = pytest.mark.slow
+
+
 REQUESTS = [greedy(range(start, 3 * start), 30) for start in range(1, 33)]
 SAMPLED = SamplingConfig(
     temperature=0.9, repetition_penalty=1.3, presence_penalty=0.5, frequency_penalty=0.2

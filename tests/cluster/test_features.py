@@ -26,7 +26,7 @@ from tests.support.pipeline import worker
 from tests.support.serving import Serving
 
 # The openai package calls its completions API deprecated.
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 SEEDED = {"model": "tiny", "seed": 5, "max_tokens": 14}
 QUESTION = [{"role": "user", "content": "go"}]

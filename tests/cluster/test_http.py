@@ -47,7 +47,7 @@ from tests.support.clusters import (
 )
 
 # The openai package calls its completions API deprecated.
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"

@@ -24,6 +24,9 @@ from tests.support.commands import baton_here
 from tests.support.encoder_models import EMBEDDER, RERANKER, T5, WHISPER
 from tests.support.rayless import RaylessCluster
 
+pytestmark = pytest.mark.slow
+
+
 EMBEDDINGS = "/v1/embeddings"
 RERANK = "/v1/rerank"
 TRANSCRIPTIONS = "/v1/audio/transcriptions"

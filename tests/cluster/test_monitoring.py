@@ -26,7 +26,7 @@ from orchestrator.monitoring.traces import Tracer
 from tests.support.clusters import greedy, wait_for, wait_until_clean, workers_of
 from tests.support.paths import ROOT
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 PROMTOOL = shutil.which("promtool") or shutil.which("promtool", path=Path(sys.executable).parent)
 PROMPT = list(range(1, 41))

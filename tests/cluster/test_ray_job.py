@@ -23,6 +23,9 @@ from tests.support.mock_proxy import PROXY_VARIABLES, mock_proxy
 from tests.support.paths import ROOT
 from tests.support.processes import Spawned, baton, free_ports, spawn
 
+pytestmark = pytest.mark.slow
+
+
 RAY = str(Path(sys.executable).with_name("ray"))
 NODE = "127.0.0.2"  # loopback, but not the address that Baton would print without asking Ray
 POLL_S = 0.25

@@ -18,6 +18,8 @@ from orchestrator.model.files import read_spec
 from tests.support.clusters import ANY_PORTS, greedy, wait_for, wait_until_clean, workers_of
 from tests.support.load import steady_load
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def client(tiny_model, cluster):

@@ -18,6 +18,8 @@ from tests.support.clusters import ANY_PORTS, wait_for, wait_until_clean, worker
 from tests.support.load import steady_load
 from tests.support.processes import baton
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def elastic(tiny_model, cluster):

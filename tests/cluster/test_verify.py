@@ -3,7 +3,11 @@
 import re
 import subprocess
 
+import pytest
+
 from tests.support.processes import BATON, baton, spawn
+
+pytestmark = pytest.mark.slow
 
 
 def test_it_passes_on_a_sound_machine_and_leaves_no_process(tiny_model, tmp_path):

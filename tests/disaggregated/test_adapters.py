@@ -16,6 +16,9 @@ from tests.support.models import GEMMA, VOCAB_SIZE, save_tiny_model
 from tests.support.pipeline import worker
 from tests.support.serving import Serving
 
+pytestmark = pytest.mark.slow
+
+
 ALL = {"target_modules": "all-linear"}
 TUNINGS = {
     "all": peft.LoraConfig(r=16, lora_alpha=8, **ALL),

@@ -21,7 +21,7 @@ def test_the_latest_steps_have_the_named_tensors(folder, ranks):
     debug = DebugConfig(debug_tensor_names=NAMES, debug_tensors_max_iterations=2)
     with Serving(folder, mixed=[worker(dtype="float32", debug_config=debug, **ranks)]) as cluster:
         [tokens] = cluster.results(completion(max_tokens=4))[0].output_token_ids
-        kept = safetensors.torch.load(cluster.workers["mixed-0"]._debug_tensors())
+        kept = safetensors.torch.load(cluster.workers["mixed-0"]._gather_debug_tensors())
     assert set(kept) == {f"{step}.{name}" for step in (2, 3) for name in NAMES}
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     expected = oracle(torch.tensor([PROMPT + tokens[:-1]]), output_hidden_states=True)

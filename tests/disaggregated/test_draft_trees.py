@@ -20,6 +20,9 @@ from tests.support.models import GEMMA, save_tiny_model
 from tests.support.pipeline import worker
 from tests.support.serving import Serving
 
+pytestmark = pytest.mark.slow
+
+
 VOCAB_SIZE = 7  # so few that random heads are often right, and far down a side branch
 LOOKAHEAD = SpeculativeConfig(decoding_type="Lookahead", adaptive=False)
 PROMPTS = [random.Random(length).choices(range(VOCAB_SIZE), k=length) for length in (1, 16, 41)]

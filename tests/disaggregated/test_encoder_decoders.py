@@ -40,6 +40,9 @@ from tests.support.encoder_models import (
 from tests.support.features import by_sequence
 from tests.support.pipeline import worker
 
+pytestmark = pytest.mark.slow
+
+
 GREEDY = SamplingConfig(temperature=0)
 NUM_TOKENS = 25  # past the distance at which T5's positions share a bucket
 SOURCES = [

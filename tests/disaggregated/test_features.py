@@ -28,6 +28,9 @@ from tests.support.models import save_blurred_copy
 from tests.support.pipeline import MAX_WAIT_S, worker
 from tests.support.serving import Serving
 
+pytestmark = pytest.mark.slow
+
+
 STREAMS = {name: replace(request, streaming=True) for name, request in FEATURES.items()}
 each_feature = pytest.mark.parametrize("name", FEATURES)
 

@@ -30,6 +30,9 @@ from tests.support.vision_models import (
 )
 from worker_process.settings import HEARTBEAT_S
 
+pytestmark = pytest.mark.slow
+
+
 GREEDY = SamplingConfig(temperature=0)
 IMAGES = [noise(50, 23), noise(9, 40, seed=1)]
 FILE = encode_image_file(IMAGES[0])

@@ -22,6 +22,9 @@ from tests.support.pipeline import (
 from tests.support.serving import Serving
 from tests.support.verifying import results_of, run_verify
 
+pytestmark = pytest.mark.slow
+
+
 _SOME_EXPERTS = QWEN_MOE | {"mlp_only_layers": [0], "intermediate_size": 96}
 # The family, its shape, the checkpoint's layout, the cluster's quantization, and the KV's dtype.
 CASES = {

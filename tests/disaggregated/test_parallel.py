@@ -29,6 +29,9 @@ from tests.support.pipeline import (
     worker,
 )
 
+pytestmark = pytest.mark.slow
+
+
 LENGTHS = [1, 15, 16, 17, 40, 100]
 REQUESTS = [
     TokenizedRequest(random_prompt(length, seed=length), max_tokens=10) for length in LENGTHS

@@ -36,6 +36,9 @@ from tests.support.encoder_models import (
 )
 from tests.support.pipeline import worker
 
+pytestmark = pytest.mark.slow
+
+
 LANGUAGES = ["en_XX", "de_DE", "fr_XX"]
 LENGTHS = [1, 2, 15, 16, 17, 33, 64, 5, 40]
 TEXTS = [

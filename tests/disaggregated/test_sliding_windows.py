@@ -15,6 +15,9 @@ from tests.support.models import GEMMA, save_tiny_model
 from tests.support.pipeline import TINY_SPEC, Pipeline, layout, varied_requests, worker
 from tests.support.serving import Serving
 
+pytestmark = pytest.mark.slow
+
+
 WINDOW = 64
 SINKS = 16
 CHUNK = 32

@@ -20,6 +20,9 @@ from tests.support.models import GEMMA, VOCAB_SIZE, save_blurred_copy, save_tiny
 from tests.support.pipeline import worker
 from tests.support.serving import Serving
 
+pytestmark = pytest.mark.slow
+
+
 LOOKUP = SpeculativeConfig(decoding_type="NGram", adaptive=False)
 LONG = [
     completion(seeded_sampling(temperature=temperature), max_tokens=90, ignore_eos=True)

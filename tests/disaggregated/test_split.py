@@ -104,6 +104,7 @@ def test_split_equals_mixed_at_any_chunk_and_staging_size(mixed, chunk, staging_
         check_split_equals_mixed(split, mixed, varied_requests(chunk, SEVENTEEN_LENGTHS))
 
 
+@pytest.mark.slow
 def test_split_equals_mixed_through_the_nccl_binding(mixed, tmp_path):
     environment = build_standin(tmp_path)
     with split_pipeline(
@@ -331,6 +332,7 @@ def test_a_frozen_peer_delays_no_other_pair(mixed):
 
 
 @pytest.mark.parametrize("transport", ["gloo", "nccl"])
+@pytest.mark.slow
 def test_two_workers_send_to_each_other_at_once(mixed, transport, tmp_path):
     requests = varied_requests(11, [100, 100])
     tampering = Tampering()

@@ -19,6 +19,9 @@ from tests.support.verifying import VerifyPipeline, results_of, run_verify
 from worker_process.link_tester import LinkTester
 from worker_process.ranks.rank import Rank
 
+pytestmark = pytest.mark.slow
+
+
 ONLY_PAIR = "context-0 -> generation-0"
 PASSED = ("intact", "equal")
 

@@ -31,6 +31,9 @@ from tests.support import nccl_standin
 from tests.support.nccl_standin import HostStream, build_standin, standin_library, take_violations
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
+
 SCENARIO_LIMIT_S = 30
 NEVER_S = 600.0
 SOON_S = 0.2

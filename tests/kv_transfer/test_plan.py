@@ -80,6 +80,7 @@ def valid_tensor_sizes(spec):
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(st.data(), st.randoms(use_true_random=False))
+@pytest.mark.slow
 def test_every_byte_arrives_exactly_once(data, rng):
     def choose(*options):
         return data.draw(st.sampled_from(options))
@@ -131,7 +132,7 @@ def test_ranks_that_have_the_same_heads_share_the_sending():
     assert [route[:2] for route in routes] == [(0, 0), (1, 1), (2, 2), (3, 3)]
 
 
-@pytest.mark.parametrize("difference", [{"weights": "tuned"}, {"dtype": "float32"}])
+@pytest.mark.parametrize("difference", [{"weights_fingerprint": "tuned"}, {"dtype": "float32"}])
 def test_the_ends_of_a_link_refuse_each_other(difference):
     with pytest.raises(ConfigError, match=next(iter(difference.values()))):
         TransferPlanner(KvFormat(), KvFormat(**difference))

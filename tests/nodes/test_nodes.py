@@ -12,6 +12,9 @@ from tests.support.models import save_tiny_model
 from tests.support.paths import ROOT
 from tests.support.processes import spawn
 
+pytestmark = pytest.mark.slow
+
+
 HEAD, FIRST, SECOND = (f"10.77.0.{number}" for number in (1, 2, 3))
 
 

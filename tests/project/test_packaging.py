@@ -21,12 +21,16 @@ import baton
 from baton.version import VERSION
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
+
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PACKAGES = PYPROJECT["tool"]["importlinter"]["root_packages"]
 FOLDERS = [*PACKAGES, "benchmarks", "cluster_configs", "docs", "proto", "tests"]
 FILES = [
     "Makefile",
     "MANIFEST.in",
+    "CONTRIBUTING.md",
     "README.md",
     "client/README.md",
     "client/pyproject.toml",

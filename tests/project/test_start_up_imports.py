@@ -19,6 +19,7 @@ import pytest
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_module_imports_nothing_slow_before_it_is_needed(module, too_early):
     script = f"import sys, {module}; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()

@@ -291,6 +291,7 @@ def test_a_reservation_that_hit_its_whole_prompt_can_continue_without_a_first_to
 
 
 @pytest.mark.parametrize("policy", CAPACITY_POLICIES)
+@pytest.mark.slow
 def test_nothing_is_kept_of_a_request_that_ended_or_was_cancelled_in_any_state(policy):
     rng = random.Random(0)
     pair = TwoWorkers(num_blocks=24, budget=8, policy=policy)

@@ -6,8 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import model_engine
 from model_engine.kernels.cpu import thread_pool
+
+pytestmark = pytest.mark.slow
+
 
 COUNT_HITS = """
 from model_engine.kernels.cpu import thread_pool

@@ -20,9 +20,10 @@ from tests.support.kernel_checks import (
     randn_weight,
 )
 
-pytestmark = pytest.mark.parametrize(
-    "dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str),
+]
 
 
 @pytest.mark.parametrize("check", CHECKS + ENCODER_CHECKS, ids=lambda check: check.__name__)

@@ -17,6 +17,8 @@ from tests.support import tile_probe
 from tests.support.kernel_checks import assert_same_bits
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 class Target(NamedTuple):
     """A CPU to compile for, and what to look for in its assembly."""

@@ -47,6 +47,9 @@ from tests.support.compiled_checks import (
 )
 from tests.support.pipeline import TINY_SPEC
 
+pytestmark = pytest.mark.slow
+
+
 CPU = torch.device("cpu")
 BF16 = torch.bfloat16
 HIDDEN = 4096

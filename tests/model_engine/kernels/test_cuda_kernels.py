@@ -23,6 +23,9 @@ from model_engine.quantization.scaled_weight import FP8, quantize
 from tests.support import eight_bit_checks, encoder_kernel_checks, kernel_checks
 from tests.support.interpreter import interpreter_process
 
+pytestmark = pytest.mark.slow
+
+
 CPU = torch.device("cpu")
 ACCURACY_CHECKS = [
     *kernel_checks.ACCURACY_CHECKS,

@@ -105,6 +105,7 @@ def assert_agrees_with_transformers(folder, kernels, spec=None):
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_family_agrees_with_transformers(tmp_path, variant, back_end):
     family, overrides = VARIANTS[variant]
     assert_agrees_with_transformers(

@@ -14,6 +14,9 @@ from tests.support.oracles import check_equals_generate
 from tests.support.pipeline import worker
 from tests.support.serving import Serving
 
+pytestmark = pytest.mark.slow
+
+
 QUESTIONS = [
     "Why do leaves change colour in autumn?",
     "Write a four-line poem about a lighthouse.",

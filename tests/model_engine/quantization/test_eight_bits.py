@@ -34,6 +34,9 @@ from tests.support.kinds import KINDS
 from tests.support.models import MIXTRAL, QWEN_MOE, save_tiny_model
 from tests.support.pipeline import TINY_SPEC
 
+pytestmark = pytest.mark.slow
+
+
 KERNELS = CpuKernels(torch.float32, threads=2)
 DOWN_PROJ = "model.layers.1.mlp.down_proj"
 

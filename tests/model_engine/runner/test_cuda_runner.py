@@ -50,6 +50,9 @@ from tests.support.overlap import check_same_adapters, check_same_features, gene
 from tests.support.pipeline import TINY_SPEC, varied_requests
 from tests.support.standin import standin_process, without_waits
 
+pytestmark = pytest.mark.slow
+
+
 CPU = torch.device("cpu")
 GPU = torch.device("cuda", 0)
 ONE_LAYER = replace(TINY_SPEC, num_layers=1)

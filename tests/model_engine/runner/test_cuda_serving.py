@@ -48,6 +48,9 @@ from tests.support.overlap import collect_events
 from tests.support.pipeline import TINY_SPEC, varied_requests
 from tests.support.standin import standin_process, without_waits
 
+pytestmark = pytest.mark.slow
+
+
 GPU = torch.device("cuda", 0)
 SPEC = replace(TINY_SPEC, num_layers=1)
 LENGTHS = [1, 2, 7, 19, 45, 130]

@@ -416,6 +416,7 @@ class Simulation:
 @pytest.mark.parametrize(
     ("depth", "overlap_scheduling"), [(1, False), (2, False), (3, False), (2, True), (3, True)]
 )
+@pytest.mark.slow
 def test_random_traffic(depth, overlap_scheduling):
     seen = Counter()
     for seed in range(150):

@@ -19,6 +19,9 @@ from tests.support.commands import baton_here
 from tests.support.mock_openai import MockServer
 from tests.support.processes import BATON, free_ports, spawn
 
+pytestmark = pytest.mark.slow
+
+
 NO_LIMITS = ["--ttft-ms", "1e9", "--gap-ms", "1e9"]
 
 

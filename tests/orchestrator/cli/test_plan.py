@@ -27,6 +27,9 @@ from orchestrator.cli.plan.report import describe_verdict
 from orchestrator.cli.plan.traffic import TrafficModel
 from tests.support.planning import COSTS, PROFILE, mixed, split
 
+pytestmark = pytest.mark.slow
+
+
 # The first release with profiles wrote one like this. It must always load.
 FORMAT_1 = """{"format_version": 1, "model": "round",
 "shape": {"parameters": 1, "kv_bytes_per_token": 1000}, "device": "cpu", "hardware": "paper",

@@ -99,6 +99,7 @@ def test_every_turn_of_a_chat_stays_with_its_workers_and_new_chats_spread():
 
 @pytest.mark.parametrize("settings", [FOUR_AND_TWO, LOCAL, {"mixed_servers": {"num_instances": 4}}])
 @pytest.mark.parametrize("at_once", [False, True])
+@pytest.mark.slow
 def test_a_prefix_that_all_share_piles_nothing_up(settings, at_once):
     cluster = Caches(settings)
     shared = tokens(500, 0)

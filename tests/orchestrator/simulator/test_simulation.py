@@ -66,6 +66,7 @@ def _no_warnings(caplog):
     caplog.set_level(logging.ERROR, "baton")
 
 
+@pytest.mark.slow
 def test_every_promise_holds_and_every_fault_is_met():
     seen = Counter()
     for seed in range(MAX_SEEDS):
@@ -233,6 +234,7 @@ PLANTED_BUGS = {
 
 
 @pytest.mark.parametrize("bug_name", PLANTED_BUGS)
+@pytest.mark.slow
 def test_a_planted_bug_is_caught(bug_name, monkeypatch):
     owner, name, bug, complaint = PLANTED_BUGS[bug_name]
     real = getattr(owner, name)

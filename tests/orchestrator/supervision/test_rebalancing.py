@@ -136,12 +136,12 @@ def test_while_there_is_room_a_side_gives_up_only_what_it_can_spare():
 def test_after_a_failed_add_it_asks_for_one_worker_and_then_for_more():
     policy = AutoscalePolicy(make_config(mixed=1, slo={}, autoscale={"max_workers": 9}))
     demand = Demand(3, 3)
-    assert [policy.decide(counts(mixed=1), demand, now) for now in (0, 5)][-1].number == 5
+    assert [policy.decide(counts(mixed=1), demand, now) for now in (0, 5)][-1].num_workers == 5
     policy.on_failed(5)
     *_, one = [policy.decide(counts(mixed=1), demand, now) for now in (6, 35)]
     policy.on_done(one, 35)
     *_, two = [policy.decide(counts(mixed=2), demand, now) for now in (36, 41)]
-    assert (one.number, two.number) == (1, 2)
+    assert (one.num_workers, two.num_workers) == (1, 2)
 
 
 def test_a_change_by_hand_stands_for_the_cooldown():
@@ -184,6 +184,7 @@ def test_settings_that_cannot_work_are_refused(settings, message):
 
 
 @pytest.mark.parametrize("workers", [3, 5])
+@pytest.mark.slow
 def test_demand_is_what_the_costs_come_to_whatever_the_number_of_workers(workers):
     """A prompt takes 110 ms. Within 85% of the gap, a step has 24 decodes and takes 34 ms."""
     shapes = [RequestShape(100, 70, arrival_s=at / 20) for at in range(600)]
@@ -194,6 +195,7 @@ def test_demand_is_what_the_costs_come_to_whatever_the_number_of_workers(workers
     assert demand == pytest.approx((20 * 0.11 / 0.85, 20 * 69 * 0.034 / 24), rel=0.1)
 
 
+@pytest.mark.slow
 def test_in_simulation_it_follows_a_swing_and_beats_every_fixed_split():
     limits = LatencyLimits(2500, 30)
     shapes = build_swinging_traffic(
