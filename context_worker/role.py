@@ -8,8 +8,9 @@ orchestrator relays their handshake, but none of the KV:
 3. Grant: the generation worker has posted its receive, so `on_grant` posts the send. Or it
    declines, which ends the transfer.
 
-The bytes then move over the link, in kv_transfer/route_endpoint.py. If this worker cannot deliver,
-it sends KvUnavailable, and the generation worker computes the prompt itself.
+The send goes through `RankGroupLink.post_transfer` (worker_process/link_maker.py) to each rank's
+`RankLink`, and the bytes move in `RouteEndpoint._send_kv` (kv_transfer/route_endpoint.py). If this
+worker cannot deliver, it sends KvUnavailable, and the generation worker computes the prompt itself.
 
 A prompt that is pulled during its prefill is never held: its blocks are offered as they fill.
 """

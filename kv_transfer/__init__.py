@@ -15,8 +15,8 @@ a Pull, the sender an Offer, and the receiver a Grant. Each end then goes down t
 2. The transfer table (transfer_table.py). The role has one for each peer, and calls
    `post_transfer` on its `link`. That is a `RankGroupLink` (in worker_process), which passes the
    call to every rank of the worker.
-3. The link (link.py). At each rank, `Link.post_to_routes` calls `RouteEndpoint.enqueue` for each of
-   the rank's routes.
+3. The link (link.py). At each rank, `RankLink.post_to_routes` calls `RouteEndpoint.enqueue` for
+   each of the rank's routes.
 4. The route endpoint (route_endpoint.py). On a thread of the endpoint's, `_send_kv` gathers the
    blocks into a staging buffer and sends it, or `_recv_kv` receives and scatters.
 5. The channel: `send` and `receive` of `NcclChannel` (nccl.py) or `GlooChannel` (gloo.py).

@@ -25,7 +25,7 @@ def open_routes(transport: Transport, planner: TransferPlanner, rank: int) -> Ro
     }
 
 
-class Link:
+class RankLink:
     """One rank's end of a link: a RouteEndpoint for each route that the rank is on."""
 
     def __init__(

@@ -1,6 +1,6 @@
 """Sends and receives KV between two ranks. The bytes move here, in `_send_kv` and `_recv_kv`.
 
-`Link` queues the KV chunks. Each route has threads of its own, so that a frozen peer delays no
+`RankLink` queues the KV chunks. Each route has threads of its own, so that a frozen peer delays no
 other pair of ranks.
 """
 

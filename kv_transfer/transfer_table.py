@@ -42,8 +42,8 @@ class Transfer:
 class LinkEnd(Protocol):
     """A whole worker's end of a link, as its role calls it. No method waits for the peer.
 
-    `RankGroupLink` implements it over a `Link` at each rank, and `SimulatedLinkEnd` in the
-    simulator.
+    `RankGroupLink` (worker_process/link_maker.py) implements it over a `RankLink` at each rank, and
+    `SimulatedLinkEnd` implements it in the simulator.
     """
 
     epoch: int  # tells this link from earlier ones between the same two workers

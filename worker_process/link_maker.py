@@ -1,7 +1,7 @@
 """Makes a worker's end of a KV link on all of its ranks, and lets the roles use it as one.
 
 WorkerLoop calls `open` and `connect` when the orchestrator asks for a link. Each rank's own part
-is a kv_transfer.link.Link.
+is a kv_transfer.link.RankLink.
 """
 
 import logging

@@ -15,7 +15,7 @@ from benchmarks.gpu.figures import Figure
 from benchmarks.gpu.limits import device_seconds
 from benchmarks.gpu.workloads import FULL, REPEATS, BenchmarkSize
 from kv_transfer import nccl
-from kv_transfer.link import Link
+from kv_transfer.link import RankLink
 from kv_transfer.plan import TransferPlanner
 from kv_transfer.transfer_table import Transfer
 from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK
@@ -102,7 +102,7 @@ def _time_end(spec: ModelSpec, rank: int, peer: Connection) -> tuple[float, floa
     planner = TransferPlanner(kv_format, kv_format)
     order = ReferenceKernels(kv.layout.dtype, device).slab_order
     store = KvSlice(kv, kv_format.parts[0], _TOKENS_PER_BLOCK, order)
-    link = Link(
+    link = RankLink(
         transport, planner, [link_address], 0, rank == SENDER_RANK, lambda *_: store, _TIMEOUT_S
     )
     kv_chunks = planner.split_into_chunks(0, _PROMPT_BLOCKS * _TOKENS_PER_BLOCK)

@@ -19,7 +19,7 @@ from baton.messages import KvFormat, KvPart, RequestKey
 from benchmarks.gpu.workloads import LLAMA_3_8B
 from benchmarks.tables import median_and_range, print_header, print_row
 from kv_transfer.gloo import GlooTransport
-from kv_transfer.link import Link, open_routes
+from kv_transfer.link import RankLink, open_routes
 from kv_transfer.plan import TransferPlanner
 from kv_transfer.transfer_table import Transfer
 from model_engine.distributed.sharding import Shard
@@ -88,7 +88,7 @@ class TransferRank:
             slab_order = CpuKernels(torch.bfloat16, 1).slab_order
             return KvSlice(self._kv, part.relative_to(self._kv_part), grain, slab_order)
 
-        self._link = Link(
+        self._link = RankLink(
             self._transport,
             self._planner,
             addresses,

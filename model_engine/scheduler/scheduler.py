@@ -6,6 +6,7 @@ requests, and RequestStatus in request.py lists the states that a request passes
 
 When the KV blocks run out, `_preempt_until_all_fit` chooses the requests to preempt. Each loses its
 blocks and is queued again. Its tokens are then computed again, apart from prefix cache hits.
+`start_reserved` also preempts, in the rare case that it must compute a prompt's last token again.
 """
 
 from collections import deque

@@ -1,7 +1,7 @@
 """Starts a cluster's workers, and replaces each one that dies.
 
 This is what happens when a worker dies, whether it does prefill (context) or decode (generation).
-`Supervisor._keep_alive` runs the chain:
+`Supervisor._serve_and_replace` runs the chain:
 
 1. Detection. `RayWorker.wait_for_death` returns when the leader's process ends or raises, its
    connection closes, or its heartbeats stop. A follower's death makes the leader raise.
@@ -68,7 +68,9 @@ class Supervisor:
         if None not in self._tasks:
             self._start_task(None, service.run_deadline_checks(), service)
         for settings, info in zip(all_settings, infos, strict=True):
-            self._start_task(settings.name, self._keep_alive(settings, info, service), service)
+            self._start_task(
+                settings.name, self._serve_and_replace(settings, info, service), service
+            )
 
     def send(self, name: str, commands: list[WorkerCommand]) -> None:
         self._workers[name].send(commands)
@@ -98,7 +100,7 @@ class Supervisor:
     ) -> T:
         return await self._workers[name].call(method, *args, **kwargs)
 
-    async def _keep_alive(
+    async def _serve_and_replace(
         self, settings: WorkerSettings, original: WorkerInfo, service: Service
     ) -> None:
         """Lets a worker serve, and replaces it each time that it dies, until it is cancelled."""

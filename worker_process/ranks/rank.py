@@ -14,7 +14,7 @@ import psutil
 import safetensors.torch
 
 from baton.messages import KvPart, LinkName, MemoryUsage, RankProcess
-from kv_transfer.link import Link, RouteAddresses, open_routes
+from kv_transfer.link import RankLink, RouteAddresses, open_routes
 from kv_transfer.plan import TransferPlanner
 from kv_transfer.transfer_table import Transfer
 from kv_transfer.transport import Transport
@@ -64,7 +64,7 @@ class Rank:
         self._new_transport = new_transport or partial(
             network.build_transport, settings, index, node
         )
-        self._links: dict[LinkName, Link] = {}
+        self._links: dict[LinkName, RankLink] = {}
         self.is_serving = False
 
     def open_process_groups(self) -> dict[GroupRanks, bytes]:
@@ -142,7 +142,7 @@ class Rank:
     ) -> None:
         """Connects this rank's routes of a link. It blocks until their other ends answer."""
         sends = link.sender == self._settings.name
-        self._links[link] = Link(
+        self._links[link] = RankLink(
             self._transport,
             planner,
             addresses,
