@@ -60,8 +60,9 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist loadgroup --no-loadsc
 test: install-dev
 	$(PYTEST) --numprocesses 3
 
+# All the tests of the two ignored folders are slow, and even importing them takes seconds.
 test-quick: install-dev
-	$(PYTEST) --numprocesses 2 -m 'not slow'
+	$(PYTEST) --numprocesses 2 -m 'not slow' --ignore tests/cluster --ignore tests/nodes
 
 # These three install nothing, so that they run on a GPU machine with no network.
 test-gpu:

@@ -278,6 +278,7 @@ def test_a_request_cancelled_in_transfer_cannot_write_to_the_next_ones_blocks(mi
 
 
 @pytest.mark.parametrize("fault", ["breaks", "freezes"])
+@pytest.mark.slow
 def test_a_failed_link_costs_a_recompute_and_not_the_output(mixed, fault):
     requests = varied_requests(5, [40, 70])
     tampering = Tampering()
@@ -402,6 +403,7 @@ def test_generation_recomputes_after_the_lease_runs_out(mixed, skip_seconds):
         assert split.stats("generation-0").kv_bytes_received == 0
 
 
+@pytest.mark.slow
 def test_a_step_that_never_ends_stops_the_heartbeat(monkeypatch):
     thaw = threading.Event()
     with Pipeline(layout(mixed=[worker()], step_timeout_seconds=2)) as pipeline:

@@ -181,6 +181,7 @@ def test_dummy_weights_give_the_same_output_on_every_load(llama_folder):
     assert len(set(first.token_ids)) > 1
 
 
+@pytest.mark.slow
 def test_dummy_weights_are_the_same_in_another_process():
     script = (
         "from model_engine.loader.checkpoint import random_weights; "

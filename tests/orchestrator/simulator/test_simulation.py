@@ -83,6 +83,7 @@ def test_a_lethal_request_with_draft_tokens_kills_no_more_workers_than_it_has_tr
     assert simulate(seed).failure is None
 
 
+@pytest.mark.slow
 def test_a_seed_replays_exactly_in_any_process():
     script = (
         "from benchmarks.simulation.run import simulate\n"
