@@ -198,8 +198,7 @@ class LoadedModel:
             if self.device.type == "cuda":
                 # The heads keep some of the memory that torch had cached for the largest step, so
                 # that step runs again. A worker with heads has one rank, so none waits for another.
-                warm_up(runner, runner.kv, self._max_sampled_rows, self._settings.max_num_tokens)
-                torch.cuda.current_stream().synchronize()
+                self._warm_up_on_cuda(runner)
         self.debug_tensors.clear()
         return runner
 
@@ -384,14 +383,23 @@ class LoadedModel:
         try:
             kv = KvTensors(self.layout, num_blocks, self.device)
             runner = CudaModelRunner(self.decoder, kv, graph_shapes, self._post_processors)
-            warm_up(runner, kv, max_batch_size=max_rows, max_num_tokens=max_num_tokens)
+            self._warm_up_on_cuda(runner)
         except torch.OutOfMemoryError as error:
             raise ConfigError(
                 f"the largest step and {num_blocks} KV blocks do not fit the GPU: {error}"
             ) from error
+        return runner
+
+    def _warm_up_on_cuda(self, runner: RunnerWithKvCache) -> None:
+        """Runs the warm-up steps, up to the largest, and waits until the GPU has finished them."""
+        warm_up(
+            runner,
+            runner.kv,
+            max_batch_size=self._max_sampled_rows,
+            max_num_tokens=self._settings.max_num_tokens,
+        )
         # Links have streams of their own, and may write to any block next.
         torch.cuda.current_stream().synchronize()
-        return runner
 
     def _build_cpu_runner(self, num_blocks: int | list[int]) -> ModelRunner:
         kv = KvTensors(self.layout, num_blocks, self.device)

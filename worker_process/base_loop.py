@@ -99,7 +99,8 @@ class BaseWorkerLoop(ABC, Generic[LinkEndT]):
     def _step(self) -> bool:
         """Schedules and launches a step, and waits for the oldest one if it cannot run ahead.
 
-        Returns True if it had nothing to wait for, so that the next step can be scheduled at once.
+        Returns True if it launched a step and may run ahead, so that the next can be scheduled at
+        once. Returns False if it waited, for a step or for work.
         """
         core = self.core
         with self._lock:

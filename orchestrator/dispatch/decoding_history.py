@@ -119,9 +119,8 @@ class BeamHistory(DecodingHistory[BeamStep]):
         live = [path for path in paths if not path.token.finish_reason]
         finished = [path for path in paths if path.token.finish_reason]
         self._live_beams = [] if event.is_last else live
-        self._finished_beams = _best_first(self._finished_beams + finished)[
-            : self._tokenized.num_sequences
-        ]
+        ranked = _best_first(self._finished_beams + finished)
+        self._finished_beams = ranked[: self._tokenized.num_sequences]
         self.num_steps += 1
         self.has_begun = True
         self.is_finished = event.is_last
