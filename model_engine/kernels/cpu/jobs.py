@@ -6,11 +6,11 @@ that the thread pool's native code reads.
 """
 
 import struct
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
-import numpy as np
 import torch
 from numba import types
 
@@ -75,17 +75,27 @@ class Program:
     """
 
     def __init__(self, calls: Sequence[KernelCall]) -> None:
-        packed_args = [_pack_args(call.args) for call in calls]
-        self._args = np.frombuffer(b"".join(packed_args), np.int64)
-        address = self._args.ctypes.data
-        native_calls = []
-        for call, args in zip(calls, packed_args, strict=True):
+        # These are arrays of 8-byte words. NumPy's would take several times as long to make.
+        self.args = array("q")  # all the calls', end to end
+        starts = []
+        for call in calls:
+            starts.append(len(self.args))
+            self.args.frombytes(_pack_args(call.args))
+        self._calls = array("q")
+        self.num_jobs = 0
+        self.scratch_floats = 0
+        for call, start in zip(calls, starts, strict=True):
             kernel = compile_kernel(call.kernel, type(call.args), call.stored_dtype)
-            native_calls.append(NativeCall(kernel.address, address, call.num_jobs))
-            address += len(args)
-        self.calls = np.array(native_calls, np.int64)
-        self.num_jobs = sum(call.num_jobs for call in calls)
-        self.scratch_floats = max(call.scratch_floats for call in calls)
+            self._calls.extend(
+                NativeCall(kernel.address, word_address(self.args, start), call.num_jobs)
+            )
+            self.num_jobs += call.num_jobs
+            self.scratch_floats = max(self.scratch_floats, call.scratch_floats)
+        self.native_fields = word_address(self._calls), len(calls), self.num_jobs
+
+
+def word_address(words: "array[int]", index: int = 0) -> int:
+    return words.buffer_info()[0] + index * words.itemsize
 
 
 @cache

@@ -7,8 +7,10 @@ thread in the middle of a job. Another thread then computes that job too, and wh
 first writes the results. A step can still wait for a thread that is descheduled while it writes.
 """
 
+import struct
 import threading
 import time
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Annotated, Any, NamedTuple
@@ -30,10 +32,10 @@ from model_engine.kernels.cpu.jobs import (
     NativeCall,
     Program,
     StatePtr,
+    word_address,
 )
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.memory import aligned_floats
-from model_engine.kernels.cpu.operands import ceil_div
 from model_engine.kernels.cpu.pointers import (
     INT32,
     atomic_add,
@@ -54,93 +56,153 @@ _IDLE_SPIN_NS = 2_000_000
 _sched_yield = types.ExternalFunction("sched_yield", types.int32())
 
 
-class ProgramRun(NamedTuple):
-    """The state that all threads share during one run of a program."""
+class PoolState(NamedTuple):
+    """What a pool's threads share. It outlives the runs, so a thread may read it at any time."""
 
+    num_threads: int
+    is_busy: IntPtr  # 1 from just before a run until just after it
+    open_run: IntPtr  # the number of the run that background threads may join, or 0
+    num_active: IntPtr  # how many background threads are in a run, or about to look for one
+    is_awake: IntPtr  # for each thread
+
+
+class ProgramRun(NamedTuple):
+    """One run of a program. A background thread may read it only while it is open."""
+
+    number: int
     calls: Annotated[Any, NativeCall]
     num_calls: int
-    num_threads: int
+    num_jobs: int
     job_states: StatePtr  # of each call's jobs, end to end
-    num_active: StatePtr  # how many background threads are working on this run
-    latest_run_id: IntPtr  # the pool's counter, which tells a spinning thread of the next run
-    run_id: int
     scratch: FloatPtr
     scratch_floats: int  # for each thread
 
 
+_RUN_LAYOUT = struct.Struct("q" * len(ProgramRun._fields))
+_as_state = make_pointer_cast(PoolState)
 _as_run = make_pointer_cast(ProgramRun)
 
 
 class ThreadPool:
-    """The threads that run kernels: the caller of `run` as thread 0, and background threads."""
+    """The threads that run kernels: the caller of `run` as thread 0, and background threads.
+
+    A background thread stays in native code between runs that follow closely, so that it does not
+    take the GIL from a caller that launches kernels one by one.
+    """
 
     def __init__(self, threads: int) -> None:
         self._num_threads = threads
-        self._executor = ThreadPoolExecutor(max(threads - 1, 1), "kernels")
-        self._scratch = aligned_floats(0)
-        self._latest_run_id = np.zeros(1, np.int64)
+        self._executors = {thread: ThreadPoolExecutor(1, "kernels") for thread in range(1, threads)}
         self._lock = threading.Lock()
+        self._num_runs = 0
+        self._scratch_floats = 0
+        self._job_states = np.zeros(0, np.int32)
+        self._reserve(scratch_floats=0, num_jobs=0)
+        self._is_busy = array("q", [0])
+        self._is_awake = array("q", [0] * threads)
+        self._counters = array("q", [0, 0])
+        state = PoolState(
+            num_threads=threads,
+            is_busy=word_address(self._is_busy),
+            open_run=word_address(self._counters, 0),
+            num_active=word_address(self._counters, 1),
+            is_awake=word_address(self._is_awake),
+        )
+        self._state = array("q", state)
+        self._run = array("q", [0] * len(ProgramRun._fields))
+        self._addresses = word_address(self._state), word_address(self._run)
 
     def run(self, program: Program) -> None:
         """Runs the program's calls in order, and returns once the last is done."""
-        run_program = _compile_run_program().ctypes
-        scratch_floats = ceil_div(program.scratch_floats, LANES) * LANES
+        run_thread = _compile_run_thread().ctypes
+        scratch_floats = program.scratch_floats + -program.scratch_floats % LANES
         with self._lock:
-            if len(self._scratch) < self._num_threads * scratch_floats:
-                self._scratch = aligned_floats(self._num_threads * scratch_floats)
-            counters = np.zeros(1 + program.num_jobs, np.int32)
-            first_counter = counters.ctypes.data
-            fields = ProgramRun(
-                calls=program.calls.ctypes.data,
-                num_calls=len(program.calls),
-                num_threads=self._num_threads,
-                job_states=first_counter + counters.itemsize,
-                num_active=first_counter,
-                latest_run_id=self._latest_run_id.ctypes.data,
-                run_id=self._latest_run_id[0] + 1,
-                scratch=self._scratch.ctypes.data,
-                scratch_floats=scratch_floats,
-            )
-            run = np.array(fields, np.int64)
+            self._is_busy[0] = 1  # no thread that is awake now will go to sleep
+            try:
+                if scratch_floats > self._scratch_floats or program.num_jobs > len(
+                    self._job_states
+                ):
+                    self._reserve(scratch_floats, program.num_jobs)
+                self._num_runs += 1
+                fields = self._num_runs, *program.native_fields, *self._buffers, scratch_floats
+                _RUN_LAYOUT.pack_into(self._run, 0, *fields)
+                for thread, executor in self._executors.items():
+                    if not self._is_awake[thread]:
+                        self._is_awake[thread] = 1
+                        executor.submit(self._serve, thread)
+                run_thread(*self._addresses, 0)
+            finally:
+                self._is_busy[0] = 0
 
-            # A background thread that wakes after the run has ended still reads `keep_alive`.
-            def run_thread(
-                thread: int, keep_alive: Any = (program, counters, self._latest_run_id)
-            ) -> None:
-                run_program(run.ctypes.data, thread)
+    def _serve(self, thread: int) -> None:
+        """Runs a background thread until it sleeps. As a method, it keeps the pool alive."""
+        _compile_run_thread().ctypes(*self._addresses, thread)
 
-            for thread in range(1, self._num_threads):
-                self._executor.submit(run_thread, thread)
-            run_thread(0)
+    def _reserve(self, scratch_floats: int, num_jobs: int) -> None:
+        """Grows each thread's scratch memory, and the jobs' states, to at least these sizes."""
+        self._scratch_floats = max(self._scratch_floats, scratch_floats)
+        self._scratch = aligned_floats(self._num_threads * self._scratch_floats)
+        self._job_states = np.zeros(max(len(self._job_states), num_jobs), np.int32)
+        self._buffers = self._job_states.ctypes.data, self._scratch.ctypes.data
 
 
 @cache
-def _compile_run_program() -> Any:
-    return compile_cfunc(_run_program, types.voidptr, types.int64)
+def _compile_run_thread() -> Any:
+    return compile_cfunc(_run_thread, types.voidptr, types.voidptr, types.int64)
 
 
-def _run_program(address: Any, thread: int) -> None:
-    """Does one thread's share of the `ProgramRun` at `address`."""
-    run = _as_run(address)[0]
+def _run_thread(state_address: Any, run_address: Any, thread: int) -> None:
+    """As thread 0, does one run. As another, joins each run until none has come for a while."""
+    pool = _as_state(state_address)[0]
     if thread == 0:
-        atomic_store(run.latest_run_id, run.run_id)
-    else:
-        atomic_add(run.num_active, 1)
+        run = _as_run(run_address)[0]
+        for job in range(run.num_jobs):
+            run.job_states[job] = FREE
+        atomic_add(pool.open_run, run.number)
+        _do_share(run, thread, pool.num_threads)
+        atomic_add(pool.open_run, -run.number)
+        # A thread that lost the race for a job may still be reading memory that the caller could
+        # free once this returns.
+        while atomic_add(pool.num_active, 0):
+            _sched_yield()
+        return
+
+    last_run = 0
+    deadline = _now_ns() + _IDLE_SPIN_NS
+    while _stays_awake(pool, thread, deadline):
+        if atomic_load(pool.open_run) <= last_run:
+            _sched_yield()
+            continue
+        atomic_add(pool.num_active, 1)
+        # The run may have closed meanwhile. If it is open now, thread 0 waits for this one.
+        open_run = atomic_add(pool.open_run, 0)
+        if open_run:
+            _do_share(_as_run(run_address)[0], thread, pool.num_threads)
+            last_run = open_run
+        atomic_add(pool.num_active, -1)
+        deadline = _now_ns() + _IDLE_SPIN_NS
+
+
+@jit_helper
+def _stays_awake(pool: PoolState, thread: int, deadline: int) -> bool:
+    """Returns whether a background thread should go on looking for runs, and publishes that."""
+    if _now_ns() >= deadline and not atomic_load(pool.is_busy):
+        # A caller sets `is_busy` and then reads `is_awake`. This does the reverse, so that one of
+        # the two sees the other.
+        compare_and_swap(pool.is_awake + thread, 1, 0)
+        if not atomic_add(pool.is_busy, 0):
+            return False
+        atomic_store(pool.is_awake + thread, 1)
+    return True
+
+
+@jit_helper
+def _do_share(run: ProgramRun, thread: int, num_threads: int) -> None:
     states = run.job_states
     scratch = run.scratch + thread * run.scratch_floats
     for index in range(run.num_calls):
-        _run_call(run.calls[index], states, scratch, thread, run.num_threads)
+        _run_call(run.calls[index], states, scratch, thread, num_threads)
         states = states + run.calls[index].num_jobs
-    if thread == 0:
-        # A thread that lost the race for a job may still be reading memory that the caller could
-        # free once this returns.
-        while atomic_load(run.num_active):
-            _sched_yield()
-    else:
-        atomic_add(run.num_active, -1)
-        deadline = _now_ns() + _IDLE_SPIN_NS
-        while atomic_load(run.latest_run_id) <= run.run_id and _now_ns() < deadline:
-            _sched_yield()
 
 
 @jit_helper

@@ -16,12 +16,12 @@ pytestmark = pytest.mark.slow
 
 COUNT_HITS = """
 from model_engine.kernels.cpu import thread_pool
-print(thread_pool.__file__, thread_pool._compile_run_program().cache_hits)
+print(thread_pool.__file__, thread_pool._compile_run_thread().cache_hits)
 """
 
 
 def test_a_copy_of_the_source_in_another_folder_compiles_nothing(tmp_path):
-    thread_pool._compile_run_program()
+    thread_pool._compile_run_thread()
     shutil.copytree(Path(model_engine.__file__).parent, tmp_path / "model_engine")
     result = subprocess.run(
         [sys.executable, "-c", COUNT_HITS], cwd=tmp_path, capture_output=True, text=True

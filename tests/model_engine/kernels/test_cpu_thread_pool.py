@@ -1,6 +1,7 @@
-"""What the CPU kernels' thread pool does when one of its threads stalls."""
+"""What the CPU kernels' thread pool does when one of its threads stalls or sleeps."""
 
 import threading
+import time
 from typing import NamedTuple
 
 import numpy as np
@@ -47,3 +48,36 @@ def test_a_stalled_job_is_done_by_another_thread_and_written_once():
     assert not was_stuck
     assert started[0] == 2
     assert written.tolist() == [[1], [1]]
+
+
+def meet_the_other_job(args_ptr, job):
+    """Waits until two threads have come, which takes a background thread."""
+    started, written, _ = args_ptr[0]
+    atomic_add(started, 1)
+    while atomic_load(started) < 2:
+        pass
+    if claim(job):
+        atomic_add(written, 1)
+
+
+def test_a_background_thread_joins_every_run_whether_it_was_spinning_or_asleep():
+    pool = ThreadPool(threads=2)
+    counters = np.zeros(2, np.int64)
+    args = StallArgs(counters.ctypes.data, counters[1:].ctypes.data, awaited=0)
+    program = Program([KernelCall(meet_the_other_job, args, num_jobs=2)])
+
+    def run_with_pauses():
+        # The pauses are on both sides of the time after which a thread goes to sleep.
+        for pause_s in np.linspace(0, 0.004, 60):
+            counters[0] = 0
+            pool.run(program)
+            time.sleep(pause_s)
+
+    running = threading.Thread(target=run_with_pauses)
+    running.start()
+    running.join(timeout=120)
+    was_stuck = running.is_alive()
+    while running.is_alive():
+        counters[0] = 2
+    assert not was_stuck
+    assert counters[1] == 2 * 60
