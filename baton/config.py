@@ -14,6 +14,9 @@ from baton.errors import ConfigError
 from baton.request import MAX_RETENTION_PRIORITY
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# "baton" is a family's own file, "transformers" the fallback, and "auto" the first that can run it.
+ModelImpl = Literal["auto", "baton", "transformers"]
 MAX_INSTANCES = 1024
 MAX_PARALLEL_SIZE = 128
 MAX_SEQUENCES = 128  # sequences or beams of one request
@@ -332,6 +335,7 @@ class ClusterConfig:
     model: str = DEFAULT_MODEL
     served_model_name: str | list[str] | None = None
     revision: str | None = None
+    model_impl: ModelImpl = "auto"
     chat_template: str | None = None
     tool_call_format: Literal["auto", "hermes", "llama3"] = "auto"
     reasoning_format: Literal["auto", "think", "none"] = "auto"

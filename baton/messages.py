@@ -519,7 +519,11 @@ class KvUnavailable(PeerMessage):
 
 
 class KvPart(NamedTuple):
-    """A range of layers and a range of KV heads, such as the shard that one rank holds."""
+    """A range of layers and a range of KV heads, such as the shard that one rank holds.
+
+    If a model's layers differ in their number of heads, a "head" here is an equal share of each
+    layer's heads: see `CacheSpec.num_head_sets`.
+    """
 
     first_layer: int
     end_layer: int
@@ -571,7 +575,7 @@ class KvFormat(NamedTuple):
     tokens_per_block: int = 1
     parts: tuple[KvPart, ...] = (KvPart(0, 1, 0, 1),)  # one for each rank
     layer_groups: tuple[tuple[int, ...], ...] = ((0,),)  # the layers of each cache group
-    head_bytes: int = 1  # of one token's key and value, in one layer
+    head_bytes: tuple[int, ...] = (1,)  # for each layer: of one token, in one of a part's heads
     staging_bytes: int = sys.maxsize  # the most that a rank may stage of one KV chunk
     dtype: str = ""
     weights_fingerprint: str = ""  # KV moves only between workers with the same weights
@@ -579,10 +583,12 @@ class KvFormat(NamedTuple):
 
     def token_bytes(self, part: KvPart, group: int) -> int:
         """Returns the bytes of one token's KV in the layers that `part` has of a cache group."""
-        num_layers = sum(
-            part.first_layer <= layer < part.end_layer for layer in self.layer_groups[group]
+        head_bytes = sum(
+            self.head_bytes[layer]
+            for layer in self.layer_groups[group]
+            if part.first_layer <= layer < part.end_layer
         )
-        return num_layers * (part.end_head - part.first_head) * self.head_bytes
+        return (part.end_head - part.first_head) * head_bytes
 
     def describe_mismatch(self, other: "KvFormat") -> str:
         """Returns why KV cannot move between the two formats, or an empty string if it can."""
@@ -753,6 +759,7 @@ class WorkerInfo:
     sliding_window_pools: tuple[SlidingWindowPool, ...] = ()
     max_batch_size: int = 64
     is_gpu: bool = False
+    is_batch_invariant: bool = True  # the fallback tests this as it starts
 
     @property
     def tokens_per_block(self) -> int:

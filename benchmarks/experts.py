@@ -6,7 +6,6 @@ The dense model has as many weights as the MoE model uses for one token. Both ha
 import argparse
 import random
 import time
-from dataclasses import replace
 from statistics import median
 
 import psutil
@@ -15,19 +14,19 @@ import torch
 from baton.messages import SamplingParams
 from benchmarks.contenders import add_repeats
 from benchmarks.gpu.workloads import MIXTRAL_8X7B, QWEN3_30B_A3B, dense_twin
+from benchmarks.model_specs import build_decoder, change_spec
 from benchmarks.tables import median_and_range, print_header, print_row
+from model_engine.checkpoint.files import random_weights
 from model_engine.config.model_spec import ModelSpec
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
-from model_engine.loader.checkpoint import random_weights
-from model_engine.models.decoder import Decoder
 from model_engine.runner.model_runner import ModelRunner
 from model_engine.step_plan import Chunk, SamplingMetadata, StepPlan
 
 # A few layers fit in memory, and a small vocabulary keeps the head from hiding the difference.
 _MODELS = {
-    "Qwen3-30B-A3B, 4 layers": replace(QWEN3_30B_A3B, num_layers=4, vocab_size=4096),
-    "Mixtral-8x7B, 1 layer": replace(MIXTRAL_8X7B, num_layers=1, vocab_size=4096),
+    "Qwen3-30B-A3B, 4 layers": change_spec(QWEN3_30B_A3B, num_layers=4, vocab_size=4096),
+    "Mixtral-8x7B, 1 layer": change_spec(MIXTRAL_8X7B, num_layers=1, vocab_size=4096),
 }
 _BATCH_SIZES = (1, 4, 16)
 _CONTEXT_TOKENS = 128
@@ -42,7 +41,7 @@ def build_runner(spec: ModelSpec, kernels: CpuKernels) -> ModelRunner:
     kv = KvTensors(KvLayout(spec, torch.bfloat16, _BLOCK_SIZE), num_blocks, kernels.device)
     for _, blocks in kv.layers:
         blocks.normal_()
-    return ModelRunner(Decoder(spec, random_weights, kernels), kv)
+    return ModelRunner(build_decoder(spec, random_weights, kernels), kv)
 
 
 def time_step(runner: ModelRunner, batch_size: int, rng: random.Random) -> float:

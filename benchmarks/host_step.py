@@ -17,6 +17,7 @@ from typing import NamedTuple
 from baton.config import KvCacheConfig
 from baton.messages import RequestKey, SamplingParams, TokenizedRequest
 from benchmarks.gpu.workloads import LLAMA_3_8B
+from benchmarks.model_specs import change_spec
 from benchmarks.tables import print_header, print_row
 from model_engine.config.engine_settings import EngineSettings
 from model_engine.engine import LoadedModel
@@ -56,7 +57,7 @@ _CASES = [
 
 def main() -> None:
     settings = EngineSettings(
-        spec=replace(LLAMA_3_8B, num_layers=2),
+        spec=change_spec(LLAMA_3_8B, num_layers=2),
         checkpoint=None,
         device="cuda:0",
         dtype="bfloat16",

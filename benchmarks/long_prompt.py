@@ -25,6 +25,7 @@ from baton.config import KvCacheConfig, SectionConfig, WorkerConfig
 from baton.messages import TokenizedRequest, WorkerReport
 from benchmarks.contenders import positive
 from benchmarks.errors import BenchmarkError, clean_exit
+from benchmarks.model_specs import make_llama_spec
 from benchmarks.tables import print_header, print_row
 from kv_transfer.gloo import GlooTransport
 from kv_transfer.transport import Channel
@@ -48,7 +49,7 @@ SPARE_POOL_TOKENS = 4096
 
 
 def tiny_model(num_layers: int, max_positions: int) -> ModelSpec:
-    return ModelSpec(
+    return make_llama_spec(
         vocab_size=512,
         hidden_size=64,
         intermediate_size=64,
@@ -56,15 +57,7 @@ def tiny_model(num_layers: int, max_positions: int) -> ModelSpec:
         num_heads=1,
         num_kv_heads=1,
         head_dim=64,
-        norm_epsilon=1e-5,
-        rope_parameters={"rope_type": "default", "rope_theta": 10000},
         max_positions=max_positions,
-        dtype="bfloat16",
-        tie_word_embeddings=False,
-        qkv_bias=False,
-        output_bias=False,
-        mlp_bias=False,
-        qk_norm=False,
     )
 
 

@@ -46,7 +46,7 @@ def decode_bytes(spec: ModelSpec, context_tokens: float, bytes_per_number: int) 
     These are every matrix but the input embeddings, and the KV of `context_tokens`, which is the
     total over the step's sequences.
     """
-    kv = 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim * context_tokens
+    kv = spec.cache.values_per_token * context_tokens
     return bytes_per_number * (_layer_parameters(spec) + spec.vocab_size * spec.hidden_size + kv)
 
 
@@ -60,9 +60,8 @@ def prefill_flops_per_token(spec: ModelSpec, prompt_tokens: int) -> float:
 
 
 def _layer_parameters(spec: ModelSpec) -> int:
-    """Returns the number of parameters outside the input embeddings and the LM head."""
-    num_vocab_matrices = 1 if spec.tie_word_embeddings else 2
-    return spec.num_parameters - num_vocab_matrices * spec.vocab_size * spec.hidden_size
+    """Returns how many parameters one token uses, outside the embeddings and the LM head."""
+    return spec.count_layer_parameters(rows=1)
 
 
 def _shortest_time(work: Callable[..., object], *arguments: object) -> float:

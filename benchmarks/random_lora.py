@@ -7,8 +7,9 @@ import safetensors.torch
 import torch
 
 from baton.adapter import CONFIG_FILE, WEIGHTS_FILE
-from model_engine.config.model_spec import ModelSpec, layer_name
+from model_engine.config.model_spec import ModelSpec
 from model_engine.loader.lora import lora_tensor_names
+from model_engine.models.dry_run import list_lora_modules
 
 
 def random_lora(spec: ModelSpec, rank: int, seed: int, alpha: float = 1.0) -> tuple[bytes, bytes]:
@@ -18,12 +19,11 @@ def random_lora(spec: ModelSpec, rank: int, seed: int, alpha: float = 1.0) -> tu
     """
     generator = torch.Generator().manual_seed(seed)
     tensors = {}
-    for layer in range(spec.num_layers):
-        for kind, (outputs, inputs) in spec.projection_shapes.items():
-            names = lora_tensor_names(f"{layer_name(layer, spec.base_model_prefix)}.{kind}")
-            for name, shape in zip(names, [(rank, inputs), (outputs, rank)], strict=True):
-                weight = torch.randn(shape, generator=generator) * shape[1] ** -0.5
-                tensors[name] = weight.bfloat16()
+    for module, (outputs, inputs) in list_lora_modules(spec).items():
+        shapes = (rank, inputs), (outputs, rank)
+        for name, shape in zip(lora_tensor_names(module), shapes, strict=True):
+            weight = torch.randn(shape, generator=generator) * shape[1] ** -0.5
+            tensors[name] = weight.bfloat16()
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": alpha}
     return json.dumps(config).encode(), safetensors.torch.save(tensors)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol
 
 import psutil
 import torch
@@ -19,28 +19,27 @@ import torch
 from baton.config import SpeculativeConfig
 from baton.errors import ConfigError
 from baton.messages import MemoryUsage
+from model_engine.checkpoint import MEDUSA_FILE
+from model_engine.checkpoint.files import Checkpoint, Weights, random_weights
 from model_engine.config.engine_settings import EngineSettings
-from model_engine.config.head_specs import MEDUSA_FILE, HeadSpec
+from model_engine.config.head_specs import HeadSpec
 from model_engine.config.model_spec import ModelSpec
 from model_engine.distributed.communicator import SINGLE_RANK, Communicator
 from model_engine.free_memory import return_free_memory
 from model_engine.kernels.interface import Kernels, LoraCapacity
+from model_engine.kernels.scaled_weight import FP8
 from model_engine.kernels.select import select_kernels
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.slices import build_kv_format
 from model_engine.kv_cache.sliding_window import build_window_policies
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.layers.debug_tensors import DebugTensorRecorder
-from model_engine.loader.checkpoint import Checkpoint, Weights, random_weights
 from model_engine.loader.weight_loader import WeightLoader
-from model_engine.models.bert import Bert
-from model_engine.models.decoder import Decoder, LanguageModel
-from model_engine.models.hidden_states import HiddenStateDecoder
-from model_engine.models.seq2seq import Seq2SeqArchitecture, Seq2SeqDecoder
-from model_engine.models.t5 import T5
-from model_engine.models.whisper import Whisper
+from model_engine.models.decoder import DecoderModel
+from model_engine.models.dry_run import open_checkpoint, require_no_unused_tensors
+from model_engine.models.interface import LanguageModel, Model, list_debug_tensor_names
+from model_engine.models.registry import find_model_class
 from model_engine.multimodal.encoder_loader import AddEncoder, prepare_encoder
-from model_engine.quantization.scaled_weight import FP8
 from model_engine.runner.model_runner import ModelRunner
 from model_engine.runner.warm_up import warm_up
 from model_engine.sampling.logits_processors import PostProcessors
@@ -60,13 +59,6 @@ from model_engine.structured_outputs.grammar_manager import GrammarManager
 # The CUDA modules need Triton, which a machine with no GPU may lack, so they are imported late.
 if TYPE_CHECKING:
     from model_engine.runner.cuda_model_runner import CudaModelRunner
-
-ModelT = TypeVar("ModelT", bound=LanguageModel | Bert)
-
-_SEQ2SEQ_ARCHITECTURES: dict[str, Callable[[WeightLoader], Seq2SeqArchitecture]] = {
-    "text_to_text": T5,
-    "speech_to_text": Whisper,
-}
 
 
 class RunnerWithKvCache(StepRunner, Protocol):
@@ -115,7 +107,7 @@ class LoadedModel:
         )
         self._max_sampled_rows = max_sampled_rows(settings.max_batch_size)
         self._window_policies = build_window_policies(
-            settings.spec.windows,
+            settings.spec.cache.windows,
             tokens_per_block,
             settings.max_batch_size,
             settings.max_num_tokens,
@@ -128,11 +120,12 @@ class LoadedModel:
         # A vision tower calls this during a long step, to show that the step is not stuck.
         self.on_progress: Callable[[], None] = lambda: None
         self._add_encoder: AddEncoder = lambda runner, kv: runner
+        self._random_weights: Weights = partial(random_weights, device=self.device)
         self._draft_model: LoadedModel | None = None
         self._draft_heads: LoadedHeads | None = None
         self._draft_runner: StepRunner | None = None
         try:
-            self._load_model(self._open_weights(settings.checkpoint), self.kernels, communicator)
+            self._load_model(communicator)
             if settings.draft:
                 draft_spec, draft_checkpoint = settings.draft
                 self._load_draft(draft_spec, draft_checkpoint)
@@ -240,29 +233,36 @@ class LoadedModel:
         """Returns each cache group's number of blocks, given that of the widest group."""
         return [window_policy.pool_size(num_blocks) for window_policy in self._window_policies]
 
-    def _load_model(self, weights: Weights, kernels: Kernels, communicator: Communicator) -> None:
-        """Loads the decoder, and prepares any encoder or vision tower."""
+    def _load_model(self, communicator: Communicator) -> None:
+        """Builds this rank's shard of the model, with any debug tensors turned on."""
         settings = self._settings
         spec = settings.spec
-        decoder: LanguageModel
-        if spec.encoder:
-            architecture = _SEQ2SEQ_ARCHITECTURES[spec.kind](WeightLoader(spec, weights, kernels))
-            decoder = Seq2SeqDecoder(architecture)
-        else:
-            # Medusa and EAGLE need the hidden states, which are kept in extra layers of the cache.
-            decoder_class = HiddenStateDecoder if spec.num_extra_layers else Decoder
-            decoder = decoder_class(
-                spec,
-                weights,
-                kernels,
-                communicator=communicator,
-                lora_capacity=LoraCapacity(settings.max_loras, settings.max_lora_rank),
-                device_share=settings.gpu_weights_percent,
+        weights = self._random_weights
+        if settings.checkpoint:
+            weights = open_checkpoint(spec, settings.checkpoint)
+            # The orchestrator could not check weights that only this node has downloaded.
+            require_no_unused_tensors(spec, weights)
+        lora_capacity = LoraCapacity(settings.max_loras, settings.max_lora_rank)
+        loader = WeightLoader(
+            spec, weights, self.kernels, communicator, lora_capacity, settings.gpu_weights_percent
+        )
+        model = find_model_class(spec).load(loader)
+        if debug := settings.debug_config:
+            model.debug_tensors = DebugTensorRecorder.from_config(
+                debug, list_debug_tensor_names(spec)
             )
-        self.decoder = self._register_model(decoder)
+        self.debug_tensors = model.debug_tensors
+        self.checksums = model.checksums
+        self.is_batch_invariant = model.is_batch_invariant
+        self._keep_model(model, weights)
+
+    def _keep_model(self, model: Model, weights: Weights) -> None:
+        """Keeps the model for the runners, and prepares any encoder or vision tower."""
+        assert isinstance(model, LanguageModel)
+        self.decoder = model
         # The lambda looks `on_progress` up at each call, because the worker sets it later.
         self._add_encoder = prepare_encoder(
-            settings, decoder, weights, self.layout, on_progress=lambda: self.on_progress()
+            self._settings, model, weights, self.layout, on_progress=lambda: self.on_progress()
         )
 
     def _load_draft(self, spec: ModelSpec | HeadSpec, checkpoint: Path | None) -> None:
@@ -271,8 +271,8 @@ class LoadedModel:
             draft_settings = self._settings.for_draft_model(spec, checkpoint)
             self._draft_model = LoadedModel(draft_settings, kernels=self.kernels)
         else:
-            assert isinstance(self.decoder, HiddenStateDecoder)
-            weights = self._open_weights(checkpoint, MEDUSA_FILE)
+            assert isinstance(self.decoder, DecoderModel)
+            weights = Checkpoint(checkpoint, MEDUSA_FILE) if checkpoint else self._random_weights
             self._draft_heads = LoadedHeads(self._settings, spec, weights, self.decoder)
 
     def _profile_run(self) -> None:
@@ -290,20 +290,6 @@ class LoadedModel:
         self._add_encoder(self._profile_runner, self._profile_runner.kv)
         if self._draft_heads:
             self._draft_heads.build_runner(KvTensors(self.layout, 1, self.device))
-
-    def _open_weights(self, folder: Path | None, other_file: str | None = None) -> Weights:
-        """Returns the weights of a checkpoint folder, or random ones if there is no folder."""
-        if folder:
-            return Checkpoint(folder, other_file)
-        return partial(random_weights, device=self.device)
-
-    def _register_model(self, model: ModelT) -> ModelT:
-        """Turns on the configured debug tensors, and exposes them and the weights' checksums."""
-        if debug := self._settings.debug_config:
-            model.debug_tensors = DebugTensorRecorder.from_config(debug, model.debug_tensor_names)
-        self.debug_tensors = model.debug_tensors
-        self.checksums = model.checksums
-        return model
 
     def _count_pool_bytes(self, num_blocks: int) -> int:
         """Returns the size of the KV pool, with that of any draft model."""
@@ -363,14 +349,14 @@ class LoadedModel:
         torch.cuda.empty_cache()
         num_blocks = math.ceil(cuda_self_check.PROBE_TOKENS / layout.tokens_per_block)
         runner = self._build_cuda_runner(num_blocks)
-        if self._settings.deterministic:
+        if self._settings.deterministic and self.is_batch_invariant:
             max_num_tokens = self._settings.max_num_tokens
             max_logit_rows = min(max(self._max_sampled_rows, SCORED_ROWS), max_num_tokens)
             cuda_self_check.require_batch_invariance(runner, max_num_tokens, max_logit_rows)
         return runner
 
     def _build_cuda_runner(self, num_blocks: int | list[int]) -> "CudaModelRunner":
-        from model_engine.runner.cuda_graphs import choose_graph_shapes
+        from model_engine.kernels.cuda.graph_metadata import choose_graph_shapes
         from model_engine.runner.cuda_model_runner import CudaModelRunner
 
         max_rows = self._max_sampled_rows

@@ -1,11 +1,10 @@
 """Loads an encoder-only (pooling) model, such as BERT, and builds its runner."""
 
-from model_engine.distributed.communicator import Communicator
+from model_engine.checkpoint.files import Weights
 from model_engine.engine import LoadedModel
-from model_engine.kernels.interface import Kernels
 from model_engine.kv_cache.tensors import KvTensors
-from model_engine.loader.checkpoint import Weights
-from model_engine.models.bert import Bert
+from model_engine.models.bert import BertModel
+from model_engine.models.interface import Model
 from model_engine.runner.pooling_runner import PoolingRunner
 from model_engine.scheduler.chunked_prefill import WholePrompts
 
@@ -25,8 +24,9 @@ class LoadedPoolingModel(LoadedModel):
         self.debug_tensors.clear()
         return runner
 
-    def _load_model(self, weights: Weights, kernels: Kernels, communicator: Communicator) -> None:
-        self._encoder = self._register_model(Bert(self._settings.spec, weights, kernels))
+    def _keep_model(self, model: Model, weights: Weights) -> None:
+        assert isinstance(model, BertModel)
+        self._encoder = model
 
     def _profile_run(self) -> None:
         if self.device.type == "cuda":

@@ -145,7 +145,7 @@ def launch(
     if config.autoscale:
         autoscaling = loop.start(autoscale(config, service, scaler))
         cleanup.callback(autoscaling.cancel)
-    log_serving_summary(all_settings, service)
+    log_serving_summary(all_settings, infos, service)
     return service, loop
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from baton.config import Role
+from baton.messages import WorkerInfo
 from model_engine.config.engine_settings import EngineSettings
 from model_engine.distributed.sharding import Shard
 
@@ -43,7 +44,8 @@ class WorkerSettings:
         return f"{self.name} rank {rank}" if rank else self.name
 
 
-def promise_equal_outputs(workers: Sequence[WorkerSettings]) -> bool:
+def promise_equal_outputs(workers: Sequence[WorkerSettings], infos: Sequence[WorkerInfo]) -> bool:
     """Returns whether the workers promise the same outputs, bit for bit, on one kind of device."""
     kinds = {(worker.engine.dtype, worker.tensor_parallel_size) for worker in workers}
-    return len(kinds) == 1 and all(worker.engine.deterministic for worker in workers)
+    is_deterministic = all(worker.engine.deterministic for worker in workers)
+    return len(kinds) == 1 and is_deterministic and all(info.is_batch_invariant for info in infos)

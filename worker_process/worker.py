@@ -16,8 +16,8 @@ import safetensors.torch
 from baton.errors import UnavailableError
 from baton.messages import WorkerCommand, WorkerInfo
 from kv_transfer.transport import Transport
+from model_engine.checkpoint.fingerprint import compute_weights_fingerprint
 from model_engine.kv_cache.host_tensors import count_host_blocks
-from model_engine.loader.fingerprint import compute_weights_fingerprint
 from model_engine.step_plan import StepRunner
 from worker_process.authenticated_listener import AuthenticatedListener, ListenerAddress
 from worker_process.base_loop import Publish
@@ -119,6 +119,7 @@ class Worker:
             reuses_blocks=scheduler.cache.reuses_blocks,
             max_batch_size=settings.engine.max_batch_size,
             is_gpu=settings.engine.device != "cpu",
+            is_batch_invariant=model.is_batch_invariant,
         )
 
     def call_link_tester(

@@ -12,7 +12,9 @@ from benchmarks.gpu.figures import Figure, step_figure
 from benchmarks.gpu.timed_worker import GREEDY, TimedWorker, Variant
 from benchmarks.gpu.workloads import REPEATS, BatchWorkload, BenchmarkSize, dense_twin
 from benchmarks.machine import decode_bytes, prefill_flops_per_token
-from model_engine.quantization.methods import BLOCK_FP8, parse_quantization_config
+from benchmarks.model_specs import change_spec
+from model_engine.quantization.fp8 import BLOCK_FP8
+from model_engine.quantization.registry import parse_quantization_config
 
 TENSORRT_LLM_TOKENS_PER_S = 15_220  # published for Llama 3.1 8B in FP8 on one H100
 
@@ -55,7 +57,7 @@ def build_variants(size: BenchmarkSize) -> dict[str, Variant]:
 
 def compile_kernels(variant: Variant) -> None:
     """Fills Triton's cache on disk, by starting a worker with one layer of the model."""
-    one_layer = replace(variant.spec, num_layers=1)
+    one_layer = change_spec(variant.spec, num_layers=1)
     TimedWorker(replace(variant, spec=one_layer, pool_tokens=variant.max_num_tokens))
 
 

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from model_engine.config.model_spec import ModelSpec
 from model_engine.kernels.activation import Gate
+from model_engine.kernels.attention_backend import Span
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.cuda.tile_table import TileTable, attention_key, matmul_key
 from model_engine.kernels.cuda.tiles import AttentionTile, RowRange
-from model_engine.kernels.interface import KernelBackend, Span
+from model_engine.kernels.interface import KernelBackend
 from model_engine.kernels.reference import DenseMatrix, ReferenceKernels
-from model_engine.quantization.scaled_weight import FP8, Weight, quantize
+from model_engine.kernels.scaled_weight import FP8, Weight, quantize
 
 DTYPE = torch.bfloat16
 TOKENS_PER_BLOCK = 16
@@ -162,8 +163,8 @@ class AttentionCase:
     def operation(self, kernels: KernelBackend, spans: Sequence[Span]) -> Callable[[], Tensor]:
         """Returns the attention call to time, with its inputs already built."""
         qkv = self.qkv(spans)
-        attn_metadata = kernels.build_attn_metadata(spans, TOKENS_PER_BLOCK)
-        return lambda: kernels.attend(qkv, self.cache, attn_metadata)
+        attn_metadata = kernels.attention.build_metadata(spans, TOKENS_PER_BLOCK)
+        return lambda: kernels.attention.attend(qkv, self.cache, attn_metadata)
 
 
 def is_near(actual: Tensor, expected: Tensor, in_fp8: bool = False) -> bool:

@@ -20,7 +20,7 @@ from benchmarks.gpu.kernel_cases import (
 )
 from benchmarks.gpu.limits import device_seconds
 from benchmarks.gpu.workloads import BenchmarkSize
-from model_engine.quantization.scaled_weight import FP8
+from model_engine.kernels.scaled_weight import FP8
 
 _GPU = torch.device("cuda", 0)
 _FLASHINFER_WORKSPACE_BYTES = 128 << 20

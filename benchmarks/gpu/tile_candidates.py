@@ -21,7 +21,7 @@ from model_engine.kernels.cuda.tiles import (
     MatmulTile,
 )
 from model_engine.kernels.reference import DenseMatrix
-from model_engine.quantization.scaled_weight import FP8
+from model_engine.kernels.scaled_weight import FP8
 
 _CPU = torch.device("cpu")
 

@@ -100,7 +100,7 @@ def _time_end(spec: ModelSpec, rank: int, peer: Connection) -> tuple[float, floa
     channel = transport.connect(plain_address, rank)
     kv_format = build_kv_format(kv.layout, Shard())._replace(staging_bytes=_STAGING_BYTES)
     planner = TransferPlanner(kv_format, kv_format)
-    order = ReferenceKernels(kv.layout.dtype, device).slab_order
+    order = ReferenceKernels(kv.layout.dtype, device).attention.slab_order
     store = KvSlice(kv, kv_format.parts[0], _TOKENS_PER_BLOCK, order)
     link = RankLink(
         transport, planner, [link_address], 0, rank == SENDER_RANK, lambda *_: store, _TIMEOUT_S

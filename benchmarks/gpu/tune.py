@@ -29,7 +29,7 @@ from model_engine.kernels.cuda.attention_metadata import SEGMENT_KEYS
 from model_engine.kernels.cuda.launch import capability
 from model_engine.kernels.cuda.matmul import choose_operands
 from model_engine.kernels.cuda.tile_table import TileTable, read_table, table_path, write_table
-from model_engine.quantization.scaled_weight import FP8
+from model_engine.kernels.scaled_weight import FP8
 
 _GPU = torch.device("cuda", 0)
 _RANGE_ENDS = [16, 64, 128, 256, 512, 1024]

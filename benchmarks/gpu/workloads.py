@@ -2,13 +2,14 @@
 
 import random
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from benchmarks.model_specs import change_spec, make_llama_spec
 from model_engine.config.expert_spec import ExpertSpec
 from model_engine.config.model_spec import ModelSpec
 
-LLAMA_3_8B = ModelSpec(
+LLAMA_3_8B = make_llama_spec(
     vocab_size=128256,
     hidden_size=4096,
     intermediate_size=14336,
@@ -16,28 +17,22 @@ LLAMA_3_8B = ModelSpec(
     num_heads=32,
     num_kv_heads=8,
     head_dim=128,
-    norm_epsilon=1e-5,
-    rope_parameters={"rope_type": "default", "rope_theta": 500000.0},
     max_positions=8192,
-    dtype="bfloat16",
-    tie_word_embeddings=False,
-    qkv_bias=False,
-    output_bias=False,
-    mlp_bias=False,
-    qk_norm=False,
 )
-MIXTRAL_8X7B = replace(
+MIXTRAL_8X7B = change_spec(
     LLAMA_3_8B,
+    model_type="mixtral",
     vocab_size=32000,
     experts=ExpertSpec(num_experts=8, top_k=2, intermediate_size=14336),
 )
-QWEN3_30B_A3B = replace(
+QWEN3_30B_A3B = change_spec(
     LLAMA_3_8B,
     vocab_size=151936,
     hidden_size=2048,
     num_layers=48,
     num_kv_heads=4,
-    qk_norm=True,
+    model_type="qwen3_moe",
+    config={"norm_topk_prob": True},
     experts=ExpertSpec(num_experts=128, top_k=8, intermediate_size=768),
 )
 REPEATS = 3
@@ -123,7 +118,7 @@ class BenchmarkSize:
 FULL = BenchmarkSize(
     spec=LLAMA_3_8B,
     # The model has a third of its layers, so that three variants fit one card.
-    experts_spec=replace(QWEN3_30B_A3B, num_layers=16),
+    experts_spec=change_spec(QWEN3_30B_A3B, num_layers=16),
     max_batch_size=64,
     max_num_tokens=8192,
     pool_tokens=80 * 1024,
@@ -136,7 +131,7 @@ FULL = BenchmarkSize(
     throughput=BatchWorkload("512 requests, 1,000 in and 1,000 out", 512, 1000, 1000),
 )
 
-_TINY_LLAMA = replace(
+_TINY_LLAMA = change_spec(
     LLAMA_3_8B,
     vocab_size=30000,  # the load generator's token IDs reach that far
     hidden_size=128,
@@ -150,8 +145,10 @@ _TINY_LLAMA = replace(
 # This size is for rehearsing on the stand-in GPU, with --no-data. Its figures mean nothing.
 TINY = BenchmarkSize(
     spec=_TINY_LLAMA,
-    experts_spec=replace(
-        _TINY_LLAMA, experts=ExpertSpec(num_experts=4, top_k=2, intermediate_size=128)
+    experts_spec=change_spec(
+        _TINY_LLAMA,
+        model_type="mixtral",
+        experts=ExpertSpec(num_experts=4, top_k=2, intermediate_size=128),
     ),
     max_batch_size=2,
     max_num_tokens=16,
@@ -168,8 +165,9 @@ SIZES = {"full": FULL, "tiny": TINY}
 def dense_twin(spec: ModelSpec) -> ModelSpec:
     """Returns a dense model whose MLP has as many parameters as the experts that a token uses."""
     assert spec.experts
-    return replace(
+    return change_spec(
         spec,
+        model_type="qwen3" if spec.model_type == "qwen3_moe" else "llama",
         experts=None,
         intermediate_size=spec.experts.top_k * spec.experts.intermediate_size,
     )

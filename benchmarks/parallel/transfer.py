@@ -80,12 +80,12 @@ class TransferRank:
         num_blocks = TOKENS // shape.tokens_per_block
         self._kv = KvTensors(layout, num_blocks, torch.device("cpu"))
         self._table = random.sample(range(num_blocks), num_blocks)
-        self._kv.words(0).fill_(1)
+        self._kv.stacks[0][0].words.fill_(1)
         self.addresses = open_routes(self._transport, self._planner, rank) if sends else {}
 
     def connect(self, addresses: list[bytes]) -> None:
         def build_slice(part: KvPart, grain: int) -> KvSlice:
-            slab_order = CpuKernels(torch.bfloat16, 1).slab_order
+            slab_order = CpuKernels(torch.bfloat16, 1).attention.slab_order
             return KvSlice(self._kv, part.relative_to(self._kv_part), grain, slab_order)
 
         self._link = RankLink(

@@ -187,7 +187,7 @@ class ToyHardware:
             kv.tokens_per_block,
             parts=(KvPart(0, 3, 0, 1),),
             layer_groups=_LAYER_GROUPS,
-            head_bytes=1,
+            head_bytes=(1, 1, 1),
             staging_bytes=self._staging_bytes,
             windows=self._windows,
         )

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from model_engine.kernels.activation import Activation, Gate
-
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderSpec:
@@ -12,9 +10,6 @@ class EncoderSpec:
     num_layers: int
     intermediate_size: int
     max_length: int  # the most rows that the encoder outputs
-    # The MLP has one of these two. In an encoder-decoder model, the decoder's MLP has the same.
-    activation: Activation = Activation.NONE
-    gate: Gate = Gate.NONE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +20,6 @@ class BertSpec(EncoderSpec):
     padding_id: int | None = None  # RoBERTa counts positions from just after this ID
     num_labels: int = 0  # the classifier's outputs, or 0 if there is no classifier
     languages: tuple[str, ...] = ()  # X-MOD has an adapter for each
-    adapter_size: int = 0
 
     @property
     def first_position(self) -> int:
@@ -34,11 +28,7 @@ class BertSpec(EncoderSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class T5Spec(EncoderSpec):
-    """T5's encoder, with the relative position buckets and the scale of the decoder's output."""
-
-    num_buckets: int
-    max_distance: int
-    output_scale: float
+    """T5's text encoder."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,11 @@
-"""The specs of Medusa's and EAGLE's draft heads, and the extra KV layers that they need."""
+"""The specs of Medusa's and EAGLE's draft heads, and what they keep in the cache."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from baton.config import MAX_DRAFT_LENGTH
+from model_engine.config.cache_spec import CacheSpec, HiddenStateSpec, KvSpec
 from model_engine.config.model_spec import ModelSpec
-
-MEDUSA_FILE = "medusa_lm_head.safetensors"
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,15 @@ class EagleSpec:
     max_depth = MAX_DRAFT_LENGTH
 
     @property
+    def cache_layer(self) -> KvSpec:
+        return KvSpec(self.layer.num_kv_heads, self.layer.head_dim)
+
+    def find_cache_layer(self, cache: CacheSpec) -> int:
+        """Returns the index of the head's own KV in its target model's cache."""
+        assert cache.hidden_state_layer is not None
+        return cache.layers.index(self.cache_layer, cache.hidden_state_layer)
+
+    @property
     def num_parameters(self) -> int:
         return replace(self.layer, vocab_size=0).num_parameters + 2 * self.layer.hidden_size**2
 
@@ -34,18 +42,16 @@ class EagleSpec:
 HeadSpec = MedusaSpec | EagleSpec
 
 
-def count_hidden_state_layers(spec: ModelSpec) -> int:
-    """Returns how many layers of KV it takes to store one hidden state for each token."""
-    return -(-spec.hidden_size // (2 * spec.num_kv_heads * spec.head_dim))
+def with_draft_head_caches(spec: ModelSpec, drafts: Iterable[ModelSpec | HeadSpec]) -> ModelSpec:
+    """Returns `spec` with what any draft heads among `drafts` keep, after the model's own layers.
 
-
-def with_draft_head_layers(spec: ModelSpec, drafts: Iterable[ModelSpec | HeadSpec]) -> ModelSpec:
-    """Returns `spec` with the extra KV layers that any draft heads among `drafts` need.
-
-    The layers that store hidden states come first, and then one for EAGLE's own KV.
+    That is the hidden states, and then EAGLE's own KV, with a layer for each shape that a worker's
+    head has. All are in the widest cache group.
     """
-    kinds = {type(draft) for draft in drafts} - {ModelSpec}
-    if not kinds:
+    heads = [draft for draft in drafts if not isinstance(draft, ModelSpec)]
+    if not heads:
         return spec
-    num_eagle_layers = int(EagleSpec in kinds)
-    return replace(spec, num_extra_layers=count_hidden_state_layers(spec) + num_eagle_layers)
+    eagle_layers = dict.fromkeys(head.cache_layer for head in heads if isinstance(head, EagleSpec))
+    added = [HiddenStateSpec.for_size(spec.hidden_size, spec.head_dim), *eagle_layers]
+    added = [replace(layer, window=spec.cache.windows[0]) for layer in added]
+    return replace(spec, cache=CacheSpec.from_layers([*spec.cache.layers, *added]))

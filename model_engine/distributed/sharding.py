@@ -38,9 +38,9 @@ class Shard(NamedTuple):
         """Returns this rank's range of a dimension that the tensor ranks shard."""
         return split_evenly(size, self.tp_size)[self.tp_rank]
 
-    def kv_heads(self, spec: ModelSpec) -> range:
+    def kv_heads(self, num_kv_heads: int) -> range:
         """Returns this rank's KV heads. With more ranks than KV heads, a head is replicated."""
-        heads = self.local_range(spec.num_kv_heads)
+        heads = self.local_range(num_kv_heads)
         return heads or range(heads.start, heads.start + 1)
 
     def layers(self, spec: ModelSpec) -> range:
@@ -51,12 +51,21 @@ class Shard(NamedTuple):
         from_end = split_evenly(spec.num_layers, self.pp_size)[self.rank // self.tp_size]
         return range(spec.num_layers - from_end.stop, spec.num_layers - from_end.start)
 
+    def cache_layers(self, spec: ModelSpec) -> range:
+        """Returns this stage's layers of the cache. The last stage has those of any draft heads."""
+        layers = self.layers(spec)
+        return range(layers.start, len(spec.cache.layers)) if self.is_last_stage else layers
+
     def local_spec(self, spec: ModelSpec) -> ModelSpec:
         """Returns the spec of this rank's own layers and heads.
 
         It keeps all the cache groups, even those of which the rank has no layer.
         """
-        first_layer = self.layers(spec).start
+        all_caches = [spec.cache.layers[index] for index in self.cache_layers(spec)]
+        caches = [
+            replace(cache, num_kv_heads=len(self.kv_heads(cache.num_kv_heads)))
+            for cache in all_caches
+        ]
         experts = spec.experts
         if experts:
             pattern = tuple(map(experts.has_layer, self.layers(spec)))
@@ -67,13 +76,12 @@ class Shard(NamedTuple):
             )
         return replace(
             spec,
-            window_pattern=tuple(
-                spec.get_window(first_layer + offset) for offset in range(len(spec.window_pattern))
-            ),
+            cache=replace(spec.cache, layers=tuple(caches)),
             num_layers=len(self.layers(spec)),
             num_heads=len(self.local_range(spec.num_heads)),
-            num_kv_heads=len(self.kv_heads(spec)),
+            num_kv_heads=len(self.kv_heads(spec.num_kv_heads)),
             intermediate_size=len(self.local_range(spec.intermediate_size)),
+            other_parameters_per_layer=spec.other_parameters_per_layer // self.tp_size,
             experts=experts,
         )
 
@@ -97,10 +105,20 @@ def require_divisible(spec: ModelSpec, tp_size: int, pp_size: int) -> None:
         raise ConfigError(
             "an encoder runs on one rank: leave out tensor_parallel_size and pipeline_parallel_size"
         )
-    if spec.num_extra_layers and tp_size * pp_size > 1:
+    if spec.cache.hidden_state_layer is not None and tp_size * pp_size > 1:
         raise ConfigError(
             "with Medusa or Eagle, every worker has one rank: "
             "the only parallel size that works is 1"
+        )
+    if spec.fallback and pp_size > 1:
+        raise ConfigError(
+            "a model that runs as transformers' module has one stage: "
+            "leave out pipeline_parallel_size"
+        )
+    if tp_size > 1 and len({layer.num_kv_heads for layer in spec.cache.layers}) > 1:
+        raise ConfigError(
+            "the model's layers differ in their number of KV heads, "
+            "so the only tensor_parallel_size that works is 1"
         )
     num_heads = spec.num_heads
     num_kv_heads = spec.num_kv_heads

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model_engine.kernels.interface import LoraCapacity, LoraPair, Span
+from model_engine.kernels.attention_backend import Span
+from model_engine.kernels.interface import LoraCapacity, LoraPair
 from model_engine.kernels.upload import upload
 from model_engine.step_plan import NO_LORA
 

@@ -2,9 +2,9 @@
 
 A model is written once against `Kernels`. `KernelBackend` specifies each operation, and
 `CpuKernels`, `CudaKernels` and `ReferenceKernels` implement it.
+Attention has an interface of its own, in `attention_backend.py`.
 
-A *row* is one token of a step's flat batch. A *slot* is an index among a sequence's KV entries,
-which its block table maps to a block and an offset in that block.
+A *row* is one token of a step's flat batch.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -14,42 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Activation, Gate
-from model_engine.quantization.scaled_weight import Weight
-from model_engine.step_plan import NO_LORA
+from model_engine.kernels.attention_backend import (
+    AttentionBackend,
+    AttentionMetadata,
+    MetadataT,
+    Span,
+)
+from model_engine.kernels.scaled_weight import Weight
 
 INPUTS_EMBEDS_ID = -1  # the token ID of a row that takes its embedding from `inputs_embeds`
-MAX_TREE_SLOTS = 64
-
-
-class Span(NamedTuple):
-    """Consecutive rows of a step's batch that belong to one sequence.
-
-    A token's K and V are normally in the slot that has the number of its position. A side branch
-    of a draft tree is the exception: the last `len(tree_slots)` positions up to the span's end,
-    which include all its rows, have their K and V in `tree_slots`. Nothing else changes, so the
-    rotary embedding and the masks still go by position.
-    """
-
-    start: int  # the position of the first row in its sequence
-    length: int
-    blocks: Sequence[int]  # the sequence's block table, covering at least `start + length` tokens
-    lora_slot: int = NO_LORA
-    num_encoded: int = 0  # how many leading slots hold the K and V of an encoder's output
-    tree_slots: tuple[int, ...] = ()  # any slots that `blocks` covers
-
-    def row_slots(self) -> Sequence[int]:
-        """Returns the slot for each row's K and V."""
-        if not self.tree_slots:
-            return range(self.start, self.start + self.length)
-        max_tree_slots = min(MAX_TREE_SLOTS, self.start + self.length - self.num_encoded)
-        if not self.length <= len(self.tree_slots) <= max_tree_slots:
-            raise ValueError(
-                "tree_slots must cover the span's rows, none of the encoder's positions, "
-                f"and {MAX_TREE_SLOTS} positions at most"
-            )
-        return self.tree_slots[-self.length :]
 
 
 class ModelInput(NamedTuple):
@@ -73,22 +47,6 @@ class ModelInput(NamedTuple):
         return (self.position_shifts + indices).tolist()
 
 
-class AttentionMetadata:
-    """Where a step's rows are in one cache group's KV blocks, in the form that a back end reads.
-
-    Each back end has a subclass, which its `build_attn_metadata` makes. A model only passes it on.
-    """
-
-    __slots__ = ()
-
-
-class LayerCache(NamedTuple):
-    """One layer's KV blocks, and where this step's rows are in them."""
-
-    blocks: Tensor
-    attn_metadata: AttentionMetadata
-
-
 class MoeRouterConfig(NamedTuple):
     """How a mixture of experts routes a row: to the `top_k` experts with the highest logits.
 
@@ -97,14 +55,6 @@ class MoeRouterConfig(NamedTuple):
 
     top_k: int
     renormalize: bool  # whether the chosen experts' weights are scaled to add up to one
-
-
-class HeadNorms(NamedTuple):
-    """The RMS norm that Qwen3 and Gemma 3 apply to each query head and each key head."""
-
-    query_weight: Tensor  # float32 [head size]
-    key_weight: Tensor
-    epsilon: float
 
 
 class LoraCapacity(NamedTuple):
@@ -129,7 +79,6 @@ class LoraBank(Protocol):
 WeightT = TypeVar("WeightT")
 ExpertsT = TypeVar("ExpertsT")
 LoraBankT = TypeVar("LoraBankT", bound=LoraBank)
-MetadataT = TypeVar("MetadataT", bound=AttentionMetadata)
 
 
 class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
@@ -137,17 +86,16 @@ class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
 
     A *batch-invariant* back end gives a row the same bits whatever the other rows are, and wherever
     its span starts.
-
-    `qkv` is [rows, query heads + 2 * KV heads, head size]: queries, then keys, then values.
-
-    `cache` is one layer's [blocks, 2, KV heads, tokens per block, head size], keys before values.
-    A back end may order the last two axes as it likes. Slots that it has not written can hold
-    anything, NaN included. The cache has the back end's dtype, or FP8.
     """
 
     device: torch.device
+    weight_dtype: torch.dtype  # of weights that are not quantised
     activation_dtype: torch.dtype
     batch_invariant: bool
+
+    @property
+    def attention(self) -> AttentionBackend[MetadataT]:
+        """The back end of attention over the paged KV cache."""
 
     def pack(
         self,
@@ -165,9 +113,6 @@ class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
 
     def pack_experts(self, weights: Iterable[Weight], gate: Gate = Gate.NONE) -> ExpertsT:
         """Packs one weight of each expert. They must have one shape, and be quantised alike."""
-
-    def build_attn_metadata(self, spans: Sequence[Span], tokens_per_block: int) -> MetadataT:
-        """Works out, once a step, where `rotate_and_store` and `attend` find each row's blocks."""
 
     def embed(self, token_ids: Tensor, table: WeightT) -> Tensor:
         """Looks up each token's row. For INPUTS_EMBEDS_ID, the result is any row.
@@ -223,68 +168,14 @@ class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         """Normalises each row. `weight` and `bias` are float32."""
 
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        """Returns the sum of two tensors of one shape, as a new tensor."""
-
-    def rotate_and_store(
-        self,
-        qkv: Tensor,
-        cos_sin: Tensor | None,
-        cache: Tensor,
-        attn_metadata: MetadataT,
-        norms: HeadNorms | None = None,
-    ) -> None:
-        """Applies RoPE to the queries in place, and stores each row's rotated key and its value.
-
-        `cos_sin` is float32 [rows, 2, head size / 2], or None for no rotation. `qkv` may have no
-        query heads. `norms` are applied before the rotation.
-        """
-
-    def attend(
-        self,
-        qkv: Tensor,
-        cache: Tensor,
-        attn_metadata: MetadataT,
-        window: SlidingWindow | None = None,
-        bias: Tensor | None = None,
-    ) -> Tensor:
-        """Returns causal attention over the cached KV, as [rows, query heads * head size].
-
-        It reads nothing that the window hides from a span's first row, so those blocks need not
-        exist. A row does not see its span's `num_encoded` encoder slots. A span that has some
-        starts after them, and has no window.
-
-        `bias` is a relative position bias, float32 [query heads, 2 * D + 1]. A scaled score gets
-        the entry at D plus the key's position less the query's, or the nearest entry.
-        """
-
-    def attend_encoded(
-        self,
-        qkv: Tensor,
-        query_heads: int,
-        cache: Tensor,
-        attn_metadata: MetadataT,
-        bias: Tensor | None = None,
-    ) -> Tensor:
-        """Returns attention in which a row sees all its span's encoder slots, and no other.
-
-        That is an encoder's self-attention, or a decoder's cross-attention. A row with no such
-        slots gets zeros. Only the first `query_heads` heads of `qkv` are read, so it may hold
-        queries alone. The rest is as in `attend`.
-        """
+    def add(self, x: Tensor, y: Tensor, y_scale: float = 1.0) -> Tensor:
+        """Returns `x + y * y_scale` for two tensors of one shape, as a new tensor."""
 
     def run_eager(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         """Returns `function(x)`, which must have the rows of `x` and `width` columns.
 
         A model calls whatever is not a kernel through this, such as an all-reduce, so that a back
         end that replays a recorded step can call it again.
-        """
-
-    def slab_order(self, tokens_per_block: int, head_size: int) -> np.ndarray:
-        """Returns how the back end orders the cache's last two axes.
-
-        The result is [2, tokens per block, head size]. For each element of a key, and then of a
-        value, it has the element's offset in those two axes.
         """
 
 

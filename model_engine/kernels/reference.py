@@ -4,27 +4,18 @@
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.dense_loras import DenseLoraBank
-from model_engine.kernels.interface import (
-    INPUTS_EMBEDS_ID,
-    AttentionMetadata,
-    HeadNorms,
-    LoraCapacity,
-    MoeRouterConfig,
-    Span,
-)
-from model_engine.quantization.scaled_weight import ScaledWeight, Weight, saturating_cast
+from model_engine.kernels.interface import INPUTS_EMBEDS_ID, LoraCapacity, MoeRouterConfig
+from model_engine.kernels.reference_attention import ReferenceAttention, ReferenceAttentionMetadata
+from model_engine.kernels.scaled_weight import ScaledWeight, Weight
 
 _GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
     Gate.SILU: functional.silu,
@@ -56,6 +47,7 @@ class DenseKernels:
     batch_invariant = False
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.weight_dtype = dtype
         self.activation_dtype = dtype
         self.device = device
 
@@ -92,31 +84,17 @@ class DenseKernels:
     ) -> DenseLoraBank:
         return DenseLoraBank(capacity, inputs, outputs, self.activation_dtype, self.device)
 
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return x + y
+    def add(self, x: Tensor, y: Tensor, y_scale: float = 1.0) -> Tensor:
+        return torch.add(x, y, alpha=y_scale)
 
     def run_eager(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         return function(x)
-
-    def slab_order(self, tokens_per_block: int, head_size: int) -> np.ndarray:
-        offsets = np.arange(tokens_per_block * head_size).reshape(tokens_per_block, head_size)
-        return np.tile(offsets, (2, 1, 1))
-
-
-@dataclass
-class ReferenceAttentionMetadata(AttentionMetadata):
-    """The reference back end's attention metadata: the spans themselves."""
-
-    spans: Sequence[Span]
 
 
 class ReferenceKernels(DenseKernels):
     """The reference back end. It runs on any device, and is written for clarity, not speed."""
 
-    def build_attn_metadata(
-        self, spans: Sequence[Span], tokens_per_block: int
-    ) -> ReferenceAttentionMetadata:
-        return ReferenceAttentionMetadata(spans)
+    attention = ReferenceAttention()
 
     def linear(
         self,
@@ -166,101 +144,3 @@ class ReferenceKernels(DenseKernels):
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         return functional.layer_norm(x.float(), weight.shape, weight, bias, epsilon).to(x.dtype)
-
-    def rotate_and_store(
-        self,
-        qkv: Tensor,
-        cos_sin: Tensor | None,
-        cache: Tensor,
-        attn_metadata: ReferenceAttentionMetadata,
-        norms: HeadNorms | None = None,
-    ) -> None:
-        kv_heads, tokens_per_block = cache.shape[2:4]
-        if norms:
-            queries = qkv[:, : -2 * kv_heads]
-            keys = qkv[:, -2 * kv_heads : -kv_heads]
-            queries.copy_(self.rms_norm(queries, norms.query_weight, norms.epsilon))
-            keys.copy_(self.rms_norm(keys, norms.key_weight, norms.epsilon))
-        if cos_sin is not None:
-            cos = cos_sin[:, :1]
-            sin = cos_sin[:, 1:]
-            low, high = qkv[:, :-kv_heads].float().chunk(2, dim=-1)
-            qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-        locations = [
-            _locate_slots(span, np.array(span.row_slots()), tokens_per_block)
-            for span in attn_metadata.spans
-        ]
-        blocks, offsets = torch.cat(locations, dim=1).to(self.device)
-        keys_and_values = qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
-        cache[blocks, :, :, offsets] = saturating_cast(keys_and_values, cache.dtype)
-
-    def attend(
-        self,
-        qkv: Tensor,
-        cache: Tensor,
-        attn_metadata: ReferenceAttentionMetadata,
-        window: SlidingWindow | None = None,
-        bias: Tensor | None = None,
-    ) -> Tensor:
-        spans = attn_metadata.spans
-        queries = qkv[:, : -2 * cache.shape[2]].split([span.length for span in spans])
-        outputs = []
-        for span, query in zip(spans, queries, strict=True):
-            end = span.start + span.length
-            visible = torch.ones(span.length, end, dtype=torch.bool).tril(span.start)
-            visible[:, : span.num_encoded] = False
-            if window:
-                in_window = visible.triu(span.start + 1 - window.size)
-                visible[:, window.num_sinks :] &= in_window[:, window.num_sinks :]
-            outputs.append(_attend_span(query, cache, span, visible, bias))
-        return torch.cat(outputs)
-
-    def attend_encoded(
-        self,
-        qkv: Tensor,
-        query_heads: int,
-        cache: Tensor,
-        attn_metadata: ReferenceAttentionMetadata,
-        bias: Tensor | None = None,
-    ) -> Tensor:
-        spans = attn_metadata.spans
-        queries = qkv[:, :query_heads].split([span.length for span in spans])
-        outputs = []
-        for span, query in zip(spans, queries, strict=True):
-            visible = torch.ones(span.length, span.num_encoded, dtype=torch.bool)
-            outputs.append(_attend_span(query, cache, span, visible, bias))
-        return torch.cat(outputs)
-
-
-def _locate_slots(span: Span, slots: np.ndarray, tokens_per_block: int) -> Tensor:
-    """Returns [2, slots]: each slot's block, and its offset in that block."""
-    blocks = np.array(span.blocks)[slots // tokens_per_block]
-    return torch.from_numpy(np.stack([blocks, slots % tokens_per_block]))
-
-
-def _attend_span(
-    queries: Tensor, cache: Tensor, span: Span, visible: Tensor, bias: Tensor | None
-) -> Tensor:
-    """Returns one span's attention under the mask `visible`, which is [rows, positions].
-
-    A position that no row sees is not read.
-    """
-    (key_positions,) = visible.any(0).nonzero(as_tuple=True)
-    if not len(key_positions):
-        return torch.zeros_like(queries).flatten(1)
-    slots = np.arange(visible.shape[1])
-    if span.tree_slots and key_positions[-1] >= span.num_encoded:
-        slots[-len(span.tree_slots) :] = span.tree_slots
-    locations = _locate_slots(span, slots[key_positions.numpy()], cache.shape[3])
-    blocks, offsets = locations.to(cache.device)
-    keys, values = cache[blocks, :, :, offsets].permute(1, 2, 0, 3).float()
-    mask = visible[:, key_positions].to(cache.device)
-    if bias is not None:
-        max_distance = bias.shape[1] // 2
-        distances = key_positions - torch.arange(span.start, span.start + span.length)[:, None]
-        columns = max_distance + distances.clamp(-max_distance, max_distance)
-        mask = bias[:, columns.to(cache.device)].masked_fill(~mask, -torch.inf)
-    out = functional.scaled_dot_product_attention(
-        queries.float().transpose(0, 1), keys, values, attn_mask=mask, enable_gqa=True
-    )
-    return out.transpose(0, 1).flatten(1).to(queries.dtype)

@@ -20,22 +20,24 @@ def count_host_blocks(num_bytes: int, block_bytes: int) -> int:
 
 
 class HostTensors:
-    """One rank's host tier: a tensor for each cache group, pinned if the pools are on a GPU.
+    """One rank's host tier: a tensor for each of its KV tensors, pinned if those are on a GPU.
 
     Each is [slots, layers, words], so that a block crosses the bus in one transfer.
     """
 
     def __init__(self, kv: KvTensors, num_slots: int) -> None:
-        self._pools = [kv.words(group) for group in range(len(kv.layout.block_bytes))]
-        # Zeroing takes the pages now, so a host that lacks them fails at start-up, not under load.
-        self._slots = [
-            torch.zeros(num_slots, *pool[:, 0].shape, dtype=pool.dtype) for pool in self._pools
-        ]
+        # For each group, this pairs each of its pools with that pool's slots. Zeroing takes the
+        # pages now, so a host that lacks them fails at start-up, not under load.
+        self._groups: list[list[tuple[torch.Tensor, torch.Tensor]]] = []
+        for stacks in kv.stacks:
+            pools = [stack.words for stack in stacks]
+            slots = [torch.zeros(num_slots, *pool[:, 0].shape, dtype=pool.dtype) for pool in pools]
+            self._groups.append(list(zip(pools, slots, strict=True)))
         self._stream = torch.cuda.Stream(kv.device) if kv.device.type == "cuda" else None
         if self._stream:
-            for group, slots in enumerate(self._slots):
-                if slots.nbytes:
-                    self._pin(slots)
+            for group, pairs in enumerate(self._groups):
+                for _, on_host in pairs:
+                    self._pin(on_host)
                 # This loads the copy kernels. Later, that would wait behind a posted KV receive.
                 self.copy([BlockMove(group, to_host, block=0, slot=0) for to_host in (True, False)])
 
@@ -43,12 +45,11 @@ class HostTensors:
         """Runs a copy's moves, and waits for them. On a GPU they have a stream of their own."""
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             for group, to_host, block, slot in copy:
-                in_pool = self._pools[group][:, block]
-                on_host = self._slots[group][slot]
-                if to_host:
-                    on_host.copy_(in_pool, non_blocking=True)
-                else:
-                    in_pool.copy_(on_host, non_blocking=True)
+                for pool, slots in self._groups[group]:
+                    if to_host:
+                        slots[slot].copy_(pool[:, block], non_blocking=True)
+                    else:
+                        pool[:, block].copy_(slots[slot], non_blocking=True)
         if self._stream:
             self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
 

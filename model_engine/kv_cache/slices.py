@@ -13,9 +13,9 @@ from torch import Tensor
 
 from baton.messages import KvFormat, KvPart
 from model_engine.distributed.sharding import Shard
-from model_engine.kv_cache.tensors import KvLayout, KvTensors, copy_rows
+from model_engine.kv_cache.tensors import KvLayout, KvTensors, LayerStack, copy_rows
 
-# The type of Kernels.slab_order. A *slab* is one head's keys, or its values, in one block.
+# The type of AttentionBackend.slab_order. A *slab* is one head's keys, or its values, in one block.
 SlabOrder = Callable[[int, int], np.ndarray]
 
 _WORD_DTYPES = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
@@ -23,35 +23,38 @@ _WORD_DTYPES = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
 
 def build_kv_format(whole: KvLayout, shard: Shard) -> KvFormat:
     """Describes the KV of the worker that `shard` is a rank of. `whole` is the unsharded layout."""
-    spec = whole.spec
+    cache = whole.spec.cache
     parts = []
     for rank_shard in shard.all_shards():
-        layers = rank_shard.layers(spec)
-        heads = rank_shard.kv_heads(spec)
-        end_layer = layers.stop + spec.num_extra_layers  # a model with extra layers has one rank
-        parts.append(KvPart(layers.start, end_layer, heads.start, heads.stop))
+        layers = rank_shard.cache_layers(whole.spec)
+        heads = rank_shard.kv_heads(cache.num_head_sets)
+        parts.append(KvPart(layers.start, layers.stop, heads.start, heads.stop))
     return KvFormat(
         tokens_per_block=whole.tokens_per_block,
         parts=tuple(parts),
-        layer_groups=tuple(map(tuple, spec.layer_groups)),
-        head_bytes=2 * spec.head_dim * whole.dtype.itemsize,
+        layer_groups=tuple(map(tuple, cache.layer_groups)),
+        head_bytes=tuple(
+            layer.values_per_token // cache.num_head_sets * whole.dtype.itemsize
+            for layer in cache.layers
+        ),
         dtype=str(whole.dtype).removeprefix("torch."),
-        windows=tuple(spec.windows),
+        windows=cache.windows,
     )
 
 
-class KvSlice:
-    """Some layers and KV heads of a rank's pools, which it gathers to or scatters from a buffer.
+class _StackSlice:
+    """Some layers and heads of one LayerStack, as a pool of *runs*.
 
-    The buffer is laid out like a pool with only those layers and heads, and with blocks of `grain`
-    tokens. Elements that are contiguous in both are copied as one *run*. With all the heads and
-    equal block sizes, a run is a whole block.
+    A run is elements that are contiguous both there and in the buffer. With all the heads and equal
+    block sizes, it is a whole block.
     """
 
-    def __init__(self, kv: KvTensors, part: KvPart, grain: int, slab_order: SlabOrder) -> None:
-        heads = range(part.first_head, part.end_head)
-        offsets = _offsets_in_block(kv.layout.block_shape, heads, grain, slab_order)
-        block_elements = math.prod(kv.layout.block_shape)
+    def __init__(
+        self, stack: LayerStack, layers: slice, heads: range, grain: int, slab_order: SlabOrder
+    ) -> None:
+        block_shape = stack.blocks.shape[2:]
+        offsets = _offsets_in_block(block_shape, heads, grain, slab_order)
+        block_elements = math.prod(block_shape)
         self._grain = grain
         # Runs all have one length, and are aligned to it in the pool and in the buffer.
         run_starts = np.nonzero(np.diff(offsets, prepend=-2) != 1)
@@ -59,41 +62,63 @@ class KvSlice:
         run_length = int(np.gcd.reduce(boundaries))
         self._runs = offsets[:, ::run_length] // run_length  # each grain's, within a block
         self._runs_per_block = block_elements // run_length
-        run_bytes = run_length * kv.layout.dtype.itemsize
+        run_bytes = run_length * stack.blocks.itemsize
         word_bytes = math.gcd(8, run_bytes)
-        self._pools = []  # for each cache group, [layers, runs, words]
-        for group, layers in enumerate(kv.layout.spec.layer_groups):
-            first = sum(layer < part.first_layer for layer in layers)
-            end = sum(layer < part.end_layer for layer in layers)
-            words = kv.words(group).view(_WORD_DTYPES[word_bytes])
-            runs = words.unflatten(2, (-1, run_bytes // word_bytes)).flatten(1, 2)
-            self._pools.append(runs[first:end])
+        words = stack.words[layers].view(_WORD_DTYPES[word_bytes])
+        self._pool = words.unflatten(2, (-1, run_bytes // word_bytes)).flatten(1, 2)
+
+    def select(self, blocks: Sequence[int], tokens: range) -> tuple[Tensor, np.ndarray]:
+        """Returns the pool, and the indices of its runs with these tokens in the buffer's order."""
+        first_runs = np.array(blocks, np.int64)[:, None, None] * self._runs_per_block
+        by_grain = (first_runs + self._runs).reshape(-1, self._runs.shape[1])
+        runs = by_grain[tokens.start // self._grain : tokens.stop // self._grain].ravel()
+        return self._pool, runs
+
+
+class KvSlice:
+    """Some layers and KV heads of a rank's pools, which it gathers to or scatters from a buffer.
+
+    The buffer is laid out like a pool with only those layers and heads, and with blocks of `grain`
+    tokens.
+    """
+
+    def __init__(self, kv: KvTensors, part: KvPart, grain: int, slab_order: SlabOrder) -> None:
+        self._grain = grain
         self._spare_blocks = kv.num_blocks  # each pool has a block more, which is never allocated
+        self._groups: list[list[_StackSlice]] = [[] for _ in kv.stacks]
+        num_head_sets = kv.layout.spec.cache.num_head_sets
+        for slices, stacks in zip(self._groups, kv.stacks, strict=True):
+            for stack in stacks:
+                first = sum(layer < part.first_layer for layer in stack.layers)
+                end = sum(layer < part.end_layer for layer in stack.layers)
+                set_size = stack.blocks.shape[3] // num_head_sets  # `part` counts such sets
+                heads = range(part.first_head * set_size, part.end_head * set_size)
+                if first < end:
+                    slices.append(_StackSlice(stack, slice(first, end), heads, grain, slab_order))
 
     def gather(self, group: int, blocks: Sequence[int], tokens: range, staging: Tensor) -> None:
         """Copies the KV of `tokens` into `staging`, a byte buffer of exactly that size.
 
         `tokens` count from the start of the first of `blocks`.
         """
-        copy_rows(self._pools[group], self._find_runs(blocks, tokens), staging, gathers=True)
+        copy_rows(self._select(group, blocks, tokens), staging, gathers=True)
 
     def scatter(self, group: int, blocks: Sequence[int], tokens: range, staging: Tensor) -> None:
         """Copies a buffer that the sender's `gather` has filled into the blocks."""
-        copy_rows(self._pools[group], self._find_runs(blocks, tokens), staging, gathers=False)
+        copy_rows(self._select(group, blocks, tokens), staging, gathers=False)
 
     def warm_up(self) -> None:
         """Compiles and loads the copy kernels. It touches no block that is in use."""
-        for pool, spare_block in zip(self._pools, self._spare_blocks, strict=True):
-            runs = self._find_runs([spare_block], range(self._grain))
-            staging = pool.new_empty(len(pool), len(runs), pool.shape[2])
-            copy_rows(pool, runs, staging, gathers=True)
-            copy_rows(pool, runs, staging, gathers=False)
+        for group, spare_block in enumerate(self._spare_blocks):
+            for pool, runs in self._select(group, [spare_block], range(self._grain)):
+                staging = pool.new_empty(len(pool) * len(runs) * pool.shape[2]).view(torch.uint8)
+                copy_rows([(pool, runs)], staging, gathers=True)
+                copy_rows([(pool, runs)], staging, gathers=False)
 
-    def _find_runs(self, blocks: Sequence[int], tokens: range) -> np.ndarray:
-        """Returns the indices of the pool's runs that hold these tokens, in the buffer's order."""
-        first_runs = np.array(blocks, np.int64)[:, None, None] * self._runs_per_block
-        by_grain = (first_runs + self._runs).reshape(-1, self._runs.shape[1])
-        return by_grain[tokens.start // self._grain : tokens.stop // self._grain].ravel()
+    def _select(
+        self, group: int, blocks: Sequence[int], tokens: range
+    ) -> list[tuple[Tensor, np.ndarray]]:
+        return [stack_slice.select(blocks, tokens) for stack_slice in self._groups[group]]
 
 
 def _offsets_in_block(

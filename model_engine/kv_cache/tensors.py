@@ -1,8 +1,10 @@
 """The KV cache's tensors on the device, their layout, and copies of whole blocks."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,55 +25,60 @@ class KvLayout:
     tokens_per_block: int
 
     @property
-    def block_shape(self) -> tuple[int, ...]:
-        """The shape of one block in one layer. The first axis is K and V."""
-        return (2, self.spec.num_kv_heads, self.tokens_per_block, self.spec.head_dim)
-
-    @property
     def block_bytes(self) -> list[int]:
         """The size of one block of each cache group, over all the group's layers."""
-        return [
-            len(layers) * math.prod(self.block_shape) * self.dtype.itemsize
-            for layers in self.spec.layer_groups
+        cache = self.spec.cache
+        values_per_token = [
+            sum(cache.layers[layer].values_per_token for layer in layers)
+            for layers in cache.layer_groups
         ]
+        return [count * self.tokens_per_block * self.dtype.itemsize for count in values_per_token]
+
+
+class LayerStack(NamedTuple):
+    """The blocks of those layers of a cache group that have one shape."""
+
+    layers: list[int]
+    blocks: Tensor  # [layers, blocks, 2, KV heads, tokens per block, head size]
+
+    @property
+    def words(self) -> Tensor:
+        """The blocks as [layers, blocks, words]. Words of 8 bytes copy fastest, if they fit."""
+        elements = self.blocks.flatten(2)
+        # This is a multiple of 4, because a block has K and V, and an even head size.
+        block_bytes = elements.shape[2] * elements.itemsize
+        return elements.view(torch.int32 if block_bytes % 8 else torch.int64)
 
 
 class KvTensors:
-    """One rank's KV cache: a tensor for each cache group.
-
-    Each is [layers, blocks, 2, KV heads, tokens per block, head size].
-    """
+    """One rank's KV cache. `stacks` has each cache group's tensors: for most models, just one."""
 
     def __init__(self, layout: KvLayout, num_blocks: int | list[int], device: torch.device) -> None:
         """`num_blocks` is one size for all the groups' pools, or a size for each."""
         self.layout = layout
         self.device = device
-        groups = layout.spec.layer_groups
+        groups = layout.spec.cache.layer_groups
         self.num_blocks = [num_blocks] * len(groups) if isinstance(num_blocks, int) else num_blocks
-        spare_blocks = math.ceil(_OVERREAD_ELEMENTS / math.prod(layout.block_shape))
-        self._groups = [
-            torch.empty(
-                (len(layers), count + spare_blocks, *layout.block_shape),
-                dtype=layout.dtype,
-                device=device,
-            )
+        self.stacks = [
+            self._allocate_group(layers, count)
             for layers, count in zip(groups, self.num_blocks, strict=True)
         ]
         by_layer = {
-            layer: (group, self._groups[group][index])
-            for group, layers in enumerate(groups)
-            for index, layer in enumerate(layers)
+            layer: (group, blocks)
+            for group, stacks in enumerate(self.stacks)
+            for stack in stacks
+            for layer, blocks in zip(stack.layers, stack.blocks, strict=True)
         }
         # For each layer of the model, this has its cache group and its tensor of blocks.
         self.layers = [by_layer[layer] for layer in sorted(by_layer)]
 
     def gather(self, group: int, blocks: Sequence[int], staging: Tensor) -> None:
         """Copies blocks into a byte buffer of exactly their size."""
-        copy_rows(self.words(group), np.array(blocks, np.int64), staging, gathers=True)
+        copy_rows(self._select_blocks(group, blocks), staging, gathers=True)
 
     def scatter(self, group: int, blocks: Sequence[int], staging: Tensor) -> None:
         """Copies a buffer that `gather` has filled into blocks."""
-        copy_rows(self.words(group), np.array(blocks, np.int64), staging, gathers=False)
+        copy_rows(self._select_blocks(group, blocks), staging, gathers=False)
 
     def copy_forked_blocks(self, chunks: Sequence[Chunk]) -> None:
         """Copies the partly filled block of each sequence that has just forked, before its step."""
@@ -89,21 +96,41 @@ class KvTensors:
             targets = [chunk.block_tables[group][chunk.start // size] for chunk, _ in forked]
             self.scatter(group, targets, staging)
 
-    def words(self, group: int) -> Tensor:
-        """Views a group as [layers, blocks, words]. Words of 8 bytes copy fastest, if they fit."""
-        elements = self._groups[group].flatten(2)
-        # This is a multiple of 4, because a block has K and V, and an even head size.
-        block_bytes = elements.shape[2] * elements.itemsize
-        return elements.view(torch.int32 if block_bytes % 8 else torch.int64)
+    def _allocate_group(self, layers: list[int], num_blocks: int) -> list[LayerStack]:
+        layout = self.layout
+        layers_by_shape = defaultdict(list)
+        for layer in layers:
+            shape = layout.spec.cache.layers[layer].block_shape(layout.tokens_per_block)
+            layers_by_shape[shape].append(layer)
+        stacks = []
+        for shape, alike in layers_by_shape.items():
+            spare_blocks = math.ceil(_OVERREAD_ELEMENTS / math.prod(shape))
+            size = len(alike), num_blocks + spare_blocks, *shape
+            stacks.append(
+                LayerStack(alike, torch.empty(size, dtype=layout.dtype, device=self.device))
+            )
+        return stacks
+
+    def _select_blocks(self, group: int, blocks: Sequence[int]) -> list[tuple[Tensor, np.ndarray]]:
+        rows = np.array(blocks, np.int64)
+        return [(stack.words, rows) for stack in self.stacks[group]]
 
 
-def copy_rows(pool: Tensor, rows: np.ndarray, staging: Tensor, gathers: bool) -> None:
-    """Gathers rows of every layer of a pool into `staging`, or scatters them back from it.
+def copy_rows(
+    selections: Sequence[tuple[Tensor, np.ndarray]], staging: Tensor, gathers: bool
+) -> None:
+    """Gathers rows into `staging`, a byte buffer of exactly their size, or scatters them from it.
 
-    The pool is [layers, rows, words], and `staging` has exactly the size of the chosen rows.
+    A selection is a pool of [layers, rows, words], and the rows to take of each of its layers.
     """
-    if not len(pool):  # a pipeline stage may have no layer of a group
-        return
+    start = 0
+    for pool, rows in selections:
+        end = start + len(pool) * len(rows) * pool.shape[2] * pool.element_size()
+        _copy_pool_rows(pool, rows, staging[start:end], gathers)
+        start = end
+
+
+def _copy_pool_rows(pool: Tensor, rows: np.ndarray, staging: Tensor, gathers: bool) -> None:
     staged = staging.view(pool.dtype).view(len(pool), len(rows), -1)
     if pool.is_cuda:
         # This is imported late, because a machine with no GPU may lack Triton.

@@ -1,4 +1,1 @@
-"""Loads a checkpoint's tensors into the form that the kernels take.
-
-Read `weight_loader.py` first: every model builds its layers through a WeightLoader.
-"""
+"""Gives a model's layers their weights as they are built. Read `weight_loader.py` first."""

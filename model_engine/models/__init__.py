@@ -1,5 +1,5 @@
-"""The model architectures, written against the kernel interface.
+"""The models: a file for each family, composed of `layers/`. Read `llama.py` first.
 
-Read `decoder.py` first: one Decoder runs every decoder-only family, by the flags in its ModelSpec.
-`registry.py` lists the supported families.
+`registry.py` lists the families, and `resolve.py` chooses between them and `fallback/`, which runs
+any other causal model as transformers' own module.
 """

@@ -1,8 +1,9 @@
 """The encoder of BERT, RoBERTa and X-MOD, and the classifier that makes it a reranker."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
-from typing import NamedTuple, cast
+from typing import ClassVar, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -10,13 +11,18 @@ from torch import Tensor
 
 from baton.messages import PoolingParams
 from model_engine.config.encoder_spec import BertSpec
+from model_engine.config.model_config import ModelConfig
 from model_engine.config.model_spec import ModelSpec
-from model_engine.kernels.interface import Kernels, LayerCache
+from model_engine.kernels.attention_backend import LayerCache
 from model_engine.kernels.upload import upload
-from model_engine.layers.debug_tensors import DebugTensorRecorder
-from model_engine.layers.encoder_layers import LayerNorm, Linear, SelfAttention
-from model_engine.loader.checkpoint import Weights
+from model_engine.layers.attention import Attention, SelfAttention
+from model_engine.layers.forward_context import ForwardContext
+from model_engine.layers.linear import QKVParallelLinear, ReplicatedLinear, RowParallelLinear
+from model_engine.layers.mlp import ACTIVATIONS, Mlp, load_plain_mlp
+from model_engine.layers.norm import LayerNorm
 from model_engine.loader.weight_loader import WeightLoader
+from model_engine.models.encoder_config import read_encoder_model_spec
+from model_engine.models.interface import Model
 
 _WORD_EMBEDDINGS = "embeddings.word_embeddings.weight"
 
@@ -35,67 +41,93 @@ class LanguageRun(NamedTuple):
     num_rows: int
 
 
-class BertMlp:
-    """A two-layer MLP with a residual connection. X-MOD's language adapters have this form too."""
-
-    def __init__(self, loader: WeightLoader, up_name: str, down_name: str, size: int) -> None:
-        assert loader.spec.encoder
-        hidden_size = loader.spec.hidden_size
-        self.up_proj = Linear.load(
-            loader, [up_name], size, hidden_size, activation=loader.spec.encoder.activation
-        )
-        self.down_proj = Linear.load(loader, [down_name], hidden_size, size)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.up_proj(x), x)
-
-
 class BertLayer:
     """A post-norm encoder layer, followed in X-MOD by each row's language adapter."""
 
     def __init__(self, loader: WeightLoader, encoder_spec: BertSpec, name: str) -> None:
+        config = loader.config
         hidden_size = loader.spec.hidden_size
-        qkv_names = [f"{name}.attention.self.{part}" for part in ("query", "key", "value")]
-        qkv_proj = Linear.load(loader, qkv_names, hidden_size, hidden_size)
-        o_proj = Linear.load(loader, [f"{name}.attention.output.dense"], hidden_size, hidden_size)
-        self.self_attn = SelfAttention(loader, qkv_proj, o_proj, is_causal=False)
-        self._attention_norm = LayerNorm(loader, f"{name}.attention.output.LayerNorm")
-        self.mlp = BertMlp(
-            loader,
-            f"{name}.intermediate.dense",
-            f"{name}.output.dense",
-            encoder_spec.intermediate_size,
+        epsilon = config.layer_norm_eps
+        activation = config.look_up("hidden_act", ACTIVATIONS)
+        self.self_attn = SelfAttention(
+            QKVParallelLinear(
+                loader, f"{name}.attention.self", ("query", "key", "value"), bias=True
+            ),
+            Attention(loader, layer=0, is_causal=False),
+            RowParallelLinear(
+                loader, f"{name}.attention.output.dense", hidden_size, hidden_size, bias=True
+            ),
         )
-        self._mlp_norm = LayerNorm(loader, f"{name}.output.LayerNorm")
-        adapters = [
-            f"{name}.output.adapter_modules.{language}" for language in encoder_spec.languages
-        ]
-        self._adapters = [
-            BertMlp(loader, f"{adapter}.dense1", f"{adapter}.dense2", encoder_spec.adapter_size)
-            for adapter in adapters
-        ]
+        self._attention_norm = LayerNorm(loader, f"{name}.attention.output.LayerNorm", epsilon)
 
-    def __call__(self, x: Tensor, cache: LayerCache, runs: Sequence[LanguageRun]) -> Tensor:
-        x = self._attention_norm(self.self_attn(x, x, cache))
-        x = self._mlp_norm(self.mlp(x))
+        def load_mlp(up_name: str, down_name: str, size: int) -> Mlp:
+            return load_plain_mlp(loader, up_name, down_name, size, activation, bias=True)
+
+        self.mlp = load_mlp(
+            f"{name}.intermediate.dense", f"{name}.output.dense", encoder_spec.intermediate_size
+        )
+        self._mlp_norm = LayerNorm(loader, f"{name}.output.LayerNorm", epsilon)
+        self._adapters = []
+        for language in encoder_spec.languages:
+            adapter = f"{name}.output.adapter_modules.{language}"
+            size = hidden_size // config.adapter_reduction_factor
+            self._adapters.append(load_mlp(f"{adapter}.dense1", f"{adapter}.dense2", size))
+
+    def __call__(self, x: Tensor, context: ForwardContext, runs: Sequence[LanguageRun]) -> Tensor:
+        x = self._attention_norm(self.self_attn(x, context, residual=x))
+        x = self._mlp_norm(self.mlp(x, residual=x))
         if not self._adapters:
             return x
         parts = zip(runs, x.split([run.num_rows for run in runs]), strict=True)
-        return self._mlp_norm(
-            torch.cat([self._adapters[run.language](rows) for run, rows in parts])
-        )
+        adapted = [self._adapters[run.language](rows, residual=rows) for run, rows in parts]
+        return self._mlp_norm(torch.cat(adapted))
 
 
-class Bert:
+class BertModel(Model):
     """An encoder-only model, for embeddings and scores."""
 
-    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels) -> None:
+    title = "BERT, and the embedding models and rerankers that are built on it"
+    unused_keys: ClassVar[tuple[str, ...]] = ("tie_word_embeddings",)
+    # These are the heads of pretraining, and constants that older checkpoints stored.
+    unused_tensors = ("cls.*", "lm_head.*", "*pooler.dense.*", "*.position_ids", "*.token_type_ids")
+
+    @classmethod
+    def list_architectures(cls) -> list[str]:
+        family = cls.__name__.removesuffix("Model")
+        return [cls.__name__, f"{family}ForSequenceClassification", f"{family}ForMaskedLM"]
+
+    @classmethod
+    def read_spec(cls, config: ModelConfig) -> ModelSpec:
+        config.require("position_embedding_type", "absolute")
+        config.require("is_decoder", False)
+        encoder = cls.read_encoder_spec(config)
+        return read_encoder_model_spec(
+            config,
+            encoder,
+            # This counts layers of KV. No layer reads another's, so they all reuse the same blocks.
+            num_layers=1,
+            intermediate_size=config.intermediate_size,
+            head_dim=config.hidden_size // config.num_attention_heads,
+            max_positions=encoder.max_length + 1,  # the engine counts the result as a token
+        )
+
+    @classmethod
+    def read_encoder_spec(cls, config: ModelConfig) -> BertSpec:
+        architectures = config.get("architectures", ())
+        has_classifier = any(name.endswith("ForSequenceClassification") for name in architectures)
+        return BertSpec(
+            num_layers=config.num_hidden_layers,
+            intermediate_size=config.intermediate_size,
+            max_length=config.max_position_embeddings,
+            num_token_types=config.type_vocab_size,
+            num_labels=len(config.id2label) if has_classifier else 0,
+        )
+
+    def __init__(self, loader: WeightLoader) -> None:
+        super().__init__(loader)
+        spec = loader.spec
         encoder_spec = cast(BertSpec, spec.encoder)
-        self.spec = spec
-        self.kernels = kernels
-        self.debug_tensors = DebugTensorRecorder()
         self._encoder_spec = encoder_spec
-        loader = WeightLoader(spec, weights, kernels)
         hidden_size = spec.hidden_size
         candidates = [prefix + _WORD_EMBEDDINGS for prefix in ("bert.", "roberta.", "")]
         prefix = loader.find_name(*candidates).removesuffix(_WORD_EMBEDDINGS)
@@ -105,12 +137,12 @@ class Bert:
             "position": encoder_spec.first_position + encoder_spec.max_length,
         }
         self._tables = [
-            loader.read_full(f"{prefix}embeddings.{kind}_embeddings.weight", size, hidden_size).to(
-                kernels.device, copy=True
-            )
+            loader.load_tensor(f"{prefix}embeddings.{kind}_embeddings.weight", size, hidden_size)
             for kind, size in sizes.items()
         ]
-        self._norm = LayerNorm(loader, f"{prefix}embeddings.LayerNorm")
+        self._norm = LayerNorm(
+            loader, f"{prefix}embeddings.LayerNorm", loader.config.layer_norm_eps
+        )
         self.layers = [
             BertLayer(loader, encoder_spec, f"{prefix}encoder.layer.{index}")
             for index in range(encoder_spec.num_layers)
@@ -122,15 +154,10 @@ class Bert:
                 if is_bert
                 else ("classifier.dense", "classifier.out_proj")
             )
-            self._pooler = Linear.load(loader, names[:1], hidden_size, hidden_size)
-            self._classifier = Linear.load(loader, names[1:], encoder_spec.num_labels, hidden_size)
-        self.checksums = loader.checksums
-        self.debug_tensor_names = [
-            "token_ids",
-            "positions",
-            "embeddings",
-            *(f"layers.{index}" for index in range(encoder_spec.num_layers)),
-        ]
+            self._pooler = ReplicatedLinear(loader, names[0], hidden_size, hidden_size, bias=True)
+            self._classifier = ReplicatedLinear(
+                loader, names[1], hidden_size, encoder_spec.num_labels, bias=True
+            )
 
     def hidden_states(self, texts: Sequence[BertInput], cache: LayerCache) -> Tensor:
         """Returns the last layer's hidden states for all the texts' tokens, end to end."""
@@ -146,8 +173,9 @@ class Bert:
             LanguageRun(language, sum(len(text.token_ids) for text in run))
             for language, run in groupby(texts, lambda text: text.pooling.language_index)
         ]
+        context = ForwardContext([cache])
         for index, layer in enumerate(self.layers):
-            x = self.debug_tensors(f"layers.{index}", layer(x, cache, runs))
+            x = self.debug_tensors(f"layers.{index}", layer(x, context, runs))
         return x
 
     def classify(self, first_row: Tensor) -> Tensor:
@@ -164,4 +192,42 @@ class Bert:
             positions = np.cumsum(token_ids != padding_id) * (token_ids != padding_id) + padding_id
         return np.stack(
             [token_ids, text.pooling.token_type_ids or np.zeros_like(token_ids), positions]
+        )
+
+
+class RobertaModel(BertModel):
+    """BERT that counts positions from just after its padding ID."""
+
+    title = "RoBERTa"
+
+    @classmethod
+    def read_encoder_spec(cls, config: ModelConfig) -> BertSpec:
+        encoder = super().read_encoder_spec(config)
+        padding_id = config.pad_token_id
+        return replace(
+            encoder, padding_id=padding_id, max_length=encoder.max_length - padding_id - 1
+        )
+
+
+class XLMRobertaModel(RobertaModel):
+    """RoBERTa under another name."""
+
+    title = "XLM-RoBERTa"
+
+
+class XmodModel(RobertaModel):
+    """RoBERTa with an adapter for each language in every layer."""
+
+    title = "X-MOD"
+    unused_keys = (*RobertaModel.unused_keys, "default_language")  # the orchestrator reads it
+
+    @classmethod
+    def read_encoder_spec(cls, config: ModelConfig) -> BertSpec:
+        # Baton runs only this arrangement of the norms and the adapters.
+        config.require("pre_norm", False)
+        config.require("adapter_layer_norm", False)
+        config.require("adapter_reuse_layer_norm", True)
+        config.require("ln_before_adapter", True)
+        return replace(
+            super().read_encoder_spec(config), languages=tuple(map(str, config.languages))
         )

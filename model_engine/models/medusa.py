@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_engine.config.head_specs import MedusaSpec
-from model_engine.kernels.interface import Span
+from model_engine.kernels.attention_backend import Span
 from model_engine.kv_cache.tensors import KvTensors
-from model_engine.layers.encoder_layers import Linear
+from model_engine.layers.linear import ReplicatedLinear
 from model_engine.loader.weight_loader import WeightLoader
 
 
@@ -21,14 +21,16 @@ class Medusa:
         first_weight = "0.0.linear.weight"
         stored_name = loader.find_name(f"medusa_head.{first_weight}", first_weight)
         prefix = stored_name.removesuffix(first_weight)
-        self._heads: list[tuple[list[Linear], Linear]] = []
+        self._heads: list[tuple[list[ReplicatedLinear], ReplicatedLinear]] = []
         for head in range(spec.max_depth):
             blocks = [
-                Linear.load(loader, [f"{prefix}{head}.{block}.linear"], hidden_size, hidden_size)
+                ReplicatedLinear(
+                    loader, f"{prefix}{head}.{block}.linear", hidden_size, hidden_size, bias=True
+                )
                 for block in range(spec.num_blocks)
             ]
             lm_head_name = f"{prefix}{head}.{spec.num_blocks}"
-            lm_head = Linear.load(loader, [lm_head_name], vocab_size, hidden_size, has_bias=False)
+            lm_head = ReplicatedLinear(loader, lm_head_name, hidden_size, vocab_size)
             self._heads.append((blocks, lm_head))
 
     def advance(

@@ -4,143 +4,133 @@ from collections.abc import Callable
 from typing import cast
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from baton.messages import MultiModalItem
+from model_engine.checkpoint.reader import MatrixShard
 from model_engine.config.encoder_spec import WhisperSpec
+from model_engine.config.model_config import ModelConfig
+from model_engine.config.model_spec import ModelSpec
+from model_engine.kernels.activation import Activation
 from model_engine.kernels.upload import upload
-from model_engine.layers.encoder_layers import LayerNorm, Linear, Norm
+from model_engine.layers.linear import LinearBase
+from model_engine.layers.mlp import Mlp, load_plain_mlp
+from model_engine.layers.norm import LayerNorm
+from model_engine.layers.vocab_parallel_embedding import load_table
 from model_engine.loader.weight_loader import WeightLoader
-from model_engine.models.seq2seq import AttentionWeights, MlpWeights
+from model_engine.models.encoder_config import read_encoder_model_spec
+from model_engine.models.seq2seq import AttentionNames, Norm, Seq2SeqModel
 
 _KERNEL_SIZE = 3
-_MODULES = {"q": "q_proj", "k": "k_proj", "v": "v_proj", "o": "out_proj"}
+_NORM_EPSILON = 1e-5
 
 
 class Convolution:
-    """A 1-D convolution, as a matmul over each frame's neighbours so that it is batch-invariant."""
+    """A 1-D convolution and GELU. It is a matmul of each frame's neighbours, so batch-invariant."""
 
-    def __init__(
-        self, loader: WeightLoader, encoder_spec: WhisperSpec, name: str, inputs: int, stride: int
-    ) -> None:
-        hidden_size = loader.spec.hidden_size
+    def __init__(self, loader: WeightLoader, name: str, inputs: int, stride: int) -> None:
+        outputs = loader.spec.hidden_size
+        matrix = MatrixShard.whole(name, outputs, inputs * _KERNEL_SIZE)
+        matrix = matrix._replace(stored_shape=(outputs, inputs, _KERNEL_SIZE))
+        self._linear = LinearBase(loader, [matrix], biased=[name], activation=Activation.GELU)
         self._stride = stride
-        weight = loader.read_full(f"{name}.weight", hidden_size, inputs, _KERNEL_SIZE).flatten(1)
-        self._linear = Linear(
-            loader,
-            weight,
-            loader.read_full(f"{name}.bias", hidden_size),
-            activation=encoder_spec.activation,
-        )
 
     def __call__(self, frames: Tensor, residual: Tensor | None = None) -> Tensor:
         neighbours = functional.pad(frames, (0, 0, 1, 1)).unfold(0, _KERNEL_SIZE, self._stride)
-        return self._linear(neighbours.flatten(1).contiguous(), residual)
+        return self._linear(neighbours.flatten(1).contiguous(), residual=residual)
 
 
-class Whisper:
-    """The Seq2SeqArchitecture of Whisper."""
+class WhisperForConditionalGeneration(Seq2SeqModel):
+    """An encoder of log-mel frames and a decoder of text, with learned positions."""
 
-    def __init__(self, loader: WeightLoader) -> None:
-        encoder_spec = cast(WhisperSpec, loader.spec.encoder)
-        self.loader = loader
-        self._spec = loader.spec
-        self._encoder_spec = encoder_spec
-        self._kernels = loader.kernels
-        embeddings = "model.decoder.embed_tokens"
-        head = loader.resolve_tied("proj_out", embeddings)
-        token_ids = range(self._spec.vocab_size)
-        self._embed_tokens = loader.vocab_parallel(embeddings, token_ids)
-        self._lm_head = (
-            self._embed_tokens if head == embeddings else loader.vocab_parallel(head, token_ids)
+    title = "Whisper"
+    unused_keys = (
+        "scale_embedding",  # transformers does not apply it either
+        "median_filter_width",  # for the times of words
+        "apply_spec_augment",  # this and the rest are for training or for a classifier
+        "mask_*",
+        "use_weighted_layer_sum",
+        "classifier_proj_size",
+    )
+
+    @classmethod
+    def read_spec(cls, config: ModelConfig) -> ModelSpec:
+        config.require("decoder_attention_heads", config.encoder_attention_heads)
+        config.require("tie_word_embeddings", True)
+        config.require("activation_function", "gelu")
+        encoder = WhisperSpec(
+            num_layers=config.encoder_layers,
+            intermediate_size=config.encoder_ffn_dim,
+            max_length=config.max_source_positions,
+            num_mel_bins=config.num_mel_bins,
         )
-        positions = self._load_positions(
-            "decoder", self._spec.max_positions - encoder_spec.max_length
+        return read_encoder_model_spec(
+            config,
+            encoder,
+            num_layers=config.decoder_layers,
+            intermediate_size=config.decoder_ffn_dim,
+            head_dim=config.d_model // config.encoder_attention_heads,
+            max_positions=config.max_source_positions + config.max_target_positions,
         )
+
+    @property
+    def _encoder_spec(self) -> WhisperSpec:
+        return cast(WhisperSpec, self.spec.encoder)
+
+    def load_tables(self, loader: WeightLoader) -> None:
+        self.embed_tokens = load_table(loader, "model.decoder.embed_tokens")
+        self.lm_head = load_table(loader, "proj_out", tied_to="model.decoder.embed_tokens")
+        positions = _load_positions(loader, "decoder", loader.config.max_target_positions)
         # The table is padded to `max_positions`, because a warm-up uses every position.
-        self._decoder_positions = functional.pad(positions, (0, 0, 0, encoder_spec.max_length))
+        self._positions = functional.pad(positions, (0, 0, 0, self._encoder_spec.max_length))
 
-    def attention(self, stack: str, layer: int, is_cross: bool) -> AttentionWeights:
-        loader = self.loader
-        hidden_size = self._spec.hidden_size
+    def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        return self.kernels.add(self.embed_tokens.embed(token_ids), self._positions[positions])
+
+    def name_attention(self, stack: str, layer: int, is_cross: bool) -> AttentionNames:
         name = f"model.{stack}.layers.{layer}.{'encoder_attn' if is_cross else 'self_attn'}"
+        return AttentionNames(
+            norm=f"{name}_layer_norm",
+            prefix=name,
+            projections=("q_proj", "k_proj", "v_proj", "out_proj"),
+            biased=("q_proj", "v_proj", "out_proj"),
+        )
 
-        def projection(letters: str) -> Linear:
-            weights = [
-                loader.read_full(f"{name}.{_MODULES[letter]}.weight", hidden_size, hidden_size)
-                for letter in letters
-            ]
-            # The key projection has no bias.
-            biases = [
-                weights[0].new_zeros(hidden_size)
-                if letter == "k"
-                else loader.read_full(f"{name}.{_MODULES[letter]}.bias", hidden_size)
-                for letter in letters
-            ]
-            return Linear(loader, torch.cat(weights), torch.cat(biases))
-
-        return AttentionWeights(LayerNorm(loader, f"{name}_layer_norm"), projection)
-
-    def mlp(self, stack: str, layer: int) -> MlpWeights:
-        loader = self.loader
+    def build_mlp(self, loader: WeightLoader, stack: str, layer: int) -> tuple[Norm, Mlp]:
         name = f"model.{stack}.layers.{layer}"
-        hidden_size = self._spec.hidden_size
-        size = (
-            self._spec.intermediate_size
-            if stack == "decoder"
-            else self._encoder_spec.intermediate_size
-        )
-        return MlpWeights(
-            LayerNorm(loader, f"{name}.final_layer_norm"),
-            Linear.load(
-                loader, [f"{name}.fc1"], size, hidden_size, activation=self._encoder_spec.activation
-            ),
-            Linear.load(loader, [f"{name}.fc2"], hidden_size, size),
-        )
+        size = (self.spec if stack == "decoder" else self._encoder_spec).intermediate_size
+        mlp = load_plain_mlp(loader, f"{name}.fc1", f"{name}.fc2", size, Activation.GELU, bias=True)
+        return self.build_norm(loader, f"{name}.final_layer_norm"), mlp
 
-    def final_norm(self, stack: str) -> Norm:
-        return LayerNorm(self.loader, f"model.{stack}.layer_norm")
+    def build_norm(self, loader: WeightLoader, name: str) -> Norm:
+        return LayerNorm(loader, name, _NORM_EPSILON)
 
-    def position_bias(self, stack: str) -> None:
-        return None
+    def build_final_norm(self, loader: WeightLoader, stack: str) -> Norm:
+        return self.build_norm(loader, f"model.{stack}.layer_norm")
 
-    def load_encoder_embedding(self) -> Callable[[MultiModalItem], Tensor]:
-        loader = self.loader
-        encoder_spec = self._encoder_spec
-        kernels = self._kernels
-        conv1 = Convolution(
-            loader, encoder_spec, "model.encoder.conv1", encoder_spec.num_mel_bins, stride=1
-        )
-        conv2 = Convolution(
-            loader, encoder_spec, "model.encoder.conv2", self._spec.hidden_size, stride=2
-        )
-        positions = self._load_positions("encoder", encoder_spec.max_length)
+    def load_encoder_embedding(self, loader: WeightLoader) -> Callable[[MultiModalItem], Tensor]:
+        kernels = loader.kernels
+        num_mel_bins = self._encoder_spec.num_mel_bins
+        conv1 = Convolution(loader, "model.encoder.conv1", num_mel_bins, stride=1)
+        conv2 = Convolution(loader, "model.encoder.conv2", self.spec.hidden_size, stride=2)
+        positions = _load_positions(loader, "encoder", self._encoder_spec.max_length)
 
         def convolve(mm_item: MultiModalItem) -> Tensor:
-            log_mel = np.frombuffer(mm_item.data, np.float32).reshape(encoder_spec.num_mel_bins, -1)
+            log_mel = np.frombuffer(mm_item.data, np.float32).reshape(num_mel_bins, -1)
             frames = upload(log_mel.T.copy(), kernels.device).to(kernels.activation_dtype)
             return conv2(conv1(frames), positions)
 
         return convolve
 
-    def blank_input(self) -> MultiModalItem:
+    def make_blank_input(self) -> MultiModalItem:
         features = np.zeros(
             (self._encoder_spec.num_mel_bins, self._encoder_spec.num_frames), np.float32
         )
         return MultiModalItem("features", features.tobytes(), digest=b"", prompt_ranges=())
 
-    def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
-        return self._kernels.add(
-            self._kernels.embed(token_ids, self._embed_tokens), self._decoder_positions[positions]
-        )
 
-    def head(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(x, self._lm_head)
-
-    def _load_positions(self, stack: str, num_positions: int) -> Tensor:
-        table = self.loader.read_full(
-            f"model.{stack}.embed_positions.weight", num_positions, self._spec.hidden_size
-        )
-        return table.to(self._kernels.device, self._kernels.activation_dtype, copy=True)
+def _load_positions(loader: WeightLoader, stack: str, num_positions: int) -> Tensor:
+    name = f"model.{stack}.embed_positions.weight"
+    dtype = loader.kernels.activation_dtype
+    return loader.load_tensor(name, num_positions, loader.spec.hidden_size, dtype=dtype)

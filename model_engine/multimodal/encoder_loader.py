@@ -9,13 +9,14 @@ import torch
 from PIL import Image
 
 from baton.messages import MultiModalItem
+from model_engine.checkpoint.files import Weights
 from model_engine.config.engine_settings import EngineSettings
 from model_engine.config.vision_spec import VisionSpec
-from model_engine.kernels.interface import Kernels, Span
+from model_engine.kernels.attention_backend import Span
+from model_engine.kernels.interface import Kernels
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
-from model_engine.loader.checkpoint import Weights
-from model_engine.models.decoder import LanguageModel
-from model_engine.models.seq2seq import Encoder, Seq2SeqDecoder
+from model_engine.models.interface import LanguageModel
+from model_engine.models.seq2seq import Encoder, Seq2SeqModel
 from model_engine.multimodal.encoder_cache import EncodeFn, EncoderCache
 from model_engine.multimodal.encoder_runner import EncoderRunner
 from model_engine.multimodal.image_runner import ImageRunner
@@ -69,8 +70,8 @@ def prepare_encoder(
             vision_cache.encoder([_make_blank_image()])
         return ImageRunner(runner, model.spec.hidden_size, vision_cache)
 
-    if isinstance(model, Seq2SeqDecoder):
-        load_encoder = partial(model.load_encoder, layout, settings.max_num_tokens)
+    if isinstance(model, Seq2SeqModel):
+        load_encoder = partial(model.load_encoder, layout.dtype, settings.max_num_tokens)
         encoder_cache = EncoderCache(load_encoder, preload)
         return add_encoder
     if model.spec.vision:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from model_engine.kernels.interface import Span
+from model_engine.kernels.attention_backend import Span
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.seq2seq import Encoder
 from model_engine.multimodal.encoder_cache import EncoderCache

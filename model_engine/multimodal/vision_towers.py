@@ -6,6 +6,7 @@ its bits.
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from transformers import AutoConfig, AutoModel
 from transformers.initialization import no_init_weights
 
 from baton.messages import MultiModalItem
+from model_engine.checkpoint.files import Checkpoint, Weights
 from model_engine.config.vision_spec import VisionSpec
-from model_engine.loader.checkpoint import Weights
+from model_engine.loader.dry_loader import refuse_unloaded
 from model_engine.multimodal.image_processor import build_image_processor
 from model_engine.multimodal.images import decode_image
 
@@ -38,6 +40,8 @@ class VisionTower:
         for name, parameter in self._model.named_parameters():
             weight = weights(f"model.{name}", tuple(parameter.shape))
             parameter.data = weight.to(device, dtype, copy=True)
+        if isinstance(weights, Checkpoint):
+            self._require_no_other_tensors(weights)
         self._model.to(device).eval().requires_grad_(False)
         self._thread_pool = None
         if device.type == "cpu":
@@ -67,6 +71,16 @@ class VisionTower:
         # Every image's tiles are submitted before any result is awaited.
         outputs_by_image = [map_tiles(self._encode_tile, tiles) for tiles in tiles_by_image]
         return [torch.cat(list(outputs)) for outputs in outputs_by_image]
+
+    def _require_no_other_tensors(self, checkpoint: Checkpoint) -> None:
+        prefixes = tuple(f"model.{name}." for name, _ in self._model.named_children())
+        tensors = chain(self._model.named_parameters(), self._model.named_buffers())
+        known = {f"model.{name}" for name, _ in tensors}
+        refuse_unloaded(
+            stored_name
+            for name, stored_name in checkpoint.stored_names.items()
+            if name.startswith(prefixes) and name not in known
+        )
 
     def _preprocess(self, mm_item: MultiModalItem) -> list[dict[str, Tensor]]:
         """Returns the model's inputs for each of an image's tiles. An untiled image has one."""

@@ -1,5 +1,4 @@
-"""Quantisation of weights and KV to 8 bits: FP8 and int8.
+"""The quantisation methods. Each owns the loading, packing and product of one weight format.
 
-`methods.py` says which formats there are, and `scaled_weight.py` holds the tensors. Read them in
-that order. Their matmuls are in `kernels/`.
+Read `method.py` first. `registry.py` selects a method from a checkpoint's `quantization_config`.
 """

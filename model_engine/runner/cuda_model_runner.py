@@ -16,7 +16,7 @@ from model_engine.kernels.cuda.attention_metadata import AttentionMetadataShape
 from model_engine.kernels.interface import ModelInput
 from model_engine.kernels.upload import upload
 from model_engine.kv_cache.tensors import KvTensors
-from model_engine.models.decoder import LanguageModel
+from model_engine.models.interface import LanguageModel
 from model_engine.runner.cuda_graphs import CudaGraphRunner
 from model_engine.runner.prepare_inputs import prepare_inputs
 from model_engine.sampling.cuda_sampler import CudaSampler

@@ -17,21 +17,21 @@ from torch import Tensor
 
 from baton.errors import ConfigError
 from baton.messages import SamplingParams
+from model_engine.checkpoint.files import random_weights
+from model_engine.config.cache_spec import CacheSpec
+from model_engine.config.model_spec import ModelSpec
 from model_engine.kernels.activation import Activation, Gate
-from model_engine.kernels.interface import (
-    Kernels,
-    LayerCache,
-    LoraCapacity,
-    MoeRouterConfig,
-    Span,
-    as_kernels,
-)
+from model_engine.kernels.attention_backend import LayerCache, Span
+from model_engine.kernels.cuda.graph_metadata import choose_graph_shapes
+from model_engine.kernels.interface import Kernels, LoraCapacity, MoeRouterConfig, as_kernels
 from model_engine.kernels.reference import ReferenceKernels
+from model_engine.kernels.scaled_weight import FP8, Weight, quantize
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
-from model_engine.loader.checkpoint import random_weights
-from model_engine.models.decoder import Decoder
-from model_engine.quantization.scaled_weight import FP8, Weight, quantize
-from model_engine.runner.cuda_graphs import choose_graph_shapes
+from model_engine.loader.weight_loader import WeightLoader
+from model_engine.models.interface import LanguageModel
+from model_engine.models.llama import PLAIN_LLAMA_CONFIG
+from model_engine.models.registry import find_model_class
+from model_engine.quantization.fp8 import Fp8Method
 from model_engine.runner.cuda_model_runner import CudaModelRunner
 from model_engine.runner.warm_up import doubling_sizes
 from model_engine.sampling.cuda_sampler import CudaSampler
@@ -49,26 +49,14 @@ def require_agreement_with_pytorch(layout: KvLayout, kernels: Kernels) -> None:
 
     Two sequences go through each kind of step, in KV blocks that start full of NaN.
     """
-    narrowest_window = layout.spec.windows[-1]
-    spec = replace(
-        layout.spec,
-        num_layers=1,
-        num_extra_layers=0,
-        vocab_size=1024,
-        window_pattern=(narrowest_window,),
-        # Rounding may tip the choice of experts, and FP8 matmuls are coarse, so those two have a
-        # check of their own.
-        experts=None,
-        quantization=None,
-    )
+    spec = _build_one_layer_spec(layout.spec)
     layout = replace(layout, spec=spec)
-    weights = partial(random_weights, device=kernels.device)
     prompt, long_table = _build_probe(layout)
     kv = KvTensors(layout, 2 * len(long_table), kernels.device)
     kv.layers[0][1].fill_(torch.nan)
     shapes = choose_graph_shapes(2, _GRAPH_ROWS, layout.tokens_per_block)
-    runner = CudaModelRunner(Decoder(spec, weights, kernels), kv, shapes)
-    reference = Decoder(spec, weights, _build_reference_kernels(kernels))
+    runner = CudaModelRunner(_build_random_model(spec, kernels), kv, shapes)
+    reference = _build_random_model(spec, _build_reference_kernels(kernels))
     long = prompt[:-3]
     short = prompt[:-6:-1]
     short_table = [block + len(long_table) for block in long_table]
@@ -121,7 +109,7 @@ def require_correct_lora(layout: KvLayout, kernels: Kernels) -> None:
                 pairs.append((lora_a, lora_b))
             bank.fill(slot, pairs)
         matrix = backend.pack(random_tensor("w", (400, hidden_size)), gate=Gate.SILU)
-        attn_metadata = backend.build_attn_metadata(spans, tokens_per_block=16)
+        attn_metadata = backend.attention.build_metadata(spans, tokens_per_block=16)
         return backend.linear(x, matrix, loras=(bank, attn_metadata))
 
     _compare_with_reference(compute, kernels, "LoRA")
@@ -147,7 +135,7 @@ def require_correct_encoders_and_trees(layout: KvLayout, kernels: Kernels) -> No
     ]
 
     def compute(backend: Kernels) -> Tensor:
-        cache_shape = len(table), *layout.block_shape
+        cache_shape = len(table), *spec.cache.layers[0].block_shape(layout.tokens_per_block)
         cache = torch.full(cache_shape, torch.nan, dtype=layout.dtype, device=device)
         norm_weight, norm_bias = 9 * random_tensor("norm", (2, 64))
         x = random_tensor("x", (num_encoded + 4, 64)).to(kernels.activation_dtype)
@@ -156,11 +144,11 @@ def require_correct_encoders_and_trees(layout: KvLayout, kernels: Kernels) -> No
         matrix = backend.pack(weight, activation=Activation.GELU)
         qkv = backend.linear(x, matrix).view(len(x), num_qkv_heads, -1)
         block_size = layout.tokens_per_block
-        all_rows = backend.build_attn_metadata([encoder_span, *decoder_spans], block_size)
-        decoder_rows = backend.build_attn_metadata(decoder_spans, block_size)
-        backend.rotate_and_store(qkv, cos_sin=None, cache=cache, attn_metadata=all_rows)
-        cross = backend.attend_encoded(qkv, spec.num_heads, cache, all_rows, bias=bias)
-        causal = backend.attend(qkv[num_encoded:].clone(), cache, decoder_rows, bias=bias)
+        all_rows = backend.attention.build_metadata([encoder_span, *decoder_spans], block_size)
+        decoder_rows = backend.attention.build_metadata(decoder_spans, block_size)
+        backend.attention.rotate_and_store(qkv, cos_sin=None, cache=cache, attn_metadata=all_rows)
+        cross = backend.attention.attend_encoded(qkv, spec.num_heads, cache, all_rows, bias=bias)
+        causal = backend.attention.attend(qkv[num_encoded:].clone(), cache, decoder_rows, bias=bias)
         return torch.cat([cross, causal])
 
     _compare_with_reference(compute, kernels, "encoders and trees")
@@ -173,9 +161,9 @@ def require_correct_moe_and_fp8(layout: KvLayout, kernels: Kernels) -> None:
 
     def make_weight(name: str, outputs: int, inputs: int) -> Weight:
         floats = random_tensor(name, (outputs, inputs))
-        if not quantization:
+        if not isinstance(quantization, Fp8Method):
             return floats
-        return quantize(floats, FP8, quantization.blocks[0][1] or inputs)
+        return quantize(floats, FP8, quantization.group_size(inputs))
 
     x = (16 * random_tensor("x", (70, 256))).to(kernels.activation_dtype)
     router_logits = random_tensor("logits", (70, 5))
@@ -247,12 +235,48 @@ def require_batch_invariance(
             _raise_not_invariant(f"a chunk of {size} tokens")
 
     model = runner.model
-    hidden = random_weights("hidden", (1, model.spec.hidden_size), runner.kv.device)
+    hidden = random_weights("hidden", (1, model.final_hidden_size), runner.kv.device)
     hidden = hidden.to(model.kernels.activation_dtype)
     expected = model.logits(hidden)[0]
     for size in doubling_sizes(max_logit_rows):
         if not _have_same_bits(model.logits(hidden.repeat(size, 1))[-1], expected):
             _raise_not_invariant(f"a batch of {size} rows in the LM head")
+
+
+def _build_one_layer_spec(spec: ModelSpec) -> ModelSpec:
+    """Returns the model's first layer, with its narrowest window.
+
+    A Llama of the same sizes stands in for a model that is not a decoder with a file of its own.
+    """
+    layer = replace(spec.cache.layers[0], window=spec.cache.windows[-1])
+    spec = replace(
+        spec,
+        num_layers=1,
+        vocab_size=1024,
+        cache=CacheSpec.from_layers([layer]),
+        # Rounding may tip the choice of experts, so all are chosen. Routing has a check of its
+        # own, and so have FP8 matmuls, which are coarse.
+        experts=spec.experts and replace(spec.experts, num_experts=2, top_k=2),
+        quantization=None,
+    )
+    if not (spec.encoder or spec.fallback):
+        return spec
+    return replace(
+        spec,
+        model_type="llama",
+        config=PLAIN_LLAMA_CONFIG,
+        intermediate_size=spec.intermediate_size or spec.hidden_size,
+        experts=None,
+        encoder=None,
+        fallback=None,
+    )
+
+
+def _build_random_model(spec: ModelSpec, kernels: Kernels) -> LanguageModel:
+    loader = WeightLoader(spec, partial(random_weights, device=kernels.device), kernels)
+    model = find_model_class(spec).load(loader)
+    assert isinstance(model, LanguageModel)
+    return model
 
 
 def _have_same_bits(actual: Tensor, expected: Tensor) -> bool:
@@ -301,17 +325,19 @@ def _compute_last_logits(
     offsets = positions % layout.tokens_per_block
     for _, blocks in runner.kv.layers:
         blocks.view(torch.uint8)[block_ids, :, :, offsets] = 0xFF  # NaN in every dtype
-    chunk = Chunk(prompt[start:], start, [table] * len(layout.spec.layer_groups), _GREEDY)
+    chunk = Chunk(prompt[start:], start, [table] * len(layout.spec.cache.layer_groups), _GREEDY)
     return runner.compute_logits(StepPlan([chunk]))[0]
 
 
-def _compute_reference_logits(model: Decoder, layout: KvLayout, sequence: list[int]) -> Tensor:
+def _compute_reference_logits(
+    model: LanguageModel, layout: KvLayout, sequence: list[int]
+) -> Tensor:
     """Returns a one-layer model's logits after `sequence`, from a new cache and with no runner."""
     kernels = model.kernels
     table = range(math.ceil(len(sequence) / layout.tokens_per_block))
     blocks = KvTensors(layout, len(table), kernels.device).layers[0][1]
     spans = [Span(0, len(sequence), table)]
-    cache = LayerCache(blocks, kernels.build_attn_metadata(spans, layout.tokens_per_block))
+    cache = LayerCache(blocks, kernels.attention.build_metadata(spans, layout.tokens_per_block))
     token_ids = torch.tensor(sequence, device=kernels.device)
     positions = torch.arange(len(sequence), device=kernels.device)
     unused_embeds = token_ids.new_zeros(1, 1, dtype=kernels.activation_dtype)

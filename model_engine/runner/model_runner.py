@@ -10,15 +10,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from model_engine.kernels.interface import (
-    INPUTS_EMBEDS_ID,
-    AttentionMetadata,
-    LayerCache,
-    ModelInput,
-    ReplayingBackend,
-)
+from model_engine.kernels.attention_backend import AttentionMetadata, LayerCache
+from model_engine.kernels.interface import INPUTS_EMBEDS_ID, ModelInput, ReplayingBackend
 from model_engine.kv_cache.tensors import KvTensors
-from model_engine.models.decoder import LanguageModel
+from model_engine.models.interface import LanguageModel
 from model_engine.runner.prepare_inputs import prepare_inputs
 from model_engine.sampling.logits_pipeline import LogitsPipeline
 from model_engine.sampling.logits_processors import PostProcessors
@@ -29,7 +24,8 @@ from model_engine.step_plan import Chunk, Outcome, StepPlan
 class ModelRunner:
     """A synchronous `StepRunner`: `launch` only queues a plan, and `collect` executes it.
 
-    It replays a recorded forward pass if the back end can, unless debug tensors are being kept.
+    It replays a recorded forward pass if the back end and the model can, and no debug tensors are
+    being kept.
     """
 
     steps_ahead = 0
@@ -43,7 +39,8 @@ class ModelRunner:
         self._launched: deque[StepPlan] = deque()
         # These hold no reference to the runner, so dropping it frees its KV pool at once.
         self._execute_model: Callable[[ModelInput], Tensor]
-        if isinstance(model.kernels, ReplayingBackend) and not model.debug_tensors.names:
+        should_replay = model.can_be_captured and not model.debug_tensors.names
+        if should_replay and isinstance(model.kernels, ReplayingBackend):
             self._execute_model = model.kernels.replayer(
                 partial(_forward, model, kv), kv.layout.tokens_per_block, model.spec.hidden_size
             )
@@ -143,7 +140,7 @@ def _execute_eagerly(model: LanguageModel, kv: KvTensors, model_input: ModelInpu
     token_ids = torch.tensor(model_input.token_ids, device=kernels.device)
     positions = torch.tensor(model_input.compute_positions(), device=kernels.device)
     attn_metadatas = [
-        kernels.build_attn_metadata(spans, kv.layout.tokens_per_block)
+        kernels.attention.build_metadata(spans, kv.layout.tokens_per_block)
         for spans in model_input.spans_by_group
     ]
     inputs_embeds = token_ids.new_empty(

@@ -15,9 +15,9 @@ from torch.nn import functional
 from baton.messages import PoolingParams
 from baton.response import Embeddings
 from model_engine.config.encoder_spec import BertSpec
-from model_engine.kernels.interface import LayerCache, Span
+from model_engine.kernels.attention_backend import LayerCache, Span
 from model_engine.kv_cache.tensors import KvTensors
-from model_engine.models.bert import Bert, BertInput
+from model_engine.models.bert import BertInput, BertModel
 from model_engine.runner.warm_up import doubling_sizes
 from model_engine.step_plan import Chunk, ChunkExtras, ChunkScores, Outcome, StepPlan
 
@@ -32,7 +32,7 @@ class PoolingRunner:
 
     steps_ahead = 0
 
-    def __init__(self, model: Bert, kv: KvTensors) -> None:
+    def __init__(self, model: BertModel, kv: KvTensors) -> None:
         self.model = model
         self.kv = kv
         self._launched: deque[StepPlan] = deque()
@@ -50,7 +50,7 @@ class PoolingRunner:
         ]
         [(_, blocks)] = self.kv.layers
         tokens_per_block = self.kv.layout.tokens_per_block
-        attn_metadata = self.model.kernels.build_attn_metadata(spans, tokens_per_block)
+        attn_metadata = self.model.kernels.attention.build_metadata(spans, tokens_per_block)
         hidden = self.model.hidden_states(inputs, LayerCache(blocks, attn_metadata))
         pooled = [
             self._pool(rows, bert_input.pooling)

@@ -6,7 +6,8 @@ The CPU and CUDA model runners both call `prepare_inputs`, the counterpart of vL
 
 import numpy as np
 
-from model_engine.kernels.interface import INPUTS_EMBEDS_ID, ModelInput, Span
+from model_engine.kernels.attention_backend import Span
+from model_engine.kernels.interface import INPUTS_EMBEDS_ID, ModelInput
 from model_engine.step_plan import Chunk
 
 # A chunk, and the start and end of a range of its tokens. A NamedTuple takes longer to build.

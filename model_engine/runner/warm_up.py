@@ -84,7 +84,7 @@ def _run_step_with_every_extra(runner: StepRunner, layout: KvLayout, length: int
 def _build_dummy_block_tables(layout: KvLayout, num_tokens: int) -> list[list[int]]:
     """Returns a block table for each cache group, in which every entry is block 0."""
     block_table = [0] * math.ceil(num_tokens / layout.tokens_per_block)
-    return [block_table] * len(layout.spec.layer_groups)
+    return [block_table] * len(layout.spec.cache.layer_groups)
 
 
 def _warm_up_block_copies(kv: KvTensors) -> None:

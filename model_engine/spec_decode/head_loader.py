@@ -1,35 +1,45 @@
 """Loads Medusa's or EAGLE's heads beside the target model, and builds their runner and proposer."""
 
+from dataclasses import replace
+
+from model_engine.checkpoint.files import Weights
 from model_engine.config.engine_settings import EngineSettings
 from model_engine.config.head_specs import EagleSpec, HeadSpec
+from model_engine.config.model_spec import ModelSpec
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.tensors import KvTensors
-from model_engine.loader.checkpoint import Weights
 from model_engine.loader.weight_loader import WeightLoader
+from model_engine.models.decoder import DecoderModel
 from model_engine.models.eagle import Eagle
-from model_engine.models.hidden_states import HiddenStateDecoder, HiddenStateReader
 from model_engine.models.medusa import Medusa
 from model_engine.spec_decode.head_proposer import HeadProposer
 from model_engine.spec_decode.head_runner import DraftHeads, HeadRunner
+from model_engine.spec_decode.hidden_state_reader import HiddenStateReader
 from model_engine.spec_decode.runners import time_tree_level, warm_up_heads
 from model_engine.spec_decode.speculator import max_sampled_rows
+
+
+def find_loader_spec(heads: HeadSpec, target: ModelSpec) -> ModelSpec:
+    """Returns the spec that the heads' layers take their sizes from. Heads are never quantised."""
+    return replace(heads.layer if isinstance(heads, EagleSpec) else target, quantization=None)
+
+
+def build_heads(loader: WeightLoader, spec: HeadSpec, target: DecoderModel | None) -> DraftHeads:
+    """Builds the heads. A dry run needs no `target`."""
+    return Eagle(loader, spec, target) if isinstance(spec, EagleSpec) else Medusa(loader, spec)
 
 
 class LoadedHeads:
     """Medusa's or EAGLE's weights on the device."""
 
     def __init__(
-        self, settings: EngineSettings, spec: HeadSpec, weights: Weights, model: HiddenStateDecoder
+        self, settings: EngineSettings, spec: HeadSpec, weights: Weights, model: DecoderModel
     ) -> None:
         self._settings = settings
         self._spec = spec
         self._kernels = model.kernels
-        self._heads: DraftHeads
-        if isinstance(spec, EagleSpec):
-            loader = WeightLoader(spec.layer, weights, model.kernels)
-            self._heads = Eagle(loader, spec.has_bias, model)
-        else:
-            self._heads = Medusa(WeightLoader(model.spec, weights, model.kernels), spec)
+        loader = WeightLoader(find_loader_spec(spec, model.spec), weights, model.kernels)
+        self._heads = build_heads(loader, spec, model)
 
     def build_runner(self, kv: KvTensors) -> HeadRunner:
         """Builds a runner over the target model's KV cache, warms it up and times it."""

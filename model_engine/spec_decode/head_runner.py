@@ -13,9 +13,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from model_engine.kernels.interface import Span
+from model_engine.kernels.attention_backend import Span
 from model_engine.kv_cache.tensors import KvTensors
-from model_engine.models.hidden_states import HiddenStateReader
+from model_engine.spec_decode.hidden_state_reader import HiddenStateReader
 from model_engine.step_plan import Chunk, DraftPath, DraftTree, Outcome, StepPlan
 
 

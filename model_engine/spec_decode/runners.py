@@ -94,7 +94,7 @@ def _measure_costs(
     max_rows = min(max_rows, spec.max_positions - context)
     sizes = sorted({min(num_rows, max_rows) for num_rows in (*_TIMED_ROWS, max_rows)})
     num_blocks = -(-(context + max_rows) // layout.tokens_per_block)
-    tables = [[0] * num_blocks] * len(spec.layer_groups)
+    tables = [[0] * num_blocks] * len(spec.cache.layer_groups)
     seconds = dict.fromkeys(sizes, float("inf"))
     for num_rows in sizes[::-1] * _NUM_ROUNDS:
         began = time.perf_counter()

@@ -6,7 +6,7 @@ longer resume the outputs that they have stored.
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -26,11 +26,11 @@ _HEADER_SIZE_BYTES = 8  # a safetensors file begins with the size of its JSON he
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
-def model_fingerprint(source: ModelSource) -> str:
+def model_fingerprint(source: ModelSource, other_settings: Sequence[str]) -> str:
     """Digests the checkpoint and the settings that change its output, but not the cluster's layout.
 
     A Hub model is identified by its commit. A folder is identified by its contents, so it may be
-    moved or copied.
+    moved or copied. `other_settings` come from `describe_arithmetic`, and most models have none.
     """
     config = source.config
     workers = [worker for _, _, worker in config.workers()]
@@ -46,6 +46,7 @@ def model_fingerprint(source: ModelSource) -> str:
         kv_cache_config.dtype,
         kv_cache_config.max_attention_window,
         kv_cache_config.sink_token_length,
+        *other_settings,
     ]
     with source.explain_errors("the files"):
         checkpoint_id = _digest(_read_folder(source)) if source.is_local else source.commit

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton.errors import ConfigError
-from model_engine.config.head_specs import MEDUSA_FILE
+from model_engine.checkpoint import MEDUSA_FILE
 from orchestrator.hub.errors import describe_hub_error, hide_credentials_in_logs, strip_credentials
 
 WEIGHT_INDEX = "model.safetensors.index.json"

@@ -5,7 +5,7 @@ It finds whatever the model's files and the cluster's settings show, before any 
 
 from model_engine.config.model_spec import ModelSpec
 from model_engine.layers.debug_tensors import DebugTensorRecorder
-from model_engine.models.decoder import decoder_debug_tensor_names
+from model_engine.models.interface import list_debug_tensor_names
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.model.files import ModelFiles, read_spec
 from orchestrator.model.fit import fit_spec_to_config
@@ -22,11 +22,11 @@ def read_servable_model(source: ModelSource) -> ModelFiles:
     config = source.config
     workers = [worker for _, _, worker in config.workers()]
     loads_weights = config.load_format != "dummy"
-    spec = fit_spec_to_config(config, read_spec(source))
+    spec = fit_spec_to_config(config, read_spec(source, config.model_impl))
     require_runnable(config.workers(), spec)
     for worker in workers:
-        if worker.debug_config and spec.kind != "encoder":
-            DebugTensorRecorder.from_config(worker.debug_config, decoder_debug_tensor_names(spec))
+        if worker.debug_config:
+            DebugTensorRecorder.from_config(worker.debug_config, list_debug_tensor_names(spec))
     if loads_weights:
         require_loadable(source, spec, {worker.tensor_parallel_size for worker in workers})
 

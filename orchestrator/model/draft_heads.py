@@ -8,11 +8,14 @@ from transformers import AutoConfig
 
 from baton.errors import ConfigError
 from model_engine.config.head_specs import EagleSpec, HeadSpec, MedusaSpec
-from model_engine.config.model_spec import ModelSpec, parse_decoder_config, require_supported_layers
+from model_engine.config.model_config import ModelConfig
+from model_engine.config.model_spec import ModelSpec
+from model_engine.models.config_keys import to_plain_config
+from model_engine.models.decoder_config import read_decoder_spec
 from orchestrator.hub.model_source import ModelSource
 
 # An EAGLE head must agree with the target model in these fields of ModelSpec.
-_SHARED_SIZES = ("vocab_size", "hidden_size", "num_kv_heads", "head_dim")
+_SHARED_SIZES = ("vocab_size", "hidden_size")
 _Count = Annotated[int, msgspec.Meta(ge=1, le=64)]
 
 
@@ -25,6 +28,10 @@ class _MedusaConfig(msgspec.Struct):
 
 def read_head_spec(source: ModelSource, decoding_type: str, target: ModelSpec) -> HeadSpec:
     """Reads the heads' config.json, and refuses heads that do not fit the target model."""
+    if target.fallback:
+        raise ConfigError(
+            f"{decoding_type} needs a model with a file of its own, and {target.fallback.reason}"
+        )
     with source.explain_errors(f"config.json of {decoding_type}'s heads", "config.json"):
         raw_config = source.read_json("config.json")
         if decoding_type == "Medusa":
@@ -49,8 +56,8 @@ def _build_eagle_spec(
     is_known_family = raw_config.get("model_type") in ("llama", "qwen2")
     if not is_known_family or raw_config.get("num_hidden_layers") != 1:
         raise ConfigError("an EAGLE head must be one llama or qwen2 layer")
-    require_supported_layers(raw_config)
-    layer = parse_decoder_config(AutoConfig.from_pretrained(source.folder))
+    config = to_plain_config(AutoConfig.from_pretrained(source.folder, trust_remote_code=False))
+    layer = read_decoder_spec(ModelConfig(config), windows=[None])
     for name in _SHARED_SIZES:
         head_value = getattr(layer, name)
         target_value = getattr(target, name)
@@ -59,12 +66,10 @@ def _build_eagle_spec(
                 f"the EAGLE head's {name} is {head_value}, and must be the model's {target_value}"
             )
     # The widest window is listed first, and is None if any layer has full attention.
-    if target.windows[0]:
+    if target.cache.windows[0]:
         raise ConfigError(
             "EAGLE reads every token's hidden state, "
             "so it needs a model with a layer that has no window"
         )
-    qkv_bias = bool(raw_config.get("qkv_bias", layer.qkv_bias))
-    layer = replace(layer, max_positions=target.max_positions, qkv_bias=qkv_bias)
     has_bias = bool(raw_config.get("bias", True))
-    return EagleSpec(layer, has_bias)
+    return EagleSpec(replace(layer, max_positions=target.max_positions), has_bias)

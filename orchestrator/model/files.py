@@ -6,13 +6,13 @@ from typing import Any
 from transformers import AutoConfig, AutoFeatureExtractor
 
 from baton.adapter import read_adapter_files
-from baton.config import ClusterConfig, Role
+from baton.config import ClusterConfig, ModelImpl, Role
 from baton.errors import ConfigError, InvalidRequestError
 from model_engine.config.encoder_spec import BertSpec, WhisperSpec
 from model_engine.config.engine_settings import DraftFiles
-from model_engine.config.head_specs import HeadSpec, with_draft_head_layers
+from model_engine.config.head_specs import HeadSpec, with_draft_head_caches
 from model_engine.config.model_spec import ModelSpec
-from model_engine.models.registry import build_model_spec, require_supported
+from model_engine.models.resolve import build_model_spec, require_known_type
 from model_engine.structured_outputs.grammar import GrammarCompiler, Vocabulary
 from orchestrator.hub.fingerprints import model_fingerprint
 from orchestrator.hub.model_source import ModelSource, find_adapter_folder
@@ -26,7 +26,13 @@ from orchestrator.inputs.media.speech import SpeechInputProcessor
 from orchestrator.inputs.pooling import PoolingInputProcessor
 from orchestrator.inputs.structured_outputs.grammar_checker import GrammarChecker
 from orchestrator.model.draft_heads import read_head_spec
-from orchestrator.model.fit import apply_quantization, fit_config_to_model, fit_spec_to_config
+from orchestrator.model.fit import (
+    apply_quantization,
+    choose_longrope_factors,
+    describe_arithmetic,
+    fit_config_to_model,
+    fit_spec_to_config,
+)
 from orchestrator.model.generation_defaults import GenerationDefaults
 from orchestrator.model.pooling_files import read_pooling_defaults
 from orchestrator.model.tokenizer_files import TokenizerFiles
@@ -45,7 +51,9 @@ class ModelFiles:
         self.folder = source.folder
         with source.explain_errors("config.json"):
             hf_config = _read_hf_config(source)
-            self.spec = fit_spec_to_config(source.config, build_model_spec(hf_config))
+            self.spec = fit_spec_to_config(
+                source.config, build_model_spec(hf_config, source.config.model_impl)
+            )
         self.config = fit_config_to_model(source.config, self.spec)
         tokenizer_files = TokenizerFiles(source, has_processor=self.spec.vision is not None)
         self.tokenizer = tokenizer_files.tokenizer
@@ -74,11 +82,11 @@ class ModelFiles:
             name: self._read_draft(draft_source, decoding_types[name])
             for name, draft_source in self.draft_sources.items()
         }
-        self.spec = with_draft_head_layers(
+        self.spec = with_draft_head_caches(
             self.spec, [draft.spec for draft in self.drafts.values()]
         )
 
-        self.fingerprint = model_fingerprint(source)
+        self.fingerprint = model_fingerprint(source, describe_arithmetic(self.spec))
         self.adapters = AdapterRegistry(source.config, self.spec)
         try:
             for name, location in source.config.adapters.items():
@@ -102,7 +110,8 @@ class ModelFiles:
         return DraftFiles(spec, checkpoint)
 
     def _read_draft_model_spec(self, source: ModelSource) -> ModelSpec:
-        spec = read_spec(source)
+        # `model_impl: transformers` is for the target model, and would only slow a draft down.
+        spec = read_spec(source, "baton" if source.config.model_impl == "baton" else "auto")
         if spec.encoder:
             raise ConfigError(f"the speculative_model {source.name} must be a decoder-only model")
         if difference := self._describe_vocabulary_difference(source, spec):
@@ -110,7 +119,7 @@ class ModelFiles:
                 f"the speculative_model {source.name} has another vocabulary than the model: "
                 f"{difference}"
             )
-        return apply_quantization(source.config, spec)
+        return apply_quantization(source.config, choose_longrope_factors(source.config, spec))
 
     def _describe_vocabulary_difference(
         self, draft_source: ModelSource, draft_spec: ModelSpec
@@ -148,16 +157,16 @@ class ModelFiles:
             return None
 
 
-def read_spec(source: ModelSource) -> ModelSpec:
+def read_spec(source: ModelSource, model_impl: ModelImpl = "auto") -> ModelSpec:
     """Reads a model's architecture from config.json, with none of the cluster's overrides."""
     with source.explain_errors("config.json"):
-        return build_model_spec(_read_hf_config(source))
+        return build_model_spec(_read_hf_config(source), model_impl)
 
 
 def _read_hf_config(source: ModelSource) -> Any:
-    """Returns transformers' config of the model, after refusing an unsupported architecture."""
-    require_supported(source.read_json("config.json"))
-    return AutoConfig.from_pretrained(source.folder)
+    """Returns transformers' config of the model, after refusing a type that it does not have."""
+    require_known_type(source.read_json("config.json"))
+    return AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
 
 
 def _find_speculative_models(config: ClusterConfig) -> dict[str, str]:

@@ -11,7 +11,8 @@ from typing import TypeVar
 from baton.config import ClusterConfig, Role, WorkerConfig
 from baton.errors import ConfigError
 from model_engine.config.model_spec import ModelSpec
-from model_engine.quantization.methods import INT8
+from model_engine.config.rope import find_longrope_limit, uses_long_rope_factors
+from model_engine.quantization.int8 import INT8
 
 log = logging.getLogger("baton")
 
@@ -19,7 +20,7 @@ WorkerConfigT = TypeVar("WorkerConfigT", bound=WorkerConfig)
 
 
 def fit_spec_to_config(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:
-    """Returns the spec with the cluster's quantisation and attention windows applied."""
+    """Returns the spec with the cluster's quantisation, length and attention windows applied."""
     # The KV cache settings that are read here are the same on all workers.
     _, _, first_worker = config.workers()[0]
     kv_cache_config = first_worker.kv_cache_config
@@ -27,10 +28,29 @@ def fit_spec_to_config(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:
         raise ConfigError("quantization and kv_cache_config.dtype are for decoder-only models")
     if config.quantization and spec.quantization:
         raise ConfigError("the checkpoint is in FP8 already: leave out quantization")
-    spec = apply_quantization(config, spec)
+    spec = apply_quantization(config, choose_longrope_factors(config, spec))
     return spec.with_max_windows(
         kv_cache_config.max_attention_window, kv_cache_config.sink_token_length
     )
+
+
+def choose_longrope_factors(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:
+    """Cuts a LongRoPE model to the length of its short factors, unless `max_seq_len` is longer.
+
+    A cluster has one set of factors for all sequences, and the spec's `max_positions` selects it.
+    """
+    limit = find_longrope_limit(spec.config)
+    if limit is None or any((worker.max_seq_len or 0) > limit for _, _, worker in config.workers()):
+        return spec
+    return replace(spec, max_positions=min(limit, spec.max_positions))
+
+
+def describe_arithmetic(spec: ModelSpec) -> list[str]:
+    """Names the choices, apart from the cluster's own settings, that change the model's output."""
+    choices = ["transformers"] if spec.fallback else []
+    if uses_long_rope_factors(spec.config, spec.max_positions):
+        choices.append("long_factor")
+    return choices
 
 
 def apply_quantization(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:
@@ -48,6 +68,8 @@ def fit_config_to_model(config: ClusterConfig, spec: ModelSpec) -> ClusterConfig
     """
     if spec.encoder and (config.adapters or config.max_loras):
         raise ConfigError("adapters and lora_config are for decoder-only models")
+    if spec.fallback and config.max_loras:
+        raise ConfigError(f"LoRA needs a model with a file of its own, and {spec.fallback.reason}")
     if spec.encoder and any(worker.gpu_weights_percent < 1 for _, _, worker in config.workers()):
         raise ConfigError("gpu_weights_percent is for decoder-only models")
     if spec.kind != "encoder":

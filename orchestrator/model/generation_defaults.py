@@ -145,7 +145,7 @@ def _select_settings(raw_config: dict[str, Any], spec: ModelSpec, hf_config: Any
     settings = {key: value for key, value in raw_config.items() if value is not None}
     if spec.kind == "speech_to_text":
         settings = {key: value for key, value in settings.items() if key not in _SPEECH_KEYS}
-    eos_token_id = hf_config.get_text_config().eos_token_id
+    eos_token_id = getattr(hf_config.get_text_config(), "eos_token_id", None)
     if eos_token_id is not None:
         settings.setdefault("eos_token_id", eos_token_id)
     return settings

@@ -3,23 +3,21 @@
 It reads only the names and the safetensors headers of the files, and downloads none of them.
 """
 
-import math
 from collections.abc import Collection
 from fnmatch import fnmatch
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError, safe_open
 
 from baton.errors import ConfigError
-from model_engine.config.head_specs import MEDUSA_FILE, HeadSpec, MedusaSpec
+from model_engine.checkpoint import MEDUSA_FILE
+from model_engine.checkpoint.files import Checkpoint
+from model_engine.config.head_specs import HeadSpec, MedusaSpec
 from model_engine.config.model_spec import ModelSpec
-from model_engine.distributed.sharding import split_evenly
-from model_engine.loader.checkpoint import Checkpoint
-from model_engine.loader.tensor_shapes import Shapes, head_shapes, tensor_shapes
-from model_engine.loader.weight_loader import require_aligned_scales
-from model_engine.quantization.methods import Quantization
-from model_engine.quantization.scaled_weight import ScaledWeight
+from model_engine.distributed.sharding import Shard
+from model_engine.loader.dry_loader import DryLoader
+from model_engine.models.dry_run import dry_run, open_checkpoint, require_no_unused_tensors
+from model_engine.spec_decode.head_loader import build_heads, find_loader_spec
 from orchestrator.hub.model_source import ModelSource, UnreachableError, require_no_lfs_pointer
 from orchestrator.hub.weight_files import WEIGHT_FILES, WEIGHT_INDEX
 
@@ -35,9 +33,6 @@ _OTHER_FORMATS = (
     "*.onnx",
     "*.safetensors",
 )
-_FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
-# Tensor parallelism shards these weights along their input dimension.
-_ROW_PARALLEL = ("o_proj.weight", "down_proj.weight", "w2.weight")
 
 
 def require_loadable(
@@ -45,25 +40,36 @@ def require_loadable(
 ) -> None:
     """Checks a model's weights, for workers with each of these tensor parallel sizes."""
     with source.explain_errors("the weights"):
-        if checkpoint := _open_checkpoint(source):
-            shapes = tensor_shapes(spec, checkpoint)
-            _require_tensors(checkpoint, shapes, spec.quantization, tp_sizes)
+        # The fallback's tensors are checked by transformers, as a worker loads them.
+        if not _require_files(source) or spec.fallback:
+            return
+        checkpoint = open_checkpoint(spec, source.folder)
+        # Only quantised weights can fit one size and not another.
+        for tp_size in tp_sizes if spec.quantization else [1]:
+            for shard in Shard(tp_size).all_shards():
+                dry_run(spec, checkpoint, shard).require_tensors(checkpoint)
+        require_no_unused_tensors(spec, checkpoint)
 
 
 def require_loadable_heads(source: ModelSource, heads: HeadSpec, target: ModelSpec) -> None:
-    """Checks the weights of Medusa or EAGLE heads."""
+    """Checks the weights of Medusa or EAGLE heads.
+
+    They may have more tensors than are loaded, since a draft cannot change an answer.
+    """
     other_file = MEDUSA_FILE if isinstance(heads, MedusaSpec) else None
     with source.explain_errors("the weights"):
-        if checkpoint := _open_checkpoint(source, other_file):
-            shapes = head_shapes(heads, target, checkpoint)
-            _require_tensors(checkpoint, shapes, quantization=None, tp_sizes=())
+        if _require_files(source, other_file):
+            checkpoint = Checkpoint(source.folder, other_file)
+            loader = DryLoader(find_loader_spec(heads, target), checkpoint)
+            build_heads(loader, heads, target=None)
+            loader.require_tensors(checkpoint)
 
 
-def _open_checkpoint(source: ModelSource, other_file: str | None = None) -> Checkpoint | None:
-    """Checks that the weight files are there and complete, and opens them.
+def _require_files(source: ModelSource, other_file: str | None = None) -> bool:
+    """Checks that the weight files are complete, and says if they are on this machine.
 
-    Weights that are still on the Hub are checked only by their names, and the result is None.
-    `other_file` is a file that may take the place of model.safetensors.
+    Weights that are still on the Hub are checked only by their names. `other_file` is a file that
+    may take the place of model.safetensors.
     """
     is_downloaded = not source.needs_download
     if is_downloaded:
@@ -72,15 +78,14 @@ def _open_checkpoint(source: ModelSource, other_file: str | None = None) -> Chec
         try:
             file_names = source.list_files()
         except UnreachableError:  # the workers' nodes may have the weights in their caches
-            return None
+            return False
     if "model.safetensors" not in file_names and other_file not in file_names:
         _require_shards(source, file_names)
     if not is_downloaded:
-        return None
-    checkpoint = Checkpoint(source.folder, other_file)
-    for path in checkpoint.paths:
+        return False
+    for path in Checkpoint(source.folder, other_file).paths:
         _require_complete_file(path)
-    return checkpoint
+    return True
 
 
 def _require_shards(source: ModelSource, file_names: list[str]) -> None:
@@ -123,54 +128,3 @@ def _require_complete_file(path: Path) -> None:
         raise ConfigError(
             f"{path.name} ({size:,} bytes) is cut off or damaged: download it again"
         ) from error
-
-
-def _require_tensors(
-    checkpoint: Checkpoint,
-    shapes: Shapes,
-    quantization: Quantization | None,
-    tp_sizes: Collection[int],
-) -> None:
-    """Checks each tensor's presence, shape and dtype, and that 8-bit weights can be sharded."""
-    # This has one row-parallel 8-bit weight for each input size, since the others shard alike.
-    names_by_input_size: dict[int, str] = {}
-    for name, shape in shapes:
-        if name not in checkpoint:
-            raise ConfigError(f"the weights have no tensor {name}, which config.json implies")
-        header = checkpoint.header(name)
-        if header.shape != shape:
-            raise ConfigError(
-                f"{name} has the shape {header.shape}, but config.json implies {shape}"
-            )
-        is_8_bit = quantization is not None and quantization.dtype == "int8"
-        if header.dtype == "F8_E4M3" and quantization and quantization.scale_name:
-            is_8_bit = True
-            scale_name = name.removesuffix("weight") + quantization.scale_name
-            if scale_name not in checkpoint:
-                raise ConfigError(
-                    f"the weights have no tensor {scale_name}, which quantization_config implies"
-                )
-        elif header.dtype not in _FLOAT_DTYPES:
-            raise ConfigError(
-                f"{name} is {header.dtype}, but no quantization_config that Baton runs covers it"
-            )
-        if is_8_bit and name.endswith(_ROW_PARALLEL):
-            names_by_input_size.setdefault(shape[1], name)
-    # With several block shapes, only the shape of a weight's scales tells which one it has, so the
-    # check is left to the loader.
-    if quantization and len(set(quantization.blocks)) == 1:
-        _, block_inputs = quantization.blocks[0]
-        for input_size, name in names_by_input_size.items():
-            group_size = block_inputs or input_size  # 0 means that all inputs share a scale
-            _require_aligned_shards(name, input_size, group_size, tp_sizes)
-
-
-def _require_aligned_shards(
-    name: str, input_size: int, group_size: int, tp_sizes: Collection[int]
-) -> None:
-    """Runs the loader's check of scale groups on an empty weight, sharded like the real one."""
-    num_groups = math.ceil(input_size / group_size)
-    weight = ScaledWeight(torch.empty(0, input_size), torch.empty(0, num_groups), group_size)
-    for tp_size in tp_sizes:
-        for columns in split_evenly(input_size, tp_size):
-            require_aligned_scales(name, weight.columns(columns))

@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from baton.config import ClusterConfig
+from baton.errors import ConfigError
 from baton.messages import WorkerCommand, WorkerInfo
+from model_engine.config.rope import find_longrope_limit
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.inputs.input_processor import InputProcessor
@@ -26,6 +28,7 @@ def build_service(
     trace: Trace | None = None,
 ) -> Service:
     """Builds the service. `started` describes the workers, in the order of `config.workers()`."""
+    require_promised_determinism(config, started)
     records = [
         WorkerRecord(name, role, process)
         for (name, role, _), process in zip(config.workers(), started, strict=True)
@@ -78,18 +81,41 @@ def _generate_global_ids() -> Iterator[int]:
         yield global_id
 
 
-def log_serving_summary(settings: Sequence[WorkerSettings], service: Service) -> None:
-    """Logs the longest sequence, the dtype, and whether the outputs are deterministic."""
-    if promise_equal_outputs(settings):
+def require_promised_determinism(config: ClusterConfig, infos: Sequence[WorkerInfo]) -> None:
+    """Refuses `deterministic: true` for a model whose start-up test found it not to be so."""
+    if config.deterministic and not all(info.is_batch_invariant for info in infos):
+        raise ConfigError(
+            "a test has shown that the batch changes this model's logits in their last bits: "
+            "leave out deterministic to accept that"
+        )
+
+
+def log_serving_summary(
+    settings: Sequence[WorkerSettings], infos: Sequence[WorkerInfo], service: Service
+) -> None:
+    """Logs what runs the model, the longest sequence, the dtype, and whether answers can vary."""
+    engine = settings[0].engine
+    spec = engine.spec
+    if spec.fallback:
+        name = spec.fallback.class_name
+        log.info("The model runs as transformers' %s, because %s", name, spec.fallback.reason)
+    else:
+        log.info("The model runs by Baton's own file for %s", spec.model_type)
+    if find_longrope_limit(spec.config) == spec.max_positions:
+        log.info("A longer max_seq_len would switch all sequences to LongRoPE's long factors")
+    if promise_equal_outputs(settings, infos):
         determinism = "an answer is the same, bit for bit, whatever the layout and the load"
+        if spec.fallback:
+            determinism += ", as a test of this model has just shown"
+    elif engine.deterministic and not all(info.is_batch_invariant for info in infos):
+        determinism = (
+            "an answer can vary, because a test has shown that the batch changes its last bits"
+        )
     else:
         determinism = (
             "an answer can vary, because deterministic is off "
             "or the workers' dtypes or tensor sizes differ"
         )
     log.info(
-        "Up to %d tokens a sequence, in %s; %s",
-        service.max_seq_len,
-        settings[0].engine.dtype,
-        determinism,
+        "Up to %d tokens a sequence, in %s; %s", service.max_seq_len, engine.dtype, determinism
     )

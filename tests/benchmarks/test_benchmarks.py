@@ -5,7 +5,6 @@ import itertools
 import shlex
 import sys
 from dataclasses import dataclass, field, replace
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -16,6 +15,7 @@ from benchmarks.contenders import Contender, build_comparison_parser, start_cont
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import send_together
 from benchmarks.handoff import compute_hand_off
+from benchmarks.model_specs import change_spec
 from benchmarks.rate_search import RateSearch
 from benchmarks.server import running_server
 from benchmarks.tables import median_and_range
@@ -25,6 +25,7 @@ from orchestrator.cli.bench.timing import RequestTiming
 from orchestrator.cli.bench.workload import RandomPrompts, RequestShape
 from tests.support.clusters import wait_for
 from tests.support.mock_openai import MockServer, simulate
+from tests.support.pipeline import TINY_SPEC
 
 BATON = Contender("baton", "", "")
 PEER = Contender("peer", "a", "")
@@ -140,8 +141,8 @@ def test_the_ratio_is_of_the_medians_and_to_the_best_peer():
     assert median_and_range(row.rates[BATON]) == "30.0 (20.0 to 90.0)"
 
 
-@pytest.mark.parametrize(("tied", "parameters"), [(True, 1000 + 80), (False, 1000 + 160)])
-def test_the_limits_count_what_a_token_needs(tied, parameters):
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_limits_count_what_a_token_needs(tied):
     shape = {
         "vocab_size": 10,
         "hidden_size": 8,
@@ -150,12 +151,13 @@ def test_the_limits_count_what_a_token_needs(tied, parameters):
         "num_kv_heads": 2,
         "head_dim": 5,
     }
-    spec = SimpleNamespace(tie_word_embeddings=tied, num_parameters=parameters, **shape)
+    spec = change_spec(TINY_SPEC, tie_word_embeddings=tied, intermediate_size=10, **shape)
+    in_layers = 3 * 8 * (20 + 10 + 10 + 20 + 3 * 10)
     assert machine.decode_bytes(spec, context_tokens=7, bytes_per_number=2) == 2 * (
-        1000 + 80 + 7 * 60
+        in_layers + 80 + 7 * 60
     )
-    assert machine.prefill_flops_per_token(spec, prompt_tokens=9) == 2 * (1000 + 5 * 120)
-    row = speed.SpeedRow({BATON: [60]}, [100 * 2 * (1000 + 80 + 96 * 60)])
+    assert machine.prefill_flops_per_token(spec, prompt_tokens=9) == 2 * (in_layers + 5 * 120)
+    row = speed.SpeedRow({BATON: [60]}, [100 * 2 * (in_layers + 80 + 96 * 60)])
     assert speed.format_limit_cells(speed.WORKLOADS["one"], row, spec)[1] == "60% of 100.0"
 
 

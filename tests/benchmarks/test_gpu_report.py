@@ -9,7 +9,8 @@ from benchmarks.gpu.figures import Figure
 from benchmarks.gpu.model_folder import write_model_folder
 from benchmarks.gpu.report import compute_speed_ratios
 from benchmarks.gpu.workloads import LLAMA_3_8B, Timing
-from model_engine.config.model_spec import parse_decoder_config
+from benchmarks.model_specs import change_spec
+from model_engine.models.resolve import build_model_spec
 
 
 def test_a_step_is_timed_only_while_every_request_decodes():
@@ -49,9 +50,10 @@ def test_a_figure_is_held_to_its_target(value, target, verdict):
 
 
 def test_transformers_reads_the_written_folder_as_the_same_model(tmp_path):
-    spec = replace(LLAMA_3_8B, vocab_size=1000)
+    spec = change_spec(LLAMA_3_8B, vocab_size=1000)
     write_model_folder(tmp_path, spec)
-    assert parse_decoder_config(AutoConfig.from_pretrained(tmp_path)) == spec.with_max_windows([])
+    read = build_model_spec(AutoConfig.from_pretrained(tmp_path))
+    assert replace(read, config={key: read.config[key] for key in spec.config}) == spec
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     assert (len(tokenizer), tokenizer.eos_token_id) == (1000, 999)
     assert tokenizer.decode([300, 998]) == " 300 998"

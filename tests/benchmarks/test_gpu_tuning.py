@@ -10,6 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
+from model_engine.kernels.cuda import attention_backend
+
 pytest.importorskip("triton")
 
 from benchmarks.gpu import kernels, tile_candidates, tune
@@ -119,7 +121,7 @@ def tune_attention():
 
     The decode with 7 stages gives other bits, and the one with 9 has another number of keys.
     """
-    attend = backend.attend
+    attend = attention_backend.attend
     used = []
     candidates = [
         AttentionCandidate(decodes, 32 if stages == 9 else 16, AttentionProgram(16, 4, stages))
@@ -139,7 +141,7 @@ def tune_attention():
         (tune, "_GPU", CPU),
         (tune, "device_seconds", seconds),
         (tile_candidates, "compile_attention", lambda *arguments: candidates),
-        (backend, "attend", faulty_attend),
+        (attention_backend, "attend", faulty_attend),
     ):
         return tune.tune_attention(DTYPE, SIZE)
 

@@ -7,6 +7,7 @@ import pytest
 
 from baton.config import SpeculativeConfig
 from baton.messages import Token
+from benchmarks.model_specs import change_spec
 from model_engine.config.expert_spec import ExpertSpec
 from tests.support.features import FEATURES, PLAIN, by_sequence
 from tests.support.fp8_checkpoints import save_fp8
@@ -98,7 +99,11 @@ def test_verify_passes_with_experts_and_fp8_kv(tensor_size, agreement):
     config = layout(
         [worker(kv_dtype="fp8", tensor_parallel_size=tensor_size)], [worker(kv_dtype="fp8")]
     )
-    spec = replace(TINY_SPEC, experts=ExpertSpec(num_experts=4, top_k=2, intermediate_size=32))
+    spec = change_spec(
+        TINY_SPEC,
+        model_type="mixtral",
+        experts=ExpertSpec(num_experts=4, top_k=2, intermediate_size=32),
+    )
     verdict = run_verify(config, spec=spec)
     assert results_of(verdict) == {"context-0 -> generation-0": ("intact", agreement)}
     # The limit must be the wide one, because a real model is off by more than float32's.

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from baton import ConfigError, OutputConfig
 from baton.messages import TokenizedRequest
 from kv_transfer.gloo import GlooGroup
-from model_engine.loader.fingerprint import checksum
+from model_engine.checkpoint.fingerprint import checksum
 from model_engine.runner.model_runner import ModelRunner
 from tests.support.engine_harness import random_prompt, read_spec
 from tests.support.models import save_tiny_model

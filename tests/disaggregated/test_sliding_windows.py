@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from baton import ConfigError, load_config
 from baton.messages import SlidingWindow, TokenizedRequest
+from benchmarks.model_specs import change_spec
 from model_engine.kv_cache.sliding_window import build_window_policies, distinct_blocks
 from tests.support.engine_harness import Harness, load_decoder, random_prompt, read_spec
 from tests.support.features import FEATURES, by_sequence
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.slow
 WINDOW = 64
 SINKS = 16
 CHUNK = 32
-LONG_SPEC = replace(TINY_SPEC, max_positions=1024)
+LONG_SPEC = change_spec(TINY_SPEC, max_positions=1024)
 LAYER_TOKEN_BYTES = 2 * TINY_SPEC.num_kv_heads * TINY_SPEC.head_dim * 2
 
 
@@ -133,7 +134,7 @@ def test_every_feature_on_gemma_split_between_unlike_workers_and_in_small_pools(
 
 
 def test_gemma_on_tensor_ranks_gives_the_single_workers_tokens(gemma):
-    spec = replace(read_spec(gemma), dtype="float32")
+    spec = change_spec(read_spec(gemma), dtype="float32")
     requests = varied_requests(0, [50], vocab_size=300)
     with Pipeline(layout(mixed=[worker()]), spec) as mixed:
         expected = mixed.run(requests)

@@ -8,10 +8,11 @@ from transformers import AutoConfig
 
 from baton.errors import BatonError, UnavailableError
 from baton.messages import RankProcess, SlidingWindow
+from benchmarks.model_specs import change_spec
 from kv_transfer.gloo import GlooTransport
 from kv_transfer.transport import SENDER_RANK, TransportError
-from model_engine.config.model_spec import parse_decoder_config
 from model_engine.kv_cache.slices import KvSlice
+from model_engine.models.resolve import build_model_spec
 from orchestrator.cli.verify.report import format_report, require_passed
 from tests.support.nccl_standin import build_standin, standin_transport, take_violations
 from tests.support.pipeline import LONG_TIMEOUT_S, TINY_SPEC, layout, worker
@@ -95,7 +96,7 @@ def swap_halves(data):
 @pytest.fixture(scope="module")
 def trained(folder):
     """Weights whose outputs depend on the prompt."""
-    return {"spec": parse_decoder_config(AutoConfig.from_pretrained(folder)), "folder": folder}
+    return {"spec": build_model_spec(AutoConfig.from_pretrained(folder)), "folder": folder}
 
 
 def with_weights(*sides, **settings):
@@ -105,7 +106,7 @@ def with_weights(*sides, **settings):
 def test_working_links_pass_between_unlike_blocks_stages_and_pools_with_a_window():
     context = [worker(tokens_per_block=8, pipeline_parallel_size=2), worker(pool_tokens=48)]
     config = layout(context, [worker(tokens_per_block=12), worker()])
-    result = run_verify(config, spec=replace(TINY_SPEC, window_pattern=(SlidingWindow(20), None)))
+    result = run_verify(config, spec=change_spec(TINY_SPEC, windows=(SlidingWindow(20), None)))
     assert result.faults == []
     assert results_of(result) == {
         f"context-{i} -> generation-{j}": PASSED for i in range(2) for j in range(2)
@@ -148,9 +149,11 @@ def test_only_the_route_that_misplaces_bytes_is_named():
 
 
 def test_a_gather_and_a_scatter_that_are_wrong_alike_are_caught(monkeypatch):
-    find_runs = KvSlice._find_runs
+    select = KvSlice._select
     monkeypatch.setattr(
-        KvSlice, "_find_runs", lambda self, blocks, tokens: find_runs(self, sorted(blocks), tokens)
+        KvSlice,
+        "_select",
+        lambda self, group, blocks, tokens: select(self, group, sorted(blocks), tokens),
     )
     assert results_of(run_verify(layout([worker()], [worker()]))) == {ONLY_PAIR: ("CORRUPT", "")}
 

@@ -11,22 +11,25 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from baton.config import KvCacheConfig, SpeculativeConfig
 from baton.errors import ConfigError
 from baton.messages import SamplingParams, TokenizedRequest
+from benchmarks.model_specs import change_spec
 from model_engine.config.engine_settings import DraftFiles, EngineSettings
-from model_engine.config.model_spec import parse_decoder_config
 from model_engine.engine import LoadedModel
 from model_engine.kernels.cuda import backend
 from model_engine.kernels.cuda.backend import CudaKernels
-from model_engine.runner.cuda_graphs import choose_graph_shapes
+from model_engine.kernels.cuda.graph_metadata import choose_graph_shapes
+from model_engine.models.resolve import build_model_spec
 from model_engine.runner.cuda_model_runner import CudaModelRunner
 from tests.gpu.sizes import by_size
 from tests.support import kinds, overlap
+from tests.support.conformance import random_prompts
 from tests.support.decoder_check import check_decoder_matches_reference
 from tests.support.models import GEMMA, save_tiny_model
 from tests.support.pipeline import TINY_SPEC, varied_requests
 from tests.support.standin import waits_forbidden
+from tests.support.tiny_configs import find_causal_class, make_tiny_config, save_random_model
 
 SPEC = by_size(
-    replace(
+    change_spec(
         TINY_SPEC,
         vocab_size=151936,
         hidden_size=512,
@@ -34,7 +37,7 @@ SPEC = by_size(
         head_dim=128,
         max_positions=4096,
     ),
-    tiny=replace(TINY_SPEC, max_positions=128),
+    tiny=change_spec(TINY_SPEC, max_positions=128),
 )
 LENGTHS = by_size([1, 15, 16, 17, 64, 100, 255, 505, 700, 1020, 2048] * 3, tiny=[1, 17, 70])
 MAX_BATCH_SIZE = by_size(64, tiny=8)
@@ -96,7 +99,7 @@ def test_greedy_tokens_equal_transformers(tmp_path):
     oracle = AutoModelForCausalLM.from_pretrained(
         save_tiny_model(tmp_path, "qwen3"), dtype=torch.float32
     )
-    engine = new_engine(parse_decoder_config(oracle.config), tmp_path, "float32", max_num_tokens=64)
+    engine = new_engine(build_model_spec(oracle.config), tmp_path, "float32", max_num_tokens=64)
     requests = [
         replace(tokenized, sampling=SamplingParams())
         for tokenized in varied_requests(0, [1, 17, 300], oracle.config.vocab_size, 30)
@@ -106,8 +109,22 @@ def test_greedy_tokens_equal_transformers(tmp_path):
         assert output == logits.argmax(-1).tolist()
 
 
+@pytest.mark.parametrize(
+    "model_type", ["gemma2", "granitemoe", "olmo2", "phi3", "smollm3", "gpt2", "qwen2_moe"]
+)
+def test_other_families_and_the_fallback_equal_transformers(tmp_path, model_type):
+    config = make_tiny_config(model_type)
+    oracle = save_random_model(tmp_path, config, find_causal_class(model_type))
+    engine = new_engine(build_model_spec(config), tmp_path, "float32", max_num_tokens=16)
+    requests = [TokenizedRequest(prompt, 8) for prompt in random_prompts()]
+    # transformers' modules may wait for the device, so that is not forbidden here.
+    for tokenized, output in zip(requests, overlap.generate(engine, requests), strict=True):
+        logits = oracle(torch.tensor([tokenized.prompt_token_ids + output[:-1]])).logits[0, -8:]
+        assert output == logits.argmax(-1).tolist()
+
+
 def test_forks_beams_rules_and_outputs_equal_the_cpus(tmp_path):
-    spec = parse_decoder_config(AutoConfig.from_pretrained(save_tiny_model(tmp_path)))
+    spec = build_model_spec(AutoConfig.from_pretrained(save_tiny_model(tmp_path)))
     overlap.check_same_features(
         *(new_engine(spec, tmp_path, "float32", 64, device) for device in ("cuda:0", "cpu"))
     )
@@ -115,7 +132,7 @@ def test_forks_beams_rules_and_outputs_equal_the_cpus(tmp_path):
 
 @pytest.mark.parametrize("decoding_type", ["NGram", "DraftTarget"])
 def test_adapters_virtual_tokens_and_draft_tokens_equal_the_cpus(tmp_path, decoding_type):
-    spec = parse_decoder_config(AutoConfig.from_pretrained(save_tiny_model(tmp_path)))
+    spec = build_model_spec(AutoConfig.from_pretrained(save_tiny_model(tmp_path)))
     loras = {"max_loras": 2, "max_lora_rank": 24}
     draft = DraftFiles(spec, tmp_path) if decoding_type == "DraftTarget" else None
     config = SpeculativeConfig(
@@ -139,7 +156,9 @@ def test_each_kind_of_model_and_trees_equal_the_cpus(kind):
 
 
 def test_streamed_weights_free_the_device_and_change_no_token():
-    spec = replace(SPEC, num_layers=by_size(16, tiny=4), intermediate_size=by_size(8192, tiny=1024))
+    spec = change_spec(
+        SPEC, num_layers=by_size(16, tiny=4), intermediate_size=by_size(8192, tiny=1024)
+    )
     requests = varied_requests(0, [5, by_size(2000, tiny=70)], max_tokens=8)
     runs = []
     used = []
@@ -150,14 +169,14 @@ def test_streamed_weights_free_the_device_and_change_no_token():
         runs.append((generate(engine, requests), engine))
     assert runs[0][0] == runs[1][0]
     if by_size(True, tiny=False):  # the stand-in's graphs keep every copy of a streamed weight
-        assert used[0] - used[1] > 0.7 * 2 * replace(spec, vocab_size=0).num_parameters
+        assert used[0] - used[1] > 0.7 * 2 * change_spec(spec, vocab_size=0).num_parameters
 
 
 def test_gemmas_windows_equal_transformers(tmp_path):
     oracle = AutoModelForCausalLM.from_pretrained(
         save_tiny_model(tmp_path, "gemma3_text", **GEMMA), dtype=torch.float32
     )
-    engine = new_engine(parse_decoder_config(oracle.config), tmp_path, "float32", max_num_tokens=64)
+    engine = new_engine(build_model_spec(oracle.config), tmp_path, "float32", max_num_tokens=64)
     requests = [
         replace(tokenized, sampling=SamplingParams())
         for tokenized in varied_requests(0, [5, 300], oracle.config.vocab_size, 30)

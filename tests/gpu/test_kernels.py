@@ -8,7 +8,7 @@ from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.cuda.block_copy import copy_blocks
 from model_engine.kernels.cuda.fp8 import has_fp8
 from model_engine.kernels.interface import MoeRouterConfig
-from model_engine.quantization.scaled_weight import FP8, quantize
+from model_engine.kernels.scaled_weight import FP8, quantize
 from tests.gpu.sizes import by_size
 from tests.support import eight_bit_checks, encoder_kernel_checks, kernel_checks, sampler_checks
 from tests.support.kernel_checks import AttentionShape, PagedSequences

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from baton.messages import Token
+from benchmarks.model_specs import change_spec
 from model_engine.config.expert_spec import ExpertSpec
-from model_engine.quantization.methods import BLOCK_FP8
+from model_engine.quantization.fp8 import BLOCK_FP8
 from tests.gpu.sizes import by_size
 from tests.gpu.workers import LENGTHS, ON_GPU, SMALL_CHUNK, SPEC, gpu_worker, make_requests
 from tests.support.pipeline import (
@@ -35,8 +36,9 @@ def test_pipeline_stages_and_other_blocks_change_no_bit():
     ("quantization", "tensor_size"), [(None, 1), (BLOCK_FP8, 1), (BLOCK_FP8, 2)]
 )
 def test_experts_and_fp8_split_and_after_a_failover_equal_mixed(quantization, tensor_size):
-    spec = replace(
+    spec = change_spec(
         SPEC,
+        model_type="mixtral",
         experts=ExpertSpec(num_experts=16, top_k=4, intermediate_size=384),
         quantization=quantization,
     )

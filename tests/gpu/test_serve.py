@@ -16,13 +16,14 @@ from baton import Client, SamplingConfig
 from benchmarks.gpu import workloads
 from benchmarks.gpu.cluster import serving
 from benchmarks.gpu.model_folder import numbered_tokenizer
+from benchmarks.model_specs import change_spec
 from tests.gpu.sizes import by_size
 from tests.support.clusters import greedy, tokens_of, wait_for, workers_of
 from tests.support.pipeline import TINY_SPEC
 
 SIZE = by_size(
     replace(workloads.FULL, pool_tokens=16384),  # other tests share the card
-    tiny=replace(workloads.TINY, spec=replace(TINY_SPEC, num_layers=1, max_positions=48)),
+    tiny=replace(workloads.TINY, spec=change_spec(TINY_SPEC, num_layers=1, max_positions=48)),
 )
 SPEC = SIZE.spec
 TIMEOUT_S = by_size(120, tiny=1200)

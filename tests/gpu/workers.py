@@ -1,12 +1,11 @@
 """The small model and the workers of the tests that run a `Pipeline` on one GPU."""
 
-from dataclasses import replace
-
+from benchmarks.model_specs import change_spec
 from tests.gpu.sizes import by_size
 from tests.support.pipeline import TINY_SPEC, varied_requests, worker
 
 SPEC = by_size(
-    replace(
+    change_spec(
         TINY_SPEC,
         vocab_size=32000,
         hidden_size=1024,
@@ -16,7 +15,7 @@ SPEC = by_size(
         head_dim=128,
         max_positions=4096,
     ),
-    tiny=replace(TINY_SPEC, num_layers=3, intermediate_size=128, max_positions=48),
+    tiny=change_spec(TINY_SPEC, num_layers=3, intermediate_size=128, max_positions=48),
 )
 ON_GPU = {
     "spec": SPEC,

@@ -1,7 +1,5 @@
 """Between any two layouts, each byte of KV arrives once, in its slot, and no other is touched."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -10,6 +8,7 @@ from hypothesis import strategies as st
 
 from baton import ConfigError
 from baton.messages import KvFormat, KvPart, RequestKey
+from benchmarks.model_specs import change_spec
 from kv_transfer.plan import TransferPlanner
 from kv_transfer.transfer_table import Transfer
 from model_engine.distributed.sharding import Shard, require_divisible
@@ -21,7 +20,10 @@ from tests.support.pipeline import TINY_SPEC
 
 CPU = torch.device("cpu")
 UNTOUCHED = -1
-ORDERS = [CpuKernels(torch.float32, 1).slab_order, ReferenceKernels(torch.float32, CPU).slab_order]
+ORDERS = [
+    CpuKernels(torch.float32, 1).attention.slab_order,
+    ReferenceKernels(torch.float32, CPU).attention.slab_order,
+]
 
 
 class WorkerKv:
@@ -87,7 +89,7 @@ def test_every_byte_arrives_exactly_once(data, rng):
 
     kv_heads = choose(1, 2, 3, 4, 6)
     shape = {"num_layers": choose(1, 2, 3, 5), "head_dim": choose(2, 16, 24, 32)}
-    spec = replace(TINY_SPEC, num_kv_heads=kv_heads, num_heads=kv_heads * choose(1, 2), **shape)
+    spec = change_spec(TINY_SPEC, num_kv_heads=kv_heads, num_heads=kv_heads * choose(1, 2), **shape)
     length = data.draw(st.integers(1, 100))
     order = choose(*ORDERS)
     staging_bytes = choose(10_000, 1 << 20)
@@ -155,4 +157,4 @@ def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(
     heads, kv_heads, sizes, message
 ):
     with pytest.raises(ConfigError, match=message):
-        require_divisible(replace(TINY_SPEC, num_heads=heads, num_kv_heads=kv_heads), *sizes)
+        require_divisible(change_spec(TINY_SPEC, num_heads=heads, num_kv_heads=kv_heads), *sizes)

@@ -6,9 +6,10 @@ from functools import partial
 import torch
 
 from model_engine.kernels.activation import Gate
-from model_engine.kernels.interface import MoeRouterConfig, Span
+from model_engine.kernels.attention_backend import Span
+from model_engine.kernels.interface import MoeRouterConfig
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.quantization.scaled_weight import FP8, ScaledWeight, quantize
+from model_engine.kernels.scaled_weight import FP8, ScaledWeight, quantize
 from tests.support.kernel_checks import (
     REFERENCE,
     AttentionShape,
@@ -154,10 +155,12 @@ def check_fp8_kv_is_rounded_as_torch_does(kernels, dtype):
     values = torch.cat([numbers, -numbers]).to(dtype).float().view(16, 1, 64)
     qkv = to_activation(kernels, torch.cat([torch.zeros(16, 2, 64), values], dim=1))
     cache = torch.zeros(17, 2, 1, 16, 64, dtype=FP8, device=kernels.device)
-    attn_metadata = kernels.build_attn_metadata([Span(0, 1, [block]) for block in range(16)], 16)
-    kernels.rotate_and_store(qkv, None, cache, attn_metadata)
+    attn_metadata = kernels.attention.build_metadata(
+        [Span(0, 1, [block]) for block in range(16)], 16
+    )
+    kernels.attention.rotate_and_store(qkv, None, cache, attn_metadata)
     assert torch.equal(
-        kernels.attend(qkv, cache, attn_metadata).float().cpu(),
+        kernels.attention.attend(qkv, cache, attn_metadata).float().cpu(),
         values[:, 0].clamp(-448, 448).to(FP8).float(),
     )
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Activation
-from model_engine.kernels.interface import Span
+from model_engine.kernels.attention_backend import Span
 from tests.support.kernel_checks import (
     AttentionShape,
     PagedSequences,
@@ -71,13 +71,15 @@ class EncodedSequences(PagedSequences):
         if chunks:
             qkv, attn_metadata, _ = self._build_batch(chunks)
             kv = qkv[:, shape.query_heads :].contiguous()
-            kernels.rotate_and_store(kv, None, self.cache, attn_metadata)
+            kernels.attention.rotate_and_store(kv, None, self.cache, attn_metadata)
 
     def step(self, *chunks):
         qkv, attn_metadata, lengths = self._build_batch(chunks)
-        self.kernels.rotate_and_store(qkv, None, self.cache, attn_metadata)
+        self.kernels.attention.rotate_and_store(qkv, None, self.cache, attn_metadata)
         window = self.shape.window
-        output = self.kernels.attend(qkv, self.cache, attn_metadata, window, self._device_bias)
+        output = self.kernels.attention.attend(
+            qkv, self.cache, attn_metadata, window, self._device_bias
+        )
         return output.split(lengths)
 
     def attend_encoded(self, *chunks, queries_only=False):
@@ -85,7 +87,7 @@ class EncodedSequences(PagedSequences):
         heads = self.shape.query_heads
         qkv = qkv[:, :heads].contiguous() if queries_only else qkv
         bias = self._device_bias
-        output = self.kernels.attend_encoded(qkv, heads, self.cache, attn_metadata, bias)
+        output = self.kernels.attention.attend_encoded(qkv, heads, self.cache, attn_metadata, bias)
         return output.split(lengths)
 
     def _build_batch(self, chunks):
@@ -101,7 +103,7 @@ class EncodedSequences(PagedSequences):
             for sequence, start, end, *tree_slots in chunks
         ]
         qkv = torch.cat([self.qkv[sequence][start:end] for sequence, start, end, *_ in chunks])
-        attn_metadata = self.kernels.build_attn_metadata(spans, self.shape.tokens_per_block)
+        attn_metadata = self.kernels.attention.build_metadata(spans, self.shape.tokens_per_block)
         return to_activation(self.kernels, qkv), attn_metadata, [span.length for span in spans]
 
 
@@ -149,6 +151,7 @@ def check_layer_norm_and_add_match_pytorch(kernels, dtype):
         second = to_activation(kernels, expected)
         total = first + second
         assert_same_bits(kernels.add(first, second), total, "a sum")
+        assert_same_bits(kernels.add(first, second, 0.5), first + second / 2, "a scaled sum")
         assert_same_bits(first, to_activation(kernels, x), "an operand was overwritten")
 
 
@@ -237,7 +240,9 @@ def check_tree_slots_change_no_bit(kernels, dtype):
         assert_same_bits(actual, expected, f"{shape}, {num_tree_slots} tree slots")
 
         blocks = torch.tensor(tree.tables[0], device=kernels.device)
-        offsets = torch.from_numpy(kernels.slab_order(block_size, 16)[0, :, 0]).to(kernels.device)
+        offsets = torch.from_numpy(kernels.attention.slab_order(block_size, 16)[0, :, 0]).to(
+            kernels.device
+        )
         first_key_elements = tree.cache[blocks, 0, 0].flatten(1)[:, offsets].flatten()
         written_slots = first_key_elements.isfinite().nonzero().flatten()
         assert written_slots.tolist() == sorted([*range(tree_start), *tree_slots])

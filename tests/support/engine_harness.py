@@ -7,13 +7,13 @@ import torch
 from transformers import AutoConfig
 
 from baton.messages import RequestKey
-from model_engine.config.model_spec import parse_decoder_config
+from benchmarks.model_specs import build_decoder
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.sliding_window import build_window_policies
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
-from model_engine.loader.checkpoint import Checkpoint
-from model_engine.models.decoder import Decoder
+from model_engine.models.dry_run import open_checkpoint
+from model_engine.models.resolve import build_model_spec
 from model_engine.request import EngineRequest
 from model_engine.runner.model_runner import ModelRunner
 from model_engine.scheduler.scheduler import Scheduler
@@ -22,14 +22,14 @@ from tests.support.models import VOCAB_SIZE
 CPU = torch.device("cpu")
 
 
-def read_spec(folder):
-    return parse_decoder_config(AutoConfig.from_pretrained(folder))
+def read_spec(folder, model_impl="baton"):
+    return build_model_spec(AutoConfig.from_pretrained(folder), model_impl)
 
 
 def load_decoder(folder, dtype, kernels=None, spec=None):
-    return Decoder(
-        spec or read_spec(folder), Checkpoint(folder), kernels or CpuKernels(dtype, threads=1)
-    )
+    spec = spec or read_spec(folder)
+    kernels = kernels or CpuKernels(dtype, threads=1)
+    return build_decoder(spec, open_checkpoint(spec, folder), kernels)
 
 
 def random_prompt(length, seed=0):
@@ -71,7 +71,9 @@ class Harness:
         for _, blocks in self.kv.layers:
             blocks.fill_(torch.nan)  # so that reading a slot that was never written shows
         self.runner = RecordingRunner(decoder, self.kv)
-        window_policies = build_window_policies(decoder.spec.windows, tokens_per_block, 32, chunk)
+        window_policies = build_window_policies(
+            decoder.spec.cache.windows, tokens_per_block, 32, chunk
+        )
         cache = KvCacheManager(num_blocks, tokens_per_block, reuse, window_policies)
         self.scheduler = Scheduler(cache, max_batch_size=32, max_num_tokens=chunk)
 

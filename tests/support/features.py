@@ -16,6 +16,7 @@ from baton import (
     SamplingConfig,
     ToolConfig,
 )
+from benchmarks.model_specs import change_spec
 from benchmarks.random_lora import random_lora
 from tests.support.models import VOCAB_SIZE
 from tests.support.pipeline import TINY_SPEC
@@ -80,7 +81,7 @@ def guided(sampling=None, **form):
 
 def lora(seed, rank=8):
     config, weights = random_lora(
-        replace(TINY_SPEC, intermediate_size=112), rank, seed, alpha=rank / 4
+        change_spec(TINY_SPEC, intermediate_size=112), rank, seed, alpha=rank / 4
     )
     return Adapter(task_id=seed, config=config, weights=weights)
 

@@ -13,7 +13,8 @@ from torch.nn import functional
 
 from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Gate
-from model_engine.kernels.interface import INPUTS_EMBEDS_ID, HeadNorms, LoraCapacity, Span
+from model_engine.kernels.attention_backend import HeadNorms, Span
+from model_engine.kernels.interface import INPUTS_EMBEDS_ID, LoraCapacity
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.step_plan import NO_LORA
 
@@ -62,10 +63,12 @@ class PagedSequences:
         spans = [Span(start, end - start, self.tables[sequence]) for sequence, start, end in chunks]
         qkv = torch.cat([self.qkv[sequence][start:end] for sequence, start, end in chunks])
         qkv = to_activation(kernels, qkv)
-        attn_metadata = kernels.build_attn_metadata(spans, self.shape.tokens_per_block)
+        attn_metadata = kernels.attention.build_metadata(spans, self.shape.tokens_per_block)
         cos_sin = torch.cat([self.cos_sin[start:end] for _, start, end in chunks])
-        kernels.rotate_and_store(qkv, cos_sin.to(kernels.device), self.cache, attn_metadata)
-        output = kernels.attend(qkv, self.cache, attn_metadata, self.shape.window)
+        kernels.attention.rotate_and_store(
+            qkv, cos_sin.to(kernels.device), self.cache, attn_metadata
+        )
+        output = kernels.attention.attend(qkv, self.cache, attn_metadata, self.shape.window)
         return output.split([span.length for span in spans])
 
 
@@ -251,16 +254,16 @@ def check_gated_linear_matches_reference(kernels, dtype):
 
 
 def check_rotation_matches_reference(kernels, dtype):
-    for rows, head_size in [(1, 8), (5, 80), (3, 128)]:
+    for rows, head_size, rotary_size in [(1, 8, 8), (5, 80, 80), (3, 128, 128), (2, 80, 20)]:
         qkv = randn(dtype, rows, 10, head_size)
-        angles = randn(torch.float32, rows, 1, head_size // 2, seed=1, scale=3)
+        angles = randn(torch.float32, rows, 1, rotary_size // 2, seed=1, scale=3)
         results = []
         for backend in (kernels, REFERENCE):
             rotated = to_activation(backend, qkv)
             cache = torch.empty(2, 2, 2, 16, head_size, dtype=dtype, device=backend.device)
             cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1).to(backend.device)
-            attn_metadata = backend.build_attn_metadata([Span(0, rows, [0])], 16)
-            backend.rotate_and_store(rotated, cos_sin, cache, attn_metadata)
+            attn_metadata = backend.attention.build_metadata([Span(0, rows, [0])], 16)
+            backend.attention.rotate_and_store(rotated, cos_sin, cache, attn_metadata)
             results.append(rotated[:, :6].contiguous())
         assert_close(kernels, *results, f"head size {head_size}")
 
@@ -285,11 +288,13 @@ def check_head_norms_match_pytorch(kernels, dtype):
             2, 2, 2, 16, head_size, dtype=kernels.activation_dtype, device=kernels.device
         )
         norms = HeadNorms(*weights.to(kernels.device), epsilon)
-        attn_metadata = kernels.build_attn_metadata([Span(0, rows, [0])], 16)
-        kernels.rotate_and_store(
+        attn_metadata = kernels.attention.build_metadata([Span(0, rows, [0])], 16)
+        kernels.attention.rotate_and_store(
             actual, cos_sin.to(kernels.device) if rotates else None, cache, attn_metadata, norms
         )
-        in_slab = torch.from_numpy(kernels.slab_order(16, head_size)[:, :rows]).to(kernels.device)
+        in_slab = torch.from_numpy(kernels.attention.slab_order(16, head_size)[:, :rows]).to(
+            kernels.device
+        )
         keys, values = (
             cache[0, side].flatten(1)[:, in_slab[side]].transpose(0, 1).contiguous()
             for side in range(2)
@@ -311,6 +316,33 @@ def check_attention_matches_reference(kernels, dtype):
         (AttentionShape(query_heads=1, kv_heads=1, head_size=256, tokens_per_block=32), 150),
     ]:
         compare_attention(kernels, dtype, shape, length)
+
+
+def check_scale_soft_cap_and_partial_rotation_match_the_formula(kernels, dtype):
+    """Many scores are far past the cap, and only 6 of each head's 16 elements are rotated."""
+    rows = 20
+    scale = 0.7
+    cap = 2.0
+    qkv = randn(dtype, rows, 3, 16)
+    cos_sin = random_cos_sin(rows, 6)
+    queries, keys, values = qkv.clone().unbind(1)
+    for heads in (queries, keys):
+        rotated = torch.complex(heads[:, :3], heads[:, 3:6]) * torch.complex(*cos_sin.unbind(1))
+        heads[:, :6] = torch.cat([rotated.real, rotated.imag], dim=1)
+    scores = cap * (scale * queries @ keys.T / cap).tanh()
+    expected = (
+        scores.masked_fill(torch.ones(rows, rows).triu(1) > 0, -torch.inf).softmax(1) @ values
+    )
+
+    backend = kernels.attention
+    cache = torch.zeros(3, 2, 1, 16, 16, dtype=dtype, device=kernels.device)
+    attn_metadata = backend.build_metadata(
+        [Span(0, rows - 1, [1, 0]), Span(rows - 1, 1, [1, 0])], 16
+    )
+    qkv = to_activation(kernels, qkv)
+    backend.rotate_and_store(qkv, cos_sin.to(kernels.device), cache, attn_metadata)
+    actual = backend.attend(qkv, cache, attn_metadata, scale=scale, softcap=cap)
+    assert_close(kernels, actual, expected, "a prefill and a decode")
 
 
 def check_windows_match_reference(kernels, dtype):
@@ -376,7 +408,7 @@ def check_windows_ignore_chunking_block_size_and_what_they_hide(kernels, dtype):
     unchunked = PagedSequences(kernels, dtype, AttentionShape(2, 1, 16, 5, window), [length])
     expected = unchunked.step((0, 0, length))[0]
     sequences = PagedSequences(kernels, dtype, AttentionShape(2, 1, 16, 32, window), [length])
-    offsets = torch.from_numpy(kernels.slab_order(32, 16)).to(kernels.device)
+    offsets = torch.from_numpy(kernels.attention.slab_order(32, 16)).to(kernels.device)
     for start, end in itertools.pairwise([0, 1, 21, 22, 23, 40, 41, 70, 71, length]):
         for position, side in itertools.product(window.hidden_from(start), range(2)):
             slab = sequences.cache[sequences.tables[0][position // 32], side, 0].view(-1)
@@ -420,7 +452,7 @@ class LoraLinearCase:
     def compute(self, *runs):
         """Computes a batch of (LoRA slot, first row, end row) runs. Returns an output for each."""
         spans = [Span(0, end - first, range(4), slot) for slot, first, end in runs]
-        attn_metadata = self.kernels.build_attn_metadata(spans, 16)
+        attn_metadata = self.kernels.attention.build_metadata(spans, 16)
         x = to_activation(self.kernels, torch.cat([self.x[first:end] for _, first, end in runs]))
         output = self.kernels.linear(x, self.matrix, None, (self.bank, attn_metadata))
         return output.split([span.length for span in spans])
@@ -474,6 +506,7 @@ ACCURACY_CHECKS = [
     check_rotation_matches_reference,
     check_head_norms_match_pytorch,
     check_attention_matches_reference,
+    check_scale_soft_cap_and_partial_rotation_match_the_formula,
     check_windows_match_reference,
     check_attention_survives_large_scores,
 ]

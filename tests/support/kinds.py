@@ -14,17 +14,17 @@ from baton.messages import (
     SamplingParams,
     TokenizedRequest,
 )
+from benchmarks.model_specs import change_spec
+from model_engine.checkpoint.files import random_weights
 from model_engine.config.engine_settings import DraftFiles, EngineSettings
-from model_engine.config.head_specs import EagleSpec, with_draft_head_layers
+from model_engine.config.head_specs import EagleSpec, with_draft_head_caches
 from model_engine.config.vision_spec import VisionSpec
 from model_engine.engine import LoadedModel
-from model_engine.loader.checkpoint import random_weights
-from model_engine.models.registry import build_model_spec
 from model_engine.pooling_engine import LoadedPoolingModel
 from tests.support.overlap import collect_events
 from tests.support.pipeline import TINY_SPEC
 
-_ONE_LAYER = replace(TINY_SPEC, num_layers=1, vocab_size=5)
+_ONE_LAYER = change_spec(TINY_SPEC, num_layers=1, vocab_size=5)
 _LOGITS = OutputConfig(generation_logits=True)
 _WHISPER_STACK = {"attention_heads": 2, "layers": 1, "ffn_dim": 32}
 _NUMBERS = np.random.default_rng(0).standard_normal(6 * 64, np.float32).tobytes()
@@ -33,6 +33,8 @@ _NUMBERS = np.random.default_rng(0).standard_normal(6 * 64, np.float32).tobytes(
 def _encoder_spec(family, **shape):
     # The import takes seconds, and most processes on the stand-in GPU never need it.
     from transformers import AutoConfig
+
+    from model_engine.models.resolve import build_model_spec
 
     return build_model_spec(AutoConfig.for_model(family, vocab_size=50, **shape))
 
@@ -85,8 +87,11 @@ def _whisper():
 
 def _m_rope():
     vision = VisionSpec(model_type="qwen2_vl", image_token_id=0, config={}, processor=None)
+    rope = {"rope_type": "default", "rope_theta": 10000, "mrope_section": (2, 3, 3)}
     image = MultiModalItem("rows", _NUMBERS, b"digest", ((1, 7),), grid=(2, 3))
-    spec = replace(_ONE_LAYER, mrope_section=(2, 3, 3), vision=vision)
+    spec = change_spec(
+        _ONE_LAYER, model_type="qwen2_vl", config={"rope_parameters": rope}, vision=vision
+    )
     return {"spec": spec, "preload_encoder": False}, [
         TokenizedRequest([1] + [0] * 6 + [2], 3, output_config=_LOGITS, mm_items=(image,))
     ]
@@ -99,7 +104,7 @@ def _eagle():
         decoding_type="Eagle", speculative_model="random", adaptive=False, **sizes
     )
     settings = {
-        "spec": with_draft_head_layers(_ONE_LAYER, [heads]),
+        "spec": with_draft_head_caches(_ONE_LAYER, [heads]),
         "speculative_config": config,
         "draft": DraftFiles(heads, None),
     }

@@ -19,7 +19,7 @@ from baton.messages import (
     VirtualTokens,
 )
 from benchmarks.random_lora import random_lora
-from model_engine.config.model_spec import layer_name
+from model_engine.models.dry_run import list_lora_modules
 from model_engine.request import EngineRequest
 
 
@@ -96,11 +96,7 @@ def check_same_adapters(engine, reference, spec):
 
     Only `engine` is given a draft to verify.
     """
-    modules = [
-        f"{layer_name(layer)}.{kind}"
-        for layer in range(spec.num_layers)
-        for kind in spec.projection_shapes
-    ]
+    modules = list_lora_modules(spec)
     loras = [
         LoraWeights(
             bytes([seed]), dict.fromkeys(modules, 0.5), random_lora(spec, 8 * seed, seed)[1]

@@ -32,7 +32,7 @@ from unittest import mock
 from baton import ClusterConfig, Request, RequestType
 from baton.config import KvCacheConfig, SectionConfig, WorkerConfig
 from baton.messages import SamplingParams, TokenizedRequest
-from model_engine.config.model_spec import ModelSpec
+from benchmarks.model_specs import make_llama_spec
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.model.worker_settings import DeviceInfo, build_worker_settings
@@ -55,7 +55,7 @@ _TIMEOUT_KEYS = (
     "worker_timeout_seconds",
 )
 
-TINY_SPEC = ModelSpec(
+TINY_SPEC = make_llama_spec(
     vocab_size=500,
     hidden_size=64,
     intermediate_size=96,
@@ -63,15 +63,7 @@ TINY_SPEC = ModelSpec(
     num_heads=4,
     num_kv_heads=2,
     head_dim=16,
-    norm_epsilon=1e-5,
-    rope_parameters={"rope_type": "default", "rope_theta": 10000},
     max_positions=512,
-    dtype="bfloat16",
-    tie_word_embeddings=False,
-    qkv_bias=False,
-    output_bias=False,
-    mlp_bias=False,
-    qk_norm=False,
 )
 
 

@@ -18,12 +18,12 @@ from kv_transfer.link import RankLink, RouteAddresses, open_routes
 from kv_transfer.plan import TransferPlanner
 from kv_transfer.transfer_table import Transfer
 from kv_transfer.transport import Transport
+from model_engine.checkpoint.fingerprint import Checksums
 from model_engine.distributed.communicator import Communicator, ProcessGroup
 from model_engine.engine import LoadedModel
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.kv_cache.host_tensors import HostTensors
 from model_engine.kv_cache.slices import KvSlice
-from model_engine.loader.fingerprint import Checksums
 from model_engine.pooling_engine import LoadedPoolingModel
 from model_engine.step_plan import StepPlan
 from worker_process.ranks import network
@@ -203,8 +203,8 @@ class Rank:
     def _build_kv_slice(self, part: KvPart, grain: int) -> KvSlice:
         """Returns a view of the layers and heads in this rank's pool that one route carries."""
         local_part = part.relative_to(self._kv_part)
-        return KvSlice(self.runner.kv, local_part, grain, self.model.kernels.slab_order)
+        return KvSlice(self.runner.kv, local_part, grain, self.model.kernels.attention.slab_order)
 
     def _build_pattern_blocks(self, block_table: list[int]) -> PatternBlocks:
-        slab_order = self.model.kernels.slab_order
+        slab_order = self.model.kernels.attention.slab_order
         return PatternBlocks(self.runner.kv, self._kv_part, slab_order, block_table)

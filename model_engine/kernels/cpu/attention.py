@@ -10,7 +10,6 @@ jobs do nothing. `operands.py` defines *panel*, *segment* and *band*, and `kv_sl
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from model_engine.kernels.cpu.attention_metadata import (
@@ -44,7 +43,7 @@ from model_engine.kernels.cpu.operands import (
     row_pointer,
 )
 from model_engine.kernels.cpu.pointers import make_pointer_cast
-from model_engine.kernels.cpu.softmax import VisibleRange, add_position_bias, exponentiate
+from model_engine.kernels.cpu.softmax import VisibleRange, add_position_bias, exponentiate, soft_cap
 from model_engine.kernels.cpu.tile import make_band_matmul
 from model_engine.kernels.cpu.vectors import (
     LOG2_E,
@@ -84,6 +83,8 @@ class AttentionArgs(NamedTuple):
     sees_encoded: int  # 1 for `attend_encoded`, 0 for causal attention
     window_size: int
     num_sinks: int
+    scale: float
+    softcap: float  # 0 for none
     bias: FloatPtr  # the relative position bias, [query heads, bias_width]
     bias_width: int  # 0 for no bias
 
@@ -159,6 +160,8 @@ def _attend(args_ptr: Any, job: Job) -> None:
         visible = _find_visible_range(args, kv_range, position)
         for head in range(group_size):
             row = token * group_size + head
+            if args.softcap:
+                soft_cap(row_pointer(scores, row), num_kv_slices, args.softcap)
             if args.bias_width:
                 add_position_bias(
                     scores=row_pointer(scores, row),
@@ -274,10 +277,10 @@ def _list_next_keys(args: AttentionArgs, job_number: int, slices: SlicePtr) -> N
 def _pack_queries(
     args: AttentionArgs, first_row: int, num_tokens: int, kv_head: int, queries: BandedMatrix
 ) -> None:
-    """Packs the job's queries, scaled by log2(e) / sqrt(head size) for a softmax in base 2."""
+    """Packs the job's queries, times the scale and log2(e), for a softmax in base 2."""
     group_size = args.num_query_heads // args.num_kv_heads
     head_size = args.head_size
-    scale = LOG2_E / np.sqrt(args.head_size)
+    scale = LOG2_E * args.scale
     for token in range(num_tokens):
         first_head = (first_row + token) * args.num_qkv_heads + kv_head * group_size
         for head in range(group_size):

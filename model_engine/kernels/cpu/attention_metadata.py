@@ -10,9 +10,9 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
+from model_engine.kernels.attention_backend import AttentionMetadata, Span
 from model_engine.kernels.cpu.jit import IntPtr, jit_helper, jit_or_python
 from model_engine.kernels.cpu.machine import LANES
-from model_engine.kernels.interface import AttentionMetadata, Span
 from model_engine.step_plan import NO_LORA
 
 TOKENS_PER_TILE = 8
@@ -64,6 +64,8 @@ class CpuAttentionMetadata(AttentionMetadata):
         self.step_size = StepSize(max_rows)
         self.slots = np.empty((max_rows, len(KvSlot._fields)), np.int64)
         self.tiles = np.empty((max_rows, len(QueryTile._fields)), np.int64)
+        self.slots_address = self.slots.ctypes.data
+        self.tiles_address = self.tiles.ctypes.data
         self.lora_slots = np.empty(max_rows, np.int64)  # valid only if `step_size.has_loras`
 
     def fill(self, spans: Sequence[Span]) -> None:

@@ -14,7 +14,7 @@ from model_engine.kernels.cpu.jit import BFLOAT16, FLOAT8, FLOAT16
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.pointers import INT32
 from model_engine.kernels.cpu.vectors import FLOATS, VECTOR, WORDS, emit_load
-from model_engine.quantization.scaled_weight import FP8, QUANT_MAX
+from model_engine.kernels.scaled_weight import FP8, QUANT_MAX
 
 # This gives the Numba type that stands for each dtype.
 STORED_AS = {

@@ -7,11 +7,11 @@ block, at every LANES tokens within a block, and after each token that is in a t
 
 from typing import NamedTuple
 
+from model_engine.kernels.attention_backend import MAX_TREE_SLOTS
 from model_engine.kernels.cpu.attention_metadata import slab_offset
 from model_engine.kernels.cpu.jit import IntPtr, jit_helper, jit_or_python
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.operands import MatrixSlice, SlicePtr, ceil_div
-from model_engine.kernels.interface import MAX_TREE_SLOTS
 
 
 class KvHeadBlocks(NamedTuple):

@@ -21,7 +21,7 @@ class RotateAndStoreArgs(NamedTuple):
     num_rows: int
     qkv: FloatPtr
     cos_sin: FloatPtr
-    has_rope: int
+    rotary_half: int  # how many pairs of a head's elements are rotated, or 0 for no RoPE
     cache: StoredPtr
     slots: KvSlotPtr
     num_query_heads: int
@@ -51,8 +51,9 @@ def rotate_and_store(args_ptr: Any, job: Job) -> None:
             rms_norm_row(
                 x, weight, residual=x, has_residual=0, out=x, width=head_size, epsilon=args.epsilon
             )
-        for head in range(num_query_heads + num_kv_heads if args.has_rope else 0):
-            _rotate(heads + head * head_size, args.cos_sin + row * head_size, head_size // 2)
+        for head in range(num_query_heads + num_kv_heads if args.rotary_half else 0):
+            cos_sin = args.cos_sin + row * 2 * args.rotary_half
+            _rotate(heads + head * head_size, cos_sin, args.rotary_half)
         block, token = args.slots[row]
         for head in range(num_kv_heads):
             key = heads + (num_query_heads + head) * head_size

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from model_engine.kernels.activation import GELU_CUBIC, GELU_LINEAR, Activation, Gate
 from model_engine.kernels.cpu.jit import FloatPtr, IntPtr, StoredPtr, jit_helper, jit_inlined
-from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
+from model_engine.kernels.cpu.jobs import Job, KernelCall, Program, claim
 from model_engine.kernels.cpu.machine import LANES, UNIT
 from model_engine.kernels.cpu.operands import (
     BAND_ROWS,
@@ -76,6 +76,10 @@ class LinearArgs(NamedTuple):
     panels_ahead: int
 
 
+_X_FIELD = LinearArgs._fields.index("x")
+_OUT_FIELD = LinearArgs._fields.index("out")
+
+
 def make_linear_call(
     num_rows: int,
     matrix: PackedMatrix,
@@ -127,6 +131,20 @@ def make_linear_call(
     num_jobs = ceil_div(num_rows, rows_per_job) * ceil_div(num_panels, panels_per_job)
     scratch_floats = banded_size(rows_per_job, ceil_div(inputs, LANES) + panels_per_job)
     return KernelCall(_linear, args, num_jobs, scratch_floats, matrix.numbers.dtype)
+
+
+def get_linear_program(num_rows: int, matrix: PackedMatrix, x: int, out: int) -> Program:
+    """Returns a program of one `make_linear_call`, valid until the next for this matrix.
+
+    Making it anew would take as long as a small matmul, which the fallback launches one by one.
+    """
+    program = matrix.programs.get(num_rows)
+    if program is None:
+        matrix.programs.clear()
+        program = matrix.programs[num_rows] = Program([make_linear_call(num_rows, matrix, x, out)])
+    program.args[_X_FIELD] = x
+    program.args[_OUT_FIELD] = out
+    return program
 
 
 def _linear(args_ptr: Any, job: Job) -> None:

@@ -147,13 +147,14 @@ class AddArgs(NamedTuple):
     y: FloatPtr
     out: FloatPtr
     width: int
+    y_scale: float
 
 
 def add(args_ptr: Any, job: Job) -> None:
-    num_rows, x, y, out, width = args_ptr[0]
+    num_rows, x, y, out, width, y_scale = args_ptr[0]
     for row in claim_rows(job, num_rows):
         for index in range(row * width, (row + 1) * width):
-            out[index] = x[index] + y[index]
+            out[index] = x[index] + y[index] * np.float32(y_scale)
 
 
 class EmbedArgs(NamedTuple):

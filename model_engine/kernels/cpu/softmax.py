@@ -1,4 +1,4 @@
-"""The position bias, mask and softmax for one row of attention scores.
+"""The soft cap, position bias, mask and softmax for one row of attention scores.
 
 The row has a panel for each KV slice (see `kv_slices.py`), so its panels differ in length. The
 scores have been multiplied by log2(e), so that the softmax can use `exp2`.
@@ -33,6 +33,15 @@ class VisibleRange(NamedTuple):
     first: int
     end: int
     num_unmasked_panels: int  # how many leading panels are full and wholly visible
+
+
+@jit_helper
+def soft_cap(scores: FloatPtr, num_panels: int, cap: float) -> None:
+    """Replaces each score by `cap * tanh(score / cap)`, where tanh(x) is 1 - 2 / (exp(2x) + 1)."""
+    for panel in range(num_panels):
+        panel_scores = scores + panel * PANEL_STRIDE
+        tanh = 1.0 - 2.0 / (exp2(load(panel_scores) * (2 / cap)) + 1.0)
+        store(panel_scores, tanh * (cap * LOG2_E))
 
 
 @jit_helper

@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_engine.kernels.activation import Activation, Gate
+from model_engine.kernels.cpu.jobs import Program
 from model_engine.kernels.cpu.machine import LANES, UNIT
 from model_engine.kernels.cpu.memory import WeightArena
 from model_engine.kernels.cpu.operands import MatrixSlice, ceil_div
-from model_engine.quantization.scaled_weight import ScaledWeight, Weight
+from model_engine.kernels.scaled_weight import ScaledWeight, Weight
 
 # A panel's segments alternate between this many regions of the matrix, because a core reads several
 # sequential streams faster than one.
@@ -48,6 +49,8 @@ class PackedMatrix(NamedTuple):
     activation: Activation
     scales: Tensor | None  # float32 [panels, groups, LANES], for an 8-bit weight
     group_size: int  # how many inputs share a scale, or 0 without scales
+    # This keeps the program of the latest eager call, by its number of rows.
+    programs: dict[int, Program]
 
     @property
     def scales_address(self) -> int:
@@ -111,6 +114,7 @@ def pack(
         activation=activation,
         scales=scales,
         group_size=group_size,
+        programs={},
     )
 
 

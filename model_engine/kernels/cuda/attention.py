@@ -48,6 +48,7 @@ class AttentionConstants(NamedTuple):
     kv_heads: int
     tokens_per_block: int
     scale: float  # the softmax scale times log2(e), for exp2
+    softcap: float  # 0 for none
     tile_keys: int  # keys in each iteration of the inner loop
     segment_keys: int
     qkv_heads: int  # all the heads in a row of `qkv`
@@ -67,10 +68,23 @@ def attend(
     tile: AttentionTile,
     window: SlidingWindow | None,
     bias: Tensor | None,
+    scale: float | None,
+    softcap: float | None,
 ) -> Tensor:
-    """Runs causal attention, as `KernelBackend.attend` specifies."""
+    """Runs causal attention, as `AttentionBackend.attend` specifies."""
     query_heads = qkv.shape[1] - 2 * cache.shape[2]
-    return _attend(qkv, query_heads, cache, attn_metadata, tile, bias, window, encoder_only=False)
+    return _attend(
+        qkv,
+        query_heads,
+        cache,
+        attn_metadata,
+        tile,
+        bias,
+        window,
+        scale,
+        softcap,
+        encoder_only=False,
+    )
 
 
 def attend_encoded(
@@ -80,10 +94,20 @@ def attend_encoded(
     attn_metadata: CudaAttentionMetadata,
     tile: AttentionTile,
     bias: Tensor | None,
+    scale: float | None,
 ) -> Tensor:
-    """Runs attention over encoder slots, as `KernelBackend.attend_encoded` specifies."""
+    """Runs attention over encoder slots, as `AttentionBackend.attend_encoded` specifies."""
     return _attend(
-        qkv, query_heads, cache, attn_metadata, tile, bias, window=None, encoder_only=True
+        qkv,
+        query_heads,
+        cache,
+        attn_metadata,
+        tile,
+        bias,
+        window=None,
+        scale=scale,
+        softcap=None,
+        encoder_only=True,
     )
 
 
@@ -95,6 +119,8 @@ def _attend(
     tile: AttentionTile,
     bias: Tensor | None,
     window: SlidingWindow | None,
+    scale: float | None,
+    softcap: float | None,
     encoder_only: bool,
 ) -> Tensor:
     """Launches the prefill kernel for the step's tiles, and the decode kernels for its decodes."""
@@ -111,7 +137,8 @@ def _attend(
         group_size=group_size,
         kv_heads=kv_heads,
         tokens_per_block=tokens_per_block,
-        scale=math.log2(math.e) / math.sqrt(head_size),
+        scale=math.log2(math.e) * (scale or 1 / math.sqrt(head_size)),
+        softcap=softcap or 0.0,
         tile_keys=tile_keys,
         segment_keys=SEGMENT_KEYS,
         qkv_heads=qkv_heads,

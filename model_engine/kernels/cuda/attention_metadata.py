@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from model_engine.kernels.interface import AttentionMetadata, Span
+from model_engine.kernels.attention_backend import AttentionMetadata, Span
 
 ROWS_PER_TILE = 32  # the most query rows in a prefill tile
 SEGMENT_KEYS = 512  # the length of a split-KV segment: see attention.py

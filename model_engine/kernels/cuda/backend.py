@@ -3,19 +3,14 @@
 `KernelBackend` in `../interface.py` specifies what each operation does.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cuda import tiles
-from model_engine.kernels.cuda.attention import attend, attend_encoded
+from model_engine.kernels.cuda.attention_backend import CudaAttention
 from model_engine.kernels.cuda.attention_metadata import (
-    AttentionMetadataShape,
     CudaAttentionMetadata,
-    pack_attn_metadata,
 )
 from model_engine.kernels.cuda.cublas import Cublas
 from model_engine.kernels.cuda.gate import apply_gate, interleave_halves
@@ -25,20 +20,17 @@ from model_engine.kernels.cuda.lora import apply_loras
 from model_engine.kernels.cuda.matmul import choose_operands, fixed_order_linear
 from model_engine.kernels.cuda.moe_routing import moe_sum, route
 from model_engine.kernels.cuda.norm import layer_norm, rms_norm
-from model_engine.kernels.cuda.rotary import rotate_and_store, store_kv
 from model_engine.kernels.cuda.tile_table import (
     TileTable,
-    attention_key,
     matmul_key,
     read_table,
     table_path,
 )
-from model_engine.kernels.cuda.tiles import AttentionTile, MatmulTile, RowRange, find_range
+from model_engine.kernels.cuda.tiles import MatmulTile, RowRange, find_range
 from model_engine.kernels.dense_loras import DenseLoraBank
-from model_engine.kernels.interface import HeadNorms, MoeRouterConfig, Span
+from model_engine.kernels.interface import MoeRouterConfig
 from model_engine.kernels.reference import DenseKernels, DenseMatrix
-from model_engine.kernels.upload import upload
-from model_engine.quantization.scaled_weight import ScaledWeight, Weight
+from model_engine.kernels.scaled_weight import ScaledWeight, Weight
 
 
 class CudaKernels(DenseKernels):
@@ -65,6 +57,7 @@ class CudaKernels(DenseKernels):
         if table is None and device.type == "cuda":
             table = read_table(table_path(torch.cuda.get_device_name(device)))
         self._table = table or TileTable()
+        self.attention = CudaAttention(dtype, device, deterministic, self._table)
 
     def pack(
         self,
@@ -90,13 +83,6 @@ class CudaKernels(DenseKernels):
             return super().embed(token_ids, table)
         rows = ScaledWeight(table.weight, table.scales.T, table.group).rows(token_ids)
         return rows.dequantize().to(self.activation_dtype)
-
-    def build_attn_metadata(
-        self, spans: Sequence[Span], tokens_per_block: int
-    ) -> CudaAttentionMetadata:
-        shape = AttentionMetadataShape.from_spans(spans)
-        packed = upload(pack_attn_metadata(spans, shape, tokens_per_block), self.device)
-        return CudaAttentionMetadata.from_packed(packed, shape)
 
     def linear(
         self,
@@ -143,42 +129,6 @@ class CudaKernels(DenseKernels):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         return layer_norm(x, weight, bias, epsilon)
 
-    def rotate_and_store(
-        self,
-        qkv: Tensor,
-        cos_sin: Tensor | None,
-        cache: Tensor,
-        attn_metadata: CudaAttentionMetadata,
-        norms: HeadNorms | None = None,
-    ) -> None:
-        if cos_sin is None and norms is None:
-            store_kv(qkv, cache, attn_metadata)
-        else:
-            rotate_and_store(qkv, cos_sin, cache, attn_metadata, norms)
-
-    def attend(
-        self,
-        qkv: Tensor,
-        cache: Tensor,
-        attn_metadata: CudaAttentionMetadata,
-        window: SlidingWindow | None = None,
-        bias: Tensor | None = None,
-    ) -> Tensor:
-        query_heads = qkv.shape[1] - 2 * cache.shape[2]
-        tile = self.attention_tile(query_heads, cache, bias)
-        return attend(qkv, cache, attn_metadata, tile, window, bias)
-
-    def attend_encoded(
-        self,
-        qkv: Tensor,
-        query_heads: int,
-        cache: Tensor,
-        attn_metadata: CudaAttentionMetadata,
-        bias: Tensor | None = None,
-    ) -> Tensor:
-        tile = self.attention_tile(query_heads, cache, bias)
-        return attend_encoded(qkv, query_heads, cache, attn_metadata, tile, bias)
-
     def matmul_ranges(self, matrix: DenseMatrix) -> list[RowRange]:
         """Returns a matmul's tiles by row count: the card's tuned ones, or else the defaults."""
         dtype = self.activation_dtype
@@ -187,24 +137,6 @@ class CudaKernels(DenseKernels):
             return tuned
         return tiles.default_matmul_ranges(
             capability(), choose_operands(dtype, matrix), len(matrix.weight)
-        )
-
-    def attention_tile(
-        self, query_heads: int, cache: Tensor, bias: Tensor | None = None
-    ) -> AttentionTile:
-        """Returns attention's tile: the card's tuned one, or else the default.
-
-        A bias takes shared memory that a tuned tile may not have left, so it gets the default.
-        """
-        dtype = self.activation_dtype
-        _, _, kv_heads, _, head_size = cache.shape
-        key = attention_key(
-            dtype, cache.dtype, head_size, query_heads // kv_heads, self.batch_invariant
-        )
-        if bias is None and key in self._table.attention:
-            return self._table.attention[key]
-        return tiles.default_attention_tile(
-            capability(), dtype.itemsize, cache.element_size(), head_size, has_bias=bias is not None
         )
 
 

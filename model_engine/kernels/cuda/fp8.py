@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from model_engine.kernels.cuda.launch import await_inputs, capability, launch_options
-from model_engine.quantization.scaled_weight import FP8, QUANT_MAX
+from model_engine.kernels.scaled_weight import FP8, QUANT_MAX
 
 _LARGEST = tl.constexpr(QUANT_MAX[FP8])
 _INPUTS_PER_PROGRAM = 2048

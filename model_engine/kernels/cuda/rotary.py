@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_engine.kernels.attention_backend import HeadNorms
 from model_engine.kernels.cuda.attention_metadata import CudaAttentionMetadata
 from model_engine.kernels.cuda.fp8 import to_cache_dtype, to_kernel_dtype
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.tiles import ROWWISE_WARPS
-from model_engine.kernels.interface import HeadNorms
 
 
 def rotate_and_store(
@@ -21,7 +21,7 @@ def rotate_and_store(
     attn_metadata: CudaAttentionMetadata,
     norms: HeadNorms | None,
 ) -> None:
-    """Normalises, rotates and stores, as `KernelBackend.rotate_and_store` specifies."""
+    """Normalises, rotates and stores, as `AttentionBackend.rotate_and_store` specifies."""
     num_rows, num_heads, head_size = qkv.shape
     kv_heads, tokens_per_block = cache.shape[2:4]
     query_norm, key_norm, epsilon = norms or (None, None, None)
@@ -38,6 +38,7 @@ def rotate_and_store(
         HEADS=num_heads,
         KV_HEADS=kv_heads,
         HALF=head_size // 2,
+        ROTARY_HALF=head_size // 2 if cos_sin is None else cos_sin.shape[2],
         PADDED_HEADS=triton.next_power_of_2(num_heads),
         PADDED_HALF=triton.next_power_of_2(head_size // 2),
         TOKENS_PER_BLOCK=tokens_per_block,
@@ -138,12 +139,17 @@ def _rotary_kernel(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    ROTARY_HALF: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     PADDED_HALF: tl.constexpr,
     TOKENS_PER_BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Handles all the heads of one row. RoPE pairs each head's `low` half with its `high` half."""
+    """Handles all the heads of one row. It splits each head into the pairs that RoPE rotates.
+
+    A pair is a `low` and a `high` element. If only part of a head is rotated, the other elements
+    are paired too, and turned by an angle of zero.
+    """
     await_inputs(USE_PDL)
     row = tl.program_id(0).to(tl.int64)
     is_real, first_index = _find_cache_index(
@@ -153,40 +159,43 @@ def _rotary_kernel(
     heads = tl.arange(0, PADDED_HEADS)[:, None]
     dims = tl.arange(0, PADDED_HALF)[None, :]
     mask = (heads < HEADS) & (dims < HALF)
-    source = qkv + (row * HEADS + heads) * (2 * HALF) + dims
-    low = tl.load(source, mask=mask).to(tl.float32)
-    high = tl.load(source + HALF, mask=mask).to(tl.float32)
+    low_dims = dims
+    high_dims = dims + HALF
+    if ROTARY_HALF < HALF:
+        low_dims = tl.where(dims < ROTARY_HALF, dims, dims + ROTARY_HALF)
+        high_dims = tl.where(dims < ROTARY_HALF, dims + ROTARY_HALF, dims + HALF)
+    source = qkv + (row * HEADS + heads) * (2 * HALF)
+    low = tl.load(source + low_dims, mask=mask).to(tl.float32)
+    high = tl.load(source + high_dims, mask=mask).to(tl.float32)
     cache_heads = heads - (HEADS - 2 * KV_HEADS)  # keys, then values; negative for queries
     is_query = cache_heads < 0
     is_value = cache_heads >= KV_HEADS
     if query_norm is not None:
         squares = tl.sum(tl.where(mask, low * low + high * high, 0.0), axis=1, keep_dims=True)
         scale = tl.rsqrt(squares / (2 * HALF) + EPSILON)
-        low = tl.where(
-            is_value,
-            low,
-            low * scale * _load_norm_weights(query_norm, key_norm, is_query, dims, HALF),
-        )
-        high_weights = _load_norm_weights(query_norm + HALF, key_norm + HALF, is_query, dims, HALF)
+        low_weights = _load_norm_weights(query_norm, key_norm, is_query, low_dims, dims < HALF)
+        low = tl.where(is_value, low, low * scale * low_weights)
+        high_weights = _load_norm_weights(query_norm, key_norm, is_query, high_dims, dims < HALF)
         high = tl.where(is_value, high, high * scale * high_weights)
     if cos_sin is not None:
-        cos = tl.load(cos_sin + row * (2 * HALF) + dims, mask=dims < HALF)
-        sin = tl.load(cos_sin + row * (2 * HALF) + HALF + dims, mask=dims < HALF)
+        cosines = cos_sin + row * (2 * ROTARY_HALF) + dims
+        cos = tl.load(cosines, mask=dims < ROTARY_HALF, other=1.0)
+        sin = tl.load(cosines + ROTARY_HALF, mask=dims < ROTARY_HALF, other=0.0)
         rotated_low = low * cos - high * sin
         high = tl.where(is_value, high, high * cos + low * sin)
         low = tl.where(is_value, low, rotated_low)
 
-    tl.store(source, low, mask=mask & is_query)
-    tl.store(source + HALF, high, mask=mask & is_query)
+    tl.store(source + low_dims, low, mask=mask & is_query)
+    tl.store(source + high_dims, high, mask=mask & is_query)
     indices = first_index + cache_heads * TOKENS_PER_BLOCK
     store_mask = mask & ~is_query & is_real
     tl.store(
-        cache + indices * (2 * HALF) + dims,
+        cache + indices * (2 * HALF) + low_dims,
         to_cache_dtype(low, cache.dtype.element_ty),
         mask=store_mask,
     )
     tl.store(
-        cache + indices * (2 * HALF) + HALF + dims,
+        cache + indices * (2 * HALF) + high_dims,
         to_cache_dtype(high, cache.dtype.element_ty),
         mask=store_mask,
     )
@@ -198,7 +207,7 @@ def _load_norm_weights(
     key_norm: tl.tensor,
     is_query: tl.tensor,
     dims: tl.tensor,
-    HALF: tl.constexpr,
+    mask: tl.tensor,
 ) -> tl.tensor:
-    for_queries = tl.load(query_norm + dims, mask=dims < HALF)
-    return tl.where(is_query, for_queries, tl.load(key_norm + dims, mask=dims < HALF))
+    for_queries = tl.load(query_norm + dims, mask=mask)
+    return tl.where(is_query, for_queries, tl.load(key_norm + dims, mask=mask))

@@ -87,6 +87,10 @@ def attend_segment(
         )
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if ATTN.softcap > 0:
+            # tanh(x) is 1 - 2 / (exp(2x) + 1). The scores stay unscaled.
+            exp_2x = tl.exp2(tl.minimum(scores * (2 * ATTN.scale / ATTN.softcap), 64.0))
+            scores = (1 - 2 / (exp_2x + 1)) * (ATTN.softcap * _LOG2_E / ATTN.scale)
         if ATTN.bias_width:
             max_distance: tl.constexpr = ATTN.bias_width // 2
             distances = tl.minimum(

@@ -30,11 +30,15 @@ class ServedModel:
     @classmethod
     def from_config(cls, config: ClusterConfig) -> Self:
         """Works out what a cluster would serve, without downloading the model's weights."""
-        # A run with --server should not wait for the Hub's library.
+        # A run with --server should not wait for the Hub's library, or for torch.
         from orchestrator.hub.fingerprints import adapter_fingerprint, model_fingerprint
         from orchestrator.hub.model_source import ModelSource, find_adapter_folder
+        from orchestrator.model.files import read_spec
+        from orchestrator.model.fit import describe_arithmetic, fit_spec_to_config
 
-        fingerprint = model_fingerprint(ModelSource(config))
+        model_source = ModelSource(config)
+        spec = fit_spec_to_config(config, read_spec(model_source, config.model_impl))
+        fingerprint = model_fingerprint(model_source, describe_arithmetic(spec))
         adapters = {
             name: adapter_fingerprint(*read_adapter_files(find_adapter_folder(source)))
             for name, source in config.adapters.items()

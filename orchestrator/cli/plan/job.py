@@ -39,14 +39,15 @@ def run_plan(arguments: Namespace) -> None:
 
     # This import comes after the quick checks, since torch and transformers take seconds.
     from orchestrator.model.files import read_spec
+    from orchestrator.model.fit import choose_longrope_factors
 
-    spec = read_spec(source)
+    spec = choose_longrope_factors(source.config, read_spec(source))
     if spec.encoder:
         raise ConfigError(
             f"{source.name} has an encoder, and the planner knows the costs of decoder-only models"
         )
     traffic = TrafficModel(_drop_too_long(shapes, spec))
-    if any(spec.windows):
+    if any(spec.cache.windows):
         log.warning(
             "The model's attention windows are not planned for, "
             "so long requests will do better than this says"

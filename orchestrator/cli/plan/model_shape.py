@@ -17,10 +17,9 @@ def dtype_bytes(spec: ModelSpec) -> int:
 
 
 def build_model_shape(spec: ModelSpec) -> ModelShape:
-    kv_values_per_token = 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim
     return ModelShape(
         parameters=spec.num_parameters,
-        kv_bytes_per_token=kv_values_per_token * dtype_bytes(spec),
+        kv_bytes_per_token=spec.cache.values_per_token * dtype_bytes(spec),
         has_fp8_weights=spec.quantization is not None,
     )
 

@@ -131,7 +131,7 @@ class _Profiler:
                     max_batch_size=self._batch_size,
                 )
                 await probe.run(is_split)
-            num_cache_groups = len(self._spec.windows)  # a token has a slot in each
+            num_cache_groups = len(self._spec.cache.windows)  # a token has a slot in each
             self._workers.append(probe.fit_costs(size, pool_tokens // num_cache_groups))
             self._request_overheads_s.append(probe.request_overhead_s())
             if is_split:

@@ -74,7 +74,7 @@ class TimedHardware:
         cache = KvCacheManager(num_blocks, block_size, enable_block_reuse, clock=self._clock)
         assert worker.max_num_tokens
         scheduler = Scheduler(cache, worker.max_batch_size, worker.max_num_tokens)
-        kv_format = KvFormat(block_size, head_bytes=self._profile.shape.kv_bytes_per_token)
+        kv_format = KvFormat(block_size, head_bytes=(self._profile.shape.kv_bytes_per_token,))
         max_seq_len = num_blocks * block_size
         return SimulatedEngine(scheduler, kv_format, _NoOpDevice(), max_seq_len)
 

@@ -17,7 +17,7 @@ def compare_versions(
 
     It is a failure if it can break a link or the promise of equal outputs, and else a warning.
     """
-    promises_equal_outputs = promise_equal_outputs([worker.settings for worker in workers])
+    promises_equal_outputs = _promise_equal_outputs(workers)
     # NCCL connects the two ends of each link, and the ranks within each worker.
     nccl_groups = [*(pair.ends for pair in links), *([worker] for worker in workers)]
     faults = []
@@ -51,7 +51,7 @@ def compare_versions(
 
 def must_be_exact(pair: WorkerPair) -> bool:
     """Returns whether the two workers' settings and versions promise equal outputs, bit for bit."""
-    if not promise_equal_outputs([end.settings for end in pair.ends]):
+    if not _promise_equal_outputs(pair.ends):
         return False
     components = _components_affecting_outputs(pair.first)
     return not any(_differs(component, pair.ends) for component in components)
@@ -63,13 +63,21 @@ def abbreviate_names(names: Sequence[str]) -> str:
     return ", ".join(names[:_MAX_NAMES]) + more
 
 
+def _promise_equal_outputs(workers: Sequence[WorkerUnderTest]) -> bool:
+    settings = [worker.settings for worker in workers]
+    return promise_equal_outputs(settings, [worker.info for worker in workers])
+
+
 def _components_affecting_outputs(worker: WorkerUnderTest) -> tuple[str, ...]:
     """Returns the components on which an output's bits depend.
 
-    The CPU kernels sum in one order on every processor. torch makes the rotary tables on either
-    kind of device.
+    The CPU kernels sum in one order on every processor, but torch, which the fallback computes
+    with, does not. torch makes the rotary tables on either kind of device.
     """
-    return ("torch",) if worker.settings.engine.device == "cpu" else ("torch", "Triton", "device")
+    engine = worker.settings.engine
+    if engine.device != "cpu":
+        return "torch", "Triton", "device"
+    return ("torch", "device") if engine.spec.fallback else ("torch",)
 
 
 def _differs(component: str, workers: Iterable[WorkerUnderTest]) -> bool:

@@ -4,7 +4,9 @@ The files may come from any client, so only safetensors is read and nothing is u
 """
 
 import hashlib
+import re
 from collections import Counter
+from collections.abc import Iterable
 from typing import NoReturn
 
 import msgspec
@@ -15,8 +17,11 @@ from torch import Tensor
 from baton.adapter import WEIGHTS_FILE, PromptTable
 from baton.errors import InvalidRequestError
 from baton.messages import LoraWeights
-from model_engine.config.model_spec import ModelSpec, layer_name
-from model_engine.loader.lora import lora_tensor_names
+from model_engine.checkpoint.files import rename_prefix
+from model_engine.config.model_spec import ModelSpec
+from model_engine.loader.lora import PEFT_PREFIX, lora_tensor_names
+from model_engine.models.dry_run import list_lora_modules
+from model_engine.models.registry import find_model_class
 from orchestrator.inputs.adapters.peft_config import PeftConfig, parse_peft_config
 
 
@@ -39,10 +44,22 @@ def read_adapter(
             )
     if config.peft_type == "PROMPT_TUNING":
         return _build_prompt_table(tensors, config, spec)
+    renamed = {_to_current_name(name, spec): tensor for name, tensor in tensors.items()}
+    if renamed.keys() != tensors.keys() and len(renamed) == len(tensors):
+        tensors = renamed
+        weights = safetensors.torch.save(tensors)
     scales = _check_lora_tensors(tensors, config, spec, max_lora_rank)
     digest = hashlib.sha256(msgspec.msgpack.encode(scales))
     digest.update(weights)
     return LoraWeights(digest.digest(), scales, weights)
+
+
+def _to_current_name(name: str, spec: ModelSpec) -> str:
+    """Returns a tensor's name as PEFT gives it now. transformers has moved some models' modules."""
+    if spec.fallback or not name.startswith(PEFT_PREFIX):
+        return name
+    prefixes = find_model_class(spec).renamed_prefixes
+    return PEFT_PREFIX + rename_prefix(name.removeprefix(PEFT_PREFIX), prefixes)
 
 
 def _build_prompt_table(
@@ -64,44 +81,45 @@ def _check_lora_tensors(
     tensors: dict[str, Tensor], config: PeftConfig, spec: ModelSpec, max_lora_rank: int
 ) -> dict[str, float]:
     """Checks a LoRA's matrices against the model, and returns the scale of each adapted module."""
+    if spec.fallback:
+        raise InvalidRequestError(
+            f"LoRA needs a model with a file of its own, and {spec.fallback.reason}"
+        )
     unmatched = dict(tensors)
     scales = {}
     layer_counts = Counter[str]()  # in how many layers each projection is adapted
-    for layer in range(spec.num_layers):
-        for projection, (out_features, in_features) in spec.projection_shapes.items():
-            module = f"{layer_name(layer, spec.base_model_prefix)}.{projection}"
-            matrices = [
-                unmatched.pop(name) for name in lora_tensor_names(module) if name in unmatched
-            ]
-            if not matrices:
-                continue
-            if len(matrices) < 2 or any(matrix.ndim != 2 for matrix in matrices):
-                raise InvalidRequestError(f"{module} needs the two matrices lora_A and lora_B")
-            lora_a, lora_b = matrices
-            rank, lora_in = lora_a.shape
-            lora_out, rank_of_b = lora_b.shape
-            if (lora_in, lora_out) != (in_features, out_features):
-                raise _wrong_model_error(
-                    config,
-                    f"its {module} is {lora_out} x {lora_in}, not {out_features} x {in_features}",
-                )
-            config_rank = config.lora_rank(module)
-            if not 0 < rank == rank_of_b == config_rank:
-                raise InvalidRequestError(
-                    f"{module} has the rank {rank}, but its config says {config_rank}"
-                )
-            if rank > max_lora_rank:
-                raise InvalidRequestError(
-                    f"its rank is {rank}, and lora_config.max_lora_rank is {max_lora_rank}"
-                )
-            scales[module] = config.lora_scale(module)
-            if not (lora_b.float() * scales[module]).isfinite().all():
-                raise InvalidRequestError(
-                    f"it needs a finite lora_alpha, under which {module} stays within float32"
-                )
-            layer_counts[projection] += 1
+    modules = list_lora_modules(spec)
+    for module, (out_features, in_features) in modules.items():
+        matrices = [unmatched.pop(name) for name in lora_tensor_names(module) if name in unmatched]
+        if not matrices:
+            continue
+        if len(matrices) < 2 or any(matrix.ndim != 2 for matrix in matrices):
+            raise InvalidRequestError(f"{module} needs the two matrices lora_A and lora_B")
+        lora_a, lora_b = matrices
+        rank, lora_in = lora_a.shape
+        lora_out, rank_of_b = lora_b.shape
+        if (lora_in, lora_out) != (in_features, out_features):
+            raise _wrong_model_error(
+                config,
+                f"its {module} is {lora_out} x {lora_in}, not {out_features} x {in_features}",
+            )
+        config_rank = config.lora_rank(module)
+        if not 0 < rank == rank_of_b == config_rank:
+            raise InvalidRequestError(
+                f"{module} has the rank {rank}, but its config says {config_rank}"
+            )
+        if rank > max_lora_rank:
+            raise InvalidRequestError(
+                f"its rank is {rank}, and lora_config.max_lora_rank is {max_lora_rank}"
+            )
+        scales[module] = config.lora_scale(module)
+        if not (lora_b.float() * scales[module]).isfinite().all():
+            raise InvalidRequestError(
+                f"it needs a finite lora_alpha, under which {module} stays within float32"
+            )
+        layer_counts[_strip_layer(module)] += 1
     if unmatched:
-        _refuse_unmatched_tensor(min(unmatched), config, spec)
+        _refuse_unmatched_tensor(min(unmatched), config, modules)
     if not scales:
         raise InvalidRequestError("it needs at least one pair of matrices")
     num_layers = max(layer_counts.values())
@@ -110,17 +128,23 @@ def _check_lora_tensors(
     return scales
 
 
-def _refuse_unmatched_tensor(name: str, config: PeftConfig, spec: ModelSpec) -> NoReturn:
+def _refuse_unmatched_tensor(name: str, config: PeftConfig, modules: Iterable[str]) -> NoReturn:
     """Refuses a tensor that is for a layer that the model lacks, or for an unsupported module."""
+    projections = dict.fromkeys(map(_strip_layer, modules))
     supported_suffixes = tuple(
-        f"{projection}.lora_{side}.weight" for projection in spec.projection_shapes for side in "AB"
+        f"{projection}.lora_{side}.weight" for projection in projections for side in "AB"
     )
     if name.endswith(supported_suffixes):
         raise _wrong_model_error(config, f"this one has no place for {name[:200]!r}")
-    supported = ", ".join(projection.partition(".")[2] for projection in spec.projection_shapes)
+    supported = ", ".join(projection.partition(".")[2] for projection in projections)
     raise InvalidRequestError(
         f"its tensor {name[:200]!r} is not supported: Baton adapts only {supported}"
     )
+
+
+def _strip_layer(module: str) -> str:
+    """Returns a module's name within its layer, such as `self_attn.q_proj`."""
+    return re.split(r"\.\d+\.", module)[-1]
 
 
 def _wrong_model_error(config: PeftConfig, evidence: str) -> InvalidRequestError:

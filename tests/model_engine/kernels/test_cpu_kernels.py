@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from model_engine.kernels.activation import Gate
+from model_engine.kernels.attention_backend import Span
 from model_engine.kernels.cpu.backend import CpuKernels
-from model_engine.kernels.interface import Span
 from model_engine.kernels.reference import ReferenceKernels
 from tests.support import eight_bit_checks
 from tests.support.encoder_kernel_checks import ENCODER_ACCURACY_CHECKS, ENCODER_CHECKS
@@ -40,7 +40,7 @@ def test_the_reference(check, dtype):
 def test_tree_slots_that_do_not_fit_their_span_are_refused(dtype, start, length, num_tree_slots):
     span = Span(start, length, range(5), tree_slots=tuple(range(num_tree_slots)))
     with pytest.raises(ValueError, match="tree_slots must cover"):
-        CpuKernels(dtype, threads=1).build_attn_metadata([span], 16)
+        CpuKernels(dtype, threads=1).attention.build_metadata([span], 16)
 
 
 def test_experts(dtype):

@@ -1,24 +1,22 @@
 """A replayed step against the same kernels called one by one."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from baton.messages import SamplingParams
+from benchmarks.model_specs import build_decoder, change_spec
+from model_engine.checkpoint.files import random_weights
+from model_engine.kernels.attention_backend import LayerCache, Span
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.cpu.recording import Recording
-from model_engine.kernels.interface import LayerCache, Span
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
-from model_engine.loader.checkpoint import random_weights
-from model_engine.models.decoder import Decoder
 from model_engine.runner.model_runner import ModelRunner
 from model_engine.step_plan import Chunk, SamplingMetadata, StepPlan
 from tests.support.engine_harness import CPU
 from tests.support.kernel_checks import assert_same_bits
 from tests.support.pipeline import TINY_SPEC
 
-SPEC = replace(TINY_SPEC, qkv_bias=True, qk_norm=True)
+SPEC = change_spec(TINY_SPEC, model_type="qwen3", config={"attention_bias": True})
 SAMPLING = SamplingMetadata(SamplingParams())
 
 
@@ -48,7 +46,7 @@ def new_kv():
 
 def call_one_by_one(decoder, kv, chunk):
     length = len(chunk.token_ids)
-    attn_metadata = decoder.kernels.build_attn_metadata(
+    attn_metadata = decoder.kernels.attention.build_metadata(
         [Span(chunk.start, length, chunk.block_tables[0])], 16
     )
     caches = [LayerCache(blocks, attn_metadata) for _, blocks in kv.layers]
@@ -65,13 +63,13 @@ def call_one_by_one(decoder, kv, chunk):
 
 @pytest.mark.parametrize("threads", [1, 2, 9])
 def test_replay_changes_no_bit(threads):
-    eager = Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1))
+    eager = build_decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1))
     eager_kv = new_kv()
     expected = [
         torch.cat([call_one_by_one(eager, eager_kv, chunk) for chunk in chunks]) for chunks in STEPS
     ]
     runner = ModelRunner(
-        Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads)), new_kv()
+        build_decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads)), new_kv()
     )
     for _ in range(20):  # so that threads are descheduled at many different points
         replayed = [runner.compute_logits(StepPlan(chunks)) for chunks in STEPS]
@@ -81,7 +79,7 @@ def test_replay_changes_no_bit(threads):
 
 
 def test_the_model_runs_in_python_only_when_a_step_outgrows_the_recording(monkeypatch):
-    decoder = Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1))
+    decoder = build_decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1))
     calls = []
     hidden_states = decoder.hidden_states
     monkeypatch.setattr(
@@ -100,7 +98,7 @@ def test_the_model_runs_in_python_only_when_a_step_outgrows_the_recording(monkey
 )
 def test_a_row_outside_the_tables_is_refused(token_id, position):
     runner = ModelRunner(
-        Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1)), new_kv()
+        build_decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1)), new_kv()
     )
     with pytest.raises(IndexError, match="outside its table"):
         runner.run(StepPlan([Chunk([token_id], position, [list(range(40))], SAMPLING)]))

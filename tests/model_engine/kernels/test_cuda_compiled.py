@@ -5,12 +5,13 @@ if it has tiles of its own there. float16 compiles as bfloat16 does.
 """
 
 import re
-from dataclasses import replace
 from functools import partial
 from itertools import product
 
 import pytest
 import torch
+
+from benchmarks.model_specs import change_spec
 
 pytest.importorskip("triton")
 
@@ -20,6 +21,7 @@ from baton.errors import ConfigError
 from baton.messages import SlidingWindow
 from benchmarks.gpu.compile_only import compile_only
 from model_engine.kernels.activation import Activation, Gate
+from model_engine.kernels.attention_backend import HeadNorms, Span
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.cuda.block_copy import copy_blocks
 from model_engine.kernels.cuda.gate import apply_gate
@@ -31,11 +33,11 @@ from model_engine.kernels.cuda.penalties import apply_penalties
 from model_engine.kernels.cuda.sampling import sample_tokens
 from model_engine.kernels.cuda.tile_table import TileTable, attention_key
 from model_engine.kernels.cuda.tiles import AttentionProgram, AttentionTile, MatmulTile
-from model_engine.kernels.interface import HeadNorms, LoraCapacity, MoeRouterConfig, Span
+from model_engine.kernels.interface import LoraCapacity, MoeRouterConfig
 from model_engine.kernels.reference import DenseMatrix
+from model_engine.kernels.scaled_weight import FP8
 from model_engine.kv_cache.tensors import KvLayout
-from model_engine.quantization.methods import BLOCK_FP8
-from model_engine.quantization.scaled_weight import FP8
+from model_engine.quantization.fp8 import BLOCK_FP8
 from model_engine.runner import cuda_self_check
 from model_engine.runner.warm_up import doubling_sizes
 from tests.support import kernel_checks
@@ -81,12 +83,12 @@ def paged_inputs(kernels, spans, heads=(32, 8), head_size=128, kv_dtype=None):
     rows = sum(span.length for span in spans)
     qkv = torch.empty(rows, query_heads + 2 * kv_heads, head_size, dtype=kernels.activation_dtype)
     cache = torch.empty(1, 2, kv_heads, 16, head_size, dtype=kv_dtype or qkv.dtype)
-    return qkv, cache, kernels.build_attn_metadata(spans, 16)
+    return qkv, cache, kernels.attention.build_metadata(spans, 16)
 
 
-def attend(spans=(DECODE, PROMPT), dtype=BF16, window=None, table=None, **shape):
+def attend(spans=(DECODE, PROMPT), dtype=BF16, window=None, table=None, softcap=None, **shape):
     kernels = new_kernels(dtype, table)
-    kernels.attend(*paged_inputs(kernels, spans, **shape), window)
+    kernels.attention.attend(*paged_inputs(kernels, spans, **shape), window, softcap=softcap)
 
 
 def attend_as_t5(to_encoded):
@@ -95,9 +97,9 @@ def attend_as_t5(to_encoded):
     qkv, cache, attn_metadata = paged_inputs(kernels, spans, heads=(12, 12), head_size=64)
     bias = torch.empty(12, 257)
     if to_encoded:
-        kernels.attend_encoded(qkv, 12, cache, attn_metadata, bias)
+        kernels.attention.attend_encoded(qkv, 12, cache, attn_metadata, bias)
     else:
-        kernels.attend(qkv, cache, attn_metadata, bias=bias)
+        kernels.attention.attend(qkv, cache, attn_metadata, bias=bias)
 
 
 def multiply_gate_up(rows, dtype=BF16, group=None):
@@ -177,6 +179,7 @@ OTHER_ATTENTION = {
         partial(attend, [DECODE._replace(tree_slots=(9,)), PROMPT], window=SlidingWindow(4096, 4)),
     ),
     "after encoder slots": (90, partial(attend_as_t5, to_encoded=False)),
+    "a soft cap": (90, partial(attend, softcap=50.0)),
     "heads of 64": (90, partial(attend, head_size=64)),
     "heads of 256": (89, partial(attend, head_size=256)),  # the card with the least shared memory
 }
@@ -224,7 +227,7 @@ def test_lora_kernels_compile_once_for_every_batch(capability):
 
     def multiply(spans):
         x = torch.empty(sum(span.length for span in spans), HIDDEN, dtype=BF16)
-        kernels.linear(x, matrix, None, (bank, kernels.build_attn_metadata(spans, 16)))
+        kernels.linear(x, matrix, None, (bank, kernels.attention.build_metadata(spans, 16)))
 
     batches = [[Span(0, 1, [0], 1)], [Span(0, 7, [0], 0)], [DECODE, DECODE, Span(0, 2, [0], 0)]]
     down, up, linear = compile_binaries(capability, multiply, batches)
@@ -245,14 +248,15 @@ def launch_rowwise_kernels(rows):
     moe_sum(torch.empty(2 * rows, HIDDEN, dtype=BF16), torch.empty(rows, 2), x)
     qkv, cache, attn_metadata = paged_inputs(kernels, [DECODE] * rows, kv_dtype=FP8)
     norms = HeadNorms(torch.empty(128), torch.empty(128), 1e-6)
-    kernels.rotate_and_store(qkv, torch.empty(rows, 2, 64), cache, attn_metadata, norms)
-    kernels.rotate_and_store(qkv, None, cache.to(BF16), attn_metadata)
+    kernels.attention.rotate_and_store(qkv, torch.empty(rows, 2, 64), cache, attn_metadata, norms)
+    kernels.attention.rotate_and_store(qkv, torch.empty(rows, 2, 48), cache, attn_metadata)
+    kernels.attention.rotate_and_store(qkv, None, cache.to(BF16), attn_metadata)
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_rowwise_kernels(capability):
     kernels = compile_binaries(capability, launch_rowwise_kernels, [1])
-    assert len(kernels) == 6
+    assert len(kernels) == 7
     for kernel in kernels:
         assert_well_compiled(kernel)
 
@@ -359,6 +363,6 @@ def test_without_determinism_linear_is_left_to_torch():
 )
 def test_kernels_that_compute_nothing_are_refused_at_start(check, monkeypatch):
     monkeypatch.setattr(triton.JITFunction, "run", lambda *arguments, **options: None)
-    layout = KvLayout(replace(TINY_SPEC, quantization=BLOCK_FP8), BF16, 16)
+    layout = KvLayout(change_spec(TINY_SPEC, quantization=BLOCK_FP8), BF16, 16)
     with compile_only(90), pytest.raises(ConfigError, match="disagree with PyTorch"):
         check(layout, new_kernels())

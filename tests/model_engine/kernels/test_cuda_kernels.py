@@ -19,7 +19,7 @@ from model_engine.kernels.cuda.cublas import Cublas
 from model_engine.kernels.cuda.matmul import fixed_order_linear
 from model_engine.kernels.cuda.ordered_sum import ordered_sum
 from model_engine.kernels.cuda.tiles import Operands
-from model_engine.quantization.scaled_weight import FP8, quantize
+from model_engine.kernels.scaled_weight import FP8, quantize
 from tests.support import eight_bit_checks, encoder_kernel_checks, kernel_checks
 from tests.support.interpreter import interpreter_process
 

@@ -9,12 +9,12 @@ import torch
 pytest.importorskip("triton")
 
 from baton.errors import ConfigError
-from model_engine.kernels.cuda import backend, tile_table
+from model_engine.kernels.cuda import attention_backend, backend, tile_table
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.cuda.cublas import Cublas
 from model_engine.kernels.cuda.tile_table import TileTable, read_table, table_path, write_table
 from model_engine.kernels.cuda.tiles import AttentionProgram, AttentionTile, MatmulTile, RowRange
-from model_engine.quantization.scaled_weight import FP8, quantize
+from model_engine.kernels.scaled_weight import FP8, quantize
 
 SMALL = MatmulTile(16, 32, 128, 2, 7, descriptors=True, transposed=True)
 LARGE = MatmulTile(256, 64, 128, 8, 3)
@@ -46,15 +46,16 @@ def test_a_card_that_was_never_tuned_has_an_empty_table(path):
 
 
 def test_a_gpu_reads_its_own_table_which_overrides_only_what_it_names(path, monkeypatch):
-    monkeypatch.setattr(backend, "capability", lambda: 90)
+    for module in (backend, attention_backend):
+        monkeypatch.setattr(module, "capability", lambda: 90)
     kernels = CudaKernels(torch.bfloat16, torch.device("cuda", 0), deterministic=True)
     cache = torch.empty(1, 2, 8, 16, 128, dtype=FP8)
-    assert kernels.attention_tile(32, cache) == ATTENTION
-    assert kernels.attention_tile(64, cache) != ATTENTION
-    assert kernels.attention_tile(32, cache.bfloat16()) != ATTENTION
-    assert kernels.attention_tile(32, cache, bias=torch.empty(32, 3)) != ATTENTION
+    assert kernels.attention.choose_tile(32, cache) == ATTENTION
+    assert kernels.attention.choose_tile(64, cache) != ATTENTION
+    assert kernels.attention.choose_tile(32, cache.bfloat16()) != ATTENTION
+    assert kernels.attention.choose_tile(32, cache, bias=torch.empty(32, 3)) != ATTENTION
     default_mode = CudaKernels(torch.bfloat16, kernels.device, deterministic=False)
-    assert default_mode.attention_tile(32, cache) != ATTENTION
+    assert default_mode.attention.choose_tile(32, cache) != ATTENTION
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Each architecture against transformers, on tiny random models."""
+"""Variants of the families against transformers. test_conformance.py has each one's usual form."""
 
 import shutil
 
@@ -60,6 +60,12 @@ VARIANTS = {
         yarn(truncate=False, beta_fast=8.0, beta_slow=2.0, attention_factor=1.3),
     ),
     "yarn with mscale": ("llama", yarn(mscale=1.0, mscale_all_dim=0.5)),
+    "dynamic scaling": ("llama", rope_scaling("dynamic")),
+    "a GELU gate": ("llama", {"hidden_act": "gelu_pytorch_tanh"}),
+    "gemma 3 with capped logits": ("gemma3_text", GEMMA | {"final_logit_softcapping": 2.0}),
+    "phi-3 with partial RoPE": ("phi3", {"partial_rotary_factor": 0.5, "pad_token_id": None}),
+    "granite with biases": ("granite", {"attention_bias": True, "mlp_bias": True}),
+    "olmo 2 with biases": ("olmo2", {"attention_bias": True}),
     "mistral": ("mistral", {"sliding_window": 128, "head_dim": 24}),
     "mistral beyond its window": ("mistral", {"sliding_window": 10}),
     "gemma 3": ("gemma3_text", GEMMA),

@@ -1,7 +1,6 @@
 """FP8 checkpoints, int8 weights and FP8 KV on the CPU."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,14 +9,16 @@ from transformers import AutoModelForCausalLM
 
 from baton import ConfigError, load_config
 from baton.messages import TokenizedRequest
+from benchmarks.model_specs import change_spec
+from model_engine.checkpoint.files import random_weights
 from model_engine.distributed.communicator import Communicator
 from model_engine.distributed.sharding import Shard
 from model_engine.kernels.cpu.backend import CpuKernels
-from model_engine.loader.checkpoint import random_weights
+from model_engine.kernels.scaled_weight import FP8, quantize
+from model_engine.layers.linear import RowParallelLinear
 from model_engine.loader.weight_loader import WeightLoader
-from model_engine.models.registry import require_supported
-from model_engine.quantization.methods import INT8
-from model_engine.quantization.scaled_weight import FP8, quantize
+from model_engine.quantization.int8 import INT8
+from model_engine.quantization.registry import parse_quantization_config
 from orchestrator.model.fit import fit_spec_to_config
 from orchestrator.model.worker_settings import DeviceInfo, build_worker_settings
 from tests.support import eight_bit_checks
@@ -71,7 +72,6 @@ def test_an_fp8_checkpoint_agrees_with_transformers_on_its_dequantized_weights(
     fp8, floats = save_fp8(
         save_tiny_model(tmp_path / "original", family, **shape), tmp_path, layout
     )
-    require_supported(json.loads((fp8 / "config.json").read_text()))
     assert_agrees(
         load_decoder(fp8, torch.float32),
         AutoModelForCausalLM.from_pretrained(floats, dtype=torch.float32),
@@ -95,7 +95,7 @@ def test_int8_agrees_with_transformers_on_weights_that_torch_has_rounded(tmp_pat
         steps = groups.abs().amax(1, keepdim=True) / 127
         groups.copy_((groups / steps).round() * steps)
     assert_agrees(
-        load_decoder(folder, torch.float32, spec=replace(read_spec(folder), quantization=INT8)),
+        load_decoder(folder, torch.float32, spec=change_spec(read_spec(folder), quantization=INT8)),
         oracle,
     )
 
@@ -110,22 +110,25 @@ def test_a_ranks_columns_keep_their_scales(columns):
 
 def test_a_cut_that_the_kernels_cannot_follow_is_refused():
     loader = WeightLoader(
-        replace(TINY_SPEC, quantization=INT8), random_weights, KERNELS, Communicator(Shard(2, 1, 1))
+        change_spec(TINY_SPEC, quantization=INT8),
+        random_weights,
+        KERNELS,
+        Communicator(Shard(2, 1, 1)),
     )
     with pytest.raises(
         ConfigError, match=r"down\.weight would change scales every 4 inputs.*tensor_parallel_size"
     ):
-        loader.row_parallel("down", 64, 200, has_bias=False)
+        RowParallelLinear(loader, "down", inputs=200, outputs=64)
 
 
 def test_weights_stay_in_8_bits(llama_folder, tmp_path):
     fp8, _ = save_fp8(llama_folder, tmp_path, "block-scaled")
-    int8 = replace(read_spec(llama_folder), quantization=INT8)
+    int8 = change_spec(read_spec(llama_folder), quantization=INT8)
     for decoder in (
         load_decoder(fp8, torch.bfloat16),
         load_decoder(llama_folder, torch.bfloat16, spec=int8),
     ):
-        assert decoder.layers[0].mlp.gate_up_proj._matrix.numbers.nbytes == 2 * 112 * 64
+        assert decoder.layers[0].mlp.up_proj._matrix.numbers.nbytes == 2 * 112 * 64
 
 
 @pytest.mark.parametrize(
@@ -213,7 +216,7 @@ def compressed(weights=None, **changes):
 )
 def test_any_other_quantization_config_is_refused_by_name(config, named):
     with pytest.raises(ConfigError, match=f"quantization_config.*{named}"):
-        require_supported({"model_type": "llama", "quantization_config": config})
+        parse_quantization_config(config)
 
 
 def test_unsupported_quantization_settings_are_refused(llama_folder, tmp_path):

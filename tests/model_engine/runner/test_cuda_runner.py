@@ -3,13 +3,18 @@
 import multiprocessing
 import threading
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+
+from benchmarks.model_specs import build_decoder, change_spec
+from model_engine.kernels.cuda import attention_backend, graph_metadata
+from model_engine.models.dry_run import open_checkpoint
+from model_engine.step_plan import Chunk, SamplingMetadata, StepPlan
+from tests.support import decoder_check
 
 pytest.importorskip("triton")
 
@@ -19,25 +24,23 @@ from baton.messages import MultiModalItem, SamplingParams, SlidingWindow, Tokeni
 from benchmarks.standin_gpu import tensors
 from benchmarks.standin_gpu.memory import MemoryKind, memory_of
 from kv_transfer.nccl import NcclTransport
+from model_engine.checkpoint.files import random_weights
 from model_engine.config.expert_spec import ExpertSpec
 from model_engine.distributed.communicator import Communicator
 from model_engine.distributed.sharding import Shard
 from model_engine.engine import LoadedModel
 from model_engine.kernels.cuda import backend
 from model_engine.kernels.cuda.backend import CudaKernels
+from model_engine.kernels.cuda.graph_metadata import choose_graph_shapes
 from model_engine.kernels.interface import LoraCapacity
 from model_engine.kernels.reference import ReferenceKernels
+from model_engine.kernels.scaled_weight import FP8
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.sliding_window import build_window_policies
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
-from model_engine.loader.checkpoint import Checkpoint, random_weights
-from model_engine.models.decoder import Decoder
-from model_engine.models.registry import build_model_spec
 from model_engine.multimodal.encoder_loader import prepare_encoder
-from model_engine.quantization.methods import BLOCK_FP8
-from model_engine.quantization.scaled_weight import FP8
-from model_engine.runner import cuda_graphs, cuda_self_check
-from model_engine.runner.cuda_graphs import choose_graph_shapes
+from model_engine.quantization.fp8 import BLOCK_FP8
+from model_engine.runner import cuda_self_check
 from model_engine.runner.cuda_model_runner import CudaModelRunner
 from model_engine.runner.model_runner import ModelRunner
 from model_engine.sampling import cuda_sampler
@@ -55,7 +58,7 @@ pytestmark = pytest.mark.slow
 
 CPU = torch.device("cpu")
 GPU = torch.device("cuda", 0)
-ONE_LAYER = replace(TINY_SPEC, num_layers=1)
+ONE_LAYER = change_spec(TINY_SPEC, num_layers=1)
 
 
 @pytest.fixture(scope="module")
@@ -69,13 +72,13 @@ def cuda_kernels(deterministic=True):
 
 
 def cuda_runner(spec, shapes, kv_dtype=torch.float32, deterministic=True, **options):
-    decoder = Decoder(spec, random_weights, cuda_kernels(deterministic), **options)
+    decoder = build_decoder(spec, random_weights, cuda_kernels(deterministic), **options)
     layout = KvLayout(decoder.communicator.shard.local_spec(spec), kv_dtype, 4)
     return without_waits(CudaModelRunner(decoder, KvTensors(layout, 32, GPU), shapes))
 
 
 def reference_engine(spec, max_num_tokens, kv_dtype=torch.float32, max_loras=0, **options):
-    decoder = Decoder(spec, random_weights, kernel_checks.REFERENCE, **options)
+    decoder = build_decoder(spec, random_weights, kernel_checks.REFERENCE, **options)
     runner = ModelRunner(decoder, KvTensors(KvLayout(spec, kv_dtype, 4), 32, CPU))
     return Scheduler(KvCacheManager(32, 4), 6, max_num_tokens, max_loras=max_loras), runner
 
@@ -163,11 +166,13 @@ def test_eager_steps_padded_for_cublas(on_standin):
 
 def slide_a_window_over_resident_tables():
     """The device's tables keep blocks that the window hid, which now hold another sequence's KV."""
-    spec = replace(ONE_LAYER, window_pattern=(SlidingWindow(5),))
+    spec = change_spec(ONE_LAYER, windows=(SlidingWindow(5),))
     requests = varied_requests(0, [2, 6], max_tokens=11)
     engines = []
     for runner in (cuda_runner(spec, choose_graph_shapes(2, 2, 4)), reference_engine(spec, 8)[1]):
-        cache = KvCacheManager(32, 4, window_policies=build_window_policies(spec.windows, 4, 2, 8))
+        cache = KvCacheManager(
+            32, 4, window_policies=build_window_policies(spec.cache.windows, 4, 2, 8)
+        )
         engines.append(
             (Scheduler(cache, 2, 8, overlap_scheduling=bool(runner.steps_ahead)), runner)
         )
@@ -180,7 +185,7 @@ def test_a_window_slides_over_resident_tables(on_standin):
 
 def overlap_steps_of_experts_in_fp8():
     experts = ExpertSpec(num_experts=5, top_k=2, intermediate_size=32)
-    spec = replace(ONE_LAYER, experts=experts, quantization=BLOCK_FP8)
+    spec = change_spec(ONE_LAYER, model_type="mixtral", experts=experts, quantization=BLOCK_FP8)
     requests = varied_requests(0, [3, 22], max_tokens=4)
     actual = (
         Scheduler(KvCacheManager(32, 4), 6, 20, overlap_scheduling=True),
@@ -228,7 +233,7 @@ def run_kind(kind):
         mock.patch("model_engine.spec_decode.head_loader.warm_up_heads"),
         mock.patch("model_engine.spec_decode.runners._measure_costs"),
         mock.patch.object(
-            cuda_graphs,
+            graph_metadata,
             "choose_graph_shapes",
             return_value=choose_graph_shapes(8, 8, 16, kind == "eagle"),
         ),
@@ -246,7 +251,9 @@ def encode_an_image(folder, spec, image, device):
     settings = SimpleNamespace(preload_encoder=True, threads=1)
     model = SimpleNamespace(spec=spec, kernels=ReferenceKernels(torch.float32, device))
     decoder = mock.Mock()
-    runner = prepare_encoder(settings, model, Checkpoint(folder), None, lambda: None)(decoder, None)
+    runner = prepare_encoder(settings, model, open_checkpoint(spec, folder), None, lambda: None)(
+        decoder, None
+    )
     return runner._encoder_cache.get_or_encode([image])[b"digest"].tolist()
 
 
@@ -255,6 +262,7 @@ def test_a_vision_tower(on_standin, tmp_path, family):
     # Each rank's process imports this file, and these imports would cost it several seconds.
     from transformers import AutoConfig
 
+    from model_engine.models.resolve import build_model_spec
     from tests.support.vision_models import encode_image_file, noise, save_tiny_vision_model
 
     save_tiny_vision_model(tmp_path, family)
@@ -270,13 +278,15 @@ def test_a_vision_tower(on_standin, tmp_path, family):
 
 @pytest.mark.parametrize("share", [0, 0.3, 0.8])
 def test_no_more_than_their_share_of_the_layers_weights_stay_on_the_device(share):
-    spec = replace(TINY_SPEC, num_layers=20)
+    spec = change_spec(TINY_SPEC, num_layers=20)
     pinned = []
     with mock.patch.object(
         torch.Tensor, "pin_memory", lambda tensor: pinned.append(tensor.numel()) or tensor
     ):
-        Decoder(spec, random_weights, CudaKernels(torch.float16, CPU, True), device_share=share)
-    assert share - 0.02 < 1 - sum(pinned) / replace(spec, vocab_size=0).num_parameters <= share
+        build_decoder(
+            spec, random_weights, CudaKernels(torch.float16, CPU, True), device_share=share
+        )
+    assert share - 0.02 < 1 - sum(pinned) / change_spec(spec, vocab_size=0).num_parameters <= share
 
 
 def add_loras_to_torchs_matmul():
@@ -362,11 +372,11 @@ def test_tensor_ranks_and_stages(on_standin):
 
 def self_checks_catch_faults():
     kernels = cuda_kernels()
-    layout = KvLayout(replace(ONE_LAYER, max_positions=20), torch.float32, 16)
+    layout = KvLayout(change_spec(ONE_LAYER, max_positions=20), torch.float32, 16)
     runner = CudaModelRunner(
-        Decoder(layout.spec, random_weights, kernels), KvTensors(layout, 2, GPU), []
+        build_decoder(layout.spec, random_weights, kernels), KvTensors(layout, 2, GPU), []
     )
-    attend = backend.attend
+    attend = attention_backend.attend
     route = backend.route
     sample_tokens = cuda_sampler.sample_tokens
     logits = runner.model.logits
@@ -374,7 +384,7 @@ def self_checks_catch_faults():
         (
             partial(cuda_self_check.require_agreement_with_pytorch, layout, kernels),
             mock.patch.object(
-                backend, "attend", lambda qkv, *rest: attend(qkv, *rest) * (len(qkv) != 2)
+                attention_backend, "attend", lambda qkv, *rest: attend(qkv, *rest) * (len(qkv) != 2)
             ),
         ),
         (
@@ -385,7 +395,11 @@ def self_checks_catch_faults():
         ),
         (
             partial(cuda_self_check.require_correct_encoders_and_trees, layout, kernels),
-            mock.patch.object(backend, "attend", lambda qkv, *rest: attend(qkv, *rest[:-1], None)),
+            mock.patch.object(
+                attention_backend,
+                "attend",
+                lambda qkv, *rest: attend(qkv, *rest[:4], None, *rest[5:]),
+            ),
         ),
         (
             partial(cuda_self_check.require_correct_moe_and_fp8, layout, kernels),
@@ -416,7 +430,9 @@ def self_checks_catch_faults():
         (
             partial(cuda_self_check.require_batch_invariance, runner, 16, 1),
             mock.patch.object(
-                backend, "attend", lambda qkv, *rest: attend(qkv, *rest) + 1e-6 * (len(qkv) == 2)
+                attention_backend,
+                "attend",
+                lambda qkv, *rest: attend(qkv, *rest) + 1e-6 * (len(qkv) == 2),
             ),
         ),
     ]:
@@ -429,14 +445,36 @@ def test_self_checks(on_standin):
     on_standin(self_checks_catch_faults)
 
 
-def run_a_whole_decoder():
-    check_decoder_matches_reference(
-        cuda_kernels(), new_runner=partial(CudaModelRunner, graph_shapes=[])
-    )
+def run_a_whole_decoder(model_type):
+    # The first step is launched kernel by kernel, and the second from a graph.
+    [*_, prefill_shape] = choose_graph_shapes(2, 4, 16)
+    new_runner = partial(CudaModelRunner, graph_shapes=[prefill_shape])
+    check_decoder_matches_reference(cuda_kernels(), new_runner=new_runner, model_type=model_type)
 
 
-def test_a_whole_decoder(on_standin):
-    on_standin(run_a_whole_decoder)
+@pytest.mark.parametrize("model_type", decoder_check.SPECS)
+def test_a_whole_decoder(on_standin, model_type):
+    on_standin(run_a_whole_decoder, model_type)
+
+
+def run_the_fallback(folder, spec):
+    """Returns a prompt's logits. Building the model runs the fallback's own check too."""
+    decoder = build_decoder(spec, open_checkpoint(spec, folder), cuda_kernels())
+    kv = KvTensors(KvLayout(spec, torch.float32, 16), 1, GPU)
+    runner = CudaModelRunner(decoder, kv, choose_graph_shapes(2, 4, 16))
+    chunk = Chunk([5, 6, 7], 0, [[0]], SamplingMetadata(SamplingParams()))
+    return runner.compute_logits(StepPlan([chunk]))[0].tolist()
+
+
+def test_the_fallback(on_standin, tmp_path):
+    from model_engine.models.resolve import build_model_spec
+    from tests.support.tiny_configs import find_causal_class, make_tiny_config, save_random_model
+
+    config = make_tiny_config("gpt2", n_layer=1, n_positions=9)
+    oracle = save_random_model(tmp_path, config, find_causal_class("gpt2"))
+    expected = oracle(torch.tensor([[5, 6, 7]])).logits[0, -1]
+    actual = on_standin(run_the_fallback, tmp_path, build_model_spec(config))
+    torch.testing.assert_close(torch.tensor(actual), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("check", sampler_checks.CHECKS)

@@ -14,6 +14,10 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.model_specs import change_spec
+from model_engine.kernels.cuda import graph_metadata
+from model_engine.models.decoder import DecoderModel
+
 pytest.importorskip("triton")
 
 
@@ -34,11 +38,10 @@ from benchmarks.random_lora import random_lora
 from benchmarks.standin_gpu import device
 from benchmarks.standin_gpu.device import StandinError
 from model_engine.config.engine_settings import EngineSettings
-from model_engine.config.model_spec import layer_name
 from model_engine.engine import LoadedModel
 from model_engine.kernels import upload
 from model_engine.kernels.cuda import block_copy, cublas
-from model_engine.models.decoder import Decoder
+from model_engine.models.dry_run import list_lora_modules
 from model_engine.pooling_engine import LoadedPoolingModel
 from model_engine.runner import cuda_graphs
 from model_engine.runner.pooling_runner import PoolingRunner
@@ -52,7 +55,7 @@ pytestmark = pytest.mark.slow
 
 
 GPU = torch.device("cuda", 0)
-SPEC = replace(TINY_SPEC, num_layers=1)
+SPEC = change_spec(TINY_SPEC, num_layers=1)
 LENGTHS = [1, 2, 7, 19, 45, 130]
 
 
@@ -63,7 +66,7 @@ def on_stub():
 
 
 def decoder_workload():
-    modules = [f"{layer_name(0)}.{kind}" for kind in SPEC.projection_shapes]
+    modules = list_lora_modules(SPEC)
     lora = LoraWeights(b"1", dict.fromkeys(modules, 0.5), random_lora(SPEC, 8, 1)[1])
     output = OutputConfig(
         log_probs=2, prompt_log_probs=1, context_logits=True, generation_logits=True
@@ -151,7 +154,7 @@ def serve(kind, workload, deterministic=False):
         **own_settings,
     )
     # With only a small graph, the larger steps are launched kernel by kernel.
-    with mock.patch.object(cuda_graphs, "_PREFILL_ROWS", [16]):
+    with mock.patch.object(graph_metadata, "_PREFILL_ROWS", [16]):
         model = (LoadedPoolingModel if kind == "bert" else LoadedModel)(settings)
         # torch keeps this much for steps at the moment when the KV pool is sized.
         kept_free = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
@@ -203,7 +206,7 @@ FAULTS = {
     ),
     "an upload in a capture": (
         lambda: before_each_call(
-            Decoder, "hidden_states", lambda *_: upload.upload(np.zeros(1), GPU)
+            DecoderModel, "hidden_states", lambda *_: upload.upload(np.zeros(1), GPU)
         ),
         "decoder",
         "pinned memory is allocated during a capture",

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from baton import ConfigError, load_config
 from benchmarks.planning.models import MODELS
-from model_engine.quantization.methods import BLOCK_FP8
+from model_engine.quantization.fp8 import BLOCK_FP8
 from orchestrator.cli import main
 from orchestrator.cli.bench.timing import LatencyLimits
 from orchestrator.cli.bench.workload import RequestShape, with_poisson_arrivals

@@ -143,10 +143,10 @@ def without_a_shard(folder):
 
 
 FAULTS = {
-    "GPT2LMHeadModel is not supported": config_with(
-        model_type="gpt2", architectures=["GPT2LMHeadModel"]
+    "MambaForCausalLM, and it cannot run as transformers' module": config_with(
+        model_type="mamba", architectures=["MambaForCausalLM"]
     ),
-    "is_causal false": config_with(is_causal=False),
+    "is_causal False": config_with(is_causal=False),
     "hidden_size has a value of the wrong type": config_with(hidden_size="wide"),
     "no multiple of num_key_value_heads, 3": config_with(num_key_value_heads=3),
     "config.json is not valid JSON at line 1, column 2": written("config.json", "{"),

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-from dataclasses import replace
 
 import pytest
 import safetensors.torch
@@ -10,6 +9,7 @@ import torch
 
 from baton import Adapter, InvalidRequestError, load_config
 from baton.messages import LoraWeights, RequestKey, TokenizedRequest
+from benchmarks.model_specs import change_spec
 from benchmarks.random_lora import random_lora, save_lora_files
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest
@@ -38,7 +38,7 @@ def weights(changes):
 
 
 def weights_for_model(**shape):
-    return random_lora(replace(TINY_SPEC, **shape), rank=4, seed=0)[1]
+    return random_lora(change_spec(TINY_SPEC, **shape), rank=4, seed=0)[1]
 
 
 REFUSED = {

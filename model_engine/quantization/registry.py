@@ -1,29 +1,13 @@
-"""The 8-bit weight formats, and how a checkpoint's `quantization_config` selects one."""
+"""Selects the quantisation method that a checkpoint's `quantization_config` describes."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from baton.errors import ConfigError
-
-ALL = 0  # in a ScaleBlock: all of a weight's outputs, or all of its inputs
-
-ScaleBlock = tuple[int, int]  # how many outputs and inputs share a scale
+from model_engine.quantization.fp8 import ALL, BLOCK_FP8, Fp8Method, ScaleBlock
+from model_engine.quantization.method import QuantMethod
 
 
-@dataclass(frozen=True)
-class Quantization:
-    """An 8-bit weight format: its dtype, and which weights share a scale."""
-
-    dtype: Literal["int8", "fp8"]
-    blocks: tuple[ScaleBlock, ...]  # each weight uses one of these
-    scale_name: str = ""  # the checkpoint's name for a weight's scales, if it stores any
-
-
-INT8 = Quantization("int8", ((1, 64),))
-BLOCK_FP8 = Quantization("fp8", ((128, 128),), "weight_scale_inv")
-
-
-def parse_quantization_config(config: Any) -> Quantization | None:
+def parse_quantization_config(config: Any) -> QuantMethod | None:
     """Parses config.json's `quantization_config`. Returns None for an unquantised model."""
     if not config:
         return None
@@ -33,16 +17,16 @@ def parse_quantization_config(config: Any) -> Quantization | None:
     return _parse_fp8(config) if method == "fp8" else _parse_compressed_tensors(config)
 
 
-def _parse_fp8(config: dict[str, Any]) -> Quantization:
+def _parse_fp8(config: dict[str, Any]) -> Fp8Method:
     for key, supported in {"fmt": "e4m3", "expert_dtype": "fp8"}.items():
         if config.get(key, supported) != supported:
             raise _unsupported_error(f"fp8 with {key} {config[key]}")
     if config.get("weight_block_size") is None:
-        return Quantization("fp8", ((ALL, ALL),), "weight_scale")
-    return Quantization("fp8", (_parse_block(config, "weight_block_size"),), BLOCK_FP8.scale_name)
+        return Fp8Method(((ALL, ALL),), "weight_scale")
+    return Fp8Method((_parse_block(config, "weight_block_size"),), BLOCK_FP8.scale_name)
 
 
-def _parse_compressed_tensors(config: dict[str, Any]) -> Quantization:
+def _parse_compressed_tensors(config: dict[str, Any]) -> Fp8Method:
     if config.get("format") not in ("float-quantized", "naive-quantized"):
         raise _unsupported_error(f"compressed-tensors in the format {config.get('format')}")
     if config.get("transform_config"):
@@ -55,7 +39,7 @@ def _parse_compressed_tensors(config: dict[str, Any]) -> Quantization:
     ]
     if not schemes:
         raise _unsupported_error("compressed-tensors with no weights in its config_groups")
-    return Quantization("fp8", tuple(map(_parse_scheme, schemes)), "weight_scale")
+    return Fp8Method(tuple(map(_parse_scheme, schemes)), "weight_scale")
 
 
 def _parse_scheme(scheme: dict[str, Any]) -> ScaleBlock:

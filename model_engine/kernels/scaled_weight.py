@@ -48,13 +48,18 @@ class ScaledWeight(NamedTuple):
         """
         start = columns.start
         stop = columns.stop
-        is_one_group = start // self.group == (stop - 1) // self.group
-        group = self.group if is_one_group else math.gcd(self.group, start)
+        group = group_after_cut(self.group, columns)
         scales = self.scales[:, torch.arange(start, stop, group) // self.group]
         return ScaledWeight(self.numbers[:, start:stop].contiguous(), scales, group)
 
 
 Weight = Tensor | ScaledWeight
+
+
+def group_after_cut(group: int, columns: range) -> int:
+    """Returns how many inputs share a scale in these columns of a weight in which `group` do."""
+    is_one_group = columns.start // group == (columns.stop - 1) // group
+    return group if is_one_group else math.gcd(group, columns.start)
 
 
 def quantize(weight: Tensor, dtype: torch.dtype, group: int) -> ScaledWeight:

@@ -2,7 +2,8 @@
 
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +15,6 @@ from baton.errors import ConfigError
 
 # A source of weights returns the tensor with a Hugging Face name, which must have the given shape.
 Weights = Callable[[str, tuple[int, ...]], Tensor]
-
-# transformers has moved Qwen2-VL's modules since its checkpoints were published.
-_OLDER_PREFIXES = {"model.language_model.": "model.", "model.visual.": "visual."}
 
 # Opening a file takes time for each tensor in it, and an MoE model's files have thousands. But what
 # has been read stays in memory while the file is open. So a file is reopened once this many bytes
@@ -59,14 +57,19 @@ class _SafetensorsFile:
 class Checkpoint:
     """The weights in a folder: model.safetensors, or shards and their index.
 
-    If the folder has a file with the name `other`, that file is read instead.
+    If the folder has a file with the name `other`, that file is read instead. `renamed_prefixes`
+    maps how a stored tensor's name may start to how it starts for the model.
     """
 
-    def __init__(self, folder: Path, other: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, other: str | None = None, renamed_prefixes: Mapping[str, str] = {}
+    ) -> None:
         self._folder = folder
+        self._renamed_prefixes = renamed_prefixes
         self._single_file = other if other and (folder / other).exists() else "model.safetensors"
         index = folder / "model.safetensors.index.json"
         self._weight_map: dict[str, str] = {}
+        self._headers: dict[str, TensorHeader] = {}
         self._open_file: _SafetensorsFile | None = None
         if not (folder / self._single_file).exists():
             try:
@@ -83,19 +86,26 @@ class Checkpoint:
         names = sorted(set(self._weight_map.values())) or [self._single_file]
         return [self._folder / name for name in names]
 
+    @cached_property
+    def stored_names(self) -> dict[str, str]:
+        """The name under which each tensor is stored, by its name for the model."""
+        names: Iterable[str] = self._weight_map
+        if not names:
+            path = self._folder / self._single_file
+            try:
+                names = self._open(path).names
+            except (OSError, SafetensorError) as error:
+                raise ConfigError(f"cannot read {path}: {error}") from error
+        return {rename_prefix(name, self._renamed_prefixes): name for name in sorted(names)}
+
     def header(self, name: str) -> TensorHeader:
         """Describes a tensor that the checkpoint has, without reading its data."""
-        name = self._resolve_name(name)
-        path = self._folder / self._weight_map.get(name, self._single_file)
-        file = self._open(path)
-        if name not in file.names:
-            raise ConfigError(
-                f"the index puts {name} in {path.name}, which lacks it: download the model again"
-            )
-        return file.header(name)
+        if name not in self._headers:
+            self._headers[name] = self._read_header(self.stored_names.get(name, name))
+        return self._headers[name]
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and self._has(self._resolve_name(name))
+        return name in self.stored_names
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Returns an unquantised tensor. This makes a Checkpoint a source of `Weights`."""
@@ -108,7 +118,7 @@ class Checkpoint:
 
     def read_raw(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         """Returns a tensor in whatever dtype it has, after checking any `shape` that is given."""
-        name = self._resolve_name(name)
+        name = self.stored_names.get(name, name)
         if self._weight_map and name not in self._weight_map:
             raise ConfigError(f"the checkpoint in {self._folder} has no tensor {name}")
         path = self._folder / self._weight_map.get(name, self._single_file)
@@ -122,26 +132,28 @@ class Checkpoint:
             )
         return tensor
 
-    def _resolve_name(self, name: str) -> str:
-        """Returns the name that this checkpoint uses for a tensor, which may be an older one."""
-        for prefix, older in _OLDER_PREFIXES.items():
-            if name.startswith(prefix) and not self._has(name):
-                return older + name.removeprefix(prefix)
-        return name
-
-    def _has(self, name: str) -> bool:
-        if self._weight_map:
-            return name in self._weight_map
-        path = self._folder / self._single_file
-        try:
-            return name in self._open(path).names
-        except (OSError, SafetensorError) as error:
-            raise ConfigError(f"cannot read {path}: {error}") from error
+    def _read_header(self, name: str) -> TensorHeader:
+        path = self._folder / self._weight_map.get(name, self._single_file)
+        file = self._open(path)
+        if name not in file.names:
+            raise ConfigError(
+                f"the index puts {name} in {path.name}, which lacks it: download the model again"
+            )
+        return file.header(name)
 
     def _open(self, path: Path) -> _SafetensorsFile:
         if self._open_file is None or self._open_file.path != path:
             self._open_file = _SafetensorsFile(path)
         return self._open_file
+
+
+def rename_prefix(name: str, renamed_prefixes: Mapping[str, str]) -> str:
+    """Replaces the first prefix that a name has, unless it starts with a replacement already."""
+    if not name.startswith(tuple(renamed_prefixes.values())):
+        for stored, prefix in renamed_prefixes.items():
+            if name.startswith(stored):
+                return prefix + name.removeprefix(stored)
+    return name
 
 
 def random_weights(name: str, shape: tuple[int, ...], device: torch.device | str = "cpu") -> Tensor:

@@ -1,0 +1,161 @@
+"""`CpuAttention`, the CPU's attention back end.
+
+`AttentionBackend` in `kernels/attention_backend.py` specifies each method, and `launcher.py` says
+how they run.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from baton.messages import SlidingWindow
+from model_engine.kernels.attention_backend import HeadNorms, Span
+from model_engine.kernels.cpu.attention import (
+    AttentionArgs,
+    choose_tokens_per_job,
+    make_attention_call,
+)
+from model_engine.kernels.cpu.attention_metadata import CpuAttentionMetadata, StepSize, slab_offset
+from model_engine.kernels.cpu.jobs import KernelCall
+from model_engine.kernels.cpu.kv_write import RotateAndStoreArgs, rotate_and_store
+from model_engine.kernels.cpu.launcher import Launcher, address_of, address_or_null, new_activation
+from model_engine.kernels.cpu.recording import ACTIVE_RECORDING
+
+_NO_WINDOW = SlidingWindow(1 << 40)
+
+
+class CpuAttention:
+    """Paged attention on the CPU, in float32 whatever the cache's dtype."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+
+    def build_metadata(self, spans: Sequence[Span], tokens_per_block: int) -> CpuAttentionMetadata:
+        attn_metadata = CpuAttentionMetadata(sum(span.length for span in spans), tokens_per_block)
+        attn_metadata.fill(spans)
+        return attn_metadata
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor | None,
+        cache: Tensor,
+        attn_metadata: CpuAttentionMetadata,
+        norms: HeadNorms | None = None,
+    ) -> None:
+        _, _, num_kv_heads, block_size, head_size = cache.shape
+        args = RotateAndStoreArgs(
+            num_rows=attn_metadata.step_size.num_rows,
+            qkv=address_of(qkv),
+            cos_sin=address_or_null(cos_sin),
+            rotary_half=0 if cos_sin is None else cos_sin.shape[2],
+            cache=address_of(cache, cache.dtype),
+            slots=attn_metadata.slots_address,
+            num_query_heads=qkv.shape[1] - 2 * num_kv_heads,
+            num_kv_heads=num_kv_heads,
+            block_size=block_size,
+            head_size=head_size,
+            has_norms=norms is not None,
+            query_norm=address_of(norms.query_weight) if norms else 0,
+            key_norm=address_of(norms.key_weight) if norms else 0,
+            epsilon=norms.epsilon if norms else 0.0,
+        )
+        self._launcher.submit_rowwise(rotate_and_store, args, cache.dtype)
+        if recording := ACTIVE_RECORDING.get():
+            recording.num_operations_for_kv = len(recording.operations)
+
+    def attend(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        attn_metadata: CpuAttentionMetadata,
+        window: SlidingWindow | None = None,
+        bias: Tensor | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+    ) -> Tensor:
+        query_heads = qkv.shape[1] - 2 * cache.shape[2]
+        window = window or _NO_WINDOW
+        return self._attend(
+            qkv,
+            query_heads,
+            cache,
+            attn_metadata,
+            sees_encoded=False,
+            window=window,
+            bias=bias,
+            scale=scale,
+            softcap=softcap,
+        )
+
+    def attend_encoded(
+        self,
+        qkv: Tensor,
+        query_heads: int,
+        cache: Tensor,
+        attn_metadata: CpuAttentionMetadata,
+        bias: Tensor | None = None,
+        scale: float | None = None,
+    ) -> Tensor:
+        return self._attend(
+            qkv,
+            query_heads,
+            cache,
+            attn_metadata,
+            sees_encoded=True,
+            window=_NO_WINDOW,
+            bias=bias,
+            scale=scale,
+            softcap=None,
+        )
+
+    def slab_order(self, tokens_per_block: int, head_size: int) -> np.ndarray:
+        token, element = np.ogrid[:tokens_per_block, :head_size]
+        key_offsets = slab_offset(element, token, head_size, tokens_per_block)
+        value_offsets = slab_offset(token, element, tokens_per_block, head_size)
+        return np.stack([key_offsets, value_offsets])
+
+    def _attend(
+        self,
+        qkv: Tensor,
+        num_query_heads: int,
+        cache: Tensor,
+        attn_metadata: CpuAttentionMetadata,
+        sees_encoded: bool,
+        window: SlidingWindow,
+        bias: Tensor | None,
+        scale: float | None,
+        softcap: float | None,
+    ) -> Tensor:
+        _, _, num_kv_heads, block_size, head_size = cache.shape
+        out = new_activation(len(qkv), num_query_heads * head_size)
+        make_args = partial(
+            AttentionArgs,
+            qkv=address_of(qkv),
+            cache=address_of(cache, cache.dtype),
+            out=address_of(out),
+            tiles=attn_metadata.tiles_address,
+            tokens_per_job=choose_tokens_per_job(num_query_heads // num_kv_heads, sees_encoded),
+            num_qkv_heads=qkv.shape[1],
+            num_query_heads=num_query_heads,
+            num_kv_heads=num_kv_heads,
+            block_size=block_size,
+            head_size=head_size,
+            sees_encoded=sees_encoded,
+            window_size=window.size,
+            num_sinks=window.num_sinks,
+            scale=scale or 1 / math.sqrt(head_size),
+            softcap=softcap or 0.0,
+            bias=address_or_null(bias),
+            bias_width=0 if bias is None else bias.shape[1],
+        )
+
+        def operation(step_size: StepSize) -> KernelCall:
+            args = make_args(num_tiles=step_size.num_tiles)
+            return make_attention_call(args, step_size.max_context_len, cache.dtype)
+
+        self._launcher.submit(operation, attn_metadata.step_size)
+        return out

@@ -1,0 +1,103 @@
+"""DryLoader: lists what a model would load, and checks a checkpoint against that by its headers."""
+
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.errors import ConfigError
+from model_engine.checkpoint.files import Checkpoint, random_weights
+from model_engine.checkpoint.reader import MatrixShard
+from model_engine.config.model_spec import ModelSpec
+from model_engine.distributed.communicator import Communicator
+from model_engine.distributed.sharding import Shard
+from model_engine.kernels.activation import Activation, Gate
+from model_engine.kernels.interface import PackedExpertWeights, PackedWeight, as_kernels
+from model_engine.kernels.reference import ReferenceKernels
+from model_engine.loader.weight_loader import WeightLoader
+from model_engine.quantization.method import require_tensor
+
+
+class DryLoader(WeightLoader):
+    """A WeightLoader that reads no data. A model that is built from it cannot run.
+
+    The checkpoint's names decide for a tensor that may have one of several.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, checkpoint: Checkpoint | None = None, shard: Shard | None = None
+    ) -> None:
+        kernels = as_kernels(ReferenceKernels(torch.float32, torch.device("cpu")))
+        super().__init__(
+            spec, checkpoint or random_weights, kernels, Communicator(shard or Shard())
+        )
+        self.matrices: list[MatrixShard] = []
+        self.expert_matrices: list[MatrixShard] = []
+        self.other_tensors: dict[str, tuple[int, ...]] = {}
+
+    def load_matrix(
+        self,
+        shards: Sequence[MatrixShard],
+        bias: Tensor | None = None,
+        gate: Gate = Gate.NONE,
+        activation: Activation = Activation.NONE,
+    ) -> PackedWeight:
+        self.matrices += shards
+        return PackedWeight(None)
+
+    def load_experts(
+        self, experts: Sequence[Sequence[MatrixShard]], gate: Gate = Gate.NONE
+    ) -> PackedExpertWeights:
+        self.expert_matrices += [shard for shards in experts for shard in shards]
+        return PackedExpertWeights(None)
+
+    def read(self, name: str, *shape: int, rows: range | None = None) -> Tensor:
+        self.other_tensors[name] = shape
+        return torch.zeros(()).expand(shape)  # this takes no memory
+
+    def load_tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.read(name, *shape)
+
+    def load_constant(self, compute: Callable[[], np.ndarray]) -> Tensor:
+        return torch.empty(0)
+
+    def resolve_tied(self, module: str, tied_to: str) -> str:
+        """Returns `module` if the checkpoint has its table, and else `tied_to`.
+
+        A real loader reads `tied_to` either way, to compare the two, so it is listed here.
+        """
+        shard = MatrixShard.whole(tied_to, self.spec.vocab_size, self.spec.hidden_size)
+        self.matrices.append(shard._replace(role="table"))
+        return self.find_name(f"{module}.weight", f"{tied_to}.weight").removesuffix(".weight")
+
+    def require_tensors(self, checkpoint: Checkpoint) -> None:
+        """Raises ConfigError for a tensor that is missing, misshapen, or cannot be sharded."""
+        for shard in self.matrices + self.expert_matrices:
+            self.quant_method.check(checkpoint, shard)
+        for name, shape in self.other_tensors.items():
+            require_tensor(checkpoint, name, shape)
+
+    def require_no_others(self, checkpoint: Checkpoint, unused: Iterable[str]) -> None:
+        """Raises ConfigError for a tensor that was not loaded, and matches no `unused` pattern."""
+        loaded = set(self.other_tensors)
+        for shard in self.matrices + self.expert_matrices:
+            loaded.update(self.quant_method.tensor_names(shard))
+        patterns = [*unused, *self.quant_method.unused_tensors]
+        refuse_unloaded(
+            stored_name
+            for name, stored_name in checkpoint.stored_names.items()
+            if name not in loaded and not any(fnmatchcase(name, pattern) for pattern in patterns)
+        )
+
+
+def refuse_unloaded(names: Iterable[str]) -> None:
+    """Raises ConfigError if there are any `names`, those of tensors that nothing has loaded."""
+    if unloaded := sorted(names):
+        more = f" and {len(unloaded) - 1} more" if len(unloaded) > 1 else ""
+        raise ConfigError(
+            f"the weights have the tensor {unloaded[0]}{more}, for which config.json implies "
+            "no place, so the answers could be wrong: correct config.json, or save the model "
+            "without what it does not use"
+        )

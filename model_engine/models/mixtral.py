@@ -1,0 +1,32 @@
+"""Mixtral."""
+
+from dataclasses import replace
+
+from model_engine.config.expert_spec import ExpertSpec
+from model_engine.config.model_config import ModelConfig
+from model_engine.config.model_spec import ModelSpec
+from model_engine.layers.fused_moe import FusedMoE
+from model_engine.layers.mlp import GATES
+from model_engine.loader.weight_loader import WeightLoader
+from model_engine.models.decoder import Block
+from model_engine.models.mistral import MistralForCausalLM
+
+
+class MixtralForCausalLM(MistralForCausalLM):
+    """Mistral with a mixture of experts in place of each MLP."""
+
+    title = "Mixtral"
+
+    @classmethod
+    def read_spec(cls, config: ModelConfig) -> ModelSpec:
+        experts = ExpertSpec(
+            num_experts=config.num_local_experts,
+            top_k=config.num_experts_per_tok,
+            intermediate_size=config.intermediate_size,
+        )
+        return replace(super().read_spec(config), experts=experts)
+
+    def build_mlp(self, loader: WeightLoader, prefix: str, layer: int) -> Block:
+        moe = f"{prefix}.block_sparse_moe"
+        gate = loader.config.look_up("hidden_act", GATES)
+        return FusedMoE(loader, f"{moe}.gate", f"{moe}.experts", gate, names=("w1", "w3", "w2"))

@@ -1,0 +1,135 @@
+"""The method for checkpoints whose weights are in FP8, each with a tensor of scales."""
+
+from dataclasses import dataclass
+
+import torch
+
+from baton.errors import ConfigError
+from model_engine.checkpoint.files import Checkpoint
+from model_engine.checkpoint.reader import MatrixShard, TensorReader
+from model_engine.kernels.scaled_weight import FP8, ScaledWeight, Weight, quantize
+from model_engine.quantization.method import (
+    QuantMethod,
+    cut_columns,
+    require_cuttable,
+    require_tensor,
+)
+
+ALL = 0  # in a ScaleBlock: all of a weight's outputs, or all of its inputs
+
+ScaleBlock = tuple[int, int]  # how many outputs and inputs share a scale
+
+_STORED_DTYPE = "F8_E4M3"
+
+
+@dataclass(frozen=True)
+class Fp8Method(QuantMethod):
+    """Weights in FP8. The checkpoint may have left any module unquantised."""
+
+    blocks: tuple[ScaleBlock, ...]  # each weight uses one of these
+    scale_name: str  # the checkpoint's name for a weight's scales
+
+    # Baton scales activations as it runs, and stores FP8 KV with no scale.
+    unused_tensors = (
+        "*.input_scale",
+        "*.output_scale",
+        "*.[qkv]_scale",
+        "*.kv_scale",
+        "*.prob_scale",
+        "*_zero_point",
+    )
+
+    def tensor_names(self, shard: MatrixShard) -> list[str]:
+        return [shard.name, f"{shard.module}.{self.scale_name}"]
+
+    def check(self, checkpoint: Checkpoint, shard: MatrixShard) -> None:
+        if shard.stored_shape:  # no format of scales is known for a stack of experts
+            super().check(checkpoint, shard)
+            return
+        require_tensor(checkpoint, shard.name, shard.shape, _STORED_DTYPE)
+        if checkpoint.header(shard.name).dtype != _STORED_DTYPE:
+            return
+        _, scale_name = self.tensor_names(shard)
+        if scale_name not in checkpoint:
+            raise ConfigError(
+                f"the weights have no tensor {scale_name}, which quantization_config implies"
+            )
+        # With several block shapes, only a weight's scales tell which one it has. `load` checks.
+        if len(set(self.blocks)) == 1 and shard.role != "router":
+            require_cuttable(shard, self.group_size(shard.shape[1]))
+
+    def load(self, reader: TensorReader, shard: MatrixShard) -> Weight:
+        if reader.checkpoint is None and shard.role == "projection":
+            # Dummy weights are quantised as an FP8 checkpoint's would be.
+            whole_rows = reader.read_matrix(shard.with_whole_rows())
+            return cut_columns(quantize(whole_rows, FP8, self.group_size(shard.shape[1])), shard)
+        scaled = None
+        if reader.checkpoint and not shard.stored_shape:
+            scaled = _read_scaled_weight(reader.checkpoint, shard.module, shard.shape, self)
+        if scaled is None:
+            return reader.read_matrix(shard)
+        scaled = scaled.rows(shard.rows)
+        reader.record(shard.name, scaled.numbers, shard.rows)
+        reader.record(f"{shard.module}.scales", scaled.scales, shard.rows)
+        # A rounding error in a router's product would change which experts are chosen.
+        return scaled.dequantize() if shard.role == "router" else cut_columns(scaled, shard)
+
+    def count_bytes(self, num_in_layers: int, num_in_tables: int, dtype_bytes: int) -> int:
+        return num_in_layers + num_in_tables * dtype_bytes
+
+    def group_size(self, inputs: int) -> int:
+        """Returns how many of a weight's inputs share a scale, in the first block shape."""
+        return self.blocks[0][1] or inputs
+
+
+BLOCK_FP8 = Fp8Method(((128, 128),), "weight_scale_inv")
+
+
+def _read_scaled_weight(
+    checkpoint: Checkpoint, module: str, shape: tuple[int, int], fp8: Fp8Method
+) -> ScaledWeight | None:
+    """Returns a module's FP8 weight, or None if the checkpoint has left it unquantised."""
+    numbers = checkpoint.read_raw(f"{module}.weight", shape)
+    name = f"{module}.{fp8.scale_name}"
+    if numbers.dtype != FP8:
+        if name in checkpoint:
+            raise ConfigError(
+                f"the checkpoint has {name}, but {module}.weight is {numbers.dtype} and not {FP8}"
+            )
+        return None
+    scales = checkpoint.read_raw(name)
+    if not _are_valid_scales(scales):
+        raise ConfigError(f"{name} must hold finite floats that are not negative")
+    grids = {_scale_shape(block, shape): block for block in fp8.blocks}
+    grid = tuple(scales.shape)
+    if scales.numel() == 1:
+        grid = (1, 1)
+    elif scales.ndim == 1:
+        grid = (len(scales), 1)
+    if grid not in grids:
+        implied = " or ".join(map(str, grids))
+        raise ConfigError(
+            f"{name} has the shape {tuple(scales.shape)}, but quantization_config implies {implied}"
+        )
+    block_outputs, block_inputs = _resolve_block(grids[grid], shape)
+    row_scales = scales.float().view(grid)[torch.arange(shape[0]) // block_outputs]
+    return ScaledWeight(numbers, row_scales, block_inputs)
+
+
+def _are_valid_scales(scales: torch.Tensor) -> bool:
+    if not scales.is_floating_point():
+        return False
+    floats = scales.float()
+    return bool((floats.isfinite() & (floats >= 0)).all())
+
+
+def _resolve_block(block: ScaleBlock, shape: tuple[int, int]) -> ScaleBlock:
+    """Returns the block's real size in a weight of this shape, where it may say ALL."""
+    return min(block[0] or shape[0], shape[0]), min(block[1] or shape[1], shape[1])
+
+
+def _scale_shape(block: ScaleBlock, shape: tuple[int, int]) -> tuple[int, ...]:
+    """Returns the shape of the tensor of scales, which has one for each block."""
+    return tuple(
+        -(-length // size) for length, size in zip(shape, _resolve_block(block, shape), strict=True)
+    )

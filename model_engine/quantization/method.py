@@ -1,0 +1,153 @@
+"""QuantMethod: how the weights of one format are checked, loaded, packed and multiplied.
+
+vLLM's counterparts are QuantizationConfig and LinearMethodBase.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from baton.errors import ConfigError
+from model_engine.checkpoint.files import Checkpoint
+from model_engine.checkpoint.reader import MatrixShard, TensorReader
+from model_engine.kernels.activation import Activation, Gate
+from model_engine.kernels.attention_backend import AttentionMetadata
+from model_engine.kernels.interface import (
+    Kernels,
+    LoraBank,
+    MoeRouterConfig,
+    PackedExpertWeights,
+    PackedWeight,
+)
+from model_engine.kernels.scaled_weight import (
+    GROUP_STEP,
+    ScaledWeight,
+    Weight,
+    concat_weights,
+    group_after_cut,
+)
+
+_FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
+
+
+@dataclass(frozen=True)
+class QuantMethod:
+    """The method for weights that are not quantised, and the base class of the others.
+
+    Layers use a weight only through these methods, so a new format changes no layer and no model.
+    """
+
+    # These are patterns for the format's tensors that Baton has no use for.
+    unused_tensors: ClassVar[tuple[str, ...]] = ()
+
+    def tensor_names(self, shard: MatrixShard) -> list[str]:
+        """Returns the names of the tensors that a matrix may be stored in."""
+        return [shard.name]
+
+    def check(self, checkpoint: Checkpoint, shard: MatrixShard) -> None:
+        """Raises ConfigError if the checkpoint's headers show that `load` would fail."""
+        require_tensor(checkpoint, shard.name, shard.stored_shape or shard.shape)
+
+    def load(self, reader: TensorReader, shard: MatrixShard) -> Weight:
+        """Returns a rank's shard of a matrix, on the host."""
+        return reader.read_matrix(shard)
+
+    def pack(
+        self,
+        kernels: Kernels,
+        parts: Sequence[tuple[str, Weight]],
+        bias: Tensor | None = None,
+        gate: Gate = Gate.NONE,
+        activation: Activation = Activation.NONE,
+    ) -> PackedWeight:
+        """Packs the weights of modules that share an input as one matrix. Each has its name."""
+        return kernels.pack(_concat_alike(parts), bias, gate, activation)
+
+    def pack_experts(
+        self, kernels: Kernels, experts: Iterable[Sequence[tuple[str, Weight]]], gate: Gate
+    ) -> PackedExpertWeights:
+        """Packs one matrix of each expert, as `pack` would. It reads `experts` one at a time."""
+        matrices = ((parts[0][0], _concat_alike(parts)) for parts in experts)
+        return kernels.pack_experts(_require_quantized_alike(matrices), gate)
+
+    def apply(
+        self,
+        kernels: Kernels,
+        x: Tensor,
+        matrix: PackedWeight,
+        residual: Tensor | None = None,
+        loras: tuple[LoraBank, AttentionMetadata] | None = None,
+    ) -> Tensor:
+        """Multiplies by a matrix that `pack` has made, as `KernelBackend.linear` specifies."""
+        return kernels.linear(x, matrix, residual, loras)
+
+    def apply_experts(
+        self,
+        kernels: Kernels,
+        x: Tensor,
+        router_logits: Tensor,
+        router_config: MoeRouterConfig,
+        weights: tuple[PackedExpertWeights, PackedExpertWeights],
+        residual: Tensor | None,
+    ) -> Tensor:
+        """Runs experts that `pack_experts` has made, as `KernelBackend.fused_moe` specifies."""
+        return kernels.fused_moe(x, router_logits, router_config, *weights, residual)
+
+    def count_bytes(self, num_in_layers: int, num_in_tables: int, dtype_bytes: int) -> int:
+        """Returns the size of so many weights of layers and of tables, not counting scales."""
+        return (num_in_layers + num_in_tables) * dtype_bytes
+
+
+UNQUANTIZED = QuantMethod()
+
+
+def require_tensor(
+    checkpoint: Checkpoint, name: str, shape: tuple[int, ...], other_dtype: str = ""
+) -> None:
+    """Raises ConfigError unless the checkpoint has the tensor, as floats or in `other_dtype`."""
+    if name not in checkpoint:
+        raise ConfigError(f"the weights have no tensor {name}, which config.json implies")
+    header = checkpoint.header(name)
+    if header.shape != shape:
+        raise ConfigError(f"{name} has the shape {header.shape}, but config.json implies {shape}")
+    if header.dtype not in (*_FLOAT_DTYPES, other_dtype):
+        raise ConfigError(
+            f"{name} is {header.dtype}, but no quantization_config that Baton runs covers it"
+        )
+
+
+def cut_columns(whole_rows: ScaledWeight, shard: MatrixShard) -> ScaledWeight:
+    """Returns the shard's columns, or raises ConfigError if the kernels could not run them."""
+    require_cuttable(shard, whole_rows.group)
+    return whole_rows.columns(shard.columns)
+
+
+def require_cuttable(shard: MatrixShard, group: int) -> None:
+    """Raises ConfigError unless the kernels can run a shard with a scale every `group` inputs."""
+    group = group_after_cut(group, shard.columns)
+    if len(shard.columns) > group and group % GROUP_STEP:
+        raise ConfigError(
+            f"{shard.name} would change scales every {group} inputs, "
+            f"and the kernels need a multiple of {GROUP_STEP}: "
+            "its blocks, or tensor_parallel_size, must cut it at such multiples"
+        )
+
+
+def _concat_alike(parts: Iterable[tuple[str, Weight]]) -> Weight:
+    return concat_weights(list(_require_quantized_alike(parts)))
+
+
+def _require_quantized_alike(weights: Iterable[tuple[str, Weight]]) -> Iterator[Weight]:
+    """Yields the modules' weights, and raises ConfigError at one whose scale group differs."""
+    groups: dict[int, str] = {}
+    for module, weight in weights:
+        groups.setdefault(weight.group if isinstance(weight, ScaledWeight) else 0, module)
+        if len(groups) > 1:
+            first, other = groups.values()
+            raise ConfigError(
+                f"{first}.weight and {other}.weight are computed together, "
+                "and must be quantized alike"
+            )
+        yield weight

@@ -1,0 +1,162 @@
+"""What every model must do. Each family in the registry is tested, with no code of its own.
+
+A few architectures stand for the fallback. `tests/sweeps/architectures.py` tries them all.
+"""
+
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from baton.errors import ConfigError
+from baton.messages import Token
+from model_engine.kernels.cpu.attention_backend import CpuAttention
+from model_engine.layers import rotary_embedding
+from model_engine.models.registry import FAMILIES
+from orchestrator.cli.plan.data_sheets import estimate_profile
+from tests.support.conformance import TOLERANCE, generate, max_error, read_output, save_tiny_family
+from tests.support.encoder_models import serving
+from tests.support.engine_harness import load_decoder, read_spec
+from tests.support.pipeline import layout, worker
+from tests.support.tiny_configs import WINDOW
+from tests.support.verifying import results_of, run_verify
+
+pytestmark = pytest.mark.slow
+
+_FALLBACKS = [
+    "gpt2",  # learned positions, and weights that are stored transposed
+    "deepseek_v3",  # stacked experts, and values that are narrower than keys
+    "gemma4_text",  # windows, and layers whose heads differ in size
+]
+
+
+@pytest.fixture(scope="module", params=[*FAMILIES, *_FALLBACKS])
+def model(request, tmp_path_factory):
+    """A tiny model, with the outputs of one mixed worker that runs each request alone."""
+    folder = tmp_path_factory.mktemp(request.param)
+    model = save_tiny_family(folder, request.param)
+    model.folder = folder
+    model.spec = read_spec(folder, "baton" if request.param in FAMILIES else "auto")
+    with serving(folder, mixed=[worker(reuse=False)]) as mixed:
+        model.outputs = [generate(mixed, [alone])[0] for alone in model.requests]
+        model.info = mixed.dispatcher.workers["mixed-0"].info
+    return model
+
+
+def test_it_agrees_with_transformers(model):
+    assert max_error(model, model.outputs) < TOLERANCE
+    assert model.info.is_batch_invariant
+    for window in filter(None, model.spec.cache.windows):
+        assert window.size < min(len(request.input_token_ids) for request in model.requests)
+
+
+def test_split_chunked_cached_and_failed_over_outputs_have_the_same_bits(model):
+    if model.spec.kind == "encoder":  # it has no chunks, no cache and no decode
+        with serving(model.folder, context=[worker()], generation=[worker()]) as cluster:
+            assert generate(cluster, model.requests) == model.outputs
+        return
+    num_stages = 1 if model.spec.encoder or model.spec.fallback else 2
+    context = [
+        worker(max_num_tokens=WINDOW + 1, tokens_per_block=4, pipeline_parallel_size=num_stages)
+    ]
+    generation = [worker(tokens_per_block=8)] * 2
+    with serving(model.folder, context=context, generation=generation) as split:
+        cold = split.serve(model.requests)
+        assert list(map(read_output, cold)) == model.outputs
+        assert all(response.result.usage.kv_bytes_moved for [response] in cold)
+
+        cached = split.serve(model.requests)
+        assert list(map(read_output, cached)) == model.outputs
+        assert all(response.result.usage.cached_tokens for [response] in cached)
+
+        global_id = split.start(replace(model.requests[1], cache_salt="recompute it all"))
+        split.kill_at(lambda event: isinstance(event, Token) and event.position == 4)
+        assert read_output(split.finish(global_id)) == model.outputs[1]
+
+
+def test_tensor_size_2_into_1(model):
+    start = partial(
+        serving, model.folder, context=[worker(tensor_parallel_size=2)], generation=[worker()]
+    )
+    if model.spec.encoder:
+        with pytest.raises(ConfigError, match="an encoder runs on one rank"):
+            start()
+        return
+    with start() as split:
+        assert max_error(model, generate(split, model.requests)) < TOLERANCE
+
+
+def test_verify_passes(model):
+    spec = model.spec
+    if spec.kind == "encoder":
+        pytest.skip("it moves no KV")
+    config = replace(
+        layout([worker(pool_tokens=256)], [worker(pool_tokens=256)]), load_format="auto"
+    )
+    result = run_verify(config, spec=spec, folder=model.folder)
+    assert (result.faults, list(results_of(result).values())) == ([], [("intact", "equal")])
+
+
+def test_the_planner_knows_its_sizes(model):
+    spec = model.spec
+    if spec.encoder:
+        pytest.skip("the planner knows the costs of decoder-only models")
+    shape = estimate_profile("H100", "tiny", spec).shape
+    kv_format = model.info.kv_format
+    groups = range(len(kv_format.windows))
+    assert shape.kv_bytes_per_token == sum(
+        kv_format.token_bytes(*kv_format.parts, group) for group in groups
+    )
+    if not hasattr(model.oracle.config, "vision_config"):
+        matrices = [weight for weight in model.oracle.parameters() if weight.ndim > 1]
+        assert shape.parameters == pytest.approx(
+            sum(weight.numel() for weight in matrices), abs=spec.num_layers
+        )
+
+
+def _speed_up_rope():
+    build = rotary_embedding.build_cos_sin_cache
+    return mock.patch.object(
+        rotary_embedding, "build_cos_sin_cache", lambda angles, *rest: build(1.01 * angles, *rest)
+    )
+
+
+def _alter_attention(argument, alter):
+    attend = CpuAttention._attend
+
+    def altered(self, qkv, *args, **options):
+        return attend(self, qkv, *args, **options | {argument: alter(options[argument], qkv)})
+
+    return mock.patch.object(CpuAttention, "_attend", altered)
+
+
+_FAULTS = {
+    "rotary": _speed_up_rope,
+    "window": partial(
+        _alter_attention, "window", lambda window, _: window._replace(size=window.size + 1)
+    ),
+    "scale": partial(
+        _alter_attention, "scale", lambda scale, qkv: 1.05 * (scale or qkv.shape[2] ** -0.5)
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", _FAULTS)
+def test_a_planted_fault_would_show(model, fault):
+    spec = model.spec
+    has_part = {
+        "rotary": "rope_parameters" in spec.config and not spec.fallback,
+        "window": any(spec.cache.windows),
+        "scale": True,
+    }
+    if not has_part[fault]:
+        pytest.skip("Baton computes no such part of it")
+    with _FAULTS[fault]():
+        if spec.fallback:
+            with pytest.raises(ConfigError, match="differ from transformers' own"):
+                load_decoder(model.folder, torch.float32, spec=spec)
+        else:
+            with serving(model.folder, mixed=[worker()]) as mixed:
+                assert max_error(model, generate(mixed, model.requests)) > 2 * TOLERANCE
