@@ -31,7 +31,7 @@ GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 RESULTS ?= build/gpu
 ROW_ARGUMENTS = --results '$(RESULTS)' $(ARGS) $(foreach row,$(ROWS),'$(row)')
 
-.PHONY: install install-dev dist demo test test-quick test-gpu tune-gpu bench-gpu lint stubs check-stubs
+.PHONY: install install-dev dist demo test test-quick test-gpu tune-gpu bench-gpu lint model-table stubs check-stubs
 
 install: $(INSTALLED)
 
@@ -63,6 +63,9 @@ test: install-dev
 # All the tests of the two ignored folders are slow, and even importing them takes seconds.
 test-quick: install-dev
 	$(PYTEST) --numprocesses 2 -m 'not slow' --ignore tests/cluster --ignore tests/nodes
+
+model-table: install-dev
+	$(BIN)/python -m tests.support.model_table
 
 # These three install nothing, so that they run on a GPU machine with no network.
 test-gpu:

@@ -11,6 +11,7 @@ from baton.config import SectionConfig
 from baton.v1 import baton_pb2
 from orchestrator.frontends.openai.embeddings import EmbeddingRequest
 from orchestrator.frontends.openai.requests import ChatCompletionRequest, CompletionRequest
+from tests.support import model_table
 from tests.support.paths import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -100,3 +101,8 @@ def test_links_lead_to_a_file_and_a_heading(page):
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
             assert anchor in anchors, file
+
+
+def test_the_table_of_models_is_the_registrys():
+    page = model_table.PAGE.read_text(encoding="utf-8")
+    assert page == model_table.with_current_table(page), "run make model-table"
