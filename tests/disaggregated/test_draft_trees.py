@@ -192,7 +192,7 @@ def test_with_attention_windows(tmp_path, side_branch_depths):
     [
         ("Eagle", {"draft_vocab_size": 5}, {}, "EAGLE-3 is not supported"),
         ("Eagle", {"num_hidden_layers": 2}, {}, "must be one llama or qwen2 layer"),
-        ("Eagle", {"vocab_size": 7}, {}, "vocab_size is 7, and must be the model's"),
+        ("Eagle", {"vocab_size": 8}, {}, "vocab_size is 8, and must be the model's 7"),
         (
             "Eagle",
             {},
