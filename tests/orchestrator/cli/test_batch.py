@@ -111,7 +111,7 @@ def own_cluster(server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for seed, name in enumerate(["first", "second"]):
         Path(name).mkdir()
-        Path(name, "config.json").write_text("{}")
+        Path(name, "config.json").write_text(json.dumps({"model_type": "llama"}))
         save_file(tensors_of(seed), Path(name, "model.safetensors"))
         Path(name, "adapter_config.json").write_text("{}")
         Path(name, "adapter_model.safetensors").write_text(name)
