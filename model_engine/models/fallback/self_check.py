@@ -125,7 +125,7 @@ def _measure_error(actual: Tensor, expected: Tensor) -> float:
     if not (actual.isfinite().all() and expected.isfinite().all()):
         return math.inf
     errors = (actual - expected).std(1) / expected.std(1)
-    return errors.nan_to_num(0).quantile(_SHARE_COMPARED).item()
+    return errors.cpu().nan_to_num(0).quantile(_SHARE_COMPARED).item()
 
 
 def _refusal(model: "TransformersModel", cause: str) -> ConfigError:
