@@ -76,9 +76,8 @@ class _Probe:
         self._device = model.kernels.device
         length = min(_CHUNK_ENDS[-1], spec.max_positions)
         generator = torch.Generator().manual_seed(0)
-        self.token_ids = torch.randint(spec.vocab_size, (length,), generator=generator).to(
-            self._device
-        )
+        token_ids = torch.randint(spec.vocab_size, (length,), generator=generator)
+        self.token_ids = token_ids.to(self._device)
         self._positions = torch.arange(length, device=self._device)
         self._block_table = range(1, 1 + math.ceil(length / _BLOCK_SIZE))  # block 0 is another's
         layout = KvLayout(
@@ -121,11 +120,12 @@ class _Probe:
 
 
 def _measure_error(actual: Tensor, expected: Tensor) -> float:
-    """Returns the relative error that most rows are within. A shift of a whole row is none."""
+    """Returns the relative error that most rows are within, ignoring a row's constant offset."""
     if not (actual.isfinite().all() and expected.isfinite().all()):
         return math.inf
     errors = (actual - expected).std(1) / expected.std(1)
-    return errors.cpu().nan_to_num(0).quantile(_SHARE_COMPARED).item()
+    errors = errors.cpu().nan_to_num(0)  # two constant rows give 0 / 0
+    return errors.quantile(_SHARE_COMPARED).item()
 
 
 def _refusal(model: "TransformersModel", cause: str) -> ConfigError:
