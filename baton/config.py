@@ -363,6 +363,7 @@ class ClusterConfig:
     keep_alive_seconds: float = 2.0
     device: Literal["auto", "cuda", "cpu"] = "auto"
     deterministic: bool | None = None
+    cpu_arithmetic: Literal["auto", "float32"] = "auto"
     max_queue_size: int = 4096
     max_queue_tokens: int = 1 << 22
     max_request_tries: int = 4

@@ -760,6 +760,7 @@ class WorkerInfo:
     max_batch_size: int = 64
     is_gpu: bool = False
     is_batch_invariant: bool = True  # the fallback tests this as it starts
+    dot_products: str | None = None  # the CPU instructions that it multiplies with, if not float32
 
     @property
     def tokens_per_block(self) -> int:

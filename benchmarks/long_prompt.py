@@ -35,6 +35,7 @@ from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.model.worker_settings import DeviceInfo, build_worker_settings
 from orchestrator.monitoring.recorder import Recorder
 from orchestrator.outputs.factory import build_new_request
+from orchestrator.supervision.cpu_setup import CpuRegistry
 from orchestrator.supervision.startup import start_workers
 from worker_process.worker import Worker, WorkerMethod
 
@@ -123,7 +124,7 @@ class LongPromptRig:
         self._workers = {
             settings.name: Worker(settings, HOST, new_transport) for settings in all_settings
         }
-        infos = asyncio.run(start_workers(all_settings, self._call))
+        infos = asyncio.run(start_workers(all_settings, self._call, CpuRegistry()))
         records = [
             WorkerRecord(settings.name, settings.role, info)
             for settings, info in zip(all_settings, infos, strict=True)

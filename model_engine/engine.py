@@ -8,6 +8,7 @@ import math
 import time
 from bisect import bisect_right
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,9 +27,9 @@ from model_engine.config.head_specs import HeadSpec
 from model_engine.config.model_spec import ModelSpec
 from model_engine.distributed.communicator import SINGLE_RANK, Communicator
 from model_engine.free_memory import return_free_memory
-from model_engine.kernels.interface import Kernels, LoraCapacity
+from model_engine.kernels.cpu.shared_memory import SharedMemory
+from model_engine.kernels.interface import Kernels, LoraCapacity, as_kernels
 from model_engine.kernels.scaled_weight import FP8
-from model_engine.kernels.select import select_kernels
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.slices import build_kv_format
 from model_engine.kv_cache.sliding_window import build_window_policies
@@ -84,6 +85,7 @@ class LoadedModel:
         settings: EngineSettings,
         communicator: Communicator = SINGLE_RANK,
         kernels: Kernels | None = None,
+        shared_memory: SharedMemory | None = None,
     ) -> None:
         self._settings = settings
         self._num_stages = communicator.shard.pp_size
@@ -114,9 +116,9 @@ class LoadedModel:
         )
         if self.device.type == "cpu":
             torch.set_num_threads(1)  # the kernels have threads of their own
-        self.kernels = kernels or select_kernels(
-            self.device, dtype, settings.deterministic, settings.threads
-        )
+        # Inside this, the rank lends its cores to no other, even between kernels.
+        self.keep_cores: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.kernels = kernels or self._build_kernels(dtype, shared_memory)
         # A vision tower calls this during a long step, to show that the step is not stuck.
         self.on_progress: Callable[[], None] = lambda: None
         self._add_encoder: AddEncoder = lambda runner, kv: runner
@@ -232,6 +234,26 @@ class LoadedModel:
     def pool_sizes(self, num_blocks: int) -> list[int]:
         """Returns each cache group's number of blocks, given that of the widest group."""
         return [window_policy.pool_size(num_blocks) for window_policy in self._window_policies]
+
+    def _build_kernels(self, dtype: torch.dtype, shared_memory: SharedMemory | None) -> Kernels:
+        """Each back end is imported late, since it needs a compiler that the machine may lack."""
+        settings = self._settings
+        if self.device.type == "cuda":
+            from model_engine.kernels.cuda.backend import CudaKernels
+
+            return as_kernels(CudaKernels(dtype, self.device, settings.deterministic))
+        from model_engine.kernels.cpu.backend import CpuKernels
+
+        kernels = CpuKernels(
+            dtype,
+            settings.threads,
+            settings.may_use_dot_products,
+            shared_memory,
+            settings.core_share,
+        )
+        if kernels.core_lender:
+            self.keep_cores = kernels.core_lender.keep_cores
+        return as_kernels(kernels)
 
     def _load_model(self, communicator: Communicator) -> None:
         """Builds this rank's shard of the model, with any debug tensors turned on."""

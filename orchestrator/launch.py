@@ -127,12 +127,13 @@ def launch(
 
     from orchestrator.service.builder import build_service, log_serving_summary
     from orchestrator.supervision.autoscaler import autoscale
+    from orchestrator.supervision.cpu_setup import CpuRegistry
     from orchestrator.supervision.scaler import Scaler
     from orchestrator.supervision.supervisor import Supervisor
 
     loop = LoopThread()
     cleanup.enter_context(loop.running())
-    supervisor = Supervisor(settings_builder.new_worker)
+    supervisor = Supervisor(settings_builder.new_worker, CpuRegistry(bool(config.deterministic)))
     cleanup.callback(lambda: loop.run(supervisor.stop()))
     infos = loop.run(supervisor.start(all_settings))
     service = build_service(config, model, infos, supervisor.send, trace)

@@ -8,6 +8,7 @@ in from threads of their own.
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from baton.errors import BatonError
@@ -36,6 +37,7 @@ class WorkerLoop(BaseWorkerLoop[RankGroupLink]):
         copier: HostCopier | None = None,
         measure_memory: Callable[[], MemoryUsage] = MemoryUsage,
         debug_tensors: Callable[[], bytes] = bytes,
+        keep_cores: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         lock = threading.Lock()
         super().__init__(
@@ -48,6 +50,7 @@ class WorkerLoop(BaseWorkerLoop[RankGroupLink]):
         self._runner = runner
         self._link_maker = link_maker
         self._step_timeout_s = step_timeout_s
+        self._keep_cores = keep_cores
         self._copier = copier
         self._measure_memory = measure_memory
         self._may_have_work = threading.Condition(lock)
@@ -121,7 +124,9 @@ class WorkerLoop(BaseWorkerLoop[RankGroupLink]):
         self._runner.launch(plan)
 
     def _wait_for_step(self) -> None:
-        self._end_step(self._runner.collect())
+        with self._keep_cores():  # a step also computes outside the kernels, as a vision tower does
+            outcomes = self._runner.collect()
+        self._end_step(outcomes)
 
     def _post_copy(self, copy: BlockCopy) -> None:
         assert self._copier

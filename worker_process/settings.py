@@ -48,4 +48,6 @@ def promise_equal_outputs(workers: Sequence[WorkerSettings], infos: Sequence[Wor
     """Returns whether the workers promise the same outputs, bit for bit, on one kind of device."""
     kinds = {(worker.engine.dtype, worker.tensor_parallel_size) for worker in workers}
     is_deterministic = all(worker.engine.deterministic for worker in workers)
-    return len(kinds) == 1 and is_deterministic and all(info.is_batch_invariant for info in infos)
+    is_batch_invariant = all(info.is_batch_invariant for info in infos)
+    rounds_alike = len(kinds) == 1 and len({info.dot_products for info in infos}) == 1
+    return rounds_alike and is_deterministic and is_batch_invariant

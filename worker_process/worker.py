@@ -8,6 +8,7 @@ import time
 from collections import ChainMap
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import cached_property
 from socket import socket
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -26,6 +27,7 @@ from worker_process.host_copier import HostCopier
 from worker_process.link_maker import LinkMaker
 from worker_process.link_tester import LinkTester, LinkTesterMethod
 from worker_process.loop import WorkerLoop
+from worker_process.ranks.cpu_setup import CpuSetup, RankCpu
 from worker_process.ranks.rank import FreeMemory, Rank
 from worker_process.ranks.rank_group import RankGroup
 from worker_process.ranks.rank_group_runner import RankGroupRunner
@@ -62,15 +64,17 @@ class Worker:
         self._follower_sockets = run_on_thread(listener.accept, len(self._settings.shards) - 1)
         return listener.address
 
-    def load(self) -> str:
+    def describe_cpus(self, memory_name: str) -> list[RankCpu]:
+        """Returns what the cluster's ranks must agree on before they load, or nothing for GPUs."""
+        if self._settings.engine.device != "cpu":
+            return []
+        return self._rank_group.call(Rank.describe_cpu, memory_name)
+
+    def load(self, cpu_setup: CpuSetup) -> str:
         """Loads the model on every rank, and returns the fingerprint of its weights."""
-        try:
-            followers = self._follower_sockets.result() if self._follower_sockets else []
-            self._rank_group = RankGroup(self._leader, followers)
-        except TimeoutError:
-            raise UnavailableError(f"its other ranks could not reach {self._node}") from None
+        self._dot_products = cpu_setup.dot_products
         addresses = dict(ChainMap(*self._rank_group.call(Rank.open_process_groups)))
-        loaded = self._rank_group.call(Rank.load, addresses)
+        loaded = self._rank_group.call(Rank.load, addresses, cpu_setup)
         self._rank_processes = tuple(process for process, _ in loaded)
         weights_fingerprint = compute_weights_fingerprint([checksums for _, checksums in loaded])
         self._kv_format = self._leader.model.kv_format._replace(
@@ -120,6 +124,7 @@ class Worker:
             max_batch_size=settings.engine.max_batch_size,
             is_gpu=settings.engine.device != "cpu",
             is_batch_invariant=model.is_batch_invariant,
+            dot_products=self._dot_products,
         )
 
     def call_link_tester(
@@ -142,6 +147,15 @@ class Worker:
         self._loop.stop()
         self._rank_group.disconnect_followers()
 
+    @cached_property
+    def _rank_group(self) -> RankGroup:
+        """All the ranks. The first use waits for the followers to connect."""
+        try:
+            followers = self._follower_sockets.result() if self._follower_sockets else []
+            return RankGroup(self._leader, followers)
+        except TimeoutError:
+            raise UnavailableError(f"its other ranks could not reach {self._node}") from None
+
     def _start_loop(self, core: WorkerCore, has_host_tier: bool) -> WorkerLoop:
         settings = self._settings
         rank_group = self._rank_group
@@ -159,6 +173,7 @@ class Worker:
             leader.model.build_leader_runner(runner, leader.runner.kv),
             link_maker,
             step_timeout_s=settings.step_timeout_seconds,
+            keep_cores=leader.model.keep_cores,
             copier=copier,
             measure_memory=rank_group.memory_in_use,
             debug_tensors=self._gather_debug_tensors,

@@ -22,6 +22,7 @@ from baton.messages import (
 from benchmarks.gpu.workloads import BatchWorkload, Timing
 from model_engine.config.engine_settings import EngineSettings
 from model_engine.config.model_spec import ModelSpec
+from worker_process.ranks.cpu_setup import CpuSetup
 from worker_process.settings import WorkerSettings
 from worker_process.worker import Worker
 
@@ -48,7 +49,7 @@ class TimedWorker:
         self._spec = variant.spec
         self._global_ids = count()
         self._worker = Worker(_build_settings(variant), "127.0.0.1")
-        self._worker.load()
+        self._worker.load(CpuSetup())
         memory_shares = tuple(free.free_bytes for free in self._worker.measure_free_memory())
         info = self._worker.start(memory_shares)
         self.pool_tokens = info.num_blocks * info.kv_format.tokens_per_block

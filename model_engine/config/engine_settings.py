@@ -7,6 +7,7 @@ from typing import NamedTuple
 from baton.config import DebugConfig, KvCacheConfig, SchedulerConfig, SpeculativeConfig
 from model_engine.config.head_specs import HeadSpec
 from model_engine.config.model_spec import ModelSpec
+from model_engine.kernels.interface import CoreShare
 from model_engine.structured_outputs.grammar import Vocabulary
 
 
@@ -29,7 +30,9 @@ class EngineSettings:
     device: str
     dtype: str
     deterministic: bool
-    threads: int
+    threads: int  # a CPU rank's own, without those on borrowed cores
+    core_share: CoreShare | None = None  # None if the rank neither lends nor borrows cores
+    may_use_dot_products: bool = True  # a CPU's instructions for bfloat16 and int8
     max_batch_size: int
     max_num_tokens: int
     kv_cache_config: KvCacheConfig

@@ -64,6 +64,13 @@ class LoraCapacity(NamedTuple):
     max_rank: int = 0
 
 
+class CoreShare(NamedTuple):
+    """The cores that a CPU rank lends to the others on its machine while it is idle."""
+
+    cores: float
+    node_cores: int  # the most that it may use itself, with those that it borrows
+
+
 # One projection's A is [rank, inputs]. Its B, which has been scaled, is [outputs, rank].
 LoraPair = tuple[Tensor, Tensor]
 

@@ -25,6 +25,8 @@ from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK
 from model_engine.config.engine_settings import DraftFiles, EngineSettings
 from model_engine.config.model_spec import ModelSpec
 from model_engine.distributed.sharding import Shard, require_divisible
+from model_engine.kernels.cpu.shared_memory import CAN_SHARE_MEMORY
+from model_engine.kernels.interface import CoreShare
 from model_engine.kv_cache.slices import build_kv_format
 from model_engine.kv_cache.tensors import KvLayout
 from model_engine.structured_outputs.grammar import Vocabulary
@@ -52,6 +54,7 @@ class DeviceInfo:
     device: str  # "cpu" or "cuda"
     cpus: float
     gpus: float = 0  # below 1 if ranks share a GPU
+    core_share: CoreShare | None = None  # what a CPU rank brings to the lending of idle cores
 
 
 def build_worker_settings(
@@ -88,6 +91,8 @@ def build_worker_settings(
             dtype=_resolve_dtype(worker, spec),
             deterministic=deterministic,
             threads=worker.threads or max(1, int(device_info.cpus)),
+            core_share=None if worker.threads else device_info.core_share,
+            may_use_dot_products=config.cpu_arithmetic == "auto",
             max_batch_size=worker.max_batch_size,
             max_num_tokens=max_num_tokens,
             kv_cache_config=kv_cache_config,
@@ -139,6 +144,16 @@ def weight_bytes_per_rank(worker: WorkerSettings) -> list[int]:
         else:
             sizes[0] += draft_spec.num_parameters * dtype_bytes
     return sizes
+
+
+def count_weight_bytes(workers: Sequence[WorkerSettings]) -> int:
+    """Returns the size of CPU workers' weights on one machine, where workers alike share them."""
+    sizes: dict[object, int] = {}
+    for index, worker in enumerate(workers):
+        layout = worker.engine.dtype, worker.tensor_parallel_size, worker.pipeline_parallel_size
+        key = layout if CAN_SHARE_MEMORY else index
+        sizes[key] = max(sizes.get(key, 0), sum(weight_bytes_per_rank(worker)))
+    return sum(sizes.values())
 
 
 def require_runnable(workers: WorkerList, spec: ModelSpec) -> None:
@@ -216,6 +231,8 @@ def _check_device_settings(
         raise ConfigError(
             f"{name}: gpu_weights_percent needs a GPU; on the CPU all weights are on the host"
         )
+    if config.cpu_arithmetic != "auto" and device != "cpu":
+        log.warning("%s: cpu_arithmetic has no effect on a GPU", name)
     if config.quantization and device != "cpu":
         raise ConfigError(
             "quantization: int8 is for the CPU kernels; on a GPU, serve an FP8 checkpoint"

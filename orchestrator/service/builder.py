@@ -116,6 +116,8 @@ def log_serving_summary(
             "an answer can vary, because deterministic is off "
             "or the workers' dtypes or tensor sizes differ"
         )
+    if infos[0].dot_products:
+        log.info("The CPUs multiply with %s instructions", infos[0].dot_products)
     log.info(
         "Up to %d tokens a sequence, in %s; %s", service.max_seq_len, engine.dtype, determinism
     )

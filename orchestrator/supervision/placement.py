@@ -79,12 +79,12 @@ def divide_devices(
     return DeviceInfo(device, cpus=0, gpus=share or 1)
 
 
-def require_memory(rank_bytes: Sequence[int], free_bytes: int) -> None:
-    """Raises ConfigError if CPU ranks with weights of these sizes do not fit on one machine."""
-    needed_bytes = sum(rank_bytes) + len(rank_bytes) * PROCESS_BYTES
+def require_memory(num_ranks: int, weight_bytes: int, free_bytes: int) -> None:
+    """Raises ConfigError if CPU ranks, with `weight_bytes` in all, do not fit on one machine."""
+    needed_bytes = weight_bytes + num_ranks * PROCESS_BYTES
     if needed_bytes > free_bytes:
         raise ConfigError(
-            f"the cluster does not fit: {len(rank_bytes)} worker processes need "
+            f"the cluster does not fit: {num_ranks} worker processes need "
             f"{needed_bytes / _GIB:.1f} GiB of memory before their KV pools, "
             f"and {free_bytes / _GIB:.1f} GiB are free"
         )

@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import threading
 import time
+from dataclasses import replace
 
 import ray
 import torch
@@ -15,6 +16,7 @@ from ray.util.placement_group import PlacementGroup
 
 from baton.config import ClusterConfig
 from baton.errors import ConfigError
+from model_engine.kernels.interface import CoreShare
 from orchestrator.model.worker_settings import DeviceInfo
 from orchestrator.supervision import placement
 from orchestrator.supervision.placement import AvailableResources, ResourceRequest
@@ -44,7 +46,15 @@ def find_hardware(config: ClusterConfig, is_embedded: bool) -> DeviceInfo:
     if requested == "auto" and any(worker.accelerator_type for worker in workers):
         requested = "cuda"
     device = placement.choose_device(requested, available, why_no_nccl)
-    return placement.divide_devices(device, workers, available)
+    hardware = placement.divide_devices(device, workers, available)
+    if device != "cpu":
+        return hardware
+    node_cores = max(int(node.get("CPU", 1)) for node in available.nodes)
+    # A private Ray's ranks have the whole machine. On another Ray they have only what they reserve.
+    cores = (
+        node_cores / sum(worker.num_ranks for worker in workers) if is_embedded else hardware.cpus
+    )
+    return replace(hardware, core_share=CoreShare(cores, node_cores))
 
 
 def find_largest_node(config: ClusterConfig, is_embedded: bool) -> tuple[str, str, int]:

@@ -13,6 +13,8 @@ from typing import ParamSpec, Protocol, TypeVar
 
 from baton.errors import ConfigError
 from baton.messages import WorkerInfo
+from orchestrator.supervision.cpu_setup import CpuRegistry
+from worker_process.ranks.cpu_setup import CpuSetup
 from worker_process.ranks.rank import FreeMemory
 from worker_process.settings import WorkerSettings
 from worker_process.worker import Worker, WorkerMethod
@@ -34,14 +36,17 @@ class WorkerCaller(Protocol):
 
 
 async def start_workers(
-    workers: Sequence[WorkerSettings], call: WorkerCaller, serving: WorkerInfo | None = None
+    workers: Sequence[WorkerSettings],
+    call: WorkerCaller,
+    cpus: CpuRegistry,
+    serving: WorkerInfo | None = None,
 ) -> list[WorkerInfo]:
     """Takes new worker processes to the point where they can serve.
 
     They must have the same weights as each other, and as `serving`, which is a worker that the
     cluster has already.
     """
-    fingerprints = await gather_or_cancel(_load(worker.name, call) for worker in workers)
+    fingerprints = await _load_all([worker.name for worker in workers], call, cpus)
     for worker, fingerprint in zip(workers, fingerprints, strict=True):
         if serving:
             expected = serving.kv_format.weights_fingerprint
@@ -61,12 +66,14 @@ async def start_workers(
     )
 
 
-async def start_replacement(name: str, original: WorkerInfo, call: WorkerCaller) -> WorkerInfo:
+async def start_replacement(
+    name: str, original: WorkerInfo, call: WorkerCaller, cpus: CpuRegistry
+) -> WorkerInfo:
     """Starts a dead worker's replacement.
 
     It gets the original's shares of memory, so that the cluster's limits still hold.
     """
-    fingerprint = await _load(name, call)
+    [fingerprint] = await _load_all([name], call, cpus)
     _require_same_weights(name, fingerprint, "the cluster", original.kv_format.weights_fingerprint)
     return await call(name, Worker.start, original.memory_shares)
 
@@ -81,10 +88,19 @@ async def gather_or_cancel(awaitables: Iterable[Awaitable[T]]) -> list[T]:
             task.cancel()
 
 
-async def _load(name: str, call: WorkerCaller) -> str:
+async def _load_all(names: Sequence[str], call: WorkerCaller, cpus: CpuRegistry) -> list[str]:
+    """Loads each worker's model, once their CPUs are known. Returns the weights' fingerprints."""
+    ranks = await gather_or_cancel(
+        call(name, Worker.describe_cpus, cpus.memory_name) for name in names
+    )
+    setups = cpus.register(dict(zip(names, ranks, strict=True)))
+    return await gather_or_cancel(_load(name, call, setups[name]) for name in names)
+
+
+async def _load(name: str, call: WorkerCaller, cpu_setup: CpuSetup) -> str:
     """Loads a worker's model, with progress in the log. Returns the fingerprint of its weights."""
     started_at = time.monotonic()
-    loading = asyncio.ensure_future(call(name, Worker.load))
+    loading = asyncio.ensure_future(call(name, Worker.load, cpu_setup))
     try:
         while True:
             done, _ = await asyncio.wait([loading], timeout=_PROGRESS_INTERVAL_S)

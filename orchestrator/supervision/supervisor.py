@@ -22,6 +22,7 @@ from typing import Any, ParamSpec, TypeVar
 from baton.errors import BatonError
 from baton.messages import WorkerCommand, WorkerInfo
 from orchestrator.service.service import Service
+from orchestrator.supervision.cpu_setup import CpuRegistry
 from orchestrator.supervision.ray_worker import RayLostError, RayWorker
 from orchestrator.supervision.startup import gather_or_cancel, start_replacement, start_workers
 from orchestrator.utils.backoff import Backoff
@@ -37,7 +38,10 @@ T = TypeVar("T")
 class Supervisor:
     """The owner of the workers' processes, with a task for each. Use it on the event loop only."""
 
-    def __init__(self, new_worker: Callable[[WorkerSettings], RayWorker]) -> None:
+    def __init__(
+        self, new_worker: Callable[[WorkerSettings], RayWorker], cpus: CpuRegistry
+    ) -> None:
+        self._cpus = cpus
         self._new_worker = new_worker
         self._workers: dict[str, RayWorker] = {}
         # Each worker's task is under its name, and that of the deadline checks is under None.
@@ -56,7 +60,7 @@ class Supervisor:
         workers = {settings.name: self._new_worker(settings) for settings in largest_first}
         self._workers |= workers
         await gather_or_cancel(worker.connect() for worker in workers.values())
-        return await start_workers(all_settings, self._call, serving)
+        return await start_workers(all_settings, self._call, self._cpus, serving)
 
     async def supervise(
         self, service: Service, all_settings: Sequence[WorkerSettings], infos: Sequence[WorkerInfo]
@@ -83,10 +87,13 @@ class Supervisor:
 
         for task_name in list(filter(is_stopping, self._tasks)):
             self._tasks.pop(task_name).cancel()
-        workers = [self._workers.pop(name) for name in list(self._workers) if is_stopping(name)]
-        for worker in workers:
+        workers = {
+            name: self._workers.pop(name) for name in list(self._workers) if is_stopping(name)
+        }
+        for name, worker in workers.items():
             worker.kill()
-        for worker in workers:
+            self._cpus.forget(name)
+        for worker in workers.values():
             await worker.wait_until_gone()
 
     def _start_task(
@@ -147,7 +154,7 @@ class Supervisor:
         self._workers[name] = self._new_worker(settings)
         try:
             await self._workers[name].connect()
-            info = await start_replacement(name, original, self._call)
+            info = await start_replacement(name, original, self._call, self._cpus)
             service.on_worker_replaced(name, info)
         except RayLostError:
             raise

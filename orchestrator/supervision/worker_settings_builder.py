@@ -11,6 +11,7 @@ from orchestrator.model.files import ModelFiles
 from orchestrator.model.worker_settings import (
     WorkerList,
     build_worker_settings,
+    count_weight_bytes,
     require_memory_for_links,
     require_runnable,
     weight_bytes_per_rank,
@@ -52,10 +53,10 @@ class WorkerSettingsBuilder:
         )
         new_settings = [settings for settings in all_settings if settings.name not in running]
         if self._is_embedded and self.hardware.device == "cpu":
-            rank_bytes = [
-                size for settings in new_settings for size in weight_bytes_per_rank(settings)
-            ]
-            require_memory(rank_bytes, psutil.virtual_memory().available)
+            old_settings = [settings for settings in all_settings if settings.name in running]
+            weight_bytes = count_weight_bytes(all_settings) - count_weight_bytes(old_settings)
+            num_ranks = sum(len(settings.shards) for settings in new_settings)
+            require_memory(num_ranks, weight_bytes, psutil.virtual_memory().available)
         for settings in all_settings:
             name = settings.name
             if name in running:

@@ -96,10 +96,16 @@ def to_activation(kernels, tensor):
     return tensor.to(kernels.device, kernels.activation_dtype, copy=True)
 
 
+def matmul_input_dtype(kernels):
+    """A CPU's dot-product instructions take their inputs in bfloat16, as a GPU's do."""
+    uses_dot_products = getattr(kernels, "uses_dot_products", False)
+    return torch.bfloat16 if uses_dot_products else kernels.activation_dtype
+
+
 def assert_close(kernels, actual, expected, case):
     assert actual.dtype == kernels.activation_dtype
     assert actual.is_contiguous()
-    tolerance = TOLERANCES[kernels.activation_dtype]
+    tolerance = TOLERANCES[matmul_input_dtype(kernels)]
     torch.testing.assert_close(
         actual.float().cpu(),
         expected,

@@ -38,6 +38,7 @@ from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.model.worker_settings import DeviceInfo, build_worker_settings
 from orchestrator.monitoring.recorder import Recorder
 from orchestrator.outputs.factory import build_new_request
+from orchestrator.supervision.cpu_setup import CpuRegistry
 from orchestrator.supervision.startup import start_replacement, start_workers
 from worker_process.ranks.follower import follow
 from worker_process.ranks.rank import Rank
@@ -187,7 +188,8 @@ class Pipeline:
             for settings in self.settings
         }
         self.workers = {name: factory() for name, factory in self._worker_factories.items()}
-        worker_infos = asyncio.run(start_workers(self.settings, self._call))
+        self._cpus = CpuRegistry()
+        worker_infos = asyncio.run(start_workers(self.settings, self._call, self._cpus))
         records = [
             WorkerRecord(settings.name, settings.role, info)
             for settings, info in zip(self.settings, worker_infos, strict=True)
@@ -268,7 +270,7 @@ class Pipeline:
         """Replaces a dead worker, whose links are then made as it serves."""
         self.workers[name] = self._worker_factories[name]()
         started = asyncio.run(
-            start_replacement(name, self.dispatcher.workers[name].info, self._call)
+            start_replacement(name, self.dispatcher.workers[name].info, self._call, self._cpus)
         )
         self._listen_to(name)
         self.dispatcher.on_worker_replaced(name, started)

@@ -21,7 +21,7 @@ from tests.support.kernel_checks import CHECKS, AttentionShape, PagedSequences, 
 def results():
     """Runs every tile height, in linear layers and in attention, with whole and partial strips."""
     dtype = torch.bfloat16
-    kernels = CpuKernels(dtype, threads=2)
+    kernels = CpuKernels(dtype, threads=2, may_use_dot_products=False)
     x = randn(torch.float32, 40, 75)
     matrices = [kernels.pack(randn_weight(dtype, 166, 75), gate=gate) for gate in Gate]
     outputs = [kernels.linear(x[:rows], matrix) for matrix in matrices for rows in range(1, 27)]
@@ -50,5 +50,5 @@ def tile_code():
 
 if __name__ == "__main__":
     for check in CHECKS:
-        check(CpuKernels(torch.bfloat16, threads=2), torch.bfloat16)
+        check(CpuKernels(torch.bfloat16, threads=2, may_use_dot_products=False), torch.bfloat16)
     torch.save({"unit": UNIT.name, "results": results(), "code": tile_code()}, sys.argv[1])

@@ -7,11 +7,13 @@ every rank, through RankGroup.
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
 import psutil
 import safetensors.torch
+import torch
 
 from baton.messages import KvPart, LinkName, MemoryUsage, RankProcess
 from kv_transfer.link import RankLink, RouteAddresses, open_routes
@@ -21,12 +23,14 @@ from kv_transfer.transport import Transport
 from model_engine.checkpoint.fingerprint import Checksums
 from model_engine.distributed.communicator import Communicator, ProcessGroup
 from model_engine.engine import LoadedModel
+from model_engine.kernels.cpu.shared_memory import CAN_SHARE_MEMORY, SharedMemory
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.kv_cache.host_tensors import HostTensors
 from model_engine.kv_cache.slices import KvSlice
 from model_engine.pooling_engine import LoadedPoolingModel
 from model_engine.step_plan import StepPlan
 from worker_process.ranks import network
+from worker_process.ranks.cpu_setup import CpuSetup, RankCpu
 from worker_process.ranks.follower_runner import FollowerRunner
 from worker_process.ranks.inventory import Inventory, take_inventory
 from worker_process.ranks.kv_pattern import Pattern, PatternBlocks, WrongHead
@@ -48,7 +52,7 @@ class FreeMemory(NamedTuple):
 class Rank:
     """One rank of a worker, leader or follower.
 
-    Start-up calls the methods from `open_process_groups` to `start`, in the order written here.
+    Start-up calls the methods from `describe_cpu` to `start`, in the order written here.
     """
 
     def __init__(
@@ -65,7 +69,21 @@ class Rank:
             network.build_transport, settings, index, node
         )
         self._links: dict[LinkName, RankLink] = {}
+        self._shared_memory: SharedMemory | None = None
         self.is_serving = False
+
+    def describe_cpu(self, memory_name: str) -> RankCpu:
+        """Makes a CPU rank's shared memory, and says which instructions it could multiply with."""
+        from model_engine.kernels.cpu.backend import find_dot_products  # this imports Numba
+
+        engine = self._settings.engine
+        dot_products = None
+        if engine.may_use_dot_products:
+            dot_products = find_dot_products(getattr(torch, engine.dtype))
+        if not CAN_SHARE_MEMORY:
+            return RankCpu(dot_products, memory=None)
+        self._shared_memory = SharedMemory(memory_name)
+        return RankCpu(dot_products, self._shared_memory.handle)
 
     def open_process_groups(self) -> dict[GroupRanks, bytes]:
         """Makes the transport, and opens an address for each group whose first rank this is."""
@@ -76,7 +94,9 @@ class Rank:
             if ranks and ranks[0] == self._shard.rank
         }
 
-    def load(self, addresses: dict[GroupRanks, bytes]) -> tuple[RankProcess, Checksums]:
+    def load(
+        self, addresses: dict[GroupRanks, bytes], cpu_setup: CpuSetup
+    ) -> tuple[RankProcess, Checksums]:
         """Joins this rank's process groups, and loads its shard of the weights."""
 
         def join(ranks: GroupRanks) -> ProcessGroup | None:
@@ -85,7 +105,9 @@ class Rank:
             rank_in_group = ranks.index(self._shard.rank)
             return self._transport.join_group(addresses[ranks], rank_in_group, len(ranks))
 
-        engine = self._settings.engine
+        if self._shared_memory:
+            self._shared_memory.join(cpu_setup.memories)
+        engine = replace(self._settings.engine, may_use_dot_products=bool(cpu_setup.dot_products))
         if self._shard.rank:  # only the leader samples
             engine = engine.forward_only()
         tensor_group, previous_stage, next_stage = map(join, self._process_group_ranks())
@@ -95,7 +117,7 @@ class Rank:
         )
         communicator.warm_up(self._transport.device)
         model_class = LoadedPoolingModel if engine.spec.kind == "encoder" else LoadedModel
-        self.model = model_class(engine, communicator)
+        self.model = model_class(engine, communicator, shared_memory=self._shared_memory)
         process = RankProcess(os.getpid(), self._node, network.has_rdma(engine.device))
         return process, self.model.checksums
 

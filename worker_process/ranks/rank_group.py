@@ -1,6 +1,6 @@
 """Calls a method on every rank of a worker, from its leader, and notices a follower's death.
 
-`group.call(Rank.load, addresses)` is the counterpart of vLLM's `collective_rpc("load_model")`.
+`group.call(Rank.load, ...)` is the counterpart of vLLM's `collective_rpc("load_model")`.
 follower.py is the other end.
 """
 

@@ -9,15 +9,13 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from baton.messages import SlidingWindow
 from model_engine.kernels.attention_backend import HeadNorms, Span
-from model_engine.kernels.cpu.attention import (
-    AttentionArgs,
-    choose_tokens_per_job,
-    make_attention_call,
-)
+from model_engine.kernels.cpu import attention, paired_attention
+from model_engine.kernels.cpu.attention_job import AttentionArgs, choose_tokens_per_job
 from model_engine.kernels.cpu.attention_metadata import CpuAttentionMetadata, StepSize, slab_offset
 from model_engine.kernels.cpu.jobs import KernelCall
 from model_engine.kernels.cpu.kv_write import RotateAndStoreArgs, rotate_and_store
@@ -25,12 +23,17 @@ from model_engine.kernels.cpu.launcher import Launcher, address_of, address_or_n
 from model_engine.kernels.cpu.recording import ACTIVE_RECORDING
 
 _NO_WINDOW = SlidingWindow(1 << 40)
+# A job aims at this many rows. A causal job has fewer, as a taller one computes more masked scores.
+_CAUSAL_ROWS = 24
+_ENCODED_ROWS = 48
+_PAIRED_ROWS = 64  # each job of the paired kernel also has to repack its keys and values
 
 
 class CpuAttention:
-    """Paged attention on the CPU, in float32 whatever the cache's dtype."""
+    """Paged attention on the CPU, in float32 unless it `uses_dot_products` on a bfloat16 cache."""
 
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: Launcher, uses_dot_products: bool) -> None:
+        self._uses_dot_products = uses_dot_products
         self._launcher = launcher
 
     def build_metadata(self, spans: Sequence[Span], tokens_per_block: int) -> CpuAttentionMetadata:
@@ -132,13 +135,18 @@ class CpuAttention:
     ) -> Tensor:
         _, _, num_kv_heads, block_size, head_size = cache.shape
         out = new_activation(len(qkv), num_query_heads * head_size)
+        is_paired = self._uses_dot_products and cache.dtype == torch.bfloat16
+        make_call = paired_attention.make_call if is_paired else attention.make_call
+        target_rows = _ENCODED_ROWS if sees_encoded else _CAUSAL_ROWS
+        if is_paired:
+            target_rows = _PAIRED_ROWS
         make_args = partial(
             AttentionArgs,
             qkv=address_of(qkv),
             cache=address_of(cache, cache.dtype),
             out=address_of(out),
             tiles=attn_metadata.tiles_address,
-            tokens_per_job=choose_tokens_per_job(num_query_heads // num_kv_heads, sees_encoded),
+            tokens_per_job=choose_tokens_per_job(num_query_heads // num_kv_heads, target_rows),
             num_qkv_heads=qkv.shape[1],
             num_query_heads=num_query_heads,
             num_kv_heads=num_kv_heads,
@@ -155,7 +163,7 @@ class CpuAttention:
 
         def operation(step_size: StepSize) -> KernelCall:
             args = make_args(num_tiles=step_size.num_tiles)
-            return make_attention_call(args, step_size.max_context_len, cache.dtype)
+            return make_call(args, step_size.max_context_len, cache.dtype)
 
         self._launcher.submit(operation, attn_metadata.step_size)
         return out

@@ -13,11 +13,13 @@ from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cpu import weights
 from model_engine.kernels.cpu.attention_backend import CpuAttention
 from model_engine.kernels.cpu.attention_metadata import CpuAttentionMetadata, StepSize
+from model_engine.kernels.cpu.core_lending import CoreLender
 from model_engine.kernels.cpu.jobs import KernelCall
 from model_engine.kernels.cpu.launcher import Launcher, address_of, address_or_null, new_activation
 from model_engine.kernels.cpu.linear import get_linear_program, make_linear_call
 from model_engine.kernels.cpu.lora import make_lora_call
 from model_engine.kernels.cpu.lora_bank import PackedLoras
+from model_engine.kernels.cpu.machine import DOT_PRODUCTS
 from model_engine.kernels.cpu.memory import WeightArena
 from model_engine.kernels.cpu.moe import make_experts_call
 from model_engine.kernels.cpu.moe_routing import CpuMoeRouting
@@ -35,10 +37,13 @@ from model_engine.kernels.cpu.rowwise import (
     merge_embeds,
     rms_norm,
 )
+from model_engine.kernels.cpu.shared_memory import SharedMemory
+from model_engine.kernels.cpu.shared_weights import SharedWeights
 from model_engine.kernels.cpu.thread_pool import ThreadPool
 from model_engine.kernels.cpu.weights import PackedExperts, PackedMatrix
 from model_engine.kernels.interface import (
     INPUTS_EMBEDS_ID,
+    CoreShare,
     ForwardFn,
     LoraCapacity,
     MoeRouterConfig,
@@ -46,19 +51,40 @@ from model_engine.kernels.interface import (
 from model_engine.kernels.scaled_weight import Weight
 
 
+def find_dot_products(dtype: torch.dtype) -> str | None:
+    """Names the dot-product instructions that this machine has for a model in `dtype`, if any."""
+    return DOT_PRODUCTS if dtype == torch.bfloat16 else None
+
+
 class CpuKernels:
-    """The CPU kernel back end. Activations are float32, however weights and KV are stored."""
+    """The CPU kernel back end. Activations are float32, however weights and KV are stored.
+
+    If `dtype` is bfloat16, matmuls use the machine's dot-product instructions where they may and
+    can. Those round their inputs, so the results differ from a CPU's that has none or other ones.
+    """
 
     device = torch.device("cpu")
     activation_dtype = torch.float32
     batch_invariant = True
 
-    def __init__(self, dtype: torch.dtype, threads: int) -> None:
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        threads: int,
+        may_use_dot_products: bool = True,
+        shared_memory: SharedMemory | None = None,
+        core_share: CoreShare | None = None,
+    ) -> None:
+        """`shared_memory` is for the weights, and with a `core_share` for lending cores too."""
         self.weight_dtype = dtype
-        self._thread_pool = ThreadPool(threads)
+        self.uses_dot_products = may_use_dot_products and find_dot_products(dtype) is not None
+        self.core_lender = None
+        if shared_memory and core_share:
+            self.core_lender = CoreLender(shared_memory, threads, core_share)
+        self._thread_pool = ThreadPool(threads, self.core_lender)
         self._launcher = Launcher(self._thread_pool)
-        self._arena = WeightArena()
-        self.attention = CpuAttention(self._launcher)
+        self._weight_store = SharedWeights(shared_memory) if shared_memory else WeightArena()
+        self.attention = CpuAttention(self._launcher, self.uses_dot_products)
 
     def replayer(self, forward: ForwardFn, tokens_per_block: int, hidden_size: int) -> Replayer:
         return Replayer(forward, tokens_per_block, hidden_size, self._thread_pool)
@@ -71,7 +97,13 @@ class CpuKernels:
         activation: Activation = Activation.NONE,
     ) -> PackedMatrix:
         return weights.pack(
-            weight, bias, gate, activation, dtype=self.weight_dtype, arena=self._arena
+            weight,
+            bias,
+            gate,
+            activation,
+            self.weight_dtype,
+            self.uses_dot_products,
+            self._weight_store,
         )
 
     def pack_experts(self, weights: Iterable[Weight], gate: Gate = Gate.NONE) -> PackedExperts:
@@ -87,6 +119,7 @@ class CpuKernels:
             num_rows=len(out),
             token_ids=address_of(token_ids, torch.int64),
             table=table.numbers.data_ptr(),
+            inputs_per_word=table.inputs_per_word,
             panels=table.panels.ctypes.data,
             segments=table.segments.ctypes.data,
             scales=table.scales_address,
@@ -95,7 +128,7 @@ class CpuKernels:
             out=address_of(out),
             width=table.inputs,
         )
-        self._launcher.submit_rowwise(embed, args, table.numbers.dtype)
+        self._launcher.submit_rowwise(embed, args, table.dtype)
         return out
 
     def merge_inputs_embeds(

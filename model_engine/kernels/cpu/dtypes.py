@@ -10,11 +10,14 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from model_engine.kernels.cpu.jit import BFLOAT16, FLOAT8, FLOAT16
+from model_engine.kernels.cpu.jit import BFLOAT16, BFLOAT16_PAIR, FLOAT8, FLOAT16, INT8_QUAD
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.pointers import INT32
 from model_engine.kernels.cpu.vectors import FLOATS, VECTOR, WORDS, emit_load
 from model_engine.kernels.scaled_weight import FP8, QUANT_MAX
+
+# This gives the dtype that stands for a 32-bit word of several values, in the VNNI layout.
+WORD_DTYPES = {torch.bfloat16: torch.uint32, torch.int8: torch.int32}
 
 # This gives the Numba type that stands for each dtype.
 STORED_AS = {
@@ -23,6 +26,8 @@ STORED_AS = {
     torch.float16: FLOAT16,
     FP8: FLOAT8,
     torch.int8: types.int8,
+    WORD_DTYPES[torch.bfloat16]: BFLOAT16_PAIR,
+    WORD_DTYPES[torch.int8]: INT8_QUAD,
 }
 
 _INT8 = ir.IntType(8)
@@ -37,7 +42,7 @@ def narrow(typing_context: Any, number: Any, pointer: Any) -> Any:
     def emit(
         context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
     ) -> ir.Value:
-        return _emit_narrow(builder, arguments[0], pointer.dtype)
+        return emit_narrow(builder, arguments[0], pointer.dtype)
 
     return pointer.dtype(types.float32, pointer), emit
 
@@ -49,7 +54,7 @@ def store_narrowed(typing_context: Any, pointer: Any, vector: Any) -> Any:
     def emit(
         context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
     ) -> None:
-        narrowed = _emit_narrow(builder, arguments[1], pointer.dtype)
+        narrowed = emit_narrow(builder, arguments[1], pointer.dtype)
         builder.store(narrowed, builder.bitcast(arguments[0], narrowed.type.as_pointer()), align=1)
 
     return types.void(pointer, VECTOR), emit
@@ -62,7 +67,7 @@ def _shaped_like(value: ir.Value, *scalar_types: ir.Type) -> list[ir.Type]:
     return list(scalar_types)
 
 
-def _emit_narrow(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
+def emit_narrow(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
     """Emits the rounding of a float32 scalar or vector to `dtype`."""
     half, short, word = _shaped_like(value, ir.HalfType(), _INT16, INT32)
     if dtype == FLOAT16:

@@ -15,7 +15,7 @@ from numba import types
 from numba.core.caching import UserProvidedCacheLocator
 from numba.extending import register_jitable
 
-from model_engine.kernels.cpu.machine import UNIT
+from model_engine.kernels.cpu.machine import UNIT_LABEL
 
 # Numba checks only a function's own file for changes, and not the files of its callees. So the
 # cache directory is named after a hash of all the sources, and cannot go stale.
@@ -23,7 +23,7 @@ _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.g
 _SOURCE_HASH = hashlib.sha256(_SOURCES).hexdigest()[:16]
 _CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 _CACHE_DIR = Path(numba.config.CACHE_DIR or _CACHE_HOME / "baton" / "kernels")
-numba.config.CACHE_DIR = str(_CACHE_DIR / f"{UNIT.name}-{_SOURCE_HASH}")
+numba.config.CACHE_DIR = str(_CACHE_DIR / f"{UNIT_LABEL}-{_SOURCE_HASH}")
 
 
 class SharedCacheLocator(UserProvidedCacheLocator):
@@ -57,6 +57,9 @@ numba.config.CACHE_LOCATOR_CLASSES = (
 BFLOAT16 = types.uint16
 FLOAT16 = types.int16
 FLOAT8 = types.uint8
+# These stand for the 32-bit words that dot-product instructions read: see `dot_products.py`.
+BFLOAT16_PAIR = types.uint32
+INT8_QUAD = types.int32
 
 # These annotate pointers. Python code fills a field of such a type with an address.
 FloatPtr = Annotated[Any, types.float32]

@@ -8,8 +8,10 @@ and *band*.
 from typing import Any, NamedTuple
 
 from model_engine.kernels.activation import GELU_CUBIC, GELU_LINEAR, Activation, Gate
+from model_engine.kernels.cpu.amx_tile import configure_tiles
 from model_engine.kernels.cpu.jit import FloatPtr, IntPtr, StoredPtr, jit_helper, jit_inlined
 from model_engine.kernels.cpu.jobs import Job, KernelCall, Program, claim
+from model_engine.kernels.cpu.left_operand import pack_row
 from model_engine.kernels.cpu.machine import LANES, UNIT
 from model_engine.kernels.cpu.operands import (
     BAND_ROWS,
@@ -20,7 +22,6 @@ from model_engine.kernels.cpu.operands import (
     StoredMatrix,
     banded_size,
     ceil_div,
-    pack_bands,
     row_pointer,
 )
 from model_engine.kernels.cpu.pointers import prefetch
@@ -65,6 +66,8 @@ class LinearArgs(NamedTuple):
     panels: SlicePtr
     num_panels: int
     segments: SlicePtr
+    num_segments: int
+    num_left_panels: int
     has_residual: int
     has_lora_deltas: int
     has_bias: int
@@ -91,8 +94,7 @@ def make_linear_call(
 ) -> KernelCall:
     """Splits a linear layer into jobs. The arguments after `matrix` are addresses, 0 for none."""
     num_panels = matrix.num_panels
-    inputs = matrix.inputs
-    num_row_blocks = ceil_div(num_rows * inputs * 4, _JOB_ACTIVATION_BYTES)
+    num_row_blocks = ceil_div(num_rows * matrix.num_left_panels * LANES * 4, _JOB_ACTIVATION_BYTES)
     rows_per_job = ceil_div(num_rows, num_row_blocks * BAND_ROWS) * BAND_ROWS
     if num_rows > _MAX_MEMORY_BOUND_ROWS:
         panels_per_job = panels_ahead = PANELS_PER_LONG_JOB
@@ -108,16 +110,18 @@ def make_linear_call(
         lora_deltas=lora_deltas,
         lora_slots=lora_slots,
         num_rows=num_rows,
-        inputs=inputs,
+        inputs=matrix.inputs,
         outputs=matrix.outputs,
         weights=matrix.numbers.data_ptr(),
         scales=matrix.scales_address,
         num_groups=matrix.num_groups,
-        segments_per_group=ceil_div(matrix.group_size, LANES),
+        segments_per_group=ceil_div(matrix.group_size, LANES * matrix.inputs_per_word),
         bias=0 if matrix.bias is None else matrix.bias.data_ptr(),
         panels=matrix.panels.ctypes.data,
         num_panels=num_panels,
         segments=matrix.segments.ctypes.data,
+        num_segments=len(matrix.segments),
+        num_left_panels=matrix.num_left_panels,
         has_residual=residual != 0,
         has_lora_deltas=lora_deltas != 0,
         has_bias=matrix.bias is not None,
@@ -129,7 +133,7 @@ def make_linear_call(
         panels_ahead=panels_ahead,
     )
     num_jobs = ceil_div(num_rows, rows_per_job) * ceil_div(num_panels, panels_per_job)
-    scratch_floats = banded_size(rows_per_job, ceil_div(inputs, LANES) + panels_per_job)
+    scratch_floats = banded_size(rows_per_job, matrix.num_left_panels + panels_per_job)
     return KernelCall(_linear, args, num_jobs, scratch_floats, matrix.numbers.dtype)
 
 
@@ -151,17 +155,19 @@ def _linear(args_ptr: Any, job: Job) -> None:
     """Computes one job: packs its rows of `x`, multiplies in scratch, and writes the result."""
     args = args_ptr[0]
     jobs_across = ceil_div(args.num_panels, args.panels_per_job)
-    num_segments = ceil_div(args.inputs, LANES)
     first_row = job.number // jobs_across * args.rows_per_job
     first_panel = job.number % jobs_across * args.panels_per_job
     num_rows = min(args.rows_per_job, args.num_rows - first_row)
     num_panels = min(args.panels_per_job, args.num_panels - first_panel)
 
-    x = BandedMatrix(job.scratch, num_segments)
+    configure_tiles(args.weights)
+    x = BandedMatrix(job.scratch, args.num_left_panels)
     # If this thread's previous job had the same rows, they are still packed in its scratch.
     if job.previous // jobs_across != job.number // jobs_across:
-        pack_bands(args.x + first_row * args.inputs, num_rows, args.inputs, x)
-    sums = BandedMatrix(job.scratch + banded_size(args.rows_per_job, num_segments), num_panels)
+        for row in range(num_rows):
+            source = args.x + (first_row + row) * args.inputs
+            pack_row(source, args.inputs, row_pointer(x, row), args.weights)
+    sums = BandedMatrix(job.scratch + banded_size(args.rows_per_job, x.num_panels), num_panels)
     for band in range(ceil_div(num_rows, BAND_ROWS)):
         _prefetch_outputs(args, first_row + band * BAND_ROWS, first_panel, num_panels)
         multiply_panels(args, (0, 0), first_panel, x, sums, band, num_rows)
@@ -196,7 +202,7 @@ def multiply_panels(
         panels=args.panels + first_panel,
         num_panels=sums.num_panels,
         segments=args.segments,
-        num_segments=x.num_panels,
+        num_segments=args.num_segments,
         panels_ahead=args.panels_ahead,
         segments_ahead=0,
     )

@@ -15,6 +15,7 @@ from model_engine.kernels.cpu.attention_metadata import (
 )
 from model_engine.kernels.cpu.jit import FloatPtr, IntPtr, jit_helper
 from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
+from model_engine.kernels.cpu.left_operand import pack_floats
 from model_engine.kernels.cpu.lora_bank import LoraMatrixPtr, PackedLoras
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.operands import (
@@ -24,7 +25,6 @@ from model_engine.kernels.cpu.operands import (
     banded_size,
     ceil_div,
     from_panel,
-    pack_bands,
     row_pointer,
 )
 from model_engine.kernels.cpu.tile import make_band_matmul
@@ -83,7 +83,9 @@ def _lora(args_ptr: Any, job: Job) -> None:
     shrunk = BandedMatrix(x.data + banded_size(num_rows, x.num_panels), args.num_rank_panels)
     shrunk_end = shrunk.data + banded_size(num_rows, args.num_rank_panels)
     expanded = BandedMatrix(shrunk_end, args.num_output_panels)
-    pack_bands(args.x + tile.first_row * args.inputs, num_rows, args.inputs, x)
+    for row in range(num_rows):
+        source = args.x + (tile.first_row + row) * args.inputs
+        pack_floats(source, args.inputs, row_pointer(x, row))
     # The first pass multiplies by A, and each later one by a projection's B. They share one loop so
     # that the micro-kernel is compiled only once.
     left = x

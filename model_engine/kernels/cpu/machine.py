@@ -1,9 +1,13 @@
-"""The CPU's vector unit (AVX2, AVX-512 or NEON), and the register tile shapes that suit it."""
+"""The CPU's vector unit, its dot-product instructions, and the tile shapes that suit them."""
 
+import ctypes
 import os
 import platform
+import sys
+from collections.abc import Set
 from typing import NamedTuple
 
+import numba
 from llvmlite import binding
 
 from baton.errors import ConfigError
@@ -11,6 +15,11 @@ from baton.errors import ConfigError
 # The kernels' vectors have this many float32 lanes on every machine, whatever its registers hold,
 # so that memory layouts and the order of sums are the same everywhere.
 LANES = 16
+
+# These are from Linux's asm/prctl.h and its table of x86-64 system calls.
+_SYS_ARCH_PRCTL = 158
+_ARCH_REQ_XCOMP_PERM = 0x1023
+_XFEATURE_XTILEDATA = 18
 
 
 class TileShape(NamedTuple):
@@ -32,6 +41,10 @@ class VectorUnit(NamedTuple):
     # A matmul of few rows prefetches its weights this far ahead. That speeds up Zen 5 (AVX-512),
     # and slows down Zen 3 (AVX2).
     panels_ahead: int = 0
+    band_rows: int = 6  # the height of the tallest tile, in registers or in AMX
+    # These are LLVM's names for the CPU features that the unit's dot-product instructions need. A
+    # unit that has none of those instructions multiplies everything by float32 FMAs.
+    dot_product_features: frozenset[str] = frozenset()
 
 
 def _shapes(*shapes: tuple[int, int]) -> list[TileShape]:
@@ -41,27 +54,41 @@ def _shapes(*shapes: tuple[int, int]) -> list[TileShape]:
 # AVX2 has 16 registers, and the others have 32.
 AVX2 = VectorUnit("avx2", 8, _shapes((6, 1), (5, 1), (4, 1), (3, 1), (2, 2), (1, 4)))
 AVX512 = VectorUnit(
-    "avx512", 16, _shapes((12, 2), (8, 2), (4, 4), (3, 4), (2, 4), (1, 4)), panels_ahead=4
+    "avx512",
+    16,
+    _shapes((12, 2), (8, 2), (4, 4), (3, 4), (2, 4), (1, 4)),
+    panels_ahead=4,
+    band_rows=12,
+)
+AVX512_BF16 = AVX512._replace(
+    name="avx512_bf16", dot_product_features=frozenset({"avx512bf16", "avx512vnni"})
+)
+AMX = AVX512._replace(
+    name="amx",
+    band_rows=32,
+    dot_product_features=AVX512_BF16.dot_product_features | {"amx-tile", "amx-bf16"},
 )
 NEON = VectorUnit("neon", 4, _shapes((6, 1), (5, 1), (4, 1), (3, 1), (2, 2), (1, 4)))
-VECTOR_UNITS = {unit.name: unit for unit in (AVX2, AVX512, NEON)}
+VECTOR_UNITS = {unit.name: unit for unit in (AVX2, AVX512, AVX512_BF16, AMX, NEON)}
 
 
-def default_vector_unit(architecture: str, has_avx512: bool) -> VectorUnit:
+def default_vector_unit(architecture: str, features: Set[str]) -> VectorUnit:
     if architecture in ("aarch64", "arm64"):
         return NEON
-    return AVX512 if has_avx512 else AVX2
+    for unit in (AMX, AVX512_BF16):
+        if unit.dot_product_features <= features:
+            return unit
+    return AVX512 if "avx512f" in features else AVX2
 
 
-def select_vector_unit() -> VectorUnit:
+def select_vector_unit(features: Set[str]) -> VectorUnit:
     """Returns the unit that BATON_CPU_TILES names, or else this machine's own.
 
-    Any unit's tile shapes run on any machine, with the same results.
+    Any unit runs on any machine, since dot-product instructions that the CPU lacks are emulated.
     """
     name = os.environ.get("BATON_CPU_TILES")
     if not name:
-        has_avx512 = binding.get_host_cpu_features().get("avx512f", False)
-        return default_vector_unit(platform.machine(), has_avx512)
+        return default_vector_unit(platform.machine(), features)
     if name not in VECTOR_UNITS:
         raise ConfigError(
             f"BATON_CPU_TILES is {name!r}, but must be one of {', '.join(VECTOR_UNITS)}"
@@ -69,4 +96,27 @@ def select_vector_unit() -> VectorUnit:
     return VECTOR_UNITS[name]
 
 
-UNIT = select_vector_unit()
+def _enable_cpu_features() -> set[str]:
+    """Returns the CPU features that Numba compiles for, less AMX if this process may not use it."""
+    on_host = binding.get_host_cpu_features()
+    listed = on_host.flatten() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+    features = {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
+    if on_host.get("amx-tile") and not _request_amx_permission():
+        features.discard("amx-tile")
+    return features
+
+
+def _request_amx_permission() -> bool:
+    """Asks Linux to let all of this process's threads use AMX, which otherwise raises SIGILL."""
+    if sys.platform != "linux":
+        return False
+    arguments = _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA
+    return ctypes.CDLL(None).syscall(*map(ctypes.c_long, arguments)) == 0
+
+
+_FEATURES = _enable_cpu_features()
+UNIT = select_vector_unit(_FEATURES)
+IS_EMULATED = not UNIT.dot_product_features <= _FEATURES
+UNIT_LABEL = f"{UNIT.name}-emulated" if IS_EMULATED else UNIT.name
+# This names the machine's dot-product instructions, if it has any. Each kind rounds in its own way.
+DOT_PRODUCTS = UNIT_LABEL if UNIT.dot_product_features else None

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections import defaultdict
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -22,20 +23,26 @@ def aligned_floats(count: int) -> np.ndarray:
     return memory[start : start + 4 * count].view(np.float32)
 
 
+class WeightStore(Protocol):
+    """Where packed weights are kept."""
+
+    def store(self, tensor: Tensor) -> Tensor:
+        """Returns a contiguous copy that starts on a cache line. It must fill whole lines too."""
+
+
 class WeightArena:
-    """A bump allocator for weights, over arrays large enough that NumPy asks for huge pages."""
+    """A process's own `WeightStore`, over arrays large enough that NumPy asks for huge pages."""
 
     def __init__(self) -> None:
         self._free = aligned_floats(0)
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Allocates a tensor. It must fill whole cache lines, for the next one to be aligned."""
-        num_floats = math.prod(shape) * dtype.itemsize // 4
+    def store(self, tensor: Tensor) -> Tensor:
+        num_floats = tensor.nbytes // 4
         if num_floats > len(self._free):
             self._free = aligned_floats(max(num_floats, _ARENA_BYTES // 4))
         memory = self._free[:num_floats]
         self._free = self._free[num_floats:]
-        return torch.from_numpy(memory).view(dtype).view(shape)
+        return torch.from_numpy(memory).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 class ActivationPool:

@@ -6,20 +6,19 @@ A job takes one expert batch and a few panels, and is otherwise like a job of th
 
 from typing import Any, NamedTuple
 
+from model_engine.kernels.cpu.amx_tile import configure_tiles
 from model_engine.kernels.cpu.jit import IntPtr
 from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
+from model_engine.kernels.cpu.left_operand import pack_row
 from model_engine.kernels.cpu.linear import LinearArgs, make_linear_call, multiply_panels, write_row
-from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.moe_routing import ROWS_PER_BATCH, CpuMoeRouting, ExpertBatchPtr
 from model_engine.kernels.cpu.operands import (
     BAND_ROWS,
-    PANEL_STRIDE,
     BandedMatrix,
     banded_size,
     ceil_div,
     row_pointer,
 )
-from model_engine.kernels.cpu.vectors import load_up_to, store
 from model_engine.kernels.cpu.weights import PackedExperts
 
 
@@ -57,7 +56,7 @@ def make_experts_call(
         pairs_per_row=pairs_per_row,
     )
     num_jobs = routing.max_batches(num_rows) * ceil_div(matrix.num_panels, linear.panels_per_job)
-    scratch_panels = ceil_div(matrix.inputs, LANES) + linear.panels_per_job
+    scratch_panels = matrix.num_left_panels + linear.panels_per_job
     scratch_floats = banded_size(ROWS_PER_BATCH, scratch_panels)
     return KernelCall(_experts, args, num_jobs, scratch_floats, matrix.numbers.dtype)
 
@@ -66,22 +65,19 @@ def _experts(args_ptr: Any, job: Job) -> None:
     """Computes one job: gathers and packs a batch's rows, multiplies, and scatters the result."""
     args, expert_offsets, batches, sorted_pairs, pairs_per_row = args_ptr[0]
     jobs_across = ceil_div(args.num_panels, args.panels_per_job)
-    num_segments = ceil_div(args.inputs, LANES)
     expert, first, num_rows = batches[job.number // jobs_across]
     pairs = sorted_pairs + first
     first_panel = job.number % jobs_across * args.panels_per_job
 
-    x = BandedMatrix(job.scratch, num_segments)
+    configure_tiles(args.weights)
+    x = BandedMatrix(job.scratch, args.num_left_panels)
     # If this thread's previous job had the same batch, its rows are still packed in the scratch.
     num_rows_to_pack = num_rows if job.previous // jobs_across != job.number // jobs_across else 0
     for row in range(num_rows_to_pack):
         source = args.x + pairs[row] // pairs_per_row * args.inputs
-        target = row_pointer(x, row)
-        for column in range(0, args.inputs, LANES):
-            values = load_up_to(source + column, args.inputs - column)
-            store(target + column // LANES * PANEL_STRIDE, values)
+        pack_row(source, args.inputs, row_pointer(x, row), args.weights)
     num_panels = min(args.panels_per_job, args.num_panels - first_panel)
-    sums = BandedMatrix(job.scratch + banded_size(ROWS_PER_BATCH, num_segments), num_panels)
+    sums = BandedMatrix(job.scratch + banded_size(ROWS_PER_BATCH, x.num_panels), num_panels)
     for band in range(ceil_div(num_rows, BAND_ROWS)):
         offsets = (expert_offsets[2 * expert], expert_offsets[2 * expert + 1])
         multiply_panels(args, offsets, first_panel, x, sums, band, num_rows)

@@ -4,17 +4,22 @@ The CPU kernels cut the three dimensions as follows:
 
 - A *panel* is LANES columns (N): one vector wide.
 - A *segment* is up to LANES steps of the *depth* (K), the dimension that is summed over.
-- A *band* is BAND_ROWS rows (M): the height of the tallest register tile, a GEMM's MR.
+- A *band* is BAND_ROWS rows (M): the height of the tallest tile, a GEMM's MR.
+
+For dot-product instructions, a step of the depth is a *word* of 32 bits, which holds two
+consecutive bfloat16 values or four int8 ones. Both operands are laid out as if a word were a
+float32 (Intel's VNNI layout), and their last segment is filled up with zeros.
 """
 
 from typing import Annotated, Any, NamedTuple
 
 from model_engine.kernels.cpu.jit import FloatPtr, StoredPtr, jit_helper, jit_or_python
 from model_engine.kernels.cpu.machine import LANES, UNIT
-from model_engine.kernels.cpu.vectors import load_up_to, store
 
-BAND_ROWS = UNIT.tile_shapes[0].rows
-PANEL_STRIDE = BAND_ROWS * LANES  # the floats from one panel of a band to the next
+BAND_ROWS = UNIT.band_rows
+# This counts the floats from one panel of a band to the next. A power of two gets a spare row, or
+# all of a row's panels would compete for a few sets of the L1 cache.
+PANEL_STRIDE = (BAND_ROWS + (BAND_ROWS.bit_count() == 1)) * LANES
 
 
 class BandedMatrix(NamedTuple):
@@ -78,18 +83,6 @@ def row_pointer(matrix: BandedMatrix, row: int) -> FloatPtr:
 def from_panel(matrix: BandedMatrix, panel: int) -> BandedMatrix:
     """Returns a view that starts at `panel`. It keeps `num_panels`, which sets the band stride."""
     return BandedMatrix(matrix.data + panel * PANEL_STRIDE, matrix.num_panels)
-
-
-@jit_helper
-def pack_bands(source: FloatPtr, num_rows: int, width: int, target: BandedMatrix) -> None:
-    """Packs a row-major matrix into `target`, and pads the last panel with zeros."""
-    for first_row in range(0, num_rows, BAND_ROWS):
-        band = row_pointer(target, first_row)
-        for panel in range(target.num_panels):
-            column = panel * LANES
-            for row in range(min(BAND_ROWS, num_rows - first_row)):
-                values = load_up_to(source + ((first_row + row) * width + column), width - column)
-                store(band + (panel * PANEL_STRIDE + row * LANES), values)
 
 
 @jit_or_python

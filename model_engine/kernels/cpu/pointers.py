@@ -60,9 +60,9 @@ def _pointer_plus_elements(pointer: Any, elements: Any) -> Any:
     return None
 
 
-def make_pointer_cast(struct: type) -> Any:
-    """Returns an intrinsic that casts any pointer to a pointer to the NamedTuple `struct`."""
-    pointer_type = types.CPointer(struct_type(struct))
+def make_pointer_cast(pointee: type | types.Type) -> Any:
+    """Returns an intrinsic that casts any pointer to a pointer to a NamedTuple or a Numba type."""
+    pointer_type = types.CPointer(struct_type(pointee) if isinstance(pointee, type) else pointee)
 
     @intrinsic
     def cast(typing_context: Any, pointer: Any) -> Any:

@@ -162,7 +162,8 @@ class EmbedArgs(NamedTuple):
 
     num_rows: int
     token_ids: IntPtr
-    table: StoredPtr
+    table: StoredPtr  # points to values, even if the table is packed in words
+    inputs_per_word: int
     panels: SlicePtr
     segments: SlicePtr
     scales: FloatPtr
@@ -178,17 +179,21 @@ def embed(args_ptr: Any, job: Job) -> None:
     A negative ID gets the embedding of token 0.
     """
     args = args_ptr[0]
-    num_rows, token_ids, table, panels, segments, scales, num_groups, group_size, out, width = args
-    for row in claim_rows(job, num_rows):
-        panel = max(token_ids[row], 0) // LANES
-        lane = max(token_ids[row], 0) % LANES
-        embedding = table + (panels[panel].offset + lane)
-        for column in range(width):
-            offset = segments[column // LANES].offset + column % LANES * LANES
-            out[row * width + column] = widen(embedding[offset])
-        for group in range(num_groups):
-            for column in range(group * group_size, min((group + 1) * group_size, width)):
-                out[row * width + column] *= scales[(panel * num_groups + group) * LANES + lane]
+    per_word = args.inputs_per_word
+    for row in claim_rows(job, args.num_rows):
+        panel = max(args.token_ids[row], 0) // LANES
+        lane = max(args.token_ids[row], 0) % LANES
+        out = args.out + row * args.width
+        for column in range(args.width):
+            word = column // per_word
+            in_panel = args.segments[word // LANES].offset + word % LANES * LANES + lane
+            offset = (args.panels[panel].offset + in_panel) * per_word + column % per_word
+            out[column] = widen(args.table[offset])
+        for group in range(args.num_groups):
+            scale = args.scales[(panel * args.num_groups + group) * LANES + lane]
+            first = group * args.group_size
+            for column in range(first, min(first + args.group_size, args.width)):
+                out[column] *= scale
 
 
 class MergeEmbedsArgs(NamedTuple):

@@ -5,13 +5,18 @@ The threads share out a call's jobs, and start the next call once all of those a
 A worker shares its cores with the threads that deliver its tokens, so the OS may deschedule a
 thread in the middle of a job. Another thread then computes that job too, and whichever finishes
 first writes the results. A step can still wait for a thread that is descheduled while it writes.
+
+A pool that borrows cores (see `core_lending.py`) has a thread for each core of the machine. Thread
+0 decides how many may run, and the others stop or start between two jobs.
 """
 
+import platform
 import struct
 import threading
 import time
 from array import array
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cache
 from typing import Annotated, Any, NamedTuple
 
@@ -21,6 +26,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from model_engine.kernels.cpu.core_lending import CoreLender, TableView, count_threads
 from model_engine.kernels.cpu.jit import FloatPtr, IntPtr, compile_cfunc, jit_helper
 from model_engine.kernels.cpu.jobs import (
     DONE,
@@ -52,6 +58,13 @@ _STRAGGLER_WAIT_NS = 20_000
 # A background thread spins this long for the next run. One that sleeps is slow to wake, and may
 # wake on the caller's core.
 _IDLE_SPIN_NS = 2_000_000
+_RECOUNT_INTERVAL_NS = 100_000  # thread 0 looks for idle cores this often
+_PARK_NS = 50_000_000  # a thread that has no core looks this often whether the pool is still in use
+
+# These are from Linux's futex.h and its tables of system calls.
+_SYS_FUTEX = 202 if platform.machine() == "x86_64" else 98
+_FUTEX_WAIT_PRIVATE = 128
+_FUTEX_WAKE_PRIVATE = 129
 
 _sched_yield = types.ExternalFunction("sched_yield", types.int32())
 
@@ -59,7 +72,10 @@ _sched_yield = types.ExternalFunction("sched_yield", types.int32())
 class PoolState(NamedTuple):
     """What a pool's threads share. It outlives the runs, so a thread may read it at any time."""
 
-    num_threads: int
+    max_threads: int
+    cores: TableView
+    num_threads: IntPtr  # how many threads may run now
+    next_recount_ns: IntPtr
     is_busy: IntPtr  # 1 from just before a run until just after it
     open_run: IntPtr  # the number of the run that background threads may join, or 0
     num_active: IntPtr  # how many background threads are in a run, or about to look for one
@@ -90,25 +106,32 @@ class ThreadPool:
     take the GIL from a caller that launches kernels one by one.
     """
 
-    def __init__(self, threads: int) -> None:
-        self._num_threads = threads
-        self._executors = {thread: ThreadPoolExecutor(1, "kernels") for thread in range(1, threads)}
+    def __init__(self, threads: int, lender: CoreLender | None = None) -> None:
+        self._max_threads = lender.max_threads if lender else threads
+        self._keep_cores = lender.keep_cores if lender else nullcontext
+        self._executors = {
+            thread: ThreadPoolExecutor(1, "kernels") for thread in range(1, self._max_threads)
+        }
         self._lock = threading.Lock()
         self._num_runs = 0
         self._scratch_floats = 0
         self._job_states = np.zeros(0, np.int32)
         self._reserve(scratch_floats=0, num_jobs=0)
         self._is_busy = array("q", [0])
-        self._is_awake = array("q", [0] * threads)
+        self._is_awake = array("q", [0] * self._max_threads)
         self._counters = array("q", [0, 0])
+        self._lending = array("q", [threads, 0])
         state = PoolState(
-            num_threads=threads,
+            max_threads=self._max_threads,
+            cores=lender.view if lender else TableView(),
+            num_threads=word_address(self._lending, 0),
+            next_recount_ns=word_address(self._lending, 1),
             is_busy=word_address(self._is_busy),
             open_run=word_address(self._counters, 0),
             num_active=word_address(self._counters, 1),
             is_awake=word_address(self._is_awake),
         )
-        self._state = array("q", state)
+        self._state = array("q", [state.max_threads, *state.cores, *state[2:]])
         self._run = array("q", [0] * len(ProgramRun._fields))
         self._addresses = word_address(self._state), word_address(self._run)
 
@@ -116,7 +139,7 @@ class ThreadPool:
         """Runs the program's calls in order, and returns once the last is done."""
         run_thread = _compile_run_thread().ctypes
         scratch_floats = program.scratch_floats + -program.scratch_floats % LANES
-        with self._lock:
+        with self._lock, self._keep_cores():
             self._is_busy[0] = 1  # no thread that is awake now will go to sleep
             try:
                 if scratch_floats > self._scratch_floats or program.num_jobs > len(
@@ -141,7 +164,7 @@ class ThreadPool:
     def _reserve(self, scratch_floats: int, num_jobs: int) -> None:
         """Grows each thread's scratch memory, and the jobs' states, to at least these sizes."""
         self._scratch_floats = max(self._scratch_floats, scratch_floats)
-        self._scratch = aligned_floats(self._num_threads * self._scratch_floats)
+        self._scratch = aligned_floats(self._max_threads * self._scratch_floats)
         self._job_states = np.zeros(max(len(self._job_states), num_jobs), np.int32)
         self._buffers = self._job_states.ctypes.data, self._scratch.ctypes.data
 
@@ -159,7 +182,7 @@ def _run_thread(state_address: Any, run_address: Any, thread: int) -> None:
         for job in range(run.num_jobs):
             run.job_states[job] = FREE
         atomic_add(pool.open_run, run.number)
-        _do_share(run, thread, pool.num_threads)
+        _do_share(pool, run, thread)
         atomic_add(pool.open_run, -run.number)
         # A thread that lost the race for a job may still be reading memory that the caller could
         # free once this returns.
@@ -170,14 +193,18 @@ def _run_thread(state_address: Any, run_address: Any, thread: int) -> None:
     last_run = 0
     deadline = _now_ns() + _IDLE_SPIN_NS
     while _stays_awake(pool, thread, deadline):
+        num_threads = atomic_load(pool.num_threads)
+        if thread >= num_threads:
+            _futex(pool.num_threads, _FUTEX_WAIT_PRIVATE, num_threads, _PARK_NS)
+            deadline = _now_ns() + _IDLE_SPIN_NS if atomic_load(pool.is_busy) else 0
+            continue
         if atomic_load(pool.open_run) <= last_run:
             _sched_yield()
             continue
         atomic_add(pool.num_active, 1)
         # The run may have closed meanwhile. If it is open now, thread 0 waits for this one.
         open_run = atomic_add(pool.open_run, 0)
-        if open_run:
-            _do_share(_as_run(run_address)[0], thread, pool.num_threads)
+        if open_run and _do_share(pool, _as_run(run_address)[0], thread):
             last_run = open_run
         atomic_add(pool.num_active, -1)
         deadline = _now_ns() + _IDLE_SPIN_NS
@@ -197,21 +224,42 @@ def _stays_awake(pool: PoolState, thread: int, deadline: int) -> bool:
 
 
 @jit_helper
-def _do_share(run: ProgramRun, thread: int, num_threads: int) -> None:
+def _do_share(pool: PoolState, run: ProgramRun, thread: int) -> bool:
+    """Takes part in each call of a run. Returns False if the thread had to give its core back."""
     states = run.job_states
     scratch = run.scratch + thread * run.scratch_floats
     for index in range(run.num_calls):
-        _run_call(run.calls[index], states, scratch, thread, num_threads)
+        if not _run_call(pool, run.calls[index], states, scratch, thread):
+            return False
         states = states + run.calls[index].num_jobs
+    return True
+
+
+@jit_helper
+def _has_core(pool: PoolState, thread: int) -> bool:
+    """Returns whether the thread may take another job. Thread 0 also decides that for the rest."""
+    if thread == 0 and pool.cores.row:
+        now = _now_ns()
+        if now >= pool.next_recount_ns[0]:
+            pool.next_recount_ns[0] = now + _RECOUNT_INTERVAL_NS
+            before = pool.num_threads[0]
+            after = count_threads(pool.cores, pool.max_threads, now)
+            atomic_store(pool.num_threads, after)
+            if after > before:
+                _futex(pool.num_threads, _FUTEX_WAKE_PRIVATE, pool.max_threads, 0)
+    return thread < atomic_load(pool.num_threads)
 
 
 @jit_helper
 def _run_call(
-    call: NativeCall, states: StatePtr, scratch: FloatPtr, thread: int, num_threads: int
-) -> None:
-    """Runs any of the call's jobs that are free, and then waits until all of them are done."""
+    pool: PoolState, call: NativeCall, states: StatePtr, scratch: FloatPtr, thread: int
+) -> bool:
+    """Runs any of the call's jobs that are free, and then waits until all of them are done.
+
+    It returns False, and does not wait, as soon as the thread has no core.
+    """
     # Each thread starts in its own part of the jobs, so that it reads consecutive weights.
-    number = thread * call.num_jobs // num_threads
+    number = thread * call.num_jobs // max(atomic_load(pool.num_threads), thread + 1)
     previous = -1
     num_jobs_run = 0
     start_ns = _now_ns()
@@ -220,6 +268,8 @@ def _run_call(
             _run_job(call, Job(number, previous, scratch, states + number, WRITING + thread))
             previous = number
             num_jobs_run = num_jobs_run + 1
+            if not _has_core(pool, thread):
+                return False
         number = number + 1 if number + 1 < call.num_jobs else 0
 
     # Past the deadline, this thread also computes any job that another has not finished.
@@ -233,6 +283,7 @@ def _run_call(
                 _run_job(call, Job(number, -1, scratch, states + number, WRITING + thread))
             else:
                 _sched_yield()
+    return _has_core(pool, thread)
 
 
 @jit_helper
@@ -254,6 +305,24 @@ def _call_kernel(typing_context: Any, kernel: Any, args: Any, job: Any) -> Any:
         builder.call(function, [builder.inttoptr(args_address, cgutils.voidptr_t), job_value])
 
     return types.void(kernel, args, job), emit
+
+
+@intrinsic
+def _futex(typing_context: Any, word: Any, operation: Any, value: Any, timeout_ns: Any) -> Any:
+    """Sleeps while `word` is `value`, for under a second, or wakes `value` threads that do.
+
+    Linux reads the low 32 bits of `word`. Only a pool that borrows cores calls this.
+    """
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> None:
+        *arguments, nanoseconds = values
+        timespec = cgutils.pack_array(builder, [cgutils.intp_t(0), nanoseconds])
+        timeout = cgutils.alloca_once_value(builder, timespec)
+        function_type = ir.FunctionType(cgutils.intp_t, [cgutils.intp_t], var_arg=True)
+        syscall = cgutils.get_or_insert_function(builder.module, function_type, "syscall")
+        builder.call(syscall, [cgutils.intp_t(_SYS_FUTEX), *arguments, timeout])
+
+    return types.void(word, types.int64, types.int64, types.int64), emit
 
 
 @intrinsic

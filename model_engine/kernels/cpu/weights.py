@@ -1,7 +1,7 @@
 """Packs a weight into panels, in the order that the micro-kernel reads it.
 
 The weight is the matmul's right operand: its outputs are the columns, and its inputs the depth.
-`operands.py` defines *panel* and *segment*.
+`operands.py` defines *panel*, *segment* and *word*.
 """
 
 from collections.abc import Sequence
@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_engine.kernels.activation import Activation, Gate
+from model_engine.kernels.cpu.dtypes import WORD_DTYPES
 from model_engine.kernels.cpu.jobs import Program
 from model_engine.kernels.cpu.machine import LANES, UNIT
-from model_engine.kernels.cpu.memory import WeightArena
+from model_engine.kernels.cpu.memory import WeightStore
 from model_engine.kernels.cpu.operands import MatrixSlice, ceil_div
 from model_engine.kernels.scaled_weight import ScaledWeight, Weight
 
@@ -29,6 +30,9 @@ PANELS_PER_LONG_JOB = 6
 SCALED_PANELS_AHEAD = 4
 # The list of panels has this many entries past its end, for the prefetches to read.
 _MAX_PANELS_AHEAD = max(PANELS_PER_LONG_JOB, SCALED_PANELS_AHEAD, UNIT.panels_ahead)
+# These are the dtypes that can be packed in words, each with how many inputs share a scale. An int8
+# group must be exactly one segment.
+_DOT_PRODUCT_FORMATS = ((torch.bfloat16, 0), (torch.int8, 4 * LANES))
 
 
 class PackedMatrix(NamedTuple):
@@ -38,7 +42,8 @@ class PackedMatrix(NamedTuple):
     projection.
     """
 
-    numbers: Tensor  # [streams, panels, a stream's segments, LANES inputs, LANES outputs]
+    numbers: Tensor  # [streams, panels, a stream's segments, LANES inputs or words, LANES outputs]
+    dtype: torch.dtype  # of the weight's values, even if `numbers` has words
     bias: Tensor | None  # float32 [panels, LANES]
     panels: np.ndarray  # a MatrixSlice for each panel
     segments: np.ndarray  # a MatrixSlice for each segment
@@ -51,6 +56,17 @@ class PackedMatrix(NamedTuple):
     group_size: int  # how many inputs share a scale, or 0 without scales
     # This keeps the program of the latest eager call, by its number of rows.
     programs: dict[int, Program]
+
+    @property
+    def inputs_per_word(self) -> int:
+        """How many inputs one element of `numbers` has, which is 1 outside the VNNI layout."""
+        return self.numbers.itemsize // self.dtype.itemsize
+
+    @property
+    def num_left_panels(self) -> int:
+        """How many panels a row of inputs takes, once `pack_row` has packed it for this weight."""
+        has_row_scales = self.numbers.dtype == WORD_DTYPES[torch.int8]
+        return len(self.segments) * (2 if has_row_scales else 1)
 
     @property
     def scales_address(self) -> int:
@@ -80,30 +96,41 @@ def pack(
     gate: Gate,
     activation: Activation,
     dtype: torch.dtype,
-    arena: WeightArena,
+    uses_dot_products: bool,
+    store: WeightStore,
 ) -> PackedMatrix:
-    """Packs an [outputs, inputs] weight into the arena, as `dtype` unless it is an 8-bit one."""
+    """Packs an [outputs, inputs] weight into `store`, as `dtype` unless it is an 8-bit one.
+
+    With `uses_dot_products`, it is packed in words if there is an instruction for it.
+    """
     num_halves = 2 if gate else 1
     outputs, inputs = weight.shape
     scales = None
     group_size = 0
     if isinstance(weight, ScaledWeight):
-        scales_by_panel = _split_into_panels(weight.scales, num_halves).flatten(0, 1).mT
         group_size = weight.group
-        scales = arena.empty(scales_by_panel.shape, torch.float32).copy_(scales_by_panel)
-        # The values are packed as bytes, because torch has few operations on FP8.
-        as_bytes = _pack_values(weight.numbers.view(torch.int8), num_halves, torch.int8, arena)
-        values = as_bytes.view(weight.numbers.dtype)
+        scales = store.store(_split_into_panels(weight.scales, num_halves).flatten(0, 1).mT)
+        value_dtype = weight.numbers.dtype
+        values = weight.numbers.view(torch.int8)  # torch has few operations on FP8
     else:
-        values = _pack_values(weight, num_halves, dtype, arena)
+        value_dtype = dtype
+        values = weight.to(dtype)
+    stored_dtype = value_dtype
+    if uses_dot_products and (value_dtype, group_size) in _DOT_PRODUCT_FORMATS:
+        stored_dtype = WORD_DTYPES[value_dtype]
+        segment_inputs = LANES * stored_dtype.itemsize // value_dtype.itemsize
+        values = _pad_last_axis(values, segment_inputs).contiguous().view(torch.int32)
+    depth = values.shape[1]
+    numbers = store.store(_order_for_reading(values, num_halves)).flatten(1, 2).view(stored_dtype)
     if bias is not None:
         bias_column = bias.to(dtype).float()[:, None]
         bias = _split_into_panels(bias_column, num_halves).reshape(-1, LANES).clone()
 
-    num_panels, segments_per_stream = values.shape[1:3]
-    panels, segments = _list_slices(num_panels, segments_per_stream, inputs)
+    num_panels, segments_per_stream = numbers.shape[1:3]
+    panels, segments = _list_slices(num_panels, segments_per_stream, depth)
     return PackedMatrix(
-        numbers=values,
+        numbers=numbers,
+        dtype=value_dtype,
         bias=bias,
         panels=panels,
         segments=segments,
@@ -118,16 +145,15 @@ def pack(
     )
 
 
-def _pack_values(weight: Tensor, num_halves: int, dtype: torch.dtype, arena: WeightArena) -> Tensor:
-    """Copies a weight into the arena, in the layout of `PackedMatrix.numbers`."""
+def _order_for_reading(weight: Tensor, num_halves: int) -> Tensor:
+    """Returns a weight in the order of `PackedMatrix.numbers`, with two axes for the panels."""
     panels = _split_into_panels(_pad_last_axis(weight, LANES * _STREAMS), num_halves)
-    permuted = panels.unflatten(-1, (-1, _STREAMS, LANES)).permute(4, 0, 1, 3, 5, 2)
-    return arena.empty(permuted.shape, dtype).copy_(permuted).flatten(1, 2)
+    return panels.unflatten(-1, (-1, _STREAMS, LANES)).permute(4, 0, 1, 3, 5, 2)
 
 
 @cache
 def _list_slices(
-    num_panels: int, segments_per_stream: int, inputs: int
+    num_panels: int, segments_per_stream: int, depth: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the panels and the segments of a packed weight, as arrays of `MatrixSlice`."""
     segment_size = LANES * LANES
@@ -139,9 +165,9 @@ def _list_slices(
     segments = [
         MatrixSlice(
             offset=segment % _STREAMS * stream_size + segment // _STREAMS * segment_size,
-            length=min(LANES, inputs - segment * LANES),
+            length=min(LANES, depth - segment * LANES),
         )
-        for segment in range(ceil_div(inputs, LANES))
+        for segment in range(ceil_div(depth, LANES))
     ]
     return np.array(panels, np.int64), np.array(segments, np.int64)
 

@@ -46,13 +46,14 @@ def _verify_cluster(config: ClusterConfig, ray_address: str | None) -> None:
         from orchestrator.cli.verify.checks import verify
         from orchestrator.cli.verify.report import format_report, require_passed
         from orchestrator.cli.verify.workers import WorkerUnderTest
+        from orchestrator.supervision.cpu_setup import CpuRegistry
         from orchestrator.supervision.supervisor import Supervisor
 
         handles = {
             settings.name: settings_builder.new_worker(settings) for settings in all_settings
         }
         loop = LoopThread()
-        supervisor = Supervisor(lambda settings: handles[settings.name])
+        supervisor = Supervisor(lambda settings: handles[settings.name], CpuRegistry())
         cleanup.enter_context(loop.running())
         cleanup.callback(lambda: loop.run(supervisor.stop()))
         infos = loop.run(supervisor.start(all_settings))

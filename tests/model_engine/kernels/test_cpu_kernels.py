@@ -26,9 +26,14 @@ pytestmark = [
 ]
 
 
+def float32_kernels(dtype, threads):
+    """test_cpu_dot_products.py has the checks of the other arithmetic."""
+    return CpuKernels(dtype, threads, may_use_dot_products=False)
+
+
 @pytest.mark.parametrize("check", CHECKS + ENCODER_CHECKS, ids=lambda check: check.__name__)
 def test_kernels(check, dtype):
-    check(CpuKernels(dtype, threads=2), dtype)
+    check(float32_kernels(dtype, threads=2), dtype)
 
 
 @pytest.mark.parametrize("check", ENCODER_ACCURACY_CHECKS[2:], ids=lambda check: check.__name__)
@@ -40,16 +45,16 @@ def test_the_reference(check, dtype):
 def test_tree_slots_that_do_not_fit_their_span_are_refused(dtype, start, length, num_tree_slots):
     span = Span(start, length, range(5), tree_slots=tuple(range(num_tree_slots)))
     with pytest.raises(ValueError, match="tree_slots must cover"):
-        CpuKernels(dtype, threads=1).attention.build_metadata([span], 16)
+        float32_kernels(dtype, threads=1).attention.build_metadata([span], 16)
 
 
 def test_experts(dtype):
-    eight_bit_checks.check_experts(CpuKernels(dtype, threads=2), dtype)
+    eight_bit_checks.check_experts(float32_kernels(dtype, threads=2), dtype)
 
 
 def test_threads_change_no_bit(dtype):
     def results(threads):
-        kernels = CpuKernels(dtype, threads)
+        kernels = float32_kernels(dtype, threads)
         x = randn(torch.float32, 130, 300)
         sequences = PagedSequences(kernels, dtype, AttentionShape(6, 2, 24, 5), [150, 9])
         return {
@@ -68,16 +73,18 @@ def test_threads_change_no_bit(dtype):
 
 def test_linear_with_every_tile_height(dtype):
     for rows in range(1, 26):
-        compare_linear(CpuKernels(dtype, threads=2), dtype, rows, outputs=83, inputs=40)
+        compare_linear(float32_kernels(dtype, threads=2), dtype, rows, outputs=83, inputs=40)
 
 
 def test_linear_with_more_rows_than_one_job_takes(dtype):
-    compare_linear(CpuKernels(dtype, threads=2), dtype, rows=101, outputs=70, inputs=2100)
-    compare_linear_batches(CpuKernels(dtype, threads=2), dtype, rows=101, outputs=70, inputs=2100)
+    compare_linear(float32_kernels(dtype, threads=2), dtype, rows=101, outputs=70, inputs=2100)
+    compare_linear_batches(
+        float32_kernels(dtype, threads=2), dtype, rows=101, outputs=70, inputs=2100
+    )
 
 
 def test_tensors_that_a_kernel_would_misread_are_refused(dtype):
-    kernels = CpuKernels(dtype, threads=1)
+    kernels = float32_kernels(dtype, threads=1)
     x = randn(dtype, 8, 8)
     for unfit in (x.T, x.half()):
         with pytest.raises(ValueError, match="contiguous tensor of"):

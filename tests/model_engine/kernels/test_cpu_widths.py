@@ -12,7 +12,15 @@ from llvmlite import binding
 
 from baton.errors import ConfigError
 from model_engine.kernels.cpu import machine
-from model_engine.kernels.cpu.machine import AVX2, AVX512, LANES, NEON, VECTOR_UNITS
+from model_engine.kernels.cpu.machine import (
+    AMX,
+    AVX2,
+    AVX512,
+    AVX512_BF16,
+    LANES,
+    NEON,
+    VECTOR_UNITS,
+)
 from tests.support import tile_probe
 from tests.support.kernel_checks import assert_same_bits
 from tests.support.paths import ROOT
@@ -40,7 +48,7 @@ TARGETS = {
 }
 
 
-@pytest.fixture(scope="module", params=VECTOR_UNITS)
+@pytest.fixture(scope="module", params=TARGETS)
 def probe(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("tiles") / "probe.pt"
     subprocess.run(
@@ -84,13 +92,18 @@ def test_the_tallest_tile_fills_its_registers_and_never_spills(probe):
 
 
 def test_the_unit_follows_the_machine():
-    assert machine.default_vector_unit("x86_64", has_avx512=False) == AVX2
-    assert machine.default_vector_unit("x86_64", has_avx512=True) == AVX512
-    assert machine.default_vector_unit("aarch64", has_avx512=False) == NEON
-    assert machine.default_vector_unit("arm64", has_avx512=False) == NEON
+    ice_lake = {"avx2", "avx512f", "avx512vnni"}
+    zen_4 = ice_lake | {"avx512bf16"}
+    assert machine.default_vector_unit("x86_64", {"avx2"}) == AVX2
+    assert machine.default_vector_unit("x86_64", ice_lake) == AVX512
+    assert machine.default_vector_unit("x86_64", zen_4) == AVX512_BF16
+    assert machine.default_vector_unit("x86_64", zen_4 | {"amx-tile", "amx-bf16"}) == AMX
+    assert machine.default_vector_unit("x86_64", zen_4 | {"amx-bf16"}) == AVX512_BF16
+    assert machine.default_vector_unit("aarch64", set()) == NEON
+    assert machine.default_vector_unit("arm64", set()) == NEON
 
 
 def test_an_unknown_unit_is_refused(monkeypatch):
     monkeypatch.setenv("BATON_CPU_TILES", "mmx")
-    with pytest.raises(ConfigError, match="one of avx2, avx512, neon"):
-        machine.select_vector_unit()
+    with pytest.raises(ConfigError, match="one of avx2, avx512, avx512_bf16, amx, neon"):
+        machine.select_vector_unit(set())

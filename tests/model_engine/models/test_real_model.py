@@ -93,7 +93,7 @@ def test_float32_agrees_with_transformers(in_float32):
     assert error <= 1e-3
 
 
-def test_bfloat16_errs_at_most_twice_as_much_as_transformers(folder, requests, in_float32):
+def test_bfloat16_errs_less_than_transformers(folder, requests, in_float32):
     outputs, _, expected = in_float32
     ours = (decode(folder, torch.bfloat16, requests, forced=outputs)[1] - expected).abs()
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
@@ -103,8 +103,8 @@ def test_bfloat16_errs_at_most_twice_as_much_as_transformers(folder, requests, i
             f"\nbfloat16, {name}: log-probability error, "
             f"mean {errors.mean():.2e}, largest {errors.max():.2e}"
         )
-    assert ours.mean() <= 2 * theirs.mean()
-    assert ours.max() <= 2 * theirs.max()
+    assert ours.mean() < theirs.mean()
+    assert ours.max() < theirs.max()
 
 
 def test_beams_penalties_and_bans_equal_transformers_across_the_split(folder, model, requests):

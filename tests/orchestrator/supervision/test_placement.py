@@ -121,9 +121,9 @@ def test_a_worker_that_does_not_fit_says_what_is_missing(worker, nodes, message)
 
 
 def test_a_machine_with_too_little_memory_says_so():
-    require_memory([9 * GIB] * 2, 20 * GIB)
+    require_memory(2, 18 * GIB, 20 * GIB)
     with pytest.raises(ConfigError, match=r"2 worker processes need 32.8 GiB.* 20.0 GiB"):
-        require_memory([16 * GIB] * 2, 20 * GIB)
+        require_memory(2, 32 * GIB, 20 * GIB)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from baton.config import Role
 from baton.messages import BlockCounts, RankProcess, WorkerInfo, WorkerStats
 from orchestrator.service.builder import build_service
 from orchestrator.supervision import ray_worker
+from orchestrator.supervision.cpu_setup import CpuRegistry
 from orchestrator.supervision.ray_worker import RayLostError, RayWorker
 from orchestrator.supervision.scaler import Scaler
 from orchestrator.supervision.supervisor import Supervisor
@@ -63,6 +64,8 @@ class ScriptedProcess:
                 max_seq_len=self.max_seq_len,
                 memory_shares=arguments[0],
             )
+        if method is Worker.describe_cpus:
+            return []
         if method is Worker.load:
             return self.weights
         assert method is Worker.measure_free_memory
@@ -106,7 +109,7 @@ def build_settings(members, running=()):
 async def start_cluster(processes):
     unused = iter(processes)
     settings = build_settings(CONFIG.workers())
-    supervisor = Supervisor(lambda _: next(unused))
+    supervisor = Supervisor(lambda _: next(unused), CpuRegistry())
     infos = await supervisor.start(settings)
     service = build_service(CONFIG, MODEL, infos, supervisor.send)
     await supervisor.supervise(service, settings, infos)
