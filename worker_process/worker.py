@@ -8,6 +8,7 @@ import time
 from collections import ChainMap
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from functools import cached_property
 from socket import socket
 from typing import Concatenate, ParamSpec, TypeVar
@@ -168,12 +169,14 @@ class Worker:
         copier = None
         if has_host_tier:
             copier = HostCopier(lambda copy: rank_group.call(Rank.run_host_copy, copy))
+        # The earlier stages of a pipeline can use the cores while the leader waits for them.
+        waits_for_stages = settings.pipeline_parallel_size > 1
         return WorkerLoop(
             core,
             leader.model.build_leader_runner(runner, leader.runner.kv),
             link_maker,
             step_timeout_s=settings.step_timeout_seconds,
-            keep_cores=leader.model.keep_cores,
+            keep_cores=nullcontext if waits_for_stages else leader.model.keep_cores,
             copier=copier,
             measure_memory=rank_group.memory_in_use,
             debug_tensors=self._gather_debug_tensors,

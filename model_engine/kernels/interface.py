@@ -65,10 +65,10 @@ class LoraCapacity(NamedTuple):
 
 
 class CoreShare(NamedTuple):
-    """The cores that a CPU rank lends to the others on its machine while it is idle."""
+    """A CPU rank's part in the lending of idle cores among the ranks on its machine."""
 
-    cores: float
-    node_cores: int  # the most that it may use itself, with those that it borrows
+    cores: float  # the ranks together use no more than the sum of these
+    node_cores: int  # nor more than this
 
 
 # One projection's A is [rank, inputs]. Its B, which has been scaled, is [outputs, rank].
@@ -98,6 +98,7 @@ class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
     device: torch.device
     weight_dtype: torch.dtype  # of weights that are not quantised
     activation_dtype: torch.dtype
+    matmul_dtype: torch.dtype  # what a matmul rounds its activations to
     batch_invariant: bool
 
     @property

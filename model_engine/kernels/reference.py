@@ -49,6 +49,7 @@ class DenseKernels:
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.weight_dtype = dtype
         self.activation_dtype = dtype
+        self.matmul_dtype = dtype
         self.device = device
 
     def pack(

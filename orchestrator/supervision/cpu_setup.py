@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 
 from baton.errors import ConfigError
+from model_engine.kernels.cpu.shared_memory import MemoryHandle
 from worker_process.ranks.cpu_setup import CpuSetup, RankCpu
 
 log = logging.getLogger("baton")
@@ -32,12 +33,12 @@ class CpuRegistry:
             self._dot_products = _choose_dot_products(list(chain(*new_ranks.values())))
             self._has_agreed = True
         can_match = {name: self._check_match(name, ranks) for name, ranks in new_ranks.items()}
-        for name, ranks in new_ranks.items():
+        for name in new_ranks:
             self.forget(name)
-            self._ranks[name] = ranks
-        handles = [rank.memory for rank in chain(*self._ranks.values()) if rank.memory]
+        memories = _list_memories(self._ranks), _list_memories(new_ranks)
+        self._ranks |= new_ranks
         return {
-            name: CpuSetup(self._dot_products if can_match[name] else None, handles)
+            name: CpuSetup(self._dot_products if can_match[name] else None, *memories)
             for name in new_ranks
         }
 
@@ -64,3 +65,7 @@ def _choose_dot_products(ranks: Sequence[RankCpu]) -> str | None:
         log.info("The workers' CPUs or dtypes differ, so all of them multiply in float32")
         return None
     return next(iter(kinds), None)
+
+
+def _list_memories(ranks: Mapping[str, Sequence[RankCpu]]) -> list[MemoryHandle]:
+    return [rank.memory for rank in chain(*ranks.values()) if rank.memory]

@@ -50,10 +50,8 @@ def find_hardware(config: ClusterConfig, is_embedded: bool) -> DeviceInfo:
     if device != "cpu":
         return hardware
     node_cores = max(int(node.get("CPU", 1)) for node in available.nodes)
-    # A private Ray's ranks have the whole machine. On another Ray they have only what they reserve.
-    cores = (
-        node_cores / sum(worker.num_ranks for worker in workers) if is_embedded else hardware.cpus
-    )
+    # A rank on a private Ray may have the whole machine. On another Ray it brings only its share.
+    cores = node_cores if is_embedded else hardware.cpus
     return replace(hardware, core_share=CoreShare(cores, node_cores))
 
 

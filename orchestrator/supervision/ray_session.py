@@ -157,6 +157,11 @@ class _RaySession:
                 logging_level=logging.ERROR,
                 _temp_dir=str(folder / "r"),  # Ray opens this one to every user
             )
+        # Ray starts a dashboard process even when told not to, and an autoscaler that only watches.
+        # Nothing here uses them, and they take 130 MB.
+        node = ray._private.worker.global_worker.node
+        node.kill_dashboard(check_alive=False)
+        node.kill_monitor(check_alive=False)
 
 
 @contextmanager

@@ -3,12 +3,14 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from threading import Event
 from unittest import mock
 
@@ -152,6 +154,24 @@ def test_workers_run_at_the_priority_of_whoever_started_the_cluster(client):
     }
 
 
+def test_a_private_ray_keeps_no_dashboard_or_autoscaler(client):
+    children = psutil.Process().children(recursive=True)
+    commands = " ".join(" ".join(child.as_dict(["cmdline"])["cmdline"] or ()) for child in children)
+    assert "raylet" in commands
+    assert "dashboard/dashboard.py" not in commands
+    assert "autoscaler/_private/monitor.py" not in commands
+
+
+def find_weight_files(client):
+    """Returns the inode of each shared memory that a worker has mapped its weights from."""
+    inodes = set()
+    for worker in workers_of(client).values():
+        mappings = Path(f"/proc/{worker['pid']}/maps").read_text()
+        [inode] = set(re.findall(r" r--s \S+ \S+ (\d+) +/memfd:baton-", mappings))
+        inodes.add(inode)
+    return inodes
+
+
 @pytest.fixture
 def failed_attempts(small, monkeypatch):
     """Turns every token that a worker reports into a failure. Returns those attempts' keys."""
@@ -291,6 +311,8 @@ def test_streams_outlive_a_whole_role_which_comes_back_with_its_links(
         "its connection closed",
     )
     wait_for(lambda: not psutil.pid_exists(frozen_pid))
+    if psutil.LINUX:
+        assert len(find_weight_files(client)) == 1
 
     def moves_kv(sender, receiver):
         first, request = prefill(

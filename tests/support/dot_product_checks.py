@@ -1,7 +1,8 @@
 """Checks of the CPU kernels that use dot-product instructions, whether real or emulated.
 
-Run it as a module, with BATON_CPU_TILES set to a unit that has some. The oracles round their inputs
-as the instructions do, and then compute in float64, so the tolerances can be those of float32.
+Run it as a module, with BATON_CPU_TILES set to a unit that has some. The oracles here round their
+inputs as the instructions do, and then compute in float64. The checks that every back end must
+pass run too, with the tolerance of bfloat16.
 """
 
 import math
@@ -89,6 +90,23 @@ def check_int8_experts_equal_their_linear_layers(kernels):
         assert_same_bits(actual[is_routed], expected[is_routed], expert)
 
 
+def check_attention_rounds_only_queries_and_weights(kernels):
+    """A weight that is nearly a tie may round the other way, so a few outputs are further off."""
+    length = 300
+    sequences = PagedSequences(kernels, DTYPE, AttentionShape(1, 1, 72, 16), [length])
+    sequences.cos_sin[:, 0] = 1
+    sequences.cos_sin[:, 1] = 0
+    queries, keys, values = sequences.qkv[0].unbind(1)
+    scaled = (queries * (math.log2(math.e) / math.sqrt(72))).to(DTYPE)
+    scores = scaled.double() @ keys.double().T
+    scores.masked_fill_(torch.ones(length, length).triu(1) > 0, -torch.inf)
+    weights = (scores - scores.amax(1, keepdim=True)).exp2()
+    expected = weights.to(DTYPE).double() @ values.double() / weights.sum(1, keepdim=True)
+    errors = (sequences.step((0, 0, length))[0] - expected).abs()
+    assert errors.mean() < 1e-6
+    assert errors.max() < 5e-4
+
+
 def check_long_attention_ignores_block_size_and_chunking(kernels):
     """The context takes several passes, and a window leaves whole segments out."""
     for window in None, SlidingWindow(140, 3), SlidingWindow(40, 35):
@@ -109,6 +127,7 @@ def run_all():
         check_linear_rounds_only_its_inputs,
         check_int8_quantizes_each_64_inputs,
         check_int8_experts_equal_their_linear_layers,
+        check_attention_rounds_only_queries_and_weights,
         check_long_attention_ignores_block_size_and_chunking,
     ):
         check(kernels)

@@ -16,7 +16,6 @@ from tests.support.kernel_checks import (
     assert_close,
     assert_rows_independent,
     assert_same_bits,
-    matmul_input_dtype,
     randn,
     randn_weight,
     to_activation,
@@ -129,7 +128,7 @@ def check_activations_match_pytorch(kernels, dtype):
 
 def check_gelu_is_the_exact_form(kernels, dtype):
     x = torch.cat([torch.linspace(-9, 9, 1020), torch.tensor([-1e4, -100, 100, 1e4])]).view(-1, 32)
-    x = x.to(matmul_input_dtype(kernels)).to(kernels.activation_dtype)
+    x = x.to(kernels.matmul_dtype).to(kernels.activation_dtype)
     actual = kernels.linear(
         to_activation(kernels, x), kernels.pack(torch.eye(32), activation=Activation.GELU)
     ).cpu()

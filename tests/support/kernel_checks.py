@@ -20,8 +20,8 @@ from model_engine.step_plan import NO_LORA
 
 REFERENCE = ReferenceKernels(torch.float32, torch.device("cpu"))
 
-# These go by activation dtype, and are for results of about unit size. TF32 or a 16-bit
-# intermediate would miss the float32 bound.
+# These go by the dtype of a matmul's inputs, and are for results of about unit size. TF32 or a
+# 16-bit intermediate would miss the float32 bound.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
@@ -96,16 +96,10 @@ def to_activation(kernels, tensor):
     return tensor.to(kernels.device, kernels.activation_dtype, copy=True)
 
 
-def matmul_input_dtype(kernels):
-    """A CPU's dot-product instructions take their inputs in bfloat16, as a GPU's do."""
-    uses_dot_products = getattr(kernels, "uses_dot_products", False)
-    return torch.bfloat16 if uses_dot_products else kernels.activation_dtype
-
-
 def assert_close(kernels, actual, expected, case):
     assert actual.dtype == kernels.activation_dtype
     assert actual.is_contiguous()
-    tolerance = TOLERANCES[matmul_input_dtype(kernels)]
+    tolerance = TOLERANCES[kernels.matmul_dtype]
     torch.testing.assert_close(
         actual.float().cpu(),
         expected,

@@ -20,4 +20,6 @@ class CpuSetup(NamedTuple):
     """How a worker's ranks are to compute, and with whom they share memory."""
 
     dot_products: str | None = None  # None for float32
-    memories: Sequence[MemoryHandle] = ()  # each rank joins the first that is on its machine
+    # These are the arguments of `SharedMemory.join`.
+    earlier_memories: Sequence[MemoryHandle] = ()
+    starting_memories: Sequence[MemoryHandle] = ()

@@ -4,6 +4,7 @@ It is the counterpart of vLLM's `Worker`. It decides nothing: the leader calls t
 every rank, through RankGroup.
 """
 
+import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -36,6 +37,8 @@ from worker_process.ranks.inventory import Inventory, take_inventory
 from worker_process.ranks.kv_pattern import Pattern, PatternBlocks, WrongHead
 from worker_process.ranks.table_deltas import TableDeltas
 from worker_process.settings import WorkerSettings
+
+log = logging.getLogger("baton")
 
 GroupRanks = tuple[int, ...]  # the ranks of a process group, in the group's own order
 
@@ -80,10 +83,12 @@ class Rank:
         dot_products = None
         if engine.may_use_dot_products:
             dot_products = find_dot_products(getattr(torch, engine.dtype))
-        if not CAN_SHARE_MEMORY:
-            return RankCpu(dot_products, memory=None)
-        self._shared_memory = SharedMemory(memory_name)
-        return RankCpu(dot_products, self._shared_memory.handle)
+        if CAN_SHARE_MEMORY:
+            try:
+                self._shared_memory = SharedMemory(memory_name)
+            except OSError as error:
+                log.warning("This rank can share neither weights nor cores: %s", error)
+        return RankCpu(dot_products, self._shared_memory.handle if self._shared_memory else None)
 
     def open_process_groups(self) -> dict[GroupRanks, bytes]:
         """Makes the transport, and opens an address for each group whose first rank this is."""
@@ -106,7 +111,7 @@ class Rank:
             return self._transport.join_group(addresses[ranks], rank_in_group, len(ranks))
 
         if self._shared_memory:
-            self._shared_memory.join(cpu_setup.memories)
+            self._shared_memory.join(cpu_setup.earlier_memories, cpu_setup.starting_memories)
         engine = replace(self._settings.engine, may_use_dot_products=bool(cpu_setup.dot_products))
         if self._shard.rank:  # only the leader samples
             engine = engine.forward_only()

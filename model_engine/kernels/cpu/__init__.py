@@ -1,9 +1,10 @@
 """The CPU kernel back end: Numba kernels over packed weights.
 
-Every sum is in float32 and in one fixed order, so the back end is batch-invariant.
+Every sum is in 32 bits and in one fixed order, so the back end is batch-invariant.
 
 Read `backend.py` first, which implements the kernel interface. `operands.py` defines the words for
 the matmul layouts, and `tile.py` is the GEMM micro-kernel under linear layers, attention, MoE and
 LoRA. `jobs.py` and `thread_pool.py` spread a kernel over threads. `recording.py` and `replay.py`
-are the CPU's counterpart of a CUDA graph.
+are the CPU's counterpart of a CUDA graph. `dot_products.py` and `amx_tile.py` have the instructions
+for bfloat16 and int8, and `shared_memory.py` what the ranks on one machine share.
 """

@@ -78,6 +78,7 @@ class CpuKernels:
         """`shared_memory` is for the weights, and with a `core_share` for lending cores too."""
         self.weight_dtype = dtype
         self.uses_dot_products = may_use_dot_products and find_dot_products(dtype) is not None
+        self.matmul_dtype = dtype if self.uses_dot_products else torch.float32
         self.core_lender = None
         if shared_memory and core_share:
             self.core_lender = CoreLender(shared_memory, threads, core_share)

@@ -83,7 +83,7 @@ class CoreLender:
         self._row[:_BUSY_UNTIL_NS] = os.getpid(), round(1000 * share.cores), threads
         self._table[0, _NUM_ROWS] = max(self._table[0, _NUM_ROWS], index + 1)
         self.view = TableView(self._table.ctypes.data, index)
-        weakref.finalize(self, self._row.fill, 0)
+        weakref.finalize(self, self._row.fill, 0).atexit = False
 
     def _sweep(self) -> None:
         """Frees the rows of dead ranks, and counts the cores that the others bring."""

@@ -80,7 +80,7 @@ class Program:
         starts = []
         for call in calls:
             starts.append(len(self.args))
-            self.args.frombytes(_pack_args(call.args))
+            self.args.frombytes(pack_struct(call.args))
         self._calls = array("q")
         self.num_jobs = 0
         self.scratch_floats = 0
@@ -107,10 +107,10 @@ def compile_kernel(
     return compile_cfunc(kernel, types.CPointer(args_type), struct_type(Job))
 
 
-def _pack_args(args: tuple[Any, ...]) -> bytes:
-    """Returns a kernel's arguments as a C struct. The first field may be another kernel's."""
+def pack_struct(args: tuple[Any, ...]) -> bytes:
+    """Returns a NamedTuple as a C struct. Its first field may be another NamedTuple."""
     if isinstance(args[0], tuple):
-        return _pack_args(args[0]) + _struct_layout(type(args)).pack(*args[1:])
+        return pack_struct(args[0]) + _struct_layout(type(args)).pack(*args[1:])
     return _struct_layout(type(args)).pack(*args)
 
 

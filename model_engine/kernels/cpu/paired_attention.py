@@ -87,6 +87,19 @@ class PairedScratch(NamedTuple):
     slice_columns: IntPtr  # for each KV slice, the column of its first token
 
 
+class ScratchSizes(NamedTuple):
+    """How many floats each field of `PairedScratch` takes."""
+
+    queries: int
+    weights: int
+    copy: int
+    zeros: int
+    lists: int
+    weight_row: int
+    value_offsets: int
+    slice_columns: int
+
+
 def make_call(args: AttentionArgs, max_context_len: int, kv_dtype: torch.dtype) -> KernelCall:
     """Returns a call with a job for each KV head and query tile."""
     num_rows = args.tokens_per_job * args.num_query_heads // args.num_kv_heads
@@ -98,19 +111,19 @@ def make_call(args: AttentionArgs, max_context_len: int, kv_dtype: torch.dtype) 
 
 
 @jit_or_python
-def _size_scratch(num_rows: int, head_size: int, num_segments: int) -> tuple[int, ...]:
-    """Returns the floats that each field of `PairedScratch` takes, if P has `num_segments`."""
+def _size_scratch(num_rows: int, head_size: int, num_segments: int) -> ScratchSizes:
+    """`num_segments` is the depth of `P @ V`."""
     num_head_segments = ceil_div(head_size, _SEGMENT_VALUES)
     num_columns = num_segments * _SEGMENT_VALUES
-    return (
-        banded_size(num_rows, num_head_segments),
-        banded_size(num_rows, num_segments),
-        _KEY_SLICES_PER_PASS * num_head_segments * _SEGMENT_WORDS,  # values take no more
-        LANES,
-        count_list_floats(_KEY_SLICES_PER_PASS + 2 * num_head_segments),
-        num_columns + LANES,
-        2 * num_columns,
-        2 * num_columns,  # every slice has a column of its own
+    return ScratchSizes(
+        queries=banded_size(num_rows, num_head_segments),
+        weights=banded_size(num_rows, num_segments),
+        copy=_KEY_SLICES_PER_PASS * num_head_segments * _SEGMENT_WORDS,  # values take no more
+        zeros=LANES,
+        lists=count_list_floats(_KEY_SLICES_PER_PASS + 2 * num_head_segments),
+        weight_row=num_columns + LANES,
+        value_offsets=2 * num_columns,
+        slice_columns=2 * num_columns,  # every slice has a column of its own
     )
 
 
@@ -138,12 +151,12 @@ def _lay_out_scratch(args: AttentionArgs, work: AttentionJob) -> PairedScratch:
     num_columns = work.kv_range.end - _count_skipped_positions(work.kv_range)
     num_segments = ceil_div(num_columns, _SEGMENT_VALUES)
     sizes = _size_scratch(work.num_rows, args.head_size, num_segments)
-    weights = work.scratch_end + sizes[0]
-    copy = weights + sizes[1]
-    zeros = copy + sizes[2]
-    lists = zeros + sizes[3]
-    weight_row = lists + sizes[4]
-    value_offsets = weight_row + sizes[5]
+    weights = work.scratch_end + sizes.queries
+    copy = weights + sizes.weights
+    zeros = copy + sizes.copy
+    lists = zeros + sizes.zeros
+    weight_row = lists + sizes.lists
+    value_offsets = weight_row + sizes.weight_row
     store(zeros, splat(0))
     return PairedScratch(
         queries=BandedMatrix(work.scratch_end, ceil_div(args.head_size, _SEGMENT_VALUES)),
@@ -153,7 +166,7 @@ def _lay_out_scratch(args: AttentionArgs, work: AttentionJob) -> PairedScratch:
         lists=as_slices(lists),
         weight_row=weight_row,
         value_offsets=_as_integers(value_offsets),
-        slice_columns=_as_integers(value_offsets + sizes[6]),
+        slice_columns=_as_integers(value_offsets + sizes.value_offsets),
     )
 
 

@@ -13,18 +13,17 @@ import os
 import struct
 import weakref
 import zlib
-from collections import defaultdict
 
 import torch
 from torch import Tensor
 
 from baton.errors import ConfigError
+from model_engine.kernels.cpu.memory import WeightArena
 from model_engine.kernels.cpu.shared_memory import CORE_TABLE_BYTES, SharedMemory
 
-_ENTRY = struct.Struct("qqq")  # a weight's offset, its size, and the checksum of a sample of it
+_ENTRY = struct.Struct("qqq")  # a weight's offset, its size, and its CRC-32
 _INDEX_START = CORE_TABLE_BYTES
 _WEIGHTS_START = 64 << 20  # the index's unused part takes no memory
-_SAMPLE_STRIDE = 1021  # in bytes
 _HUGE_PAGE_BYTES = 2 << 20
 _WINDOW_BYTES = 256 << 20
 # Python's mmap module lacks these, which are from Linux's mman-common.h.
@@ -40,11 +39,15 @@ _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class SharedWeights:
-    """A `WeightStore` in shared memory. Its tensors are mapped read-only."""
+    """A `WeightStore` in shared memory. Its tensors are mapped read-only.
+
+    A weight that the memory lacks, and that this rank may not add, goes to memory of its own.
+    """
 
     def __init__(self, memory: SharedMemory) -> None:
         self._memory = memory
-        self._offsets: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+        self._own_weights = WeightArena()
+        self._offsets: dict[tuple[int, int], int] = {}  # by size and checksum
         self._index_end = _INDEX_START
         self._weights_end = _WEIGHTS_START
         self._window = torch.empty(0, dtype=torch.uint8)
@@ -52,12 +55,16 @@ class SharedWeights:
 
     def store(self, tensor: Tensor) -> Tensor:
         data = tensor.contiguous().view(torch.uint8).flatten()
-        key = len(data), zlib.crc32(data[::_SAMPLE_STRIDE].numpy().tobytes())
+        key = len(data), zlib.crc32(data.numpy().data)
         with self._memory.locked():
             self._read_new_entries()
-            offset = self._find(data, key) or self._append(data, key)
-            stored = self._map(offset, len(data))
-            _request_huge_pages(stored)
+            if key not in self._offsets and self._memory.may_add_weights:
+                self._append(data, key)
+        # Comparing is slow, so it is done without the lock.
+        stored = self._find(data, key)
+        if stored is None:
+            return self._own_weights.store(tensor)
+        _request_huge_pages(stored)
         return stored.view(tensor.dtype).view(tensor.shape)
 
     def _read_new_entries(self) -> None:
@@ -66,20 +73,19 @@ class SharedWeights:
             if not any(entry):
                 return
             offset, size, checksum = _ENTRY.unpack(entry)
-            self._offsets[size, checksum].append(offset)
+            self._offsets[size, checksum] = offset
             self._index_end += _ENTRY.size
             self._weights_end = offset + size
 
-    def _find(self, data: Tensor, key: tuple[int, int]) -> int | None:
-        """Returns the offset of a weight that has exactly these bytes, if there is one."""
-        for offset in self._offsets[key]:
-            stored = self._map(offset, len(data))
-            if torch.equal(stored.view(torch.int64), data.view(torch.int64)):
-                return offset
-        return None
+    def _find(self, data: Tensor, key: tuple[int, int]) -> Tensor | None:
+        """Returns the stored weight with this key, if there is one and all its bytes are these."""
+        if key not in self._offsets:
+            return None
+        stored = self._map(self._offsets[key], len(data))
+        return stored if torch.equal(stored.view(torch.int64), data.view(torch.int64)) else None
 
-    def _append(self, data: Tensor, key: tuple[int, int]) -> int:
-        """Writes a weight and its entry, and returns its offset."""
+    def _append(self, data: Tensor, key: tuple[int, int]) -> None:
+        """Writes a weight and its entry. The caller holds the lock."""
         if self._index_end + 2 * _ENTRY.size > _WEIGHTS_START:
             raise ConfigError("this machine's workers have too many weights to share")
         descriptor = self._memory.descriptor
@@ -90,7 +96,7 @@ class SharedWeights:
                 descriptor, data[num_written:].numpy().data, offset + num_written
             )
         os.pwrite(descriptor, _ENTRY.pack(offset, *key), self._index_end)
-        return offset
+        self._read_new_entries()
 
     def _map(self, offset: int, size: int) -> Tensor:
         """Returns these bytes. As with `aligned_floats`, the ones before are readable too."""

@@ -38,6 +38,7 @@ from model_engine.kernels.cpu.jobs import (
     NativeCall,
     Program,
     StatePtr,
+    pack_struct,
     word_address,
 )
 from model_engine.kernels.cpu.machine import LANES
@@ -72,8 +73,8 @@ _sched_yield = types.ExternalFunction("sched_yield", types.int32())
 class PoolState(NamedTuple):
     """What a pool's threads share. It outlives the runs, so a thread may read it at any time."""
 
-    max_threads: int
     cores: TableView
+    max_threads: int
     num_threads: IntPtr  # how many threads may run now
     next_recount_ns: IntPtr
     is_busy: IntPtr  # 1 from just before a run until just after it
@@ -118,7 +119,7 @@ class ThreadPool:
         self._job_states = np.zeros(0, np.int32)
         self._reserve(scratch_floats=0, num_jobs=0)
         self._is_busy = array("q", [0])
-        self._is_awake = array("q", [0] * self._max_threads)
+        self._is_awake = array("q", [1] + [0] * (self._max_threads - 1))
         self._counters = array("q", [0, 0])
         self._lending = array("q", [threads, 0])
         state = PoolState(
@@ -131,7 +132,7 @@ class ThreadPool:
             num_active=word_address(self._counters, 1),
             is_awake=word_address(self._is_awake),
         )
-        self._state = array("q", [state.max_threads, *state.cores, *state[2:]])
+        self._state = array("q", pack_struct(state))
         self._run = array("q", [0] * len(ProgramRun._fields))
         self._addresses = word_address(self._state), word_address(self._run)
 
@@ -149,13 +150,17 @@ class ThreadPool:
                 self._num_runs += 1
                 fields = self._num_runs, *program.native_fields, *self._buffers, scratch_floats
                 _RUN_LAYOUT.pack_into(self._run, 0, *fields)
-                for thread, executor in self._executors.items():
-                    if not self._is_awake[thread]:
-                        self._is_awake[thread] = 1
-                        executor.submit(self._serve, thread)
+                if 0 in self._is_awake:
+                    self._wake_threads()
                 run_thread(*self._addresses, 0)
             finally:
                 self._is_busy[0] = 0
+
+    def _wake_threads(self) -> None:
+        for thread, executor in self._executors.items():
+            if not self._is_awake[thread]:
+                self._is_awake[thread] = 1
+                executor.submit(self._serve, thread)
 
     def _serve(self, thread: int) -> None:
         """Runs a background thread until it sleeps. As a method, it keeps the pool alive."""
@@ -247,7 +252,7 @@ def _has_core(pool: PoolState, thread: int) -> bool:
             atomic_store(pool.num_threads, after)
             if after > before:
                 _futex(pool.num_threads, _FUTEX_WAKE_PRIVATE, pool.max_threads, 0)
-    return thread < atomic_load(pool.num_threads)
+    return thread == 0 or thread < atomic_load(pool.num_threads)
 
 
 @jit_helper

@@ -22,7 +22,7 @@ from model_engine.kernels.cpu.operands import MatrixSlice, ceil_div
 from model_engine.kernels.scaled_weight import ScaledWeight, Weight
 
 # A panel's segments alternate between this many regions of the matrix, because a core reads several
-# sequential streams faster than one.
+# sequential streams faster than one. If they do not divide evenly, they are in one region.
 _STREAMS = 2
 # A job of a compute-bound matmul takes this many panels, and prefetches those of the next job.
 PANELS_PER_LONG_JOB = 6
@@ -126,8 +126,8 @@ def pack(
         bias_column = bias.to(dtype).float()[:, None]
         bias = _split_into_panels(bias_column, num_halves).reshape(-1, LANES).clone()
 
-    num_panels, segments_per_stream = numbers.shape[1:3]
-    panels, segments = _list_slices(num_panels, segments_per_stream, depth)
+    num_streams, num_panels, segments_per_stream = numbers.shape[:3]
+    panels, segments = _list_slices(num_streams, num_panels, segments_per_stream, depth)
     return PackedMatrix(
         numbers=numbers,
         dtype=value_dtype,
@@ -147,13 +147,14 @@ def pack(
 
 def _order_for_reading(weight: Tensor, num_halves: int) -> Tensor:
     """Returns a weight in the order of `PackedMatrix.numbers`, with two axes for the panels."""
-    panels = _split_into_panels(_pad_last_axis(weight, LANES * _STREAMS), num_halves)
-    return panels.unflatten(-1, (-1, _STREAMS, LANES)).permute(4, 0, 1, 3, 5, 2)
+    panels = _split_into_panels(_pad_last_axis(weight, LANES), num_halves)
+    num_streams = 1 if panels.shape[-1] % (_STREAMS * LANES) else _STREAMS
+    return panels.unflatten(-1, (-1, num_streams, LANES)).permute(4, 0, 1, 3, 5, 2)
 
 
 @cache
 def _list_slices(
-    num_panels: int, segments_per_stream: int, depth: int
+    num_streams: int, num_panels: int, segments_per_stream: int, depth: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the panels and the segments of a packed weight, as arrays of `MatrixSlice`."""
     segment_size = LANES * LANES
@@ -164,7 +165,7 @@ def _list_slices(
     ]
     segments = [
         MatrixSlice(
-            offset=segment % _STREAMS * stream_size + segment // _STREAMS * segment_size,
+            offset=segment % num_streams * stream_size + segment // num_streams * segment_size,
             length=min(LANES, depth - segment * LANES),
         )
         for segment in range(ceil_div(depth, LANES))

@@ -38,7 +38,7 @@ def check_against_transformers(model: "TransformersModel") -> bool:
     try:
         probe = _Probe(model)
         whole = probe.run_whole()
-        perturbed = probe.run_whole(noise=torch.finfo(dtype).eps)
+        perturbed = probe.run_whole(noise=torch.finfo(model.kernels.matmul_dtype).eps)
         references = [model.compute_reference_logits(probe.token_ids, "eager")]
         # Eager attention keeps its scores in 16 bits too, where large ones overflow or blur.
         if dtype.itemsize == 2 and model.supports_sdpa:

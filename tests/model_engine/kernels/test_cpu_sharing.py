@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+import zlib
 from typing import NamedTuple
 from unittest import mock
 
@@ -30,7 +31,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CAN_SHARE_MEMORY, reason=
 def join_memories(count):
     memories = [SharedMemory("cluster") for _ in range(count)]
     for memory in memories:
-        memory.join([other.handle for other in memories])
+        memory.join([], [other.handle for other in memories])
     return memories
 
 
@@ -52,7 +53,8 @@ def test_a_weight_is_stored_once_and_computes_as_a_private_one_does():
     assert sizes[0] == sizes[1] > size_of(SharedMemory("empty"))
 
 
-def test_weights_that_differ_in_any_one_byte_are_kept_apart():
+def test_weights_with_the_same_checksum_are_kept_apart(monkeypatch):
+    monkeypatch.setattr(zlib, "crc32", lambda data: 1)
     first, second = map(SharedWeights, join_memories(2))
     variants = torch.eye(128, dtype=torch.uint8)
     stored = [first.store(variant) for variant in variants[:64]]
@@ -68,13 +70,22 @@ def test_weights_across_mappings_outlive_their_store_and_their_first_rank():
         size = size_of(first)
         del first
         third = SharedMemory("cluster")
-        third.join([second.handle, third.handle])
+        third.join([second.handle], [third.handle])
         stored += map(SharedWeights(third).store, reversed(weights))
     assert size_of(third) == size
     del second, third
     for actual, expected in zip(stored, weights + weights[::-1], strict=True):
         assert torch.equal(actual, expected)
         assert actual.data_ptr() % 64 == 0
+
+
+def test_a_later_rank_leaves_no_weight_in_the_memory_of_those_that_serve():
+    serving, later = SharedMemory("cluster"), SharedMemory("cluster")
+    SharedWeights(serving).store(torch.ones(16))
+    size = size_of(serving)
+    later.join([serving.handle], [later.handle])
+    assert torch.equal(SharedWeights(later).store(torch.zeros(16)), torch.zeros(16))
+    assert size_of(serving) == size_of(later) == size
 
 
 def test_only_the_memory_of_the_same_cluster_is_joined(tmp_path):
@@ -84,7 +95,7 @@ def test_only_the_memory_of_the_same_cluster_is_joined(tmp_path):
     size = size_of(memory)
     with (tmp_path / "file").open("w") as file:
         not_memory = MemoryHandle(os.getpid(), file.fileno())
-        memory.join([MemoryHandle(os.getpid(), 99999), not_memory, other_cluster.handle])
+        memory.join([MemoryHandle(os.getpid(), 99999), not_memory, other_cluster.handle], [])
     assert size_of(memory) == size
 
 

@@ -68,11 +68,12 @@ def test_replacements_look_for_the_oldest_memory_first():
 
     def pids_offered(name, pid):
         setups = registry.register({name: [RankCpu(None, MemoryHandle(pid, 3))]})
-        return [handle.pid for handle in setups[name].memories]
+        assert setups[name].starting_memories == [MemoryHandle(pid, 3)]
+        return [handle.pid for handle in setups[name].earlier_memories]
 
     pids_offered("a", 1)
     pids_offered("b", 2)
-    assert pids_offered("a", 3) == [2, 3]
-    assert pids_offered("b", 4) == [3, 4]
+    assert pids_offered("a", 3) == [2]
+    assert pids_offered("b", 4) == [3]
     registry.forget("a")
-    assert pids_offered("c", 5) == [4, 5]
+    assert pids_offered("c", 5) == [4]
