@@ -160,6 +160,7 @@ class _RaySession:
         # Ray starts a dashboard process even when told not to, and an autoscaler that only watches.
         # Nothing here uses them, and they take 130 MB.
         node = ray._private.worker.global_worker.node
+        assert node
         node.kill_dashboard(check_alive=False)
         node.kill_monitor(check_alive=False)
 

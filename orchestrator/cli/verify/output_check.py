@@ -11,6 +11,7 @@ from statistics import fmean
 from baton.errors import ConfigError
 from baton.messages import SamplingParams, TokenizedRequest
 from baton.request import OutputConfig
+from model_engine.quantization.int8 import Int8Method
 from orchestrator.cli.verify.causes import LinkFault, likely_cause
 from orchestrator.cli.verify.driver import NoOutputError, SampledTokens, VerifyDriver
 from orchestrator.cli.verify.findings import CheckOutcome
@@ -25,6 +26,10 @@ _CPU_MEAN_LIMIT = 0.05  # the most for any one dtype, because activations are fl
 # With FP8 the limit is at least this, because a last bit can tip a key or an activation to the next
 # FP8 number.
 _FP8_MEAN_LIMIT = 0.1
+# Likewise, a CPU's dot-product instructions round their inputs, to bfloat16 or for int8 weights to
+# int8.
+_BFLOAT16_INPUTS_MEAN_LIMIT = 0.1
+_INT8_INPUTS_MEAN_LIMIT = 0.4
 
 _NUM_OUTPUT_TOKENS = 16
 _MIN_SEQ_LEN = 8
@@ -144,6 +149,9 @@ def _choose_mean_limit(pair: WorkerPair) -> float:
     limit = max(_MEAN_LIMITS[first.dtype], _MEAN_LIMITS[second.dtype])
     if first.device == "cpu" and first.dtype == second.dtype:
         limit = min(limit, _CPU_MEAN_LIMIT)
+    if any(end.info.dot_products for end in pair.ends):
+        is_int8 = isinstance(first.spec.quantization, Int8Method)
+        limit = max(limit, _INT8_INPUTS_MEAN_LIMIT if is_int8 else _BFLOAT16_INPUTS_MEAN_LIMIT)
     rounds_to_fp8 = first.kv_cache_config.dtype == "fp8" or (
         first.device == "cuda" and first.spec.quantization
     )

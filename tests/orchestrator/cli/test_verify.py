@@ -1,13 +1,15 @@
 """What `baton verify` makes of made-up clusters, with other versions, GPUs, nodes and sizes."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from baton.errors import ConfigError
 from baton.messages import RankProcess, WorkerInfo
+from model_engine.quantization.int8 import INT8
 from orchestrator.cli.verify.causes import LinkFault, likely_cause
-from orchestrator.cli.verify.output_check import build_probe_requests
+from orchestrator.cli.verify.output_check import _choose_mean_limit, build_probe_requests
 from orchestrator.cli.verify.versions import compare_versions, must_be_exact
 from orchestrator.cli.verify.workers import WorkerPair, WorkerUnderTest, group_into_rounds
 from orchestrator.dispatch.routing.partners import choose_link_partners
@@ -120,3 +122,20 @@ def test_probes_fit_the_shortest_worker_even_when_they_are_scored():
     assert [len(probe.prompt_token_ids) + probe.max_tokens for probe in probes] == [8, 8]
     with pytest.raises(ConfigError, match="holds 4 tokens"):
         build_probe_requests(make_workers(config, max_seq_len=4))
+
+
+@pytest.mark.parametrize(
+    ("dot_products", "quantization", "limit"),
+    [(None, None, 0.05), (None, INT8, 0.05), ("amx", None, 0.1), ("amx", INT8, 0.4)],
+)
+def test_a_cpu_that_rounds_its_inputs_is_allowed_that_rounding(dot_products, quantization, limit):
+    workers = make_workers(
+        layout([worker(dtype="bfloat16")], [worker(dtype="bfloat16")]), device="cpu"
+    )
+    ends = []
+    for end in workers:
+        engine = replace(end.settings.engine, spec=replace(TINY_SPEC, quantization=quantization))
+        settings = replace(end.settings, engine=engine)
+        info = replace(end.info, dot_products=dot_products)
+        ends.append(WorkerUnderTest(settings, info, handle=None))
+    assert _choose_mean_limit(WorkerPair(*ends)) == limit
