@@ -9,7 +9,6 @@ from collections import ChainMap
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import nullcontext
-from functools import cached_property
 from socket import socket
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -65,8 +64,13 @@ class Worker:
         self._follower_sockets = run_on_thread(listener.accept, len(self._settings.shards) - 1)
         return listener.address
 
-    def describe_cpus(self, memory_name: str) -> list[RankCpu]:
-        """Returns what the cluster's ranks must agree on before they load, or nothing for GPUs."""
+    def connect_ranks(self, memory_name: str) -> list[RankCpu]:
+        """Waits for the other ranks, and returns each one's CPU, or nothing for a GPU worker."""
+        try:
+            followers = self._follower_sockets.result() if self._follower_sockets else []
+            self._rank_group = RankGroup(self._leader, followers)
+        except TimeoutError:
+            raise UnavailableError(f"its other ranks could not reach {self._node}") from None
         if self._settings.engine.device != "cpu":
             return []
         return self._rank_group.call(Rank.describe_cpu, memory_name)
@@ -147,15 +151,6 @@ class Worker:
     def stop(self) -> None:
         self._loop.stop()
         self._rank_group.disconnect_followers()
-
-    @cached_property
-    def _rank_group(self) -> RankGroup:
-        """All the ranks. The first use waits for the followers to connect."""
-        try:
-            followers = self._follower_sockets.result() if self._follower_sockets else []
-            return RankGroup(self._leader, followers)
-        except TimeoutError:
-            raise UnavailableError(f"its other ranks could not reach {self._node}") from None
 
     def _start_loop(self, core: WorkerCore, has_host_tier: bool) -> WorkerLoop:
         settings = self._settings

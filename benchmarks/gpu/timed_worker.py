@@ -49,6 +49,7 @@ class TimedWorker:
         self._spec = variant.spec
         self._global_ids = count()
         self._worker = Worker(_build_settings(variant), "127.0.0.1")
+        self._worker.connect_ranks("baton-benchmark")
         self._worker.load(CpuSetup())
         memory_shares = tuple(free.free_bytes for free in self._worker.measure_free_memory())
         info = self._worker.start(memory_shares)

@@ -82,7 +82,7 @@ class RayWorker:
         self._removal: Future[None] | None = None
 
     async def connect(self) -> None:
-        """Creates the actors, connects to the leader, and gets every rank ready for `Worker.load`.
+        """Creates the actors, connects to the leader, and gets every rank ready for start-up.
 
         The connection is direct, because a Ray call or a streamed item costs about a millisecond.
         """

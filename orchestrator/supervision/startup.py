@@ -91,7 +91,7 @@ async def gather_or_cancel(awaitables: Iterable[Awaitable[T]]) -> list[T]:
 async def _load_all(names: Sequence[str], call: WorkerCaller, cpus: CpuRegistry) -> list[str]:
     """Loads each worker's model, once their CPUs are known. Returns the weights' fingerprints."""
     ranks = await gather_or_cancel(
-        call(name, Worker.describe_cpus, cpus.memory_name) for name in names
+        call(name, Worker.connect_ranks, cpus.memory_name) for name in names
     )
     setups = cpus.register(dict(zip(names, ranks, strict=True)))
     return await gather_or_cancel(_load(name, call, setups[name]) for name in names)

@@ -64,7 +64,7 @@ class ScriptedProcess:
                 max_seq_len=self.max_seq_len,
                 memory_shares=arguments[0],
             )
-        if method is Worker.describe_cpus:
+        if method is Worker.connect_ranks:
             return []
         if method is Worker.load:
             return self.weights
