@@ -17,9 +17,11 @@ from model_engine.kernels.cpu.dot_products import emit_split_pairs
 from model_engine.kernels.cpu.jit import BFLOAT16_PAIR
 from model_engine.kernels.cpu.machine import AMX, IS_EMULATED, LANES, UNIT, TileShape
 from model_engine.kernels.cpu.operands import PANEL_STRIDE
-from model_engine.kernels.cpu.pointers import emit_call
+from model_engine.kernels.cpu.pointers import emit_call, emit_prefetch
 from model_engine.kernels.cpu.register_tile import RegisterTileEmitter
 from model_engine.kernels.cpu.vectors import FLOATS, emit_fma, emit_load, emit_splat, emit_store
+
+TILE_PANELS = 2
 
 _INT8 = ir.IntType(8)
 _INT64 = ir.IntType(64)
@@ -56,10 +58,19 @@ def configure_tiles(typing_context: Any, right: Any) -> Any:
 
 
 class AmxTileEmitter(RegisterTileEmitter):
-    """The generator of a tile of 2 by 2 or 1 by 2 registers, for operands in bfloat16 words."""
+    """The generator of a tile of 2 by 2 or 1 by 2 registers, for operands in bfloat16 words.
+
+    It prefetches by the right operand's `segments_ahead`, or by its `panels_ahead` if that is 0.
+    """
 
     def list_shapes(self) -> list[tuple[int, TileShape]]:
-        return [(_ROWS + 1, TileShape(2 * _ROWS, 2)), (1, TileShape(_ROWS, 2))]
+        return [(_ROWS + 1, TileShape(2 * _ROWS, TILE_PANELS)), (1, TileShape(_ROWS, TILE_PANELS))]
+
+    def lines_to_prefetch(self, band: ir.Value, num_bands: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """The range is empty if `panels_ahead` is 0, as for an operand that is in cache already."""
+        first, end = super().lines_to_prefetch(band, num_bands)
+        prefetches_panels = cgutils.is_true(self._builder, self._right.panels_ahead)
+        return first, self._builder.select(prefetches_panels, end, first)
 
     def emit_tile(
         self,
@@ -84,6 +95,18 @@ class AmxTileEmitter(RegisterTileEmitter):
             for index, out_panel in enumerate(out_panels)
         }
 
+        def emit_segment(index: ir.Value, to_prefetch: list[ir.Value]) -> None:
+            """Emits one segment's products. `to_prefetch` is empty, or has a segment a panel."""
+            left_panel = self._gep(left, builder.mul(index, _INT64(PANEL_STRIDE)))
+            for half in halves:
+                registers.load(_FIRST_LEFT + half, self._gep(left_panel, half * _ROWS * LANES))
+                for panel, segment in enumerate(self._locate_segment(right_panels, index)):
+                    if half == 0:
+                        for row in range(_ROWS if to_prefetch else 0):
+                            emit_prefetch(builder, self._gep(to_prefetch[panel], row * LANES))
+                        registers.load_once(_FIRST_RIGHT + panel, segment)
+                    registers.multiply(2 * half + panel, _FIRST_LEFT + half, _FIRST_RIGHT + panel)
+
         with builder.if_else(accumulate) as (resume, start):
             with resume:
                 for register, address in outputs.items():
@@ -91,15 +114,16 @@ class AmxTileEmitter(RegisterTileEmitter):
             with start:
                 for register in outputs:
                     registers.zero(register)
-        with cgutils.for_range(builder, right.num_segments) as loop:
-            self._emit_prefetches(self._locate_segment(later_panels, loop.index), lines)
-            left_panel = self._gep(left, builder.mul(loop.index, _INT64(PANEL_STRIDE)))
-            for half in halves:
-                registers.load(_FIRST_LEFT + half, self._gep(left_panel, half * _ROWS * LANES))
-                for index, segment in enumerate(self._locate_segment(right_panels, loop.index)):
-                    if half == 0:
-                        registers.load(_FIRST_RIGHT + index, segment)
-                    registers.multiply(2 * half + index, _FIRST_LEFT + half, _FIRST_RIGHT + index)
+        prefetches_segments = cgutils.is_true(builder, right.segments_ahead)
+        with builder.if_else(prefetches_segments) as (memory_bound, compute_bound):
+            with memory_bound, cgutils.for_range(builder, right.num_segments) as loop:
+                later_segment = builder.add(loop.index, right.segments_ahead)
+                emit_segment(loop.index, self._locate_segment(right_panels, later_segment))
+            with compute_bound, cgutils.for_range(builder, right.num_segments) as loop:
+                # Whole panels would push the left operand out of the L1 cache.
+                to_prefetch = self._locate_segment(later_panels, loop.index)
+                self._emit_prefetches(to_prefetch, lines, cache_level=2)
+                emit_segment(loop.index, [])
         for register, address in outputs.items():
             registers.store(register, address)
 
@@ -115,6 +139,10 @@ class _Registers:
 
     def load(self, register: int, address: ir.Value) -> None:
         self._emit("tileloadd64", _INT8(register), address, _INT64(_ROW_BYTES))
+
+    def load_once(self, register: int, address: ir.Value) -> None:
+        """Loads memory that need not stay in the L1 cache."""
+        self._emit("tileloaddt164", _INT8(register), address, _INT64(_ROW_BYTES))
 
     def store(self, register: int, address: ir.Value) -> None:
         self._emit("tilestored64", _INT8(register), address, _INT64(_ROW_BYTES))
@@ -147,6 +175,8 @@ class _EmulatedRegisters(_Registers):
 
     def load(self, register: int, address: ir.Value) -> None:
         self._copy(address, self._registers[register])
+
+    load_once = load
 
     def store(self, register: int, address: ir.Value) -> None:
         self._copy(self._registers[register], address)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from model_engine.kernels.activation import GELU_CUBIC, GELU_LINEAR, Activation, Gate
 from model_engine.kernels.cpu.amx_tile import configure_tiles
+from model_engine.kernels.cpu.blocking import choose_blocking
 from model_engine.kernels.cpu.jit import FloatPtr, IntPtr, StoredPtr, jit_helper, jit_inlined
 from model_engine.kernels.cpu.jobs import Job, KernelCall, Program, claim
 from model_engine.kernels.cpu.left_operand import pack_row
-from model_engine.kernels.cpu.machine import LANES, UNIT
+from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.operands import (
     BAND_ROWS,
     PANEL_STRIDE,
@@ -37,12 +38,7 @@ from model_engine.kernels.cpu.vectors import (
     store,
     store_up_to,
 )
-from model_engine.kernels.cpu.weights import PANELS_PER_LONG_JOB, SCALED_PANELS_AHEAD, PackedMatrix
-
-# A job's activations are kept to about this size, so that they stay in the L2 cache while the
-# weights stream past.
-_JOB_ACTIVATION_BYTES = 320 << 10
-_MAX_MEMORY_BOUND_ROWS = 24  # a matmul of more rows is compute-bound
+from model_engine.kernels.cpu.weights import PackedMatrix
 
 _multiply_band = make_band_matmul(may_read_before=True)
 
@@ -77,6 +73,7 @@ class LinearArgs(NamedTuple):
     rows_per_job: int
     panels_per_job: int
     panels_ahead: int
+    segments_ahead: int
 
 
 _X_FIELD = LinearArgs._fields.index("x")
@@ -94,15 +91,7 @@ def make_linear_call(
 ) -> KernelCall:
     """Splits a linear layer into jobs. The arguments after `matrix` are addresses, 0 for none."""
     num_panels = matrix.num_panels
-    num_row_blocks = ceil_div(num_rows * matrix.num_left_panels * LANES * 4, _JOB_ACTIVATION_BYTES)
-    rows_per_job = ceil_div(num_rows, num_row_blocks * BAND_ROWS) * BAND_ROWS
-    if num_rows > _MAX_MEMORY_BOUND_ROWS:
-        panels_per_job = panels_ahead = PANELS_PER_LONG_JOB
-    else:
-        # Short jobs balance best across threads, but a gate's panel needs its up panel with it.
-        tile_panels = next(shape.panels for shape in UNIT.tile_shapes if shape.rows <= num_rows)
-        panels_ahead = UNIT.panels_ahead if matrix.scales is None else SCALED_PANELS_AHEAD
-        panels_per_job = max(tile_panels, 2, panels_ahead)
+    rows_per_job, panels_per_job, panels_ahead, segments_ahead = choose_blocking(num_rows, matrix)
     args = LinearArgs(
         x=x,
         residual=residual,
@@ -120,7 +109,7 @@ def make_linear_call(
         panels=matrix.panels.ctypes.data,
         num_panels=num_panels,
         segments=matrix.segments.ctypes.data,
-        num_segments=len(matrix.segments),
+        num_segments=matrix.num_segments,
         num_left_panels=matrix.num_left_panels,
         has_residual=residual != 0,
         has_lora_deltas=lora_deltas != 0,
@@ -131,6 +120,7 @@ def make_linear_call(
         rows_per_job=rows_per_job,
         panels_per_job=panels_per_job,
         panels_ahead=panels_ahead,
+        segments_ahead=segments_ahead,
     )
     num_jobs = ceil_div(num_rows, rows_per_job) * ceil_div(num_panels, panels_per_job)
     scratch_floats = banded_size(rows_per_job, matrix.num_left_panels + panels_per_job)
@@ -204,7 +194,7 @@ def multiply_panels(
         segments=args.segments,
         num_segments=args.num_segments,
         panels_ahead=args.panels_ahead,
-        segments_ahead=0,
+        segments_ahead=args.segments_ahead,
     )
     first_scale = args.scales + (scales_offset + first_panel * args.num_groups * LANES)
     scales = GroupScales(first_scale, args.num_groups, args.segments_per_group)

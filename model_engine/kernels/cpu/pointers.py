@@ -24,10 +24,11 @@ def emit_call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value, cache_level: int = 1) -> None:
     """Emits a prefetch of one cache line, for reading. The address need not be valid."""
     address = builder.bitcast(pointer, cgutils.voidptr_t)
-    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(3), INT32(1))
+    locality = INT32(4 - cache_level)  # LLVM counts from 3, for the L1 cache, down
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(0), locality, INT32(1))
 
 
 @intrinsic

@@ -22,9 +22,7 @@ from model_engine.kernels.cpu.dot_products import (
 from model_engine.kernels.cpu.dtypes import emit_evens_then_odds, emit_reorder, emit_widened_load
 from model_engine.kernels.cpu.jit import BFLOAT16, BFLOAT16_PAIR, INT8_QUAD
 from model_engine.kernels.cpu.machine import AVX2, LANES, UNIT, TileShape
-from model_engine.kernels.cpu.operands import (
-    PANEL_STRIDE,
-)
+from model_engine.kernels.cpu.operands import PANEL_STRIDE
 from model_engine.kernels.cpu.pointers import emit_prefetch
 from model_engine.kernels.cpu.vectors import FLOATS, emit_fma, emit_load, emit_splat, emit_store
 
@@ -187,13 +185,15 @@ class RegisterTileEmitter:
         emit_prefetch(builder, self._gep(address, ahead))
         return emit_load(builder, address)
 
-    def _emit_prefetches(self, starts: list[ir.Value], lines: tuple[ir.Value, ir.Value]) -> None:
+    def _emit_prefetches(
+        self, starts: list[ir.Value], lines: tuple[ir.Value, ir.Value], cache_level: int = 1
+    ) -> None:
         """Emits a loop that prefetches the range `lines` of cache lines after each of `starts`."""
         builder = self._builder
         with cgutils.for_range_slice(builder, *lines, _INT64(1)) as (line, _):
             for start in starts:
                 offset = builder.mul(line, _INT64(self._elements_per_line))
-                emit_prefetch(builder, self._gep(start, offset))
+                emit_prefetch(builder, self._gep(start, offset), cache_level)
 
     def _emit_segment(
         self,

@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_engine.kernels.activation import Activation, Gate
+from model_engine.kernels.cpu.amx_tile import TILE_PANELS
 from model_engine.kernels.cpu.dtypes import WORD_DTYPES
 from model_engine.kernels.cpu.jobs import Program
-from model_engine.kernels.cpu.machine import LANES, UNIT
+from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.memory import WeightStore
 from model_engine.kernels.cpu.operands import MatrixSlice, ceil_div
 from model_engine.kernels.scaled_weight import ScaledWeight, Weight
@@ -24,12 +25,8 @@ from model_engine.kernels.scaled_weight import ScaledWeight, Weight
 # A panel's segments alternate between this many regions of the matrix, because a core reads several
 # sequential streams faster than one. If they do not divide evenly, they are in one region.
 _STREAMS = 2
-# A job of a compute-bound matmul takes this many panels, and prefetches those of the next job.
-PANELS_PER_LONG_JOB = 6
-# This replaces `UNIT.panels_ahead` for 8-bit weights, where prefetching pays on Zen 3 too.
-SCALED_PANELS_AHEAD = 4
-# The list of panels has this many entries past its end, for the prefetches to read.
-_MAX_PANELS_AHEAD = max(PANELS_PER_LONG_JOB, SCALED_PANELS_AHEAD, UNIT.panels_ahead)
+# The lists of panels and of segments have this many entries past their ends, for prefetches.
+MAX_SLICES_AHEAD = 6
 # These are the dtypes that can be packed in words, each with how many inputs share a scale. An int8
 # group must be exactly one segment.
 _DOT_PRODUCT_FORMATS = ((torch.bfloat16, 0), (torch.int8, 4 * LANES))
@@ -48,6 +45,7 @@ class PackedMatrix(NamedTuple):
     panels: np.ndarray  # a MatrixSlice for each panel
     segments: np.ndarray  # a MatrixSlice for each segment
     num_panels: int
+    num_segments: int
     inputs: int
     outputs: int  # the width of the result, which is half of the weight's if it is gated
     gate: Gate
@@ -66,7 +64,7 @@ class PackedMatrix(NamedTuple):
     def num_left_panels(self) -> int:
         """How many panels a row of inputs takes, once `pack_row` has packed it for this weight."""
         has_row_scales = self.numbers.dtype == WORD_DTYPES[torch.int8]
-        return len(self.segments) * (2 if has_row_scales else 1)
+        return self.num_segments * (2 if has_row_scales else 1)
 
     @property
     def scales_address(self) -> int:
@@ -135,6 +133,7 @@ def pack(
         panels=panels,
         segments=segments,
         num_panels=num_panels,
+        num_segments=ceil_div(depth, LANES),
         inputs=inputs,
         outputs=outputs // num_halves,
         gate=gate,
@@ -161,7 +160,7 @@ def _list_slices(
     panel_size = segments_per_stream * segment_size
     stream_size = num_panels * panel_size
     panels = [
-        MatrixSlice(panel * panel_size, LANES) for panel in range(num_panels + _MAX_PANELS_AHEAD)
+        MatrixSlice(panel * panel_size, LANES) for panel in range(num_panels + MAX_SLICES_AHEAD)
     ]
     segments = [
         MatrixSlice(
@@ -170,6 +169,10 @@ def _list_slices(
         )
         for segment in range(ceil_div(depth, LANES))
     ]
+    # Past its end, the list leads on into the panel that the next AMX tile has in this one's place.
+    for index in range(MAX_SLICES_AHEAD):
+        offset, length = segments[index]
+        segments.append(MatrixSlice(offset + TILE_PANELS * panel_size, length))
     return np.array(panels, np.int64), np.array(segments, np.int64)
 
 

@@ -1,0 +1,58 @@
+"""How a linear layer is cut into jobs, and how far ahead a job prefetches its weights.
+
+These choices change the speed, and never a result. No prefetch distance may exceed the weights'
+MAX_SLICES_AHEAD. `operands.py` defines *panel*, *segment* and *band*.
+"""
+
+from typing import NamedTuple
+
+from model_engine.kernels.cpu.amx_tile import TILE_PANELS, uses_amx
+from model_engine.kernels.cpu.dtypes import STORED_AS
+from model_engine.kernels.cpu.machine import LANES, UNIT
+from model_engine.kernels.cpu.operands import BAND_ROWS, ceil_div
+from model_engine.kernels.cpu.weights import PackedMatrix
+
+# A job's packed activations are kept to about this size, so that they stay in the L2 cache while
+# the weights stream past. A core with AMX has 2 MB of it.
+_ACTIVATION_BYTES = 320 << 10
+_AMX_ACTIVATION_BYTES = 640 << 10
+# A job of a compute-bound matmul takes this many panels, and prefetches those of the next job.
+_LONG_JOB_PANELS = 6
+_AMX_LONG_JOB_PANELS = 4
+# A matmul of more rows is compute-bound. With AMX, the limit is one band.
+_MAX_MEMORY_BOUND_ROWS = 24
+# This replaces `UNIT.panels_ahead` for 8-bit weights, where prefetching pays on Zen 3 too.
+_SCALED_PANELS_AHEAD = 4
+# A memory-bound AMX matmul prefetches only this far, so that its weights wait in the L1 cache.
+_AMX_SEGMENTS_AHEAD = 3
+
+
+class Blocking(NamedTuple):
+    """The size of a job, and the prefetch distances of its `StoredMatrix`."""
+
+    rows_per_job: int
+    panels_per_job: int  # even, since a gate's panel needs its up panel with it
+    panels_ahead: int = 0
+    segments_ahead: int = 0
+
+
+def choose_blocking(num_rows: int, matrix: PackedMatrix) -> Blocking:
+    """A memory-bound matmul gets short jobs, which balance best across threads."""
+    if uses_amx(STORED_AS[matrix.numbers.dtype]):
+        rows = _count_rows_per_job(num_rows, matrix, _AMX_ACTIVATION_BYTES)
+        if num_rows > BAND_ROWS:
+            return Blocking(rows, _AMX_LONG_JOB_PANELS, panels_ahead=_AMX_LONG_JOB_PANELS)
+        return Blocking(rows, TILE_PANELS, segments_ahead=_AMX_SEGMENTS_AHEAD)
+
+    rows = _count_rows_per_job(num_rows, matrix, _ACTIVATION_BYTES)
+    if num_rows > _MAX_MEMORY_BOUND_ROWS:
+        return Blocking(rows, _LONG_JOB_PANELS, panels_ahead=_LONG_JOB_PANELS)
+    tile_panels = next(shape.panels for shape in UNIT.tile_shapes if shape.rows <= num_rows)
+    panels_ahead = UNIT.panels_ahead if matrix.scales is None else _SCALED_PANELS_AHEAD
+    return Blocking(rows, max(tile_panels, 2, panels_ahead), panels_ahead)
+
+
+def _count_rows_per_job(num_rows: int, matrix: PackedMatrix, target_bytes: int) -> int:
+    """Divides the rows into equal blocks of whole bands, each of about `target_bytes` at most."""
+    num_blocks = ceil_div(num_rows * matrix.num_left_panels * LANES * 4, target_bytes)
+    return ceil_div(num_rows, num_blocks * BAND_ROWS) * BAND_ROWS
