@@ -18,7 +18,7 @@ compute_tiles = make_tile_row_intrinsic(may_read_before=False)
 def tiles(x, left, right, scales, out, rows):
     configure_tiles(right[0].data)
     pack_row(x, rows, left, right[0].data)
-    compute_tiles(left, right[0], out, rows, False, (0, rows), scales[0])
+    compute_tiles(left, right[0], out, rows, False, (0, rows, rows), scales[0])
 
 
 if __name__ == "__main__":

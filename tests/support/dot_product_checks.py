@@ -12,6 +12,7 @@ import torch
 from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Gate
 from model_engine.kernels.cpu.backend import CpuKernels
+from model_engine.kernels.cpu.blocking import choose_blocking
 from model_engine.kernels.interface import MoeRouterConfig
 from model_engine.kernels.scaled_weight import quantize
 from tests.support import eight_bit_checks
@@ -71,6 +72,16 @@ def check_int8_quantizes_each_64_inputs(kernels):
     assert kernels.linear(x[:4], matrix).isnan().all(1).tolist() == [False, True, True, False]
 
 
+def check_prefetches_stay_within_the_lists_of_slices(kernels):
+    for inputs in 20, 1100:
+        weight = randn_weight(DTYPE, 83, inputs)
+        for matrix in kernels.pack(weight), kernels.pack(quantize(weight, torch.int8, 64)):
+            for rows in ROW_COUNTS:
+                blocking = choose_blocking(rows, matrix)
+                assert matrix.num_panels + blocking.panels_ahead <= len(matrix.panels)
+                assert matrix.num_segments + blocking.segments_ahead <= len(matrix.segments)
+
+
 def check_int8_experts_equal_their_linear_layers(kernels):
     def weights(outputs, inputs):
         return [
@@ -126,6 +137,7 @@ def run_all():
     for check in (
         check_linear_rounds_only_its_inputs,
         check_int8_quantizes_each_64_inputs,
+        check_prefetches_stay_within_the_lists_of_slices,
         check_int8_experts_equal_their_linear_layers,
         check_attention_rounds_only_queries_and_weights,
         check_long_attention_ignores_block_size_and_chunking,

@@ -21,8 +21,6 @@ from model_engine.kernels.cpu.pointers import emit_call, emit_prefetch
 from model_engine.kernels.cpu.register_tile import RegisterTileEmitter
 from model_engine.kernels.cpu.vectors import FLOATS, emit_fma, emit_load, emit_splat, emit_store
 
-TILE_PANELS = 2
-
 _INT8 = ir.IntType(8)
 _INT64 = ir.IntType(64)
 _ROWS = 16  # of a register
@@ -64,13 +62,7 @@ class AmxTileEmitter(RegisterTileEmitter):
     """
 
     def list_shapes(self) -> list[tuple[int, TileShape]]:
-        return [(_ROWS + 1, TileShape(2 * _ROWS, TILE_PANELS)), (1, TileShape(_ROWS, TILE_PANELS))]
-
-    def lines_to_prefetch(self, band: ir.Value, num_bands: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """The range is empty if `panels_ahead` is 0, as for an operand that is in cache already."""
-        first, end = super().lines_to_prefetch(band, num_bands)
-        prefetches_panels = cgutils.is_true(self._builder, self._right.panels_ahead)
-        return first, self._builder.select(prefetches_panels, end, first)
+        return [(_ROWS + 1, TileShape(2 * _ROWS, 2)), (1, TileShape(_ROWS, 2))]
 
     def emit_tile(
         self,

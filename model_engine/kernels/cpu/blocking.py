@@ -6,9 +6,9 @@ MAX_SLICES_AHEAD. `operands.py` defines *panel*, *segment* and *band*.
 
 from typing import NamedTuple
 
-from model_engine.kernels.cpu.amx_tile import TILE_PANELS, uses_amx
 from model_engine.kernels.cpu.dtypes import STORED_AS
-from model_engine.kernels.cpu.machine import LANES, UNIT
+from model_engine.kernels.cpu.jit import BFLOAT16_PAIR
+from model_engine.kernels.cpu.machine import AMX, LANES, UNIT
 from model_engine.kernels.cpu.operands import BAND_ROWS, ceil_div
 from model_engine.kernels.cpu.weights import PackedMatrix
 
@@ -16,15 +16,17 @@ from model_engine.kernels.cpu.weights import PackedMatrix
 # the weights stream past. A core with AMX has 2 MB of it.
 _ACTIVATION_BYTES = 320 << 10
 _AMX_ACTIVATION_BYTES = 640 << 10
+# Each thread packs all the rows of its jobs, which beside AVX512-BF16 is worth dividing further.
+_AVX512_BF16_MAX_ROWS = 132
 # A job of a compute-bound matmul takes this many panels, and prefetches those of the next job.
 _LONG_JOB_PANELS = 6
-_AMX_LONG_JOB_PANELS = 4
+_BF16_LONG_JOB_PANELS = 4
 # A matmul of more rows is compute-bound. With AMX, the limit is one band.
 _MAX_MEMORY_BOUND_ROWS = 24
 # This replaces `UNIT.panels_ahead` for 8-bit weights, where prefetching pays on Zen 3 too.
 _SCALED_PANELS_AHEAD = 4
-# A memory-bound AMX matmul prefetches only this far, so that its weights wait in the L1 cache.
-_AMX_SEGMENTS_AHEAD = 3
+# Bfloat16 dot products prefetch their own panels only this far, so that they wait in the L1 cache.
+_BF16_SEGMENTS_AHEAD = 3
 
 
 class Blocking(NamedTuple):
@@ -37,13 +39,10 @@ class Blocking(NamedTuple):
 
 
 def choose_blocking(num_rows: int, matrix: PackedMatrix) -> Blocking:
-    """A memory-bound matmul gets short jobs, which balance best across threads."""
-    if uses_amx(STORED_AS[matrix.numbers.dtype]):
-        rows = _count_rows_per_job(num_rows, matrix, _AMX_ACTIVATION_BYTES)
-        if num_rows > BAND_ROWS:
-            return Blocking(rows, _AMX_LONG_JOB_PANELS, panels_ahead=_AMX_LONG_JOB_PANELS)
-        return Blocking(rows, TILE_PANELS, segments_ahead=_AMX_SEGMENTS_AHEAD)
-
+    """Returns the blocking of a matmul. A memory-bound one gets short jobs, which balance best."""
+    if STORED_AS[matrix.numbers.dtype] == BFLOAT16_PAIR:
+        choose = _choose_for_amx if UNIT == AMX else _choose_for_avx512_bf16
+        return choose(num_rows, matrix)
     rows = _count_rows_per_job(num_rows, matrix, _ACTIVATION_BYTES)
     if num_rows > _MAX_MEMORY_BOUND_ROWS:
         return Blocking(rows, _LONG_JOB_PANELS, panels_ahead=_LONG_JOB_PANELS)
@@ -52,7 +51,27 @@ def choose_blocking(num_rows: int, matrix: PackedMatrix) -> Blocking:
     return Blocking(rows, max(tile_panels, 2, panels_ahead), panels_ahead)
 
 
+def _choose_for_amx(num_rows: int, matrix: PackedMatrix) -> Blocking:
+    rows = _count_rows_per_job(num_rows, matrix, _AMX_ACTIVATION_BYTES)
+    if num_rows > BAND_ROWS:
+        return Blocking(rows, _BF16_LONG_JOB_PANELS, panels_ahead=_BF16_LONG_JOB_PANELS)
+    return Blocking(rows, UNIT.short_job_panels, segments_ahead=_BF16_SEGMENTS_AHEAD)
+
+
+def _choose_for_avx512_bf16(num_rows: int, matrix: PackedMatrix) -> Blocking:
+    target_bytes = min(_ACTIVATION_BYTES, _AVX512_BF16_MAX_ROWS * _count_row_bytes(matrix))
+    rows = _count_rows_per_job(num_rows, matrix, target_bytes)
+    if num_rows > _MAX_MEMORY_BOUND_ROWS:
+        return Blocking(rows, _BF16_LONG_JOB_PANELS, _BF16_LONG_JOB_PANELS, _BF16_SEGMENTS_AHEAD)
+    return Blocking(rows, UNIT.short_job_panels, segments_ahead=_BF16_SEGMENTS_AHEAD)
+
+
 def _count_rows_per_job(num_rows: int, matrix: PackedMatrix, target_bytes: int) -> int:
     """Divides the rows into equal blocks of whole bands, each of about `target_bytes` at most."""
-    num_blocks = ceil_div(num_rows * matrix.num_left_panels * LANES * 4, target_bytes)
+    num_blocks = ceil_div(num_rows * _count_row_bytes(matrix), target_bytes)
     return ceil_div(num_rows, num_blocks * BAND_ROWS) * BAND_ROWS
+
+
+def _count_row_bytes(matrix: PackedMatrix) -> int:
+    """Returns the size of one row of activations, once it is packed for this weight."""
+    return matrix.num_left_panels * LANES * 4

@@ -38,9 +38,11 @@ class VectorUnit(NamedTuple):
     # the registers, and its operands the rest. Short tiles are wider, to hide FMA latency: an FMA
     # must wait for the previous one on the same accumulator.
     tile_shapes: list[TileShape]
-    # A matmul of few rows prefetches its weights this far ahead. That speeds up Zen 5 (AVX-512),
-    # and slows down Zen 3 (AVX2).
+    # A matmul of few rows by float32 FMAs prefetches its weights this far ahead. That speeds up
+    # Zen 5 (AVX-512), and slows down Zen 3 (AVX2).
     panels_ahead: int = 0
+    # With bfloat16 dot products, a job of few rows takes this many panels, as its widest tile does.
+    short_job_panels: int = 4
     band_rows: int = 6  # the height of the tallest tile, in registers or in AMX
     # These are LLVM's names for the CPU features that the unit's dot-product instructions need. A
     # unit that has none of those instructions multiplies everything by float32 FMAs.
@@ -65,6 +67,7 @@ AVX512_BF16 = AVX512._replace(
 )
 AMX = AVX512._replace(
     name="amx",
+    short_job_panels=2,
     band_rows=32,
     dot_product_features=AVX512_BF16.dot_product_features | {"amx-tile", "amx-bf16"},
 )

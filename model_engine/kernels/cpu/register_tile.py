@@ -65,13 +65,20 @@ class RegisterTileEmitter:
         """Returns the tile shapes, tallest first, each after the fewest rows that it is for."""
         return [(shape.rows, shape) for shape in UNIT.tile_shapes]
 
-    def lines_to_prefetch(self, band: ir.Value, num_bands: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """Returns the band's share of the cache lines in one segment of a panel, as a range."""
+    def lines_to_prefetch(
+        self, first_row: ir.Value, end_row: ir.Value, num_rows: ir.Value
+    ) -> tuple[ir.Value, ir.Value]:
+        """Returns a band's share of the cache lines in one segment of a panel, as a range.
+
+        For bfloat16 words, that share is only ever of later panels, and so is empty if
+        `panels_ahead` is 0.
+        """
         builder = self._builder
         num_lines = _INT64(LANES * LANES // self._elements_per_line)
-        next_band = builder.add(band, _INT64(1))
-        first = builder.udiv(builder.mul(band, num_lines), num_bands)
-        end = builder.udiv(builder.mul(next_band, num_lines), num_bands)
+        first = builder.udiv(builder.mul(first_row, num_lines), num_rows)
+        end = builder.udiv(builder.mul(end_row, num_lines), num_rows)
+        if self._dtype == BFLOAT16_PAIR:
+            end = builder.select(cgutils.is_true(builder, self._right.panels_ahead), end, first)
         return first, end
 
     def emit_tile(
@@ -102,13 +109,22 @@ class RegisterTileEmitter:
         right_panels = self._locate_panels(panels, ahead=_INT64(0))
         later_panels = self._locate_panels(panels, ahead=right.panels_ahead)
 
+        def prefetch_for(segment: ir.Value) -> list[ir.Value]:
+            """Emits the band's share of prefetches, and returns those to space among the FMAs."""
+            later_segment = builder.add(segment, right.segments_ahead)
+            if self._dtype == BFLOAT16_PAIR:
+                # Dot products are so quick that even a tall tile would wait for its own panels.
+                self._emit_prefetches(self._locate_segment(later_panels, segment), lines)
+                return self._locate_segment(right_panels, later_segment)
+            starts = self._locate_segment(later_panels, later_segment)
+            if shape.rows <= _MEMORY_BOUND_ROWS:
+                return starts
+            self._emit_prefetches(starts, lines)
+            return []
+
         def emit_segments(first: ir.Value, end: ir.Value) -> None:
             with cgutils.for_range(builder, end, start=first) as loop:
-                later_segment = builder.add(loop.index, right.segments_ahead)
-                to_prefetch = self._locate_segment(later_panels, later_segment)
-                if shape.rows > _MEMORY_BOUND_ROWS:
-                    self._emit_prefetches(to_prefetch, lines)
-                    to_prefetch = []
+                to_prefetch = prefetch_for(loop.index)
                 left_panel = self._gep(left, builder.mul(loop.index, _INT64(self._left_stride)))
                 self._emit_segment(accumulators, left_panel, right_panels, loop.index, to_prefetch)
 

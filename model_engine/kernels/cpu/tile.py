@@ -22,7 +22,6 @@ from model_engine.kernels.cpu.operands import (
     BandedMatrix,
     GroupScales,
     StoredMatrix,
-    ceil_div,
     row_pointer,
 )
 from model_engine.kernels.cpu.register_tile import RegisterTileEmitter
@@ -55,7 +54,7 @@ def make_band_matmul(may_read_before: bool) -> Any:
         """
         row = band * BAND_ROWS
         end = min(num_rows, (band + 1) * BAND_ROWS)
-        prefetch_share = (band, ceil_div(num_rows, BAND_ROWS))
+        prefetch_share = (row, end, num_rows)
         while row < end:
             left_row = row_pointer(left, row)
             out_row = row_pointer(out, row)
@@ -71,8 +70,8 @@ def make_tile_row_intrinsic(may_read_before: bool) -> Any:
 
     The intrinsic uses the tallest tile shape that suits `num_rows`, and returns its height.
 
-    All bands read the same right operand, so they share the work of prefetching it.
-    `prefetch_share` is (this band's index, the number of bands).
+    All bands read the same right operand, so they share the work of prefetching it, in proportion
+    to their rows. `prefetch_share` is (this band's first row, its end, the rows of all bands).
     """
 
     @intrinsic

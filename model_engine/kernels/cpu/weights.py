@@ -14,10 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_engine.kernels.activation import Activation, Gate
-from model_engine.kernels.cpu.amx_tile import TILE_PANELS
 from model_engine.kernels.cpu.dtypes import WORD_DTYPES
 from model_engine.kernels.cpu.jobs import Program
-from model_engine.kernels.cpu.machine import LANES
+from model_engine.kernels.cpu.machine import LANES, UNIT
 from model_engine.kernels.cpu.memory import WeightStore
 from model_engine.kernels.cpu.operands import MatrixSlice, ceil_div
 from model_engine.kernels.scaled_weight import ScaledWeight, Weight
@@ -169,10 +168,11 @@ def _list_slices(
         )
         for segment in range(ceil_div(depth, LANES))
     ]
-    # Past its end, the list leads on into the panel that the next AMX tile has in this one's place.
+    # Past its end, the list continues with the first segments of the next job's matching panel. So
+    # a prefetch near the end of one job fetches the start of the next.
     for index in range(MAX_SLICES_AHEAD):
         offset, length = segments[index]
-        segments.append(MatrixSlice(offset + TILE_PANELS * panel_size, length))
+        segments.append(MatrixSlice(offset + UNIT.short_job_panels * panel_size, length))
     return np.array(panels, np.int64), np.array(segments, np.int64)
 
 

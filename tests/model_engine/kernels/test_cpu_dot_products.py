@@ -54,6 +54,10 @@ class TestAssembly:
         assert round(len(re.findall(rf"{instruction}\s.*%zmm", tallest)) / 16) == 24
         assert not re.search(r"\(%rsp\).*mm\d|mm\d.*\(%rsp\)", tallest)
 
+    def test_the_tallest_bfloat16_tile_prefetches_each_line_of_its_two_panels(self, zen_4):
+        tallest = max(zen_4, key=lambda block: block.count("vdpbf16ps"))
+        assert tallest.count("prefetcht0") == 2 * 16
+
     def test_amx_loads_four_registers_for_four_products(self):
         blocks = compile_for("sapphirerapids", f"{AVX512_FEATURES},+amx-tile,+amx-bf16")
         counts = {
