@@ -35,7 +35,7 @@ def measure_read_bytes_per_s() -> float:
 
 
 def measure_matmul_flops_per_s() -> float:
-    """Measures numpy's BLAS in float32, which is the type that the CPU kernels accumulate in."""
+    """Measures numpy's BLAS in float32. Bfloat16 dot-product instructions can be far faster."""
     matrix = np.ones((MATRIX_SIZE, MATRIX_SIZE), np.float32)
     return 2 * MATRIX_SIZE**3 / _shortest_time(np.matmul, matrix, matrix.copy())
 

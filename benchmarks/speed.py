@@ -184,7 +184,7 @@ def main() -> None:
             f"Median of {arguments.repeats}, with the range. "
             "The ratio is of each side's best candidate in that row."
         )
-        print("The limits are those of a model in 16 bits.")
+        print("The limits are for reading a model in 16 bits, and for multiplying it in float32.")
         print_header(
             "Workload",
             *(contender.name for contender in contenders),
