@@ -43,7 +43,7 @@ def tile_code():
         types.void(floats, types.CPointer(struct_type(StoredMatrix, BFLOAT16)), floats, types.int64)
     )
     def tiles(left, right, out, rows):
-        compute_tiles(left, right[0], out, rows, False, (0, rows), None)
+        compute_tiles(left, right[0], out, rows, False, (0, rows, rows), None)
 
     return tiles.inspect_llvm()
 

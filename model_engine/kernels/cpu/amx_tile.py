@@ -58,7 +58,8 @@ def configure_tiles(typing_context: Any, right: Any) -> Any:
 class AmxTileEmitter(RegisterTileEmitter):
     """The generator of a tile of 2 by 2 or 1 by 2 registers, for operands in bfloat16 words.
 
-    It prefetches by the right operand's `segments_ahead`, or by its `panels_ahead` if that is 0.
+    If the right operand has a `segments_ahead`, it prefetches those segments. Otherwise it
+    prefetches `panels_ahead` panels ahead.
     """
 
     def list_shapes(self) -> list[tuple[int, TileShape]]:
@@ -88,7 +89,7 @@ class AmxTileEmitter(RegisterTileEmitter):
         }
 
         def emit_segment(index: ir.Value, to_prefetch: list[ir.Value]) -> None:
-            """Emits one segment's products. `to_prefetch` is empty, or has a segment a panel."""
+            """Emits one segment's products. `to_prefetch` is empty, or has each panel's pointer."""
             left_panel = self._gep(left, builder.mul(index, _INT64(PANEL_STRIDE)))
             for half in halves:
                 registers.load(_FIRST_LEFT + half, self._gep(left_panel, half * _ROWS * LANES))
@@ -112,7 +113,7 @@ class AmxTileEmitter(RegisterTileEmitter):
                 later_segment = builder.add(loop.index, right.segments_ahead)
                 emit_segment(loop.index, self._locate_segment(right_panels, later_segment))
             with compute_bound, cgutils.for_range(builder, right.num_segments) as loop:
-                # Whole panels would push the left operand out of the L1 cache.
+                # These go to the L2 cache. In the L1, they would push out the left operand.
                 to_prefetch = self._locate_segment(later_panels, loop.index)
                 self._emit_prefetches(to_prefetch, lines, cache_level=2)
                 emit_segment(loop.index, [])

@@ -16,11 +16,12 @@ from model_engine.kernels.cpu.weights import PackedMatrix
 # the weights stream past. A core with AMX has 2 MB of it.
 _ACTIVATION_BYTES = 320 << 10
 _AMX_ACTIVATION_BYTES = 640 << 10
-# Each thread packs all the rows of its jobs, which beside AVX512-BF16 is worth dividing further.
+# With AVX512-BF16, a job has at most this many rows, so that fewer threads pack the same rows.
 _AVX512_BF16_MAX_ROWS = 132
-# A job of a compute-bound matmul takes this many panels, and prefetches those of the next job.
+# A job of a compute-bound matmul takes this many panels, and prefetches those of the next job. A
+# memory-bound matmul gets the shortest jobs that fill a tile, which balance best across threads.
 _LONG_JOB_PANELS = 6
-_BF16_LONG_JOB_PANELS = 4
+_AMX_LONG_JOB_PANELS = 4
 # A matmul of more rows is compute-bound. With AMX, the limit is one band.
 _MAX_MEMORY_BOUND_ROWS = 24
 # This replaces `UNIT.panels_ahead` for 8-bit weights, where prefetching pays on Zen 3 too.
@@ -39,7 +40,7 @@ class Blocking(NamedTuple):
 
 
 def choose_blocking(num_rows: int, matrix: PackedMatrix) -> Blocking:
-    """Returns the blocking of a matmul. A memory-bound one gets short jobs, which balance best."""
+    """Returns the blocking for `num_rows` rows, which decide whether the matmul is memory-bound."""
     if STORED_AS[matrix.numbers.dtype] == BFLOAT16_PAIR:
         choose = _choose_for_amx if UNIT == AMX else _choose_for_avx512_bf16
         return choose(num_rows, matrix)
@@ -54,16 +55,16 @@ def choose_blocking(num_rows: int, matrix: PackedMatrix) -> Blocking:
 def _choose_for_amx(num_rows: int, matrix: PackedMatrix) -> Blocking:
     rows = _count_rows_per_job(num_rows, matrix, _AMX_ACTIVATION_BYTES)
     if num_rows > BAND_ROWS:
-        return Blocking(rows, _BF16_LONG_JOB_PANELS, panels_ahead=_BF16_LONG_JOB_PANELS)
+        return Blocking(rows, _AMX_LONG_JOB_PANELS, panels_ahead=_AMX_LONG_JOB_PANELS)
     return Blocking(rows, UNIT.short_job_panels, segments_ahead=_BF16_SEGMENTS_AHEAD)
 
 
 def _choose_for_avx512_bf16(num_rows: int, matrix: PackedMatrix) -> Blocking:
+    """Every job is short, since a prefetch past its last segment assumes a job of that width."""
     target_bytes = min(_ACTIVATION_BYTES, _AVX512_BF16_MAX_ROWS * _count_row_bytes(matrix))
     rows = _count_rows_per_job(num_rows, matrix, target_bytes)
-    if num_rows > _MAX_MEMORY_BOUND_ROWS:
-        return Blocking(rows, _BF16_LONG_JOB_PANELS, _BF16_LONG_JOB_PANELS, _BF16_SEGMENTS_AHEAD)
-    return Blocking(rows, UNIT.short_job_panels, segments_ahead=_BF16_SEGMENTS_AHEAD)
+    panels_ahead = UNIT.short_job_panels if num_rows > _MAX_MEMORY_BOUND_ROWS else 0
+    return Blocking(rows, UNIT.short_job_panels, panels_ahead, _BF16_SEGMENTS_AHEAD)
 
 
 def _count_rows_per_job(num_rows: int, matrix: PackedMatrix, target_bytes: int) -> int:

@@ -29,7 +29,7 @@ from model_engine.kernels.cpu.vectors import FLOATS, emit_fma, emit_load, emit_s
 _INT64 = ir.IntType(64)
 _LINE_BYTES = 64  # of a cache line
 # A tile of up to this many rows is memory-bound, so it prefetches every cache line itself, spaced
-# evenly among its FMAs.
+# evenly among its FMAs. With bfloat16 words, a tile of any height does so.
 _MEMORY_BOUND_ROWS = 3
 # This gives the instruction for words. All other dtypes are widened, for an FMA.
 _DOT_PRODUCTS = {BFLOAT16_PAIR: emit_bfloat16_dot, INT8_QUAD: emit_int8_dot}
@@ -70,8 +70,8 @@ class RegisterTileEmitter:
     ) -> tuple[ir.Value, ir.Value]:
         """Returns a band's share of the cache lines in one segment of a panel, as a range.
 
-        For bfloat16 words, that share is only ever of later panels, and so is empty if
-        `panels_ahead` is 0.
+        With bfloat16 words, bands share only the prefetching of later panels, so the range is empty
+        if `panels_ahead` is 0.
         """
         builder = self._builder
         num_lines = _INT64(LANES * LANES // self._elements_per_line)

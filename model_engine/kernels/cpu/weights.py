@@ -41,8 +41,8 @@ class PackedMatrix(NamedTuple):
     numbers: Tensor  # [streams, panels, a stream's segments, LANES inputs or words, LANES outputs]
     dtype: torch.dtype  # of the weight's values, even if `numbers` has words
     bias: Tensor | None  # float32 [panels, LANES]
-    panels: np.ndarray  # a MatrixSlice for each panel
-    segments: np.ndarray  # a MatrixSlice for each segment
+    panels: np.ndarray  # a MatrixSlice for each panel, and MAX_SLICES_AHEAD more
+    segments: np.ndarray  # likewise for the segments
     num_panels: int
     num_segments: int
     inputs: int
@@ -168,8 +168,8 @@ def _list_slices(
         )
         for segment in range(ceil_div(depth, LANES))
     ]
-    # Past its end, the list continues with the first segments of the next job's matching panel. So
-    # a prefetch near the end of one job fetches the start of the next.
+    # Past its end, the list starts again, one short job's panels further on. So a prefetch near the
+    # end of one job fetches the start of the next. A very short list starts again several times.
     for index in range(MAX_SLICES_AHEAD):
         offset, length = segments[index]
         segments.append(MatrixSlice(offset + UNIT.short_job_panels * panel_size, length))
