@@ -1,5 +1,6 @@
-"""Decides which tests share a process in a parallel run."""
+"""Decides which tests share a process in a parallel run, and tunes the garbage collector."""
 
+import gc
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,11 @@ import pytest
 CLUSTER_TESTS = Path(__file__).with_name("cluster")
 # These start Ray only in child processes, so they have no use for the shared cluster.
 OWN_RAY = {"test_ray_job.py", "test_verify.py"}
+
+
+def pytest_configure():
+    """Makes garbage collections rarer, since a full one takes a second with every test imported."""
+    gc.set_threshold(100_000)
 
 
 @pytest.hookimpl(tryfirst=True)

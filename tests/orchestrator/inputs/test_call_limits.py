@@ -22,6 +22,7 @@ from orchestrator.inputs.request_grammar import build_request_grammar
 from orchestrator.ipc.codec import encode_commands
 from orchestrator.service.input_runner import InputRunner
 from orchestrator.utils import thread_pools
+from orchestrator.utils.gc_tuning import reduce_gc_pauses
 from orchestrator.utils.thread_pools import HUGE_BYTES, map_in_pool
 from tests.support.features import completion, seeded_sampling
 from tests.support.input_processors import make_input_processor
@@ -246,8 +247,10 @@ def test_a_call_is_refused_cheaply_or_stays_inside_the_budgets(input_processor, 
     make_requests = (random_enqueue if seed % 3 == 0 else random_http_call)(rng)
     began_at = time.process_time()
     try:
-        requests = make_requests()
-        entries = admit(input_processor, requests)
+        # This is as in a server. One collection of all the test modules would exceed the limit.
+        with reduce_gc_pauses():
+            requests = make_requests()
+            entries = admit(input_processor, requests)
     except InvalidRequestError:
         refusal_cpu_s = time.process_time() - began_at
         assert refusal_cpu_s < 9 * measure_reference_cpu_s()
