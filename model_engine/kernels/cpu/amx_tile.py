@@ -88,6 +88,12 @@ class AmxTileEmitter(RegisterTileEmitter):
             for index, out_panel in enumerate(out_panels)
         }
 
+        def load_right(panel: int, segment: ir.Value, to_prefetch: list[ir.Value]) -> None:
+            if to_prefetch:
+                for row in range(_ROWS):
+                    emit_prefetch(builder, self._gep(to_prefetch[panel], row * LANES))
+            registers.load_non_temporal(_FIRST_RIGHT + panel, segment)
+
         def emit_segment(index: ir.Value, to_prefetch: list[ir.Value]) -> None:
             """Emits one segment's products. `to_prefetch` is empty, or has each panel's pointer."""
             left_panel = self._gep(left, builder.mul(index, _INT64(PANEL_STRIDE)))
@@ -95,9 +101,7 @@ class AmxTileEmitter(RegisterTileEmitter):
                 registers.load(_FIRST_LEFT + half, self._gep(left_panel, half * _ROWS * LANES))
                 for panel, segment in enumerate(self._locate_segment(right_panels, index)):
                     if half == 0:
-                        for row in range(_ROWS if to_prefetch else 0):
-                            emit_prefetch(builder, self._gep(to_prefetch[panel], row * LANES))
-                        registers.load_once(_FIRST_RIGHT + panel, segment)
+                        load_right(panel, segment, to_prefetch)
                     registers.multiply(2 * half + panel, _FIRST_LEFT + half, _FIRST_RIGHT + panel)
 
         with builder.if_else(accumulate) as (resume, start):
@@ -133,7 +137,7 @@ class _Registers:
     def load(self, register: int, address: ir.Value) -> None:
         self._emit("tileloadd64", _INT8(register), address, _INT64(_ROW_BYTES))
 
-    def load_once(self, register: int, address: ir.Value) -> None:
+    def load_non_temporal(self, register: int, address: ir.Value) -> None:
         """Loads memory that need not stay in the L1 cache."""
         self._emit("tileloaddt164", _INT8(register), address, _INT64(_ROW_BYTES))
 
@@ -169,7 +173,7 @@ class _EmulatedRegisters(_Registers):
     def load(self, register: int, address: ir.Value) -> None:
         self._copy(address, self._registers[register])
 
-    load_once = load
+    load_non_temporal = load
 
     def store(self, register: int, address: ir.Value) -> None:
         self._copy(self._registers[register], address)

@@ -6,9 +6,10 @@ MAX_SLICES_AHEAD. `operands.py` defines *panel*, *segment* and *band*.
 
 from typing import NamedTuple
 
+from model_engine.kernels.cpu.amx_tile import uses_amx
 from model_engine.kernels.cpu.dtypes import STORED_AS
 from model_engine.kernels.cpu.jit import BFLOAT16_PAIR
-from model_engine.kernels.cpu.machine import AMX, LANES, UNIT
+from model_engine.kernels.cpu.machine import LANES, UNIT
 from model_engine.kernels.cpu.operands import BAND_ROWS, ceil_div
 from model_engine.kernels.cpu.weights import PackedMatrix
 
@@ -41,9 +42,11 @@ class Blocking(NamedTuple):
 
 def choose_blocking(num_rows: int, matrix: PackedMatrix) -> Blocking:
     """Returns the blocking for `num_rows` rows, which decide whether the matmul is memory-bound."""
-    if STORED_AS[matrix.numbers.dtype] == BFLOAT16_PAIR:
-        choose = _choose_for_amx if UNIT == AMX else _choose_for_avx512_bf16
-        return choose(num_rows, matrix)
+    dtype = STORED_AS[matrix.numbers.dtype]
+    if uses_amx(dtype):
+        return _choose_for_amx(num_rows, matrix)
+    if dtype == BFLOAT16_PAIR:
+        return _choose_for_avx512_bf16(num_rows, matrix)
     rows = _count_rows_per_job(num_rows, matrix, _ACTIVATION_BYTES)
     if num_rows > _MAX_MEMORY_BOUND_ROWS:
         return Blocking(rows, _LONG_JOB_PANELS, panels_ahead=_LONG_JOB_PANELS)
@@ -60,7 +63,11 @@ def _choose_for_amx(num_rows: int, matrix: PackedMatrix) -> Blocking:
 
 
 def _choose_for_avx512_bf16(num_rows: int, matrix: PackedMatrix) -> Blocking:
-    """Every job is short, since a prefetch past its last segment assumes a job of that width."""
+    """Returns the blocking for AVX512-BF16.
+
+    Even a compute-bound job takes `short_job_panels`, because the prefetches past its last segment
+    assume that the next job starts that many panels on.
+    """
     target_bytes = min(_ACTIVATION_BYTES, _AVX512_BF16_MAX_ROWS * _count_row_bytes(matrix))
     rows = _count_rows_per_job(num_rows, matrix, target_bytes)
     panels_ahead = UNIT.short_job_panels if num_rows > _MAX_MEMORY_BOUND_ROWS else 0
