@@ -49,6 +49,47 @@ class HiddenStateSpec(KvSpec):
 
 
 @dataclass(frozen=True)
+class LatentSpec:
+    """One vector of `size` numbers that all heads share, and that every tensor rank has whole.
+
+    It is the latent of multi-head latent attention (MLA), or the key of a sparse attention's
+    indexer. A compressed cache has one such *entry* for each `tokens_per_entry` tokens.
+    """
+
+    size: int
+    window: SlidingWindow | None = None
+    tokens_per_entry: int = 1
+    is_float32: bool = False  # whatever the dtype of the other layers' caches
+
+    def block_shape(self, tokens_per_block: int) -> tuple[int, ...]:
+        return 1, 1, tokens_per_block // self.tokens_per_entry, self.size
+
+
+@dataclass(frozen=True)
+class RecurrentSpec:
+    """The state of a gated delta net or Mamba 2 layer. It is float32, and never grows.
+
+    A key head (Mamba's *group*) has its last inputs to the convolution, and a matrix of `key_dim`
+    by `value_dim` for each of its value heads.
+    """
+
+    num_key_heads: int
+    values_per_key: int  # how many value heads share a key head
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def conv_channels(self) -> int:
+        """How many inputs of the convolution one key head has: its query, its key, its values."""
+        return 2 * self.key_dim + self.values_per_key * self.value_dim
+
+    def block_shape(self, tokens_per_block: int) -> tuple[int, ...]:
+        matrix_size = self.values_per_key * self.key_dim * self.value_dim
+        return 1, self.num_key_heads, 1, (self.conv_width - 1) * self.conv_channels + matrix_size
+
+
+@dataclass(frozen=True)
 class CacheSpec:
     """A spec for each layer, and the *cache groups* that the layers form.
 

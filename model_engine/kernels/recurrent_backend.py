@@ -1,0 +1,70 @@
+"""The interface of a back end for recurrent layers: the gated delta net, and Mamba 2.
+
+Both keep a matrix S of [key size, value size] for each value head. A token has a query q, a key k
+and a value v, which have been through a short causal convolution and SiLU, and a time step:
+
+    dt = softplus(its input + dt_bias)
+    S  = S * exp(-decay_rate * dt)
+
+    Gated delta net                           Mamba 2, whose names for q, k and v are C, B and x
+    S += outer(k, beta * (v - k @ S))         S += outer(k, dt * v)
+    out = q @ S / sqrt(key size)              out = q @ S + skip * v
+
+The gated delta net first divides q and k by `sqrt(sum of squares + 1e-6)`, and its beta is the
+sigmoid of an input. Prefill runs this recurrence token by token, as decode does, because a chunked
+scan would round differently.
+
+`attention_backend.py` defines *row*, *span* and the metadata, which the attention back end builds.
+"""
+
+from typing import NamedTuple, Protocol, TypeVar
+
+from torch import Tensor
+
+from model_engine.config.cache_spec import RecurrentSpec
+from model_engine.kernels.attention_backend import AttentionMetadata
+
+VALUE_DIM_STEP = 16  # the kernels need a `value_dim` that is a multiple of this
+
+
+class RecurrentWeights(NamedTuple):
+    """What one rank has of a recurrent layer, apart from its projections. Tensors are float32."""
+
+    spec: RecurrentSpec  # with this rank's heads
+    conv_weight: Tensor  # [conv width, channels], the oldest token first
+    conv_bias: Tensor  # [channels]
+    # These have an entry for each value head.
+    dt_bias: Tensor
+    decay_rates: Tensor  # exp(A_log)
+    skip: Tensor | None  # Mamba's D, or None for a gated delta net
+
+
+MetadataT_contra = TypeVar("MetadataT_contra", bound=AttentionMetadata, contravariant=True)
+
+
+class RecurrentBackend(Protocol[MetadataT_contra]):
+    """Recurrent layers on one kind of device."""
+
+    def scan(
+        self,
+        x: Tensor,
+        weights: RecurrentWeights,
+        states: Tensor,
+        attn_metadata: MetadataT_contra,
+        tokens_per_block: int,
+    ) -> Tensor:
+        """Advances each span's state by its rows, and returns [rows, value heads * value size].
+
+        A row of `x` has all heads' queries, then their keys and their values, which are the
+        convolution's channels. The input of each value head's time step follows, and in a gated
+        delta net that of its beta.
+
+        `states` is float32 [blocks, *spec.block_shape], and the order within a key head's part is
+        the back end's own. The state after the token at position p belongs in the block at entry
+        `p // tokens_per_block` of the block table, and the state before position 0 is zeros. So
+        where a table repeats a block, the state is updated in place. Where it moves on to another,
+        the state that is left behind stays as it is: a *checkpoint*.
+
+        A span has no tree slots and no encoder slots. On a CPU, a sequence's last row may be a span
+        of its own that comes earlier in the batch than the rest: see `runner/prepare_inputs.py`.
+        """
