@@ -21,6 +21,7 @@ from model_engine.kernels.attention_backend import (
     MetadataT,
     Span,
 )
+from model_engine.kernels.latent_backend import LatentBackend
 from model_engine.kernels.scaled_weight import Weight
 
 INPUTS_EMBEDS_ID = -1  # the token ID of a row that takes its embedding from `inputs_embeds`
@@ -104,6 +105,10 @@ class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
     @property
     def attention(self) -> AttentionBackend[MetadataT]:
         """The back end of attention over the paged KV cache."""
+
+    @property
+    def latent(self) -> LatentBackend[MetadataT]:
+        """The back end of attention over a latent cache."""
 
     def pack(
         self,

@@ -36,7 +36,7 @@ class LatentKeys(NamedTuple, Generic[MetadataT]):
 
     cache: LatentCache[MetadataT]
     window: int | None = None  # only the last so many
-    selected: Tensor | None = None  # only these, which are the result of `select_top_k`
+    selected: Tensor | None = None  # or only these, which are the result of `select_top_k`
 
 
 class LatentBackend(Protocol[MetadataT]):
@@ -61,7 +61,8 @@ class LatentBackend(Protocol[MetadataT]):
         """Returns [rows, heads, value_size], for `queries` of [rows, heads, size].
 
         One softmax covers all of `keys`, of which there are one or two. `sinks` is float32 [heads]:
-        a score that joins the softmax unscaled, and has no value.
+        a score that joins the softmax unscaled, and has no value. A row that sees no entry
+        gets zeros.
         """
 
     def select_top_k(

@@ -15,6 +15,7 @@ from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.dense_loras import DenseLoraBank
 from model_engine.kernels.interface import INPUTS_EMBEDS_ID, LoraCapacity, MoeRouterConfig
 from model_engine.kernels.reference_attention import ReferenceAttention, ReferenceAttentionMetadata
+from model_engine.kernels.reference_latent import ReferenceLatent
 from model_engine.kernels.scaled_weight import ScaledWeight, Weight
 
 _GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
@@ -96,6 +97,10 @@ class ReferenceKernels(DenseKernels):
     """The reference back end. It runs on any device, and is written for clarity, not speed."""
 
     attention = ReferenceAttention()
+
+    @property
+    def latent(self) -> ReferenceLatent:
+        return ReferenceLatent(self.activation_dtype)
 
     def linear(
         self,
