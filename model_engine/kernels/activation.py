@@ -7,16 +7,23 @@ from enum import IntEnum
 GELU_LINEAR = math.sqrt(8 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
 
+SWIGLU_OAI_ALPHA = 1.702
+SWIGLU_OAI_LIMIT = 7.0
+CLAMPED_SILU_LIMIT = 10.0
+
 
 class Gate(IntEnum):
-    """The activation of a gated MLP: SiLU for SwiGLU, or GELU's tanh approximation for GeGLU.
+    """How a gated MLP combines the outputs of its gate and up projections: `f(gate) * up`.
 
-    Both are `x * sigmoid(y)`: y is x for SiLU, and a cubic in x for GELU.
+    The two with a limit first clamp `gate` from above, and `up` from both sides.
     """
 
     NONE = 0
-    SILU = 1
-    GELU = 2
+    SILU = 1  # SwiGLU
+    GELU = 2  # GeGLU, with the tanh approximation
+    SIGMOID = 3  # only `multiply` takes it
+    SWIGLU_OAI = 4  # gpt-oss: gate * sigmoid(SWIGLU_OAI_ALPHA * gate) * (up + 1), with a limit
+    CLAMPED_SILU = 5  # DeepSeek V4: SwiGLU with a limit
 
 
 class Activation(IntEnum):
@@ -25,3 +32,4 @@ class Activation(IntEnum):
     NONE = 0
     RELU = 1
     GELU = 2
+    RELU2 = 3  # the square of ReLU

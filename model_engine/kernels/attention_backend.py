@@ -111,6 +111,9 @@ class AttentionBackend(Protocol[MetadataT]):
         bias: Tensor | None = None,
         scale: float | None = None,
         softcap: float | None = None,
+        sinks: Tensor | None = None,
+        chunk_size: int | None = None,
+        query_heads: int | None = None,
     ) -> Tensor:
         """Returns causal attention over the cached KV, as [rows, query heads * head size].
 
@@ -122,6 +125,14 @@ class AttentionBackend(Protocol[MetadataT]):
         then becomes `softcap * tanh(score / softcap)`. Last comes `bias`, a relative position bias
         of float32 [query heads, 2 * D + 1]: a score gets the entry at D plus the key's position
         less the query's, or the nearest entry.
+
+        `sinks` are learned attention sinks, float32 [query heads]: each is a score that joins its
+        head's softmax as it is, and has no value. The window's sinks are positions instead.
+
+        With `chunk_size`, a row sees no position before the last multiple of it, apart from the
+        window's sinks. That needs a `window` of at most that size.
+
+        With `query_heads`, only so many heads of `qkv` are read, so it may hold queries alone.
         """
 
     def attend_encoded(

@@ -8,7 +8,7 @@ A *row* is one token of a step's flat batch.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, NewType, Protocol, TypeVar, cast, runtime_checkable
+from typing import Literal, NamedTuple, NewType, Protocol, TypeVar, cast, runtime_checkable
 
 import numpy as np
 import torch
@@ -48,14 +48,35 @@ class ModelInput(NamedTuple):
         return (self.position_shifts + indices).tolist()
 
 
-class MoeRouterConfig(NamedTuple):
-    """How a mixture of experts routes a row: to the `top_k` experts with the highest logits.
+# How a router's logits become scores. "sqrtsoftplus" is sqrt(log(1 + exp(logit))).
+MoeScoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+RENORMALIZE_EPSILON = 1e-20  # added to the total of a row's routing weights before dividing by it
 
-    A tie goes to the first expert. Each expert is weighted by the softmax of the logits.
+
+class MoeRouterConfig(NamedTuple):
+    """How a mixture of experts routes a row: to the `top_k` experts with the highest scores.
+
+    `correction_bias` is added to the scores for the choice, but is no part of an expert's weight.
+    With `num_groups` equal groups of consecutive experts, the choice is among the `top_groups`
+    groups whose two best such sums add up highest. A tie goes to the first expert or group.
     """
 
     top_k: int
-    renormalize: bool  # whether the chosen experts' weights are scaled to add up to one
+    renormalize: bool  # whether the chosen experts' scores are scaled to add up to one
+    scoring: MoeScoring = "softmax"
+    correction_bias: Tensor | None = None  # float32 [experts]
+    num_groups: int = 1
+    top_groups: int = 1
+    expert_scales: Tensor | None = None  # float32 [experts], which multiply the weights last
+
+    @property
+    def limits_groups(self) -> bool:
+        return self.top_groups < self.num_groups
+
+    @property
+    def chooses_by_logits(self) -> bool:
+        """Whether the logits decide. Their order is the scores', but without ties from rounding."""
+        return self.correction_bias is None and not self.limits_groups
 
 
 class LoraCapacity(NamedTuple):
@@ -124,8 +145,17 @@ class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
         bias and before the residual. It can be used with neither a gate nor LoRA.
         """
 
-    def pack_experts(self, weights: Iterable[Weight], gate: Gate = Gate.NONE) -> ExpertsT:
-        """Packs one weight of each expert. They must have one shape, and be quantised alike."""
+    def pack_experts(
+        self,
+        weights: Iterable[Weight],
+        gate: Gate = Gate.NONE,
+        activation: Activation = Activation.NONE,
+        biases: Tensor | None = None,
+    ) -> ExpertsT:
+        """Packs one weight of each expert. They must have one shape, and be quantised alike.
+
+        `biases` is [experts, outputs]. The rest is as in `pack`.
+        """
 
     def embed(self, token_ids: Tensor, table: WeightT) -> Tensor:
         """Looks up each token's row. For INPUTS_EMBEDS_ID, the result is any row.
@@ -158,6 +188,13 @@ class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
         With `loras`, a row whose span has a LoRA slot gets `x @ A.T @ B.T` too, before any gate.
         """
 
+    def batched_linear(self, x: Tensor, matrices: ExpertsT) -> Tensor:
+        """Multiplies head h of `x` by matrix h, which has no gate, activation or bias.
+
+        `x` is [rows, heads, inputs + extra], and the result [rows, heads, outputs + extra]. A
+        head's `extra` trailing elements, if it has any, are copied.
+        """
+
     def fused_moe(
         self,
         x: Tensor,
@@ -166,23 +203,50 @@ class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
         inner: ExpertsT,
         outer: ExpertsT,
         residual: Tensor | None,
+        topk_ids: Tensor | None = None,
     ) -> Tensor:
         """Returns `residual` plus the weighted sum of the outputs of each row's experts.
 
-        `logits` are the router's. `inner` has the experts' gate and up projections, and `outer`
-        their down projections.
+        `logits` are the router's. `inner` has the experts' up projections, with any gate
+        projections, and `outer` their down projections.
+
+        `topk_ids` replaces the router's choice, but not its weights. It is [rows, top_k] of whole
+        numbers in float32, the only dtype whose rows a CPU recording can gather.
         """
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
     ) -> Tensor:
-        """Normalises each row, and then adds `residual`. `weight` is float32."""
+        """Normalises each row, and then adds `residual`.
+
+        `weight` is float32. If it is [groups, size], each group of a row is normalised on its own.
+        """
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         """Normalises each row. `weight` and `bias` are float32."""
 
     def add(self, x: Tensor, y: Tensor, y_scale: float = 1.0) -> Tensor:
         """Returns `x + y * y_scale` for two tensors of one shape, as a new tensor."""
+
+    def multiply(self, x: Tensor, y: Tensor, gate: Gate = Gate.NONE) -> Tensor:
+        """Returns `x * gate(y)`, as a new tensor. `y` has the shape of `x`, or is [rows, 1].
+
+        `gate` is NONE, SILU, GELU or SIGMOID.
+        """
+
+    def rotate(
+        self,
+        x: Tensor,
+        cos_sin: Tensor,
+        first: int = 0,
+        interleaved: bool = False,
+        inverse: bool = False,
+    ) -> None:
+        """Applies RoPE in place to R elements of each head, from element `first` on.
+
+        `x` is [rows, heads, head size], and `cos_sin` float32 [rows, 2, R / 2]. Element i of those
+        pairs with i + R / 2, or if `interleaved`, 2i with 2i + 1. `inverse` negates the sines.
+        """
 
     def run_eager(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         """Returns `function(x)`, which must have the rows of `x` and `width` columns.

@@ -11,9 +11,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from model_engine.kernels.activation import Activation, Gate
+from model_engine.kernels.activation import (
+    CLAMPED_SILU_LIMIT,
+    SWIGLU_OAI_ALPHA,
+    SWIGLU_OAI_LIMIT,
+    Activation,
+    Gate,
+)
 from model_engine.kernels.dense_loras import DenseLoraBank
-from model_engine.kernels.interface import INPUTS_EMBEDS_ID, LoraCapacity, MoeRouterConfig
+from model_engine.kernels.interface import (
+    INPUTS_EMBEDS_ID,
+    RENORMALIZE_EPSILON,
+    LoraCapacity,
+    MoeRouterConfig,
+    MoeScoring,
+)
 from model_engine.kernels.reference_attention import ReferenceAttention, ReferenceAttentionMetadata
 from model_engine.kernels.reference_latent import ReferenceLatent
 from model_engine.kernels.scaled_weight import ScaledWeight, Weight
@@ -21,10 +33,17 @@ from model_engine.kernels.scaled_weight import ScaledWeight, Weight
 _GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
     Gate.SILU: functional.silu,
     Gate.GELU: partial(functional.gelu, approximate="tanh"),
+    Gate.SIGMOID: torch.sigmoid,
 }
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.RELU: functional.relu,
     Activation.GELU: functional.gelu,
+    Activation.RELU2: lambda x: functional.relu(x).square(),
+}
+_SCORINGS: dict[MoeScoring, Callable[[Tensor], Tensor]] = {
+    "softmax": partial(torch.softmax, dim=1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: functional.softplus(logits).sqrt(),
 }
 
 
@@ -32,7 +51,7 @@ class DenseMatrix(NamedTuple):
     """A packed weight that is a plain tensor, with what `linear` applies after the matmul."""
 
     weight: Tensor  # [outputs, inputs], or [experts, outputs, inputs]
-    bias: Tensor | None
+    bias: Tensor | None  # [outputs], or [experts, outputs]
     gate: Gate
     activation: Activation
     scales: Tensor | None = None  # [groups, outputs], if the back end keeps 8 bits
@@ -66,11 +85,22 @@ class DenseKernels:
             bias = bias.to(self.device, self.activation_dtype)
         return DenseMatrix(floats, bias, gate, activation)
 
-    def pack_experts(self, weights: Iterable[Weight], gate: Gate = Gate.NONE) -> DenseMatrix:
-        matrices = [self.pack(weight, gate=gate) for weight in weights]
+    def pack_experts(
+        self,
+        weights: Iterable[Weight],
+        gate: Gate = Gate.NONE,
+        activation: Activation = Activation.NONE,
+        biases: Tensor | None = None,
+    ) -> DenseMatrix:
+        matrices = [self.pack(weight, gate=gate, activation=activation) for weight in weights]
         scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
-        stacked = torch.stack([matrix.weight for matrix in matrices])
-        return matrices[0]._replace(weight=stacked, scales=torch.stack(scales) if scales else None)
+        if biases is not None:
+            biases = biases.to(self.device, self.activation_dtype).contiguous()
+        return matrices[0]._replace(
+            weight=torch.stack([matrix.weight for matrix in matrices]),
+            bias=biases,
+            scales=torch.stack(scales) if scales else None,
+        )
 
     def embed(self, token_ids: Tensor, table: DenseMatrix) -> Tensor:
         return table.weight[token_ids]
@@ -114,9 +144,13 @@ class ReferenceKernels(DenseKernels):
             bank, attn_metadata = loras
             out += bank.compute_deltas(x, attn_metadata.spans)
         if matrix.gate:
-            gate, up = out.chunk(2, dim=-1)
-            out = _GATES[matrix.gate](gate) * up
+            out = _apply_gate(matrix.gate, *out.chunk(2, dim=-1))
         return out if residual is None else out + residual
+
+    def batched_linear(self, x: Tensor, matrices: DenseMatrix) -> Tensor:
+        inputs = matrices.weight.shape[2]
+        products = torch.einsum("rhi,hoi->rho", x[..., :inputs], matrices.weight)
+        return torch.cat([products, x[..., inputs:]], dim=-1).contiguous()
 
     def fused_moe(
         self,
@@ -126,27 +160,87 @@ class ReferenceKernels(DenseKernels):
         inner: DenseMatrix,
         outer: DenseMatrix,
         residual: Tensor | None,
+        topk_ids: Tensor | None = None,
     ) -> Tensor:
-        top_ids = logits.argsort(dim=1, descending=True, stable=True)[:, : router_config.top_k]
-        top_weights = logits.float().softmax(1).gather(1, top_ids)
+        scores = _SCORINGS[router_config.scoring](logits.float())
+        if topk_ids is None:
+            top_ids = _choose_experts(logits, scores, router_config)
+        else:
+            top_ids = topk_ids.long()
+        top_weights = scores.gather(1, top_ids)
         if router_config.renormalize:
-            top_weights /= top_weights.sum(1, keepdim=True)
+            top_weights /= top_weights.sum(1, keepdim=True) + RENORMALIZE_EPSILON
+        if router_config.expert_scales is not None:
+            top_weights *= router_config.expert_scales[top_ids]
         if residual is None:
             total = torch.zeros_like(x, dtype=torch.float32)
         else:
             total = residual.to(torch.float32, copy=True)
         for expert in top_ids.unique().tolist():
             rows, ranks = (top_ids == expert).nonzero(as_tuple=True)
-            hidden = self.linear(x[rows], inner._replace(weight=inner.weight[expert]))
-            out = self.linear(hidden, outer._replace(weight=outer.weight[expert]))
-            total[rows] += top_weights[rows, ranks, None] * out
+            hidden = self.linear(x[rows], _select_expert(inner, expert))
+            out = self.linear(hidden, _select_expert(outer, expert))
+            total.index_add_(0, rows, top_weights[rows, ranks, None] * out)
         return total.to(x.dtype)
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
     ) -> Tensor:
-        normed = functional.rms_norm(x.float(), weight.shape, weight, epsilon)
+        groups = x.float().reshape(-1, *weight.shape)
+        normed = (functional.rms_norm(groups, weight.shape[-1:], eps=epsilon) * weight).view(
+            x.shape
+        )
         return (normed if residual is None else normed + residual).to(x.dtype)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         return functional.layer_norm(x.float(), weight.shape, weight, bias, epsilon).to(x.dtype)
+
+    def multiply(self, x: Tensor, y: Tensor, gate: Gate = Gate.NONE) -> Tensor:
+        factors = _GATES[gate](y.float()) if gate else y.float()
+        return (x.flatten(1) * factors.flatten(1)).view(x.shape).to(x.dtype)
+
+    def rotate(
+        self,
+        x: Tensor,
+        cos_sin: Tensor,
+        first: int = 0,
+        interleaved: bool = False,
+        inverse: bool = False,
+    ) -> None:
+        cos = cos_sin[:, :1]
+        sin = -cos_sin[:, 1:] if inverse else cos_sin[:, 1:]
+        rotated = x[..., first : first + 2 * cos_sin.shape[2]]
+        low, high = (rotated[..., ::2], rotated[..., 1::2]) if interleaved else rotated.chunk(2, -1)
+        new_low = low * cos - high * sin
+        high.copy_(high * cos + low * sin)
+        low.copy_(new_low)
+
+
+def _apply_gate(kind: Gate, gate: Tensor, up: Tensor) -> Tensor:
+    if kind == Gate.SWIGLU_OAI:
+        gate = gate.clamp(max=SWIGLU_OAI_LIMIT)
+        up = up.clamp(-SWIGLU_OAI_LIMIT, SWIGLU_OAI_LIMIT)
+        return gate * torch.sigmoid(SWIGLU_OAI_ALPHA * gate) * (up + 1)
+    if kind == Gate.CLAMPED_SILU:
+        up = up.clamp(-CLAMPED_SILU_LIMIT, CLAMPED_SILU_LIMIT)
+        return functional.silu(gate.clamp(max=CLAMPED_SILU_LIMIT)) * up
+    return _GATES[kind](gate) * up
+
+
+def _select_expert(experts: DenseMatrix, expert: int) -> DenseMatrix:
+    bias = None if experts.bias is None else experts.bias[expert]
+    return experts._replace(weight=experts.weight[expert], bias=bias)
+
+
+def _choose_experts(logits: Tensor, scores: Tensor, config: MoeRouterConfig) -> Tensor:
+    """Returns each row's experts, as [rows, top_k]."""
+    keys = logits if config.chooses_by_logits else scores
+    if config.correction_bias is not None:
+        keys = keys + config.correction_bias
+    if config.limits_groups:
+        groups = keys.unflatten(1, (config.num_groups, -1))
+        group_keys = groups.topk(2).values.sum(-1)
+        ranked = group_keys.argsort(dim=1, descending=True, stable=True)
+        dropped = ranked[:, config.top_groups :, None].expand(-1, -1, groups.shape[2])
+        keys = groups.scatter(1, dropped, -torch.inf).flatten(1)
+    return keys.argsort(dim=1, descending=True, stable=True)[:, : config.top_k]

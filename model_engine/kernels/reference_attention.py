@@ -68,9 +68,13 @@ class ReferenceAttention:
         bias: Tensor | None = None,
         scale: float | None = None,
         softcap: float | None = None,
+        sinks: Tensor | None = None,
+        chunk_size: int | None = None,
+        query_heads: int | None = None,
     ) -> Tensor:
         spans = attn_metadata.spans
-        queries = qkv[:, : -2 * cache.shape[2]].split([span.length for span in spans])
+        query_heads = query_heads or qkv.shape[1] - 2 * cache.shape[2]
+        queries = qkv[:, :query_heads].split([span.length for span in spans])
         outputs = []
         for span, query in zip(spans, queries, strict=True):
             end = span.start + span.length
@@ -78,8 +82,11 @@ class ReferenceAttention:
             visible[:, : span.num_encoded] = False
             if window:
                 in_window = visible.triu(span.start + 1 - window.size)
+                if chunk_size:
+                    chunks = torch.arange(end) // chunk_size
+                    in_window &= chunks == chunks[span.start :, None]
                 visible[:, window.num_sinks :] &= in_window[:, window.num_sinks :]
-            outputs.append(_attend_span(query, cache, span, visible, bias, scale, softcap))
+            outputs.append(_attend_span(query, cache, span, visible, bias, scale, softcap, sinks))
         return torch.cat(outputs)
 
     def attend_encoded(
@@ -96,7 +103,7 @@ class ReferenceAttention:
         outputs = []
         for span, query in zip(spans, queries, strict=True):
             visible = torch.ones(span.length, span.num_encoded, dtype=torch.bool)
-            outputs.append(_attend_span(query, cache, span, visible, bias, scale, softcap=None))
+            outputs.append(_attend_span(query, cache, span, visible, bias, scale))
         return torch.cat(outputs)
 
     def slab_order(self, tokens_per_block: int, head_size: int) -> np.ndarray:
@@ -126,7 +133,8 @@ def _attend_span(
     visible: Tensor,
     bias: Tensor | None,
     scale: float | None,
-    softcap: float | None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Returns one span's attention under the mask `visible`, which is [rows, positions].
 
@@ -153,5 +161,9 @@ def _attend_span(
         columns = max_distance + distances.clamp(-max_distance, max_distance)
         scores += bias[:, columns.to(cache.device)]
     scores.masked_fill_(~visible[:, key_positions].to(cache.device), -torch.inf)
-    out = scores.softmax(-1) @ values.repeat_interleave(group_size, dim=0)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, span.length, 1)], dim=-1)
+    out = scores.softmax(-1)[..., : len(key_positions)] @ values.repeat_interleave(
+        group_size, dim=0
+    )
     return out.transpose(0, 1).flatten(1).to(queries.dtype)
