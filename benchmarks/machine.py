@@ -46,7 +46,7 @@ def decode_bytes(spec: ModelSpec, context_tokens: float, bytes_per_number: int) 
     These are every matrix but the input embeddings, and the KV of `context_tokens`, which is the
     total over the step's sequences.
     """
-    kv = spec.cache.values_per_token * context_tokens
+    kv = int(spec.cache.bytes_per_token(1)) * context_tokens
     return bytes_per_number * (_layer_parameters(spec) + spec.vocab_size * spec.hidden_size + kv)
 
 

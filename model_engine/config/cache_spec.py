@@ -2,11 +2,16 @@
 
 The pools, prefix caching, the host tier, KV transfer and the planner know a model only by these.
 vLLM's counterpart is KVCacheSpec.
+
+Every spec's block has the shape [halves, heads, entries, size]. Tensor ranks shard the heads.
 """
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import accumulate
+from typing import ClassVar
 
 from baton.messages import SlidingWindow
 
@@ -18,10 +23,19 @@ class KvSpec:
     num_kv_heads: int
     head_dim: int
     window: SlidingWindow | None = None
+    tokens_per_entry: ClassVar[int] = 1
+    is_float32: ClassVar[bool] = False
+
+    @property
+    def num_heads(self) -> int:
+        return self.num_kv_heads
 
     @property
     def values_per_token(self) -> int:
         return 2 * self.num_kv_heads * self.head_dim
+
+    def with_heads(self, num_heads: int) -> "KvSpec":
+        return replace(self, num_kv_heads=num_heads)
 
     def block_shape(self, tokens_per_block: int) -> tuple[int, ...]:
         """Returns the shape of one block. The first axis is K and V."""
@@ -60,6 +74,11 @@ class LatentSpec:
     window: SlidingWindow | None = None
     tokens_per_entry: int = 1
     is_float32: bool = False  # whatever the dtype of the other layers' caches
+    num_heads: ClassVar[int] = 1
+
+    def with_heads(self, num_heads: int) -> "LatentSpec":
+        assert num_heads == 1
+        return self
 
     def block_shape(self, tokens_per_block: int) -> tuple[int, ...]:
         return 1, 1, tokens_per_block // self.tokens_per_entry, self.size
@@ -78,6 +97,16 @@ class RecurrentSpec:
     key_dim: int
     value_dim: int
     conv_width: int
+    window: ClassVar[None] = None
+    tokens_per_entry: ClassVar[int] = 1  # so that it allows any block size
+    is_float32: ClassVar[bool] = True
+
+    @property
+    def num_heads(self) -> int:
+        return self.num_key_heads
+
+    def with_heads(self, num_heads: int) -> "RecurrentSpec":
+        return replace(self, num_key_heads=num_heads)
 
     @property
     def conv_channels(self) -> int:
@@ -89,45 +118,102 @@ class RecurrentSpec:
         return 1, self.num_key_heads, 1, (self.conv_width - 1) * self.conv_channels + matrix_size
 
 
+LayerSpec = KvSpec | LatentSpec | RecurrentSpec
+
+
+def count_block_bytes(layer: LayerSpec, tokens_per_block: int, dtype_bytes: int) -> int:
+    """Returns the size of one block of a layer, in a cache whose dtype has `dtype_bytes`."""
+    return math.prod(layer.block_shape(tokens_per_block)) * (4 if layer.is_float32 else dtype_bytes)
+
+
 @dataclass(frozen=True)
 class CacheSpec:
-    """A spec for each layer, and the *cache groups* that the layers form.
+    """A spec for each *cache layer*, and the *cache groups* that those form.
 
-    A group's layers have one window, so their blocks share a lifetime and a block table. They may
-    differ in shape.
+    A model layer may have no cache layer, one or several. A group's layers have one window, or are
+    all recurrent, so their blocks share a lifetime and a block table. They may differ in shape.
     """
 
-    layers: tuple[KvSpec, ...]
+    layers: tuple[LayerSpec, ...]
     # Each group's window, the widest first. A pipeline stage may have no layer of some group.
     windows: tuple[SlidingWindow | None, ...]
+    state_group: int | None  # the group of the recurrent layers, which is last and has no window
+    # Where each model layer's caches start in `layers`, and then where the last one's end. Any
+    # layers after that are those of draft heads.
+    offsets: tuple[int, ...]
+    stage_starts: tuple[int, ...]  # the model layers at which a pipeline stage may start
 
     @classmethod
-    def from_layers(cls, layers: Iterable[KvSpec]) -> "CacheSpec":
+    def from_layers(cls, layers: Iterable[LayerSpec]) -> "CacheSpec":
+        """Builds the spec of a model that has one cache in each layer."""
+        return cls.from_model_layers([[layer] for layer in layers])
+
+    @classmethod
+    def from_model_layers(
+        cls, model_layers: Sequence[Sequence[LayerSpec]], tied_layers: Collection[int] = ()
+    ) -> "CacheSpec":
+        """Builds the spec from each model layer's caches.
+
+        A *tied* layer uses what an earlier one has cached or selected, so it stays in the pipeline
+        stage of the layer before it. So does a layer with no cache, and every stage has a cache.
+        """
+        offsets = tuple(accumulate(map(len, model_layers), initial=0))
+        stage_starts = tuple(
+            index
+            for index, caches in enumerate(model_layers)
+            if index == 0 or (caches and offsets[index] and index not in tied_layers)
+        )
+        ungrouped = cls((), (), None, offsets, stage_starts)
+        return ungrouped.with_layers(layer for caches in model_layers for layer in caches)
+
+    def with_layers(self, layers: Iterable[LayerSpec]) -> "CacheSpec":
+        """Returns the same model's spec with other cache layers, which are grouped anew."""
         layers = tuple(layers)
-        windows = {layer.window for layer in layers}
-        widest_first = sorted(windows, key=lambda window: -window.size if window else -math.inf)
-        return cls(layers, tuple(widest_first))
+        per_token = [layer for layer in layers if not isinstance(layer, RecurrentSpec)]
+        windows = sorted(
+            dict.fromkeys(layer.window for layer in per_token),
+            key=lambda window: -window.size if window else -math.inf,
+        )
+        state_group = None
+        if len(per_token) < len(layers):
+            state_group = len(windows)
+            windows.append(None)
+        return replace(self, layers=layers, windows=tuple(windows), state_group=state_group)
+
+    def indices(self, model_layer: int) -> range:
+        """Returns the places of a model layer's caches in `layers`."""
+        return range(self.offsets[model_layer], self.offsets[model_layer + 1])
 
     @property
     def layer_groups(self) -> list[list[int]]:
         """The indices of each group's layers."""
-        return [
-            [index for index, layer in enumerate(self.layers) if layer.window == window]
-            for window in self.windows
-        ]
+        groups: list[list[int]] = [[] for _ in self.windows]
+        for index, layer in enumerate(self.layers):
+            is_state = isinstance(layer, RecurrentSpec)
+            groups[-1 if is_state else self.windows.index(layer.window)].append(index)
+        return groups
 
     @property
-    def values_per_token(self) -> int:
-        """How many numbers a token takes in all layers, while every window still has it."""
-        return sum(layer.values_per_token for layer in self.layers)
+    def block_size_step(self) -> int:
+        """The number that `tokens_per_block` must be a multiple of, so that entries are whole."""
+        return math.lcm(*(layer.tokens_per_entry for layer in self.layers))
+
+    def bytes_per_token(self, dtype_bytes: int) -> Fraction:
+        """Returns what a token takes in all layers, while every window still has it."""
+        step = self.block_size_step
+        per_token = [layer for layer in self.layers if not isinstance(layer, RecurrentSpec)]
+        return Fraction(sum(count_block_bytes(each, step, dtype_bytes) for each in per_token), step)
+
+    @property
+    def state_bytes(self) -> int:
+        """What a sequence takes in all recurrent layers, however long it is."""
+        states = [layer for layer in self.layers if isinstance(layer, RecurrentSpec)]
+        return sum(count_block_bytes(layer, 1, 4) for layer in states)
 
     @property
     def num_head_sets(self) -> int:
-        """The most equal sets that every layer's KV heads can be cut into, for sharding.
-
-        If all layers have as many heads, a set is one head.
-        """
-        return math.gcd(*(layer.num_kv_heads for layer in self.layers))
+        """The most equal sets that every layer's heads can be cut into, for sharding."""
+        return math.gcd(*(layer.num_heads for layer in self.layers))
 
     @property
     def has_encoder_slots(self) -> bool:

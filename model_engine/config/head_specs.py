@@ -54,4 +54,4 @@ def with_draft_head_caches(spec: ModelSpec, drafts: Iterable[ModelSpec | HeadSpe
     eagle_layers = dict.fromkeys(head.cache_layer for head in heads if isinstance(head, EagleSpec))
     added = [HiddenStateSpec.for_size(spec.hidden_size, spec.head_dim), *eagle_layers]
     added = [replace(layer, window=spec.cache.windows[0]) for layer in added]
-    return replace(spec, cache=CacheSpec.from_layers([*spec.cache.layers, *added]))
+    return replace(spec, cache=spec.cache.with_layers([*spec.cache.layers, *added]))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from baton.errors import ConfigError
 from baton.messages import SlidingWindow
-from model_engine.config.cache_spec import CacheSpec
+from model_engine.config.cache_spec import CacheSpec, KvSpec, LatentSpec
 from model_engine.config.encoder_spec import BertSpec, EncoderSpec, T5Spec, WhisperSpec
 from model_engine.config.expert_spec import ExpertSpec
 from model_engine.config.fallback_spec import FallbackSpec
@@ -71,8 +71,8 @@ class ModelSpec:
     def with_max_windows(self, sizes: Sequence[int], sinks: int = 0) -> "ModelSpec":
         """Returns the spec with `max_attention_window` and `sink_token_length` applied.
 
-        `sizes` is repeated over the layers. No window grows, and one that spans all positions
-        becomes None.
+        `sizes` is repeated over the model's layers, and narrows their KvSpecs. No window grows,
+        and one that spans all positions becomes None.
         """
         if self.encoder and (sizes or sinks):
             raise ConfigError(
@@ -83,12 +83,21 @@ class ModelSpec:
                 f"max_attention_window has {len(sizes)} sizes "
                 f"for the model's {self.num_layers} layers"
             )
-        layers = []
-        for layer, max_size in zip(self.cache.layers, cycle(sizes or [self.max_positions])):
-            size = min(layer.window.size, max_size) if layer.window else max_size
-            window = SlidingWindow(size, sinks) if size < self.max_positions else None
-            layers.append(replace(layer, window=window))
-        cache = CacheSpec.from_layers(layers)
+        if (sizes or sinks) and any(isinstance(layer, LatentSpec) for layer in self.cache.layers):
+            raise ConfigError(
+                "max_attention_window and sink_token_length do not work with latent attention, "
+                "which this model has: leave them out"
+            )
+        layers = list(self.cache.layers)
+        model_layers = range(len(self.cache.offsets) - 1)
+        for model_layer, max_size in zip(model_layers, cycle(sizes or [self.max_positions])):
+            for index in self.cache.indices(model_layer):
+                layer = layers[index]
+                if isinstance(layer, KvSpec):
+                    size = min(layer.window.size, max_size) if layer.window else max_size
+                    window = SlidingWindow(size, sinks) if size < self.max_positions else None
+                    layers[index] = replace(layer, window=window)
+        cache = self.cache.with_layers(layers)
         if sinks and not any(cache.windows):
             raise ConfigError(
                 "sink_token_length needs a window, and no layer has one: set max_attention_window"

@@ -1,9 +1,11 @@
 """How tensor parallelism and pipeline parallelism shard a model among a worker's ranks."""
 
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from baton.errors import ConfigError
+from model_engine.config.cache_spec import RecurrentSpec
 from model_engine.config.model_spec import ModelSpec
 
 
@@ -44,31 +46,40 @@ class Shard(NamedTuple):
         return heads or range(heads.start, heads.start + 1)
 
     def layers(self, spec: ModelSpec) -> range:
-        """Returns this stage's layers.
-
-        If they do not divide evenly, the last stage has fewer, because it also has the LM head.
-        """
-        from_end = split_evenly(spec.num_layers, self.pp_size)[self.rank // self.tp_size]
-        return range(spec.num_layers - from_end.stop, spec.num_layers - from_end.start)
+        """Returns this stage's layers of the model."""
+        if self.pp_size == 1:
+            return range(spec.num_layers)
+        bounds = _split_into_stages(spec.num_layers, spec.cache.stage_starts, self.pp_size)
+        return range(bounds[self.pp_rank], bounds[self.pp_rank + 1])
 
     def cache_layers(self, spec: ModelSpec) -> range:
         """Returns this stage's layers of the cache. The last stage has those of any draft heads."""
         layers = self.layers(spec)
-        return range(layers.start, len(spec.cache.layers)) if self.is_last_stage else layers
+        offsets = spec.cache.offsets
+        end = len(spec.cache.layers) if self.is_last_stage else offsets[layers.stop]
+        return range(offsets[layers.start], end)
 
     def local_spec(self, spec: ModelSpec) -> ModelSpec:
         """Returns the spec of this rank's own layers and heads.
 
         It keeps all the cache groups, even those of which the rank has no layer.
         """
-        all_caches = [spec.cache.layers[index] for index in self.cache_layers(spec)]
-        caches = [
-            replace(cache, num_kv_heads=len(self.kv_heads(cache.num_kv_heads)))
-            for cache in all_caches
-        ]
+        layers = self.layers(spec)
+        whole_layers = [spec.cache.layers[index] for index in self.cache_layers(spec)]
+        offsets = spec.cache.offsets[layers.start : layers.stop + 1]
+        local_cache = replace(
+            spec.cache,
+            layers=tuple(
+                layer.with_heads(len(self.kv_heads(layer.num_heads))) for layer in whole_layers
+            ),
+            offsets=tuple(offset - offsets[0] for offset in offsets),
+            stage_starts=tuple(
+                start - layers.start for start in spec.cache.stage_starts if start in layers
+            ),
+        )
         experts = spec.experts
         if experts:
-            pattern = tuple(map(experts.has_layer, self.layers(spec)))
+            pattern = tuple(map(experts.has_layer, layers))
             experts = replace(
                 experts,
                 layer_pattern=pattern,
@@ -76,8 +87,8 @@ class Shard(NamedTuple):
             )
         return replace(
             spec,
-            cache=replace(spec.cache, layers=tuple(caches)),
-            num_layers=len(self.layers(spec)),
+            cache=local_cache,
+            num_layers=len(layers),
             num_heads=len(self.local_range(spec.num_heads)),
             num_kv_heads=len(self.kv_heads(spec.num_kv_heads)),
             intermediate_size=len(self.local_range(spec.intermediate_size)),
@@ -99,6 +110,29 @@ def split_evenly(size: int, count: int) -> list[range]:
     return [range(size * index // count, size * (index + 1) // count) for index in range(count)]
 
 
+@cache
+def _split_into_stages(num_layers: int, starts: tuple[int, ...], count: int) -> tuple[int, ...]:
+    """Returns the bounds of the most even `count` stages that each begin at one of `starts`.
+
+    Among equally even splits it prefers a shorter last stage, because that also has the LM head.
+    """
+    # For each layer that the stages so far may end at: the sum of their squared sizes, their
+    # bounds' distance from the preferred ones, and those bounds.
+    best: dict[int, tuple[int, int, tuple[int, ...]]] = {0: (0, 0, (0,))}
+    for num_left in reversed(range(count)):
+        preferred = num_layers - num_layers * num_left // count
+        best = {
+            end: min(
+                (squares + (end - start) ** 2, distance + abs(end - preferred), (*bounds, end))
+                for start, (squares, distance, bounds) in best.items()
+                if start < end
+            )
+            for end in (starts if num_left else [num_layers])
+            if end > min(best)
+        }
+    return best[num_layers][2]
+
+
 def require_divisible(spec: ModelSpec, tp_size: int, pp_size: int) -> None:
     """Raises ConfigError unless the model can be sharded with these parallel sizes."""
     if spec.encoder and tp_size * pp_size > 1:
@@ -115,27 +149,41 @@ def require_divisible(spec: ModelSpec, tp_size: int, pp_size: int) -> None:
             "a model that runs as transformers' module has one stage: "
             "leave out pipeline_parallel_size"
         )
-    if tp_size > 1 and len({layer.num_kv_heads for layer in spec.cache.layers}) > 1:
+    if spec.fallback and tp_size > 1 and len({layer.num_heads for layer in spec.cache.layers}) > 1:
         raise ConfigError(
             "the model's layers differ in their number of KV heads, "
             "so the only tensor_parallel_size that works is 1"
         )
-    num_heads = spec.num_heads
-    num_kv_heads = spec.num_kv_heads
+    _require_whole_heads(spec, tp_size)
+    if pp_size > spec.num_layers:
+        reason = f"the model's {spec.num_layers} layers"
+    else:
+        reason = "the model allows, because some layers must share a stage with the one before"
+    max_stages = len(spec.cache.stage_starts)
+    if pp_size > max(max_stages, 1):
+        sizes = f"the sizes that work are 1 to {max_stages}"
+        if max_stages == 1:
+            sizes = "the only size that works is 1"
+        raise ConfigError(f"pipeline_parallel_size {pp_size} is more than {reason}; {sizes}")
+
+
+def _require_whole_heads(spec: ModelSpec, tp_size: int) -> None:
+    """Raises ConfigError unless each rank gets whole heads. Only KV heads can be replicated."""
+    layers = spec.cache.layers
+    state_heads = {layer.num_heads for layer in layers if isinstance(layer, RecurrentSpec)}
+    kv_heads = {layer.num_heads for layer in layers if not isinstance(layer, RecurrentSpec)}
+    kv_heads.add(spec.num_kv_heads)
     valid_sizes = [
         size
-        for size in range(1, num_heads + 1)
-        if num_heads % size == 0 and max(size, num_kv_heads) % min(size, num_kv_heads) == 0
+        for size in range(1, spec.num_heads + 1)
+        if all(count % size == 0 for count in (spec.num_heads, *state_heads))
+        and all(max(size, count) % min(size, count) == 0 for count in kv_heads)
     ]
     if tp_size not in valid_sizes:
+        heads = f"{spec.num_heads} heads and {' or '.join(map(str, sorted(kv_heads)))} KV heads"
+        if state_heads:
+            heads += f", and its recurrent layers' {min(state_heads)} key heads"
         raise ConfigError(
-            f"tensor_parallel_size {tp_size} does not divide the model's {num_heads} heads "
-            f"and {num_kv_heads} KV heads; "
+            f"tensor_parallel_size {tp_size} does not divide the model's {heads}; "
             f"the sizes that work are {', '.join(map(str, valid_sizes))}"
-        )
-    if pp_size > spec.num_layers:
-        raise ConfigError(
-            f"pipeline_parallel_size {pp_size} is more than "
-            f"the model's {spec.num_layers} layers; "
-            f"the sizes that work are 1 to {spec.num_layers}"
         )

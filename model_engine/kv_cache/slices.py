@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from baton.messages import KvFormat, KvPart
+from model_engine.config.cache_spec import count_block_bytes
 from model_engine.distributed.sharding import Shard
 from model_engine.kv_cache.tensors import KvLayout, KvTensors, LayerStack, copy_rows
 
@@ -34,7 +35,7 @@ def build_kv_format(whole: KvLayout, shard: Shard) -> KvFormat:
         parts=tuple(parts),
         layer_groups=tuple(map(tuple, cache.layer_groups)),
         head_bytes=tuple(
-            layer.values_per_token // cache.num_head_sets * whole.dtype.itemsize
+            count_block_bytes(layer, 1, whole.dtype.itemsize) // cache.num_head_sets
             for layer in cache.layers
         ),
         dtype=str(whole.dtype).removeprefix("torch."),

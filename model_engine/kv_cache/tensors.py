@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from model_engine.config.cache_spec import count_block_bytes
 from model_engine.config.model_spec import ModelSpec
 from model_engine.step_plan import Chunk
 
 _OVERREAD_ELEMENTS = 16  # the CPU kernels load whole vectors, and so may read this far past a block
+WORD_DTYPES = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
 
 
 @dataclass(frozen=True)
@@ -21,33 +23,39 @@ class KvLayout:
     """The shape and dtype of one rank's KV blocks."""
 
     spec: ModelSpec
-    dtype: torch.dtype
+    dtype: torch.dtype  # of every layer that is not always float32
     tokens_per_block: int
+
+    def block_shape(self, layer: int) -> tuple[int, ...]:
+        return self.spec.cache.layers[layer].block_shape(self.tokens_per_block)
+
+    def layer_dtype(self, layer: int) -> torch.dtype:
+        return torch.float32 if self.spec.cache.layers[layer].is_float32 else self.dtype
+
+    def layer_bytes(self, layer: int) -> int:
+        """Returns the size of one block of one layer."""
+        spec = self.spec.cache.layers[layer]
+        return count_block_bytes(spec, self.tokens_per_block, self.dtype.itemsize)
 
     @property
     def block_bytes(self) -> list[int]:
         """The size of one block of each cache group, over all the group's layers."""
-        cache = self.spec.cache
-        values_per_token = [
-            sum(cache.layers[layer].values_per_token for layer in layers)
-            for layers in cache.layer_groups
-        ]
-        return [count * self.tokens_per_block * self.dtype.itemsize for count in values_per_token]
+        return [sum(map(self.layer_bytes, layers)) for layers in self.spec.cache.layer_groups]
 
 
 class LayerStack(NamedTuple):
-    """The blocks of those layers of a cache group that have one shape."""
+    """The blocks of those layers of a cache group that have one shape and dtype."""
 
     layers: list[int]
-    blocks: Tensor  # [layers, blocks, 2, KV heads, tokens per block, head size]
+    blocks: Tensor  # [layers, blocks, halves, heads, entries per block, size]
+    # Words of 8 bytes copy fastest, if they fit. A group's stacks all have the same word, so that
+    # each is aligned when they follow one another in a buffer.
+    word_bytes: int
 
     @property
     def words(self) -> Tensor:
-        """The blocks as [layers, blocks, words]. Words of 8 bytes copy fastest, if they fit."""
-        elements = self.blocks.flatten(2)
-        # This is a multiple of 4, because a block has K and V, and an even head size.
-        block_bytes = elements.shape[2] * elements.itemsize
-        return elements.view(torch.int32 if block_bytes % 8 else torch.int64)
+        """The blocks as [layers, blocks, words]."""
+        return self.blocks.flatten(2).view(WORD_DTYPES[self.word_bytes])
 
 
 class KvTensors:
@@ -69,7 +77,7 @@ class KvTensors:
             for stack in stacks
             for layer, blocks in zip(stack.layers, stack.blocks, strict=True)
         }
-        # For each layer of the model, this has its cache group and its tensor of blocks.
+        # For each cache layer, this has its cache group and its tensor of blocks.
         self.layers = [by_layer[layer] for layer in sorted(by_layer)]
 
     def gather(self, group: int, blocks: Sequence[int], staging: Tensor) -> None:
@@ -98,17 +106,16 @@ class KvTensors:
 
     def _allocate_group(self, layers: list[int], num_blocks: int) -> list[LayerStack]:
         layout = self.layout
-        layers_by_shape = defaultdict(list)
+        layers_by_form = defaultdict(list)
         for layer in layers:
-            shape = layout.spec.cache.layers[layer].block_shape(layout.tokens_per_block)
-            layers_by_shape[shape].append(layer)
+            layers_by_form[layout.block_shape(layer), layout.layer_dtype(layer)].append(layer)
+        word_bytes = math.gcd(8, *map(layout.layer_bytes, layers))
         stacks = []
-        for shape, alike in layers_by_shape.items():
+        for (shape, dtype), alike in layers_by_form.items():
             spare_blocks = math.ceil(_OVERREAD_ELEMENTS / math.prod(shape))
             size = len(alike), num_blocks + spare_blocks, *shape
-            stacks.append(
-                LayerStack(alike, torch.empty(size, dtype=layout.dtype, device=self.device))
-            )
+            blocks = torch.empty(size, dtype=dtype, device=self.device)
+            stacks.append(LayerStack(alike, blocks, word_bytes))
         return stacks
 
     def _select_blocks(self, group: int, blocks: Sequence[int]) -> list[tuple[Tensor, np.ndarray]]:

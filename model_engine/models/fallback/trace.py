@@ -74,8 +74,8 @@ def trace_model_spec(config: Any, reason: str) -> ModelSpec:
 
     cache = CacheSpec.from_layers(tracer.caches)
     embeddings = tracer.model.get_input_embeddings().weight
-    first = cache.layers[0]
-    has_alike_kv_heads = cache.num_head_sets == max(layer.num_kv_heads for layer in cache.layers)
+    first = tracer.caches[0]
+    has_alike_kv_heads = len({layer.num_kv_heads for layer in tracer.caches}) == 1
     uses = tracer.list_weight_uses()
     spec = ModelSpec(
         model_type=config.model_type,

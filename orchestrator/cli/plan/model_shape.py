@@ -19,7 +19,7 @@ def dtype_bytes(spec: ModelSpec) -> int:
 def build_model_shape(spec: ModelSpec) -> ModelShape:
     return ModelShape(
         parameters=spec.num_parameters,
-        kv_bytes_per_token=spec.cache.values_per_token * dtype_bytes(spec),
+        kv_bytes_per_token=int(spec.cache.bytes_per_token(dtype_bytes(spec))),
         has_fp8_weights=spec.quantization is not None,
     )
 
