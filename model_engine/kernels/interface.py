@@ -22,6 +22,7 @@ from model_engine.kernels.attention_backend import (
     Span,
 )
 from model_engine.kernels.latent_backend import LatentBackend
+from model_engine.kernels.recurrent_backend import RecurrentBackend
 from model_engine.kernels.scaled_weight import Weight
 
 INPUTS_EMBEDS_ID = -1  # the token ID of a row that takes its embedding from `inputs_embeds`
@@ -130,6 +131,10 @@ class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
     @property
     def latent(self) -> LatentBackend[MetadataT]:
         """The back end of attention over a latent cache."""
+
+    @property
+    def recurrent(self) -> RecurrentBackend[MetadataT]:
+        """The back end of recurrent layers."""
 
     def pack(
         self,

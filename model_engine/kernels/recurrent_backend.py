@@ -25,6 +25,7 @@ from model_engine.config.cache_spec import RecurrentSpec
 from model_engine.kernels.attention_backend import AttentionMetadata
 
 VALUE_DIM_STEP = 16  # the kernels need a `value_dim` that is a multiple of this
+L2_NORM_EPSILON = 1e-6
 
 
 class RecurrentWeights(NamedTuple):

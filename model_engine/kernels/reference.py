@@ -28,6 +28,7 @@ from model_engine.kernels.interface import (
 )
 from model_engine.kernels.reference_attention import ReferenceAttention, ReferenceAttentionMetadata
 from model_engine.kernels.reference_latent import ReferenceLatent
+from model_engine.kernels.reference_recurrent import ReferenceRecurrent
 from model_engine.kernels.scaled_weight import ScaledWeight, Weight
 
 _GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
@@ -127,6 +128,7 @@ class ReferenceKernels(DenseKernels):
     """The reference back end. It runs on any device, and is written for clarity, not speed."""
 
     attention = ReferenceAttention()
+    recurrent = ReferenceRecurrent()
 
     @property
     def latent(self) -> ReferenceLatent:
