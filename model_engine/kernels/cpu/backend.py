@@ -15,6 +15,7 @@ from model_engine.kernels.cpu.attention_backend import CpuAttention
 from model_engine.kernels.cpu.attention_metadata import CpuAttentionMetadata, StepSize
 from model_engine.kernels.cpu.core_lending import CoreLender
 from model_engine.kernels.cpu.jobs import KernelCall
+from model_engine.kernels.cpu.latent_backend import CpuLatent
 from model_engine.kernels.cpu.launcher import Launcher, address_of, address_or_null, new_activation
 from model_engine.kernels.cpu.linear import get_linear_program, make_linear_call
 from model_engine.kernels.cpu.lora import make_lora_call
@@ -86,6 +87,7 @@ class CpuKernels:
         self._launcher = Launcher(self._thread_pool)
         self._weight_store = SharedWeights(shared_memory) if shared_memory else WeightArena()
         self.attention = CpuAttention(self._launcher, self.uses_dot_products)
+        self.latent = CpuLatent(self._launcher)
 
     def replayer(self, forward: ForwardFn, tokens_per_block: int, hidden_size: int) -> Replayer:
         return Replayer(forward, tokens_per_block, hidden_size, self._thread_pool)
