@@ -112,6 +112,7 @@ def check_activations_match_pytorch(kernels, dtype):
         Activation.NONE: torch.clone,
         Activation.RELU: functional.relu,
         Activation.GELU: functional.gelu,
+        Activation.RELU2: lambda y: (y > 0) * y * y,
     }
     for (rows, outputs, inputs), activation in itertools.product(
         [(3, 1, 240), (29, 70, 24)], Activation

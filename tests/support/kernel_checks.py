@@ -57,8 +57,11 @@ class PagedSequences:
         cache_shape = (sum(counts) + 1, 2, shape.kv_heads, shape.tokens_per_block, shape.head_size)
         self.cache = torch.full(cache_shape, torch.nan, dtype=dtype, device=kernels.device)
 
-    def step(self, *chunks):
-        """Stores and attends to (sequence, start, end) chunks. Returns an output for each."""
+    def step(self, *chunks, **options):
+        """Stores and attends to (sequence, start, end) chunks. Returns an output for each.
+
+        `options` are for `attend`.
+        """
         kernels = self.kernels
         spans = [Span(start, end - start, self.tables[sequence]) for sequence, start, end in chunks]
         qkv = torch.cat([self.qkv[sequence][start:end] for sequence, start, end in chunks])
@@ -68,8 +71,25 @@ class PagedSequences:
         kernels.attention.rotate_and_store(
             qkv, cos_sin.to(kernels.device), self.cache, attn_metadata
         )
-        output = kernels.attention.attend(qkv, self.cache, attn_metadata, self.shape.window)
+        output = kernels.attention.attend(
+            qkv, self.cache, attn_metadata, self.shape.window, **options
+        )
         return output.split([span.length for span in spans])
+
+    def attend_to_stored(self, sequence, start, end, **options):
+        """Attends with a chunk's queries alone, unrotated, to the KV of an earlier `step`."""
+        backend = self.kernels.attention
+        query_heads, _, _, tokens_per_block, window = self.shape
+        queries = self.qkv[sequence][start:end, :query_heads].contiguous()
+        span = Span(start, end - start, self.tables[sequence])
+        return backend.attend(
+            to_activation(self.kernels, queries),
+            self.cache,
+            backend.build_metadata([span], tokens_per_block),
+            window,
+            query_heads=query_heads,
+            **options,
+        )
 
 
 def randn(dtype, *shape, seed=0, scale=1.0):

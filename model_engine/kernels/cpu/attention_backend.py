@@ -79,19 +79,23 @@ class CpuAttention:
         bias: Tensor | None = None,
         scale: float | None = None,
         softcap: float | None = None,
+        sinks: Tensor | None = None,
+        chunk_size: int | None = None,
+        query_heads: int | None = None,
     ) -> Tensor:
-        query_heads = qkv.shape[1] - 2 * cache.shape[2]
-        window = window or _NO_WINDOW
+        query_heads = query_heads or qkv.shape[1] - 2 * cache.shape[2]
         return self._attend(
             qkv,
             query_heads,
             cache,
             attn_metadata,
             sees_encoded=False,
-            window=window,
             bias=bias,
             scale=scale,
+            window=window or _NO_WINDOW,
             softcap=softcap,
+            sinks=sinks,
+            chunk_size=chunk_size,
         )
 
     def attend_encoded(
@@ -104,15 +108,7 @@ class CpuAttention:
         scale: float | None = None,
     ) -> Tensor:
         return self._attend(
-            qkv,
-            query_heads,
-            cache,
-            attn_metadata,
-            sees_encoded=True,
-            window=_NO_WINDOW,
-            bias=bias,
-            scale=scale,
-            softcap=None,
+            qkv, query_heads, cache, attn_metadata, sees_encoded=True, bias=bias, scale=scale
         )
 
     def slab_order(self, tokens_per_block: int, head_size: int) -> np.ndarray:
@@ -128,10 +124,12 @@ class CpuAttention:
         cache: Tensor,
         attn_metadata: CpuAttentionMetadata,
         sees_encoded: bool,
-        window: SlidingWindow,
         bias: Tensor | None,
         scale: float | None,
-        softcap: float | None,
+        window: SlidingWindow = _NO_WINDOW,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+        chunk_size: int | None = None,
     ) -> Tensor:
         _, _, num_kv_heads, block_size, head_size = cache.shape
         out = new_activation(len(qkv), num_query_heads * head_size)
@@ -155,10 +153,13 @@ class CpuAttention:
             sees_encoded=sees_encoded,
             window_size=window.size,
             num_sinks=window.num_sinks,
+            chunk_size=chunk_size or _NO_WINDOW.size,
             scale=scale or 1 / math.sqrt(head_size),
             softcap=softcap or 0.0,
             bias=address_or_null(bias),
             bias_width=0 if bias is None else bias.shape[1],
+            learned_sinks=address_or_null(sinks),
+            has_learned_sinks=sinks is not None,
         )
 
         def operation(step_size: StepSize) -> KernelCall:

@@ -37,7 +37,13 @@ from model_engine.kernels.cpu.operands import (
     row_pointer,
 )
 from model_engine.kernels.cpu.pointers import make_pointer_cast
-from model_engine.kernels.cpu.softmax import VisibleRange, add_position_bias, exponentiate, soft_cap
+from model_engine.kernels.cpu.softmax import (
+    VisibleRange,
+    add_learned_sink,
+    add_position_bias,
+    exponentiate,
+    soft_cap,
+)
 from model_engine.kernels.cpu.vectors import (
     LOG2_E,
     lane_sum,
@@ -70,11 +76,14 @@ class AttentionArgs(NamedTuple):
     head_size: int
     sees_encoded: int  # 1 for `attend_encoded`, 0 for causal attention
     window_size: int
-    num_sinks: int
+    num_sinks: int  # the window's
+    chunk_size: int
     scale: float
     softcap: float  # 0 for none
     bias: FloatPtr  # the relative position bias, [query heads, bias_width]
     bias_width: int  # 0 for no bias
+    learned_sinks: FloatPtr  # [query heads]
+    has_learned_sinks: int
 
 
 class AttentionJob(NamedTuple):
@@ -178,6 +187,7 @@ def apply_softmax(args: AttentionArgs, work: AttentionJob) -> None:
         visible = _find_visible_range(args, work.kv_range, position)
         for head in range(group_size):
             row = token * group_size + head
+            query_head = work.kv_head * group_size + head
             scores = row_pointer(work.scores, row)
             if args.softcap:
                 soft_cap(scores, num_panels, args.softcap)
@@ -187,11 +197,14 @@ def apply_softmax(args: AttentionArgs, work: AttentionJob) -> None:
                     panels=work.key_panels,
                     num_panels=num_panels,
                     visible=visible,
-                    bias=args.bias + (work.kv_head * group_size + head) * args.bias_width,
+                    bias=args.bias + query_head * args.bias_width,
                     width=args.bias_width,
                     query_position=position,
                 )
-            exponentiate(scores, work.key_panels, num_panels, visible, work.exp_sums + row * LANES)
+            exp_sums = work.exp_sums + row * LANES
+            max_score = exponentiate(scores, work.key_panels, num_panels, visible, exp_sums)
+            if args.has_learned_sinks:
+                add_learned_sink(exp_sums, args.learned_sinks[query_head], max_score)
 
 
 @jit_helper
@@ -226,13 +239,19 @@ def _first_visible(args: AttentionArgs, tile: QueryTile) -> int:
     """Returns the first position that the tile's first token attends to, apart from the sinks."""
     if args.sees_encoded:
         return 0
-    return max(tile.num_encoded, tile.first_position + 1 - args.window_size)
+    return max(tile.num_encoded, _window_start(args, tile.first_position))
+
+
+@jit_helper
+def _window_start(args: AttentionArgs, position: int) -> int:
+    """Returns the first position in both the window and the chunk of the query at `position`."""
+    return max(position + 1 - args.window_size, position - position % args.chunk_size)
 
 
 @jit_helper
 def _find_visible_range(args: AttentionArgs, kv_range: KvRange, position: int) -> VisibleRange:
     """Returns the mask for the query at `position`."""
-    first = max(kv_range.start, position + 1 - args.window_size)
+    first = max(kv_range.start, _window_start(args, position))
     end = kv_range.end if args.sees_encoded else position + 1
     has_full_panels = first <= args.num_sinks and args.block_size % LANES == 0
     num_unmasked_panels = min(end, kv_range.tree_slots_start) // LANES if has_full_panels else 0

@@ -13,7 +13,9 @@ from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cpu import weights
 from model_engine.kernels.cpu.attention_backend import CpuAttention
 from model_engine.kernels.cpu.attention_metadata import CpuAttentionMetadata, StepSize
+from model_engine.kernels.cpu.blocking import choose_rows_per_batch
 from model_engine.kernels.cpu.core_lending import CoreLender
+from model_engine.kernels.cpu.grouped_matmul import make_experts_call, make_heads_call
 from model_engine.kernels.cpu.jobs import KernelCall
 from model_engine.kernels.cpu.latent_backend import CpuLatent
 from model_engine.kernels.cpu.launcher import Launcher, address_of, address_or_null, new_activation
@@ -22,20 +24,22 @@ from model_engine.kernels.cpu.lora import make_lora_call
 from model_engine.kernels.cpu.lora_bank import PackedLoras
 from model_engine.kernels.cpu.machine import DOT_PRODUCTS
 from model_engine.kernels.cpu.memory import WeightArena
-from model_engine.kernels.cpu.moe import make_experts_call
 from model_engine.kernels.cpu.moe_routing import CpuMoeRouting
 from model_engine.kernels.cpu.recording import ACTIVE_RECORDING, check_range
 from model_engine.kernels.cpu.replay import Replayer
+from model_engine.kernels.cpu.rotary import RotateArgs, rotate
 from model_engine.kernels.cpu.rowwise import (
     AddArgs,
     EmbedArgs,
     LayerNormArgs,
     MergeEmbedsArgs,
+    MultiplyArgs,
     RmsNormArgs,
     add,
     embed,
     layer_norm,
     merge_embeds,
+    multiply,
     rms_norm,
 )
 from model_engine.kernels.cpu.shared_memory import SharedMemory
@@ -109,8 +113,18 @@ class CpuKernels:
             self._weight_store,
         )
 
-    def pack_experts(self, weights: Iterable[Weight], gate: Gate = Gate.NONE) -> PackedExperts:
-        return PackedExperts([self.pack(weight, gate=gate) for weight in weights])
+    def pack_experts(
+        self,
+        weights: Iterable[Weight],
+        gate: Gate = Gate.NONE,
+        activation: Activation = Activation.NONE,
+        biases: Tensor | None = None,
+    ) -> PackedExperts:
+        matrices = [
+            self.pack(weight, None if biases is None else biases[expert], gate, activation)
+            for expert, weight in enumerate(weights)
+        ]
+        return PackedExperts(matrices)
 
     def embed(self, token_ids: Tensor, table: PackedMatrix) -> Tensor:
         if recording := ACTIVE_RECORDING.get():
@@ -202,6 +216,22 @@ class CpuKernels:
         self._launcher.submit(matmul_with_deltas, attn_metadata.step_size)
         return out
 
+    def batched_linear(self, x: Tensor, matrices: PackedExperts) -> Tensor:
+        num_rows, num_heads, width = x.shape
+        extra = width - matrices.first.inputs
+        if num_heads != len(matrices.matrices) or extra < 0:
+            raise ValueError("batched_linear needs a matrix for each head, and no wider than it")
+        out = new_activation(num_rows, num_heads, matrices.first.outputs + extra)
+        x_ptr = address_of(x)
+        out_ptr = address_of(out)
+        rows_per_batch = choose_rows_per_batch(matrices.first)
+
+        def matmul(size: StepSize) -> KernelCall:
+            return make_heads_call(size.num_rows, matrices, rows_per_batch, x_ptr, extra, out_ptr)
+
+        self._launcher.submit(matmul, StepSize(num_rows))
+        return out
+
     def fused_moe(
         self,
         x: Tensor,
@@ -210,22 +240,25 @@ class CpuKernels:
         inner: PackedExperts,
         outer: PackedExperts,
         residual: Tensor | None,
+        topk_ids: Tensor | None = None,
     ) -> Tensor:
         num_rows, width = x.shape
         top_k = router_config.top_k
-        routing = CpuMoeRouting(num_rows, logits.shape[1], router_config)
+        rows_per_batch = choose_rows_per_batch(inner.first, outer.first)
+        routing = CpuMoeRouting(num_rows, logits.shape[1], router_config, rows_per_batch)
         hidden = new_activation(num_rows * top_k, inner.first.outputs)
         expert_outputs = new_activation(num_rows * top_k, outer.first.outputs)
         out = new_activation(num_rows, width)
         x_ptr = address_of(x)
         logits_ptr = address_of(logits)
+        topk_ids_ptr = address_or_null(topk_ids)
         hidden_ptr = address_of(hidden)
         expert_outputs_ptr = address_of(expert_outputs)
         out_ptr = address_of(out)
         residual_ptr = address_or_null(residual)
 
         def choose_experts(size: StepSize) -> KernelCall:
-            return routing.make_top_k_call(size.num_rows, logits_ptr)
+            return routing.make_top_k_call(size.num_rows, logits_ptr, topk_ids_ptr)
 
         def sort_by_expert(size: StepSize) -> KernelCall:
             return routing.make_sort_call(size.num_rows)
@@ -260,7 +293,9 @@ class CpuKernels:
             residual=address_or_null(residual),
             has_residual=residual is not None,
             out=address_of(out),
-            width=x.shape[1],
+            width=x.shape[1:].numel(),
+            group_size=weight.shape[-1],
+            weight_size=weight.numel(),
             epsilon=epsilon,
         )
         self._launcher.submit_rowwise(rms_norm, args)
@@ -295,6 +330,43 @@ class CpuKernels:
         )
         self._launcher.submit_rowwise(add, args)
         return out
+
+    def multiply(self, x: Tensor, y: Tensor, gate: Gate = Gate.NONE) -> Tensor:
+        if y.shape not in (x.shape, (len(x), 1)):
+            raise ValueError("a CPU kernel multiplies only by a tensor of one shape, or a column")
+        out = new_activation(*x.shape)
+        args = MultiplyArgs(
+            num_rows=len(x),
+            x=address_of(x),
+            y=address_of(y),
+            out=address_of(out),
+            width=x.shape[1:].numel(),
+            y_is_column=y.shape != x.shape,
+            gate=gate,
+        )
+        self._launcher.submit_rowwise(multiply, args)
+        return out
+
+    def rotate(
+        self,
+        x: Tensor,
+        cos_sin: Tensor,
+        first: int = 0,
+        interleaved: bool = False,
+        inverse: bool = False,
+    ) -> None:
+        num_rows, num_heads, head_size = x.shape
+        args = RotateArgs(
+            num_rows=num_rows,
+            x=address_of(x) + first * x.itemsize,
+            cos_sin=address_of(cos_sin),
+            rotary_half=cos_sin.shape[2],
+            num_heads=num_heads,
+            head_size=head_size,
+            interleaved=interleaved,
+            inverse=inverse,
+        )
+        self._launcher.submit_rowwise(rotate, args)
 
     def run_eager(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         recording = ACTIVE_RECORDING.get()

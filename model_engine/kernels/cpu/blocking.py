@@ -25,6 +25,9 @@ _LONG_JOB_PANELS = 6
 _AMX_LONG_JOB_PANELS = 4
 # A matmul of more rows is compute-bound. With AMX, the limit is one band.
 _MAX_MEMORY_BOUND_ROWS = 24
+# A batch of a grouped matmul may have as many rows as fit in _ACTIVATION_BYTES, within these.
+_MIN_BATCH_ROWS = 48
+_MAX_BATCH_ROWS = 96
 # This replaces `UNIT.panels_ahead` for 8-bit weights, where prefetching pays on Zen 3 too.
 _SCALED_PANELS_AHEAD = 4
 # Bfloat16 dot products prefetch their own panels only this far, so that they wait in the L1 cache.
@@ -53,6 +56,21 @@ def choose_blocking(num_rows: int, matrix: PackedMatrix) -> Blocking:
     tile_panels = next(shape.panels for shape in UNIT.tile_shapes if shape.rows <= num_rows)
     panels_ahead = UNIT.panels_ahead if matrix.scales is None else _SCALED_PANELS_AHEAD
     return Blocking(rows, max(tile_panels, 2, panels_ahead), panels_ahead)
+
+
+def choose_rows_per_batch(*matrices: PackedMatrix) -> int:
+    """Returns the most rows that a job of a grouped matmul takes, for all of these weights."""
+    num_rows = _ACTIVATION_BYTES // max(map(_count_row_bytes, matrices))
+    num_bands = min(max(num_rows, _MIN_BATCH_ROWS), _MAX_BATCH_ROWS) // BAND_ROWS
+    return max(num_bands * BAND_ROWS, _MIN_BATCH_ROWS)
+
+
+def choose_grouped_blocking(mean_rows: int, rows_per_batch: int, matrix: PackedMatrix) -> Blocking:
+    """Returns the blocking of a grouped matmul, in which a weight has about `mean_rows` rows."""
+    is_compute_bound = mean_rows > _MAX_MEMORY_BOUND_ROWS
+    # Otherwise the panels are shared out as for one row, since any batch may be that small.
+    blocking = choose_blocking(mean_rows if is_compute_bound else 1, matrix)
+    return blocking._replace(rows_per_job=rows_per_batch)
 
 
 def _choose_for_amx(num_rows: int, matrix: PackedMatrix) -> Blocking:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from model_engine.kernels.cpu.attention_metadata import KvSlotPtr, slab_offset, slab_stride
 from model_engine.kernels.cpu.dtypes import narrow, store_narrowed
-from model_engine.kernels.cpu.jit import FloatPtr, StoredPtr, jit_helper
+from model_engine.kernels.cpu.jit import FloatPtr, StoredPtr
 from model_engine.kernels.cpu.jobs import Job
 from model_engine.kernels.cpu.machine import LANES
+from model_engine.kernels.cpu.rotary import rotate_head
 from model_engine.kernels.cpu.rowwise import claim_rows, rms_norm_row
 from model_engine.kernels.cpu.vectors import load
 
@@ -53,7 +54,8 @@ def rotate_and_store(args_ptr: Any, job: Job) -> None:
             )
         for head in range(num_query_heads + num_kv_heads if args.rotary_half else 0):
             cos_sin = args.cos_sin + row * 2 * args.rotary_half
-            _rotate(heads + head * head_size, cos_sin, args.rotary_half)
+            x = heads + head * head_size
+            rotate_head(x, cos_sin, args.rotary_half, interleaved=0, inverse=0)
         block, token = args.slots[row]
         for head in range(num_kv_heads):
             key = heads + (num_query_heads + head) * head_size
@@ -73,15 +75,3 @@ def rotate_and_store(args_ptr: Any, job: Job) -> None:
             for index in range(tail_start, head_size):
                 element = narrow(value[index], cache)
                 value_slab[slab_offset(token, index, block_size, head_size)] = element
-
-
-@jit_helper
-def _rotate(head: FloatPtr, cos_sin: FloatPtr, half: int) -> None:
-    """Applies RoPE to one head in place, in the NeoX style: element i pairs with `half + i`."""
-    for index in range(half):
-        low = head[index]
-        high = head[half + index]
-        cos = cos_sin[index]
-        sin = cos_sin[half + index]
-        head[index] = low * cos - high * sin
-        head[half + index] = high * cos + low * sin

@@ -7,9 +7,9 @@ and *band*.
 
 from typing import Any, NamedTuple
 
-from model_engine.kernels.activation import GELU_CUBIC, GELU_LINEAR, Activation, Gate
+from model_engine.kernels.cpu.activations import activate, apply_gate
 from model_engine.kernels.cpu.amx_tile import configure_tiles
-from model_engine.kernels.cpu.blocking import choose_blocking
+from model_engine.kernels.cpu.blocking import Blocking, choose_blocking
 from model_engine.kernels.cpu.jit import FloatPtr, IntPtr, StoredPtr, jit_helper, jit_inlined
 from model_engine.kernels.cpu.jobs import Job, KernelCall, Program, claim
 from model_engine.kernels.cpu.left_operand import pack_row
@@ -27,18 +27,8 @@ from model_engine.kernels.cpu.operands import (
 )
 from model_engine.kernels.cpu.pointers import prefetch
 from model_engine.kernels.cpu.tile import make_band_matmul
-from model_engine.kernels.cpu.vectors import (
-    LOG2_E,
-    Vector,
-    at_least,
-    exp2,
-    gelu,
-    load,
-    load_up_to,
-    store,
-    store_up_to,
-)
-from model_engine.kernels.cpu.weights import PackedMatrix
+from model_engine.kernels.cpu.vectors import Vector, load, load_up_to, store, store_up_to
+from model_engine.kernels.cpu.weights import ExpertOffsets, PackedMatrix
 
 _multiply_band = make_band_matmul(may_read_before=True)
 
@@ -68,7 +58,7 @@ class LinearArgs(NamedTuple):
     has_lora_deltas: int
     has_bias: int
     gated: int  # 0 or 1, so `panel >> gated` is the result's panel for a panel of the weight
-    gate_is_gelu: int
+    gate: int
     activation: int
     rows_per_job: int
     panels_per_job: int
@@ -90,9 +80,25 @@ def make_linear_call(
     lora_slots: int = 0,
 ) -> KernelCall:
     """Splits a linear layer into jobs. The arguments after `matrix` are addresses, 0 for none."""
-    num_panels = matrix.num_panels
-    rows_per_job, panels_per_job, panels_ahead, segments_ahead = choose_blocking(num_rows, matrix)
-    args = LinearArgs(
+    blocking = choose_blocking(num_rows, matrix)
+    args = make_linear_args(num_rows, matrix, blocking, x, out, residual, lora_deltas, lora_slots)
+    rows_per_job, panels_per_job, _, _ = blocking
+    num_jobs = ceil_div(num_rows, rows_per_job) * ceil_div(matrix.num_panels, panels_per_job)
+    scratch_floats = banded_size(rows_per_job, matrix.num_left_panels + panels_per_job)
+    return KernelCall(_linear, args, num_jobs, scratch_floats, matrix.numbers.dtype)
+
+
+def make_linear_args(
+    num_rows: int,
+    matrix: PackedMatrix,
+    blocking: Blocking,
+    x: int,
+    out: int,
+    residual: int = 0,
+    lora_deltas: int = 0,
+    lora_slots: int = 0,
+) -> LinearArgs:
+    return LinearArgs(
         x=x,
         residual=residual,
         out=out,
@@ -105,9 +111,9 @@ def make_linear_call(
         scales=matrix.scales_address,
         num_groups=matrix.num_groups,
         segments_per_group=ceil_div(matrix.group_size, LANES * matrix.inputs_per_word),
-        bias=0 if matrix.bias is None else matrix.bias.data_ptr(),
+        bias=matrix.bias_address,
         panels=matrix.panels.ctypes.data,
-        num_panels=num_panels,
+        num_panels=matrix.num_panels,
         segments=matrix.segments.ctypes.data,
         num_segments=matrix.num_segments,
         num_left_panels=matrix.num_left_panels,
@@ -115,16 +121,13 @@ def make_linear_call(
         has_lora_deltas=lora_deltas != 0,
         has_bias=matrix.bias is not None,
         gated=bool(matrix.gate),
-        gate_is_gelu=matrix.gate == Gate.GELU,
+        gate=matrix.gate,
         activation=matrix.activation,
-        rows_per_job=rows_per_job,
-        panels_per_job=panels_per_job,
-        panels_ahead=panels_ahead,
-        segments_ahead=segments_ahead,
+        rows_per_job=blocking.rows_per_job,
+        panels_per_job=blocking.panels_per_job,
+        panels_ahead=blocking.panels_ahead,
+        segments_ahead=blocking.segments_ahead,
     )
-    num_jobs = ceil_div(num_rows, rows_per_job) * ceil_div(num_panels, panels_per_job)
-    scratch_floats = banded_size(rows_per_job, matrix.num_left_panels + panels_per_job)
-    return KernelCall(_linear, args, num_jobs, scratch_floats, matrix.numbers.dtype)
 
 
 def get_linear_program(num_rows: int, matrix: PackedMatrix, x: int, out: int) -> Program:
@@ -158,9 +161,11 @@ def _linear(args_ptr: Any, job: Job) -> None:
             source = args.x + (first_row + row) * args.inputs
             pack_row(source, args.inputs, row_pointer(x, row), args.weights)
     sums = BandedMatrix(job.scratch + banded_size(args.rows_per_job, x.num_panels), num_panels)
+    no_offsets = ExpertOffsets(0, 0, 0)
     for band in range(ceil_div(num_rows, BAND_ROWS)):
-        _prefetch_outputs(args, first_row + band * BAND_ROWS, first_panel, num_panels)
-        multiply_panels(args, (0, 0), first_panel, x, sums, band, num_rows)
+        for row in range(band * BAND_ROWS, min((band + 1) * BAND_ROWS, num_rows)):
+            prefetch_outputs(args, (first_row + row) * args.outputs, first_panel, num_panels)
+        multiply_panels(args, no_offsets, first_panel, x, sums, band, num_rows)
     if args.has_lora_deltas:
         for row in range(num_rows):
             if args.lora_slots[first_row + row] >= 0:
@@ -168,26 +173,23 @@ def _linear(args_ptr: Any, job: Job) -> None:
                 _add_lora_deltas(args, row_sums, first_row + row, first_panel, num_panels)
     if claim(job):
         for row in range(num_rows):
-            write_row(args, row_pointer(sums, row), first_row + row, first_panel, num_panels)
+            start = (first_row + row) * args.outputs
+            write_row(args, no_offsets, row_pointer(sums, row), start, first_panel, num_panels)
 
 
 @jit_inlined
 def multiply_panels(
     args: LinearArgs,
-    expert_offsets: tuple[int, int],
+    expert_offsets: ExpertOffsets,
     first_panel: int,
     x: BandedMatrix,
     sums: BandedMatrix,
     band: int,
     num_rows: int,
 ) -> None:
-    """Multiplies one band of `x` by the weight's panels from `first_panel` on, into `sums`.
-
-    `expert_offsets` are added to the pointers to the weight and its scales, to select an expert.
-    """
-    weight_offset, scales_offset = expert_offsets
+    """Multiplies one band of `x` by the weight's panels from `first_panel` on, into `sums`."""
     weights = StoredMatrix(
-        data=args.weights + weight_offset,
+        data=args.weights + expert_offsets.weights,
         stride=LANES,
         panels=args.panels + first_panel,
         num_panels=sums.num_panels,
@@ -196,22 +198,21 @@ def multiply_panels(
         panels_ahead=args.panels_ahead,
         segments_ahead=args.segments_ahead,
     )
-    first_scale = args.scales + (scales_offset + first_panel * args.num_groups * LANES)
+    first_scale = args.scales + (expert_offsets.scales + first_panel * args.num_groups * LANES)
     scales = GroupScales(first_scale, args.num_groups, args.segments_per_group)
     _multiply_band(x, weights, sums, band, num_rows, accumulate=False, scales=scales)
 
 
 @jit_helper
-def _prefetch_outputs(args: LinearArgs, first_row: int, first_panel: int, num_panels: int) -> None:
-    """Prefetches what the epilogue of one band will touch in `out` and `residual`.
+def prefetch_outputs(args: LinearArgs, start: int, first_panel: int, num_panels: int) -> None:
+    """Prefetches what `write_row` will touch in `out` and `residual`.
 
     Those cache lines are far apart, and often in another core's cache.
     """
-    for row in range(first_row, min(first_row + BAND_ROWS, args.num_rows)):
-        for panel in range(first_panel >> args.gated, (first_panel + num_panels) >> args.gated):
-            prefetch(args.out + (row * args.outputs + panel * LANES))
-            if args.has_residual:
-                prefetch(args.residual + (row * args.outputs + panel * LANES))
+    for panel in range(first_panel >> args.gated, (first_panel + num_panels) >> args.gated):
+        prefetch(args.out + (start + panel * LANES))
+        if args.has_residual:
+            prefetch(args.residual + (start + panel * LANES))
 
 
 @jit_helper
@@ -233,25 +234,32 @@ def _add_lora_deltas(
 
 @jit_helper
 def write_row(
-    args: LinearArgs, sums: FloatPtr, row: int, first_panel: int, num_panels: int
+    args: LinearArgs,
+    expert_offsets: ExpertOffsets,
+    sums: FloatPtr,
+    start: int,
+    first_panel: int,
+    num_panels: int,
 ) -> None:
-    """Applies the bias, gate or activation, and residual to one row's sums, and writes to `out`."""
+    """Applies the bias, gate or activation, and residual to one row's sums, and writes to `out`.
+
+    `start` is the row's offset in `out` and in `residual`.
+    """
+    bias = args.bias + (expert_offsets.bias + first_panel * LANES)
     for panel in range(0, num_panels, 1 + args.gated):
-        y = _load_with_bias(args, sums + panel * PANEL_STRIDE, first_panel + panel)
+        y = _load_with_bias(args, sums, bias, panel)
         if args.gated:
-            up = _load_with_bias(args, sums + (panel + 1) * PANEL_STRIDE, first_panel + panel + 1)
-            sigmoid_input = y * (y * y * GELU_CUBIC + GELU_LINEAR) if args.gate_is_gelu else y
-            y = y / (1.0 + exp2(sigmoid_input * -LOG2_E)) * up
+            y = apply_gate(args.gate, y, _load_with_bias(args, sums, bias, panel + 1))
         elif args.activation:
-            y = gelu(y) if args.activation == Activation.GELU.value else at_least(y, 0.0)
+            y = activate(args.activation, y)
         column = ((first_panel + panel) >> args.gated) * LANES
-        offset = row * args.outputs + column
         count = args.outputs - column
         if args.has_residual:
-            y = y + load_up_to(args.residual + offset, count)
-        store_up_to(args.out + offset, count, y)
+            y = y + load_up_to(args.residual + (start + column), count)
+        store_up_to(args.out + (start + column), count, y)
 
 
 @jit_helper
-def _load_with_bias(args: LinearArgs, sums: FloatPtr, panel: int) -> Vector:
-    return load(sums) + load(args.bias + panel * LANES) if args.has_bias else load(sums)
+def _load_with_bias(args: LinearArgs, sums: FloatPtr, bias: FloatPtr, panel: int) -> Vector:
+    y = load(sums + panel * PANEL_STRIDE)
+    return y + load(bias + panel * LANES) if args.has_bias else y

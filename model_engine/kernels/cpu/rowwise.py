@@ -1,4 +1,4 @@
-"""Kernels that compute each row on its own: norms, addition, embedding lookup and row copies."""
+"""Kernels that compute each row on its own: norms, sums, products, embedding lookup and copies."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from model_engine.kernels.cpu.activations import apply_gate
 from model_engine.kernels.cpu.attention_metadata import StepSize
 from model_engine.kernels.cpu.dtypes import widen
 from model_engine.kernels.cpu.jit import FloatPtr, IntPtr, StoredPtr, jit_helper
@@ -70,14 +71,22 @@ class RmsNormArgs(NamedTuple):
     has_residual: int
     out: FloatPtr
     width: int
+    group_size: int  # how many elements are normalised together
+    weight_size: int  # a multiple of `group_size`, after which the weight repeats
     epsilon: float
 
 
 def rms_norm(args_ptr: Any, job: Job) -> None:
-    num_rows, x, weight, residual, has_residual, out, width, epsilon = args_ptr[0]
+    num_rows, x, weights, residual, has_residual, out, width, size, weight_size, epsilon = args_ptr[
+        0
+    ]
     for row in claim_rows(job, num_rows):
-        start = row * width
-        rms_norm_row(x + start, weight, residual + start, has_residual, out + start, width, epsilon)
+        for column in range(0, width, size):
+            start = row * width + column
+            weight = weights + column % weight_size
+            rms_norm_row(
+                x + start, weight, residual + start, has_residual, out + start, size, epsilon
+            )
 
 
 @jit_helper
@@ -155,6 +164,29 @@ def add(args_ptr: Any, job: Job) -> None:
     for row in claim_rows(job, num_rows):
         for index in range(row * width, (row + 1) * width):
             out[index] = x[index] + y[index] * np.float32(y_scale)
+
+
+class MultiplyArgs(NamedTuple):
+    """The arguments of the `multiply` kernel."""
+
+    num_rows: int
+    x: FloatPtr
+    y: FloatPtr
+    out: FloatPtr
+    width: int
+    y_is_column: int
+    gate: int
+
+
+def multiply(args_ptr: Any, job: Job) -> None:
+    num_rows, x, y, out, width, y_is_column, gate = args_ptr[0]
+    for row in claim_rows(job, num_rows):
+        end = (row + 1) * width
+        for start in range(row * width, end, LANES):
+            values = load_up_to(x + start, end - start)
+            factors = splat(y[row]) if y_is_column else load_up_to(y + start, end - start)
+            products = apply_gate(gate, factors, values) if gate else factors * values
+            store_up_to(out + start, end - start, products)
 
 
 class EmbedArgs(NamedTuple):

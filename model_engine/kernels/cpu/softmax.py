@@ -17,6 +17,7 @@ from model_engine.kernels.cpu.vectors import (
     exp2,
     fma,
     keep_first,
+    lane,
     lane_max,
     load,
     splat,
@@ -79,8 +80,8 @@ def add_position_bias(
 @jit_helper
 def exponentiate(
     scores: FloatPtr, panels: SlicePtr, num_panels: int, visible: VisibleRange, exp_sums: FloatPtr
-) -> None:
-    """Turns a row of scores into the softmax's numerators, in place.
+) -> np.float32:
+    """Turns a row of scores into the softmax's numerators, in place, and returns the top score.
 
     It writes LANES partial sums to `exp_sums`, which add up to the denominator.
 
@@ -108,6 +109,16 @@ def exponentiate(
             for index in range(length):
                 exp_sums[(position + index) % LANES] += numerators[index]
         position += length
+    return max_score
+
+
+@jit_helper
+def add_learned_sink(exp_sums: FloatPtr, sink: float, max_score: float) -> None:
+    """Adds a learned sink to the denominator, after `exponentiate`, which returned `max_score`.
+
+    If the sink is far above every score, `exp2` saturates, and the outputs are rightly about zero.
+    """
+    exp_sums[0] += lane(exp2(splat(sink) * LOG2_E - max_score), 0)
 
 
 @jit_helper

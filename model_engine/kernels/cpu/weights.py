@@ -6,7 +6,7 @@ The weight is the matmul's right operand: its outputs are the columns, and its i
 
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -70,8 +70,23 @@ class PackedMatrix(NamedTuple):
         return 0 if self.scales is None else self.scales.data_ptr()
 
     @property
+    def bias_address(self) -> int:
+        return 0 if self.bias is None else self.bias.data_ptr()
+
+    @property
     def num_groups(self) -> int:
         return 0 if self.scales is None else self.scales.shape[1]
+
+
+class ExpertOffsets(NamedTuple):
+    """How many elements an expert's tensors lie after the first expert's."""
+
+    weights: int
+    scales: int
+    bias: int
+
+
+ExpertOffsetsPtr = Annotated[Any, ExpertOffsets]
 
 
 class PackedExperts:
@@ -81,10 +96,14 @@ class PackedExperts:
         self.matrices = matrices
         self.first = matrices[0]
         addresses = np.array(
-            [(matrix.numbers.data_ptr(), matrix.scales_address) for matrix in matrices], np.int64
+            [
+                (matrix.numbers.data_ptr(), matrix.scales_address, matrix.bias_address)
+                for matrix in matrices
+            ],
+            np.int64,
         )
-        # This has the offsets of each expert's weight and scales from the first's, in elements.
-        self.offsets = (addresses - addresses[0]) // (self.first.numbers.itemsize, 4)
+        # This has an `ExpertOffsets` for each expert.
+        self.offsets = (addresses - addresses[0]) // (self.first.numbers.itemsize, 4, 4)
 
 
 def pack(

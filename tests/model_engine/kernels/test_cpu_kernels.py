@@ -19,6 +19,7 @@ from tests.support.kernel_checks import (
     randn,
     randn_weight,
 )
+from tests.support.layer_kernel_checks import LAYER_CHECKS
 
 pytestmark = [
     pytest.mark.slow,
@@ -31,12 +32,16 @@ def float32_kernels(dtype, threads):
     return CpuKernels(dtype, threads, may_use_dot_products=False)
 
 
-@pytest.mark.parametrize("check", CHECKS + ENCODER_CHECKS, ids=lambda check: check.__name__)
+@pytest.mark.parametrize(
+    "check", CHECKS + ENCODER_CHECKS + LAYER_CHECKS, ids=lambda check: check.__name__
+)
 def test_kernels(check, dtype):
     check(float32_kernels(dtype, threads=2), dtype)
 
 
-@pytest.mark.parametrize("check", ENCODER_ACCURACY_CHECKS[2:], ids=lambda check: check.__name__)
+@pytest.mark.parametrize(
+    "check", ENCODER_ACCURACY_CHECKS[2:] + LAYER_CHECKS, ids=lambda check: check.__name__
+)
 def test_the_reference(check, dtype):
     check(ReferenceKernels(dtype, torch.device("cpu")), dtype)
 
