@@ -39,6 +39,24 @@ class RecurrentWeights(NamedTuple):
     decay_rates: Tensor  # exp(A_log)
     skip: Tensor | None  # Mamba's D, or None for a gated delta net
 
+    def check_shapes(self, x: Tensor, gates: Tensor, states: Tensor) -> None:
+        """Raises ValueError for what a kernel would misread, since the kernels check no bounds."""
+        spec = self.spec
+        if spec.value_dim % VALUE_DIM_STEP or spec.key_dim % 2:
+            raise ValueError(
+                f"a recurrent layer needs an even key size, and a value size that is a multiple of "
+                f"{VALUE_DIM_STEP}, but has {spec.key_dim} and {spec.value_dim}"
+            )
+        num_gates = spec.values_per_key * (2 if self.skip is None else 1)
+        shapes = [tuple(tensor.shape) for tensor in (x, gates, states)]
+        expected = [
+            (len(x), spec.num_key_heads * spec.conv_channels),
+            (len(x), spec.num_key_heads * num_gates),
+            (len(states), *spec.block_shape(tokens_per_block=1)),
+        ]
+        if shapes != expected:
+            raise ValueError(f"x, gates and states have the shapes {shapes}, and not {expected}")
+
 
 MetadataT_contra = TypeVar("MetadataT_contra", bound=AttentionMetadata, contravariant=True)
 
@@ -49,6 +67,7 @@ class RecurrentBackend(Protocol[MetadataT_contra]):
     def scan(
         self,
         x: Tensor,
+        gates: Tensor,
         weights: RecurrentWeights,
         states: Tensor,
         attn_metadata: MetadataT_contra,
@@ -57,14 +76,19 @@ class RecurrentBackend(Protocol[MetadataT_contra]):
         """Advances each span's state by its rows, and returns [rows, value heads * value size].
 
         A row of `x` has all heads' queries, then their keys and their values, which are the
-        convolution's channels. The input of each value head's time step follows, and in a gated
-        delta net that of its beta.
+        convolution's channels. A row of `gates` has the input of each value head's time step, and
+        in a gated delta net then that of each one's beta.
 
-        `states` is float32 [blocks, *spec.block_shape], and the order within a key head's part is
-        the back end's own. The state after the token at position p belongs in the block at entry
-        `p // tokens_per_block` of the block table, and the state before position 0 is zeros. So
-        where a table repeats a block, the state is updated in place. Where it moves on to another,
-        the state that is left behind stays as it is: a *checkpoint*.
+        `states` is float32 [blocks, *spec.block_shape]. The state after the token at position p
+        belongs in the block at entry `p // tokens_per_block` of the block table, and the state
+        before position 0 is zeros. So where a table repeats a block, the state is updated in place.
+        Where it moves on to another, the state that is left behind stays as it is: a *checkpoint*.
+        No sequence may read a block that another writes in the same step.
+
+        Every back end orders a key head's part alike, so a state can move between devices. First
+        is the convolution's *history*, [conv width - 1, the head's query, key and values], with
+        the oldest token first. The matrices follow, cut into *panels* of VALUE_DIM_STEP columns:
+        [value heads, panels, key size, VALUE_DIM_STEP].
 
         A span has no tree slots and no encoder slots. On a CPU, a sequence's last row may be a span
         of its own that comes earlier in the batch than the rest: see `runner/prepare_inputs.py`.

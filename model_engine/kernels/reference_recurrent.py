@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_engine.config.cache_spec import RecurrentSpec
-from model_engine.kernels.recurrent_backend import L2_NORM_EPSILON, RecurrentWeights
+from model_engine.kernels.recurrent_backend import L2_NORM_EPSILON, VALUE_DIM_STEP, RecurrentWeights
 from model_engine.kernels.reference_attention import ReferenceAttentionMetadata
 
 
@@ -18,11 +18,13 @@ class ReferenceRecurrent:
     def scan(
         self,
         x: Tensor,
+        gates: Tensor,
         weights: RecurrentWeights,
         states: Tensor,
         attn_metadata: ReferenceAttentionMetadata,
         tokens_per_block: int,
     ) -> Tensor:
+        weights.check_shapes(x, gates, states)
         spec = weights.spec
         out = x.new_empty(len(x), spec.num_key_heads * spec.values_per_key * spec.value_dim)
         tokens = [
@@ -37,20 +39,22 @@ class ReferenceRecurrent:
                 state = states[blocks[(position - 1) // tokens_per_block], 0, :, 0]
             else:
                 state = torch.zeros_like(states[0, 0, :, 0])
-            out[row], state = _advance(x[row].float(), weights, state)
+            out[row], state = _advance(x[row].float(), gates[row].float(), weights, state)
             states[blocks[position // tokens_per_block], 0, :, 0] = state
         return out
 
 
-def _advance(x: Tensor, weights: RecurrentWeights, state: Tensor) -> tuple[Tensor, Tensor]:
+def _advance(
+    x: Tensor, gates: Tensor, weights: RecurrentWeights, state: Tensor
+) -> tuple[Tensor, Tensor]:
     """Returns one token's output and the state after it, which has a row for each key head."""
     spec = weights.spec
-    num_channels = len(weights.conv_bias)
     history_size = (spec.conv_width - 1) * spec.conv_channels
     history = state[:, :history_size].unflatten(1, (-1, spec.conv_channels))
-    matrices = state[:, history_size:].unflatten(1, (-1, spec.key_dim, spec.value_dim))
+    panels_shape = spec.values_per_key, -1, spec.key_dim, VALUE_DIM_STEP
+    matrices = state[:, history_size:].unflatten(1, panels_shape).transpose(2, 3).flatten(3)
 
-    window = torch.cat([history, _by_key_head(x[None, :num_channels], spec)], dim=1)
+    window = torch.cat([history, _by_key_head(x[None], spec)], dim=1)
     convolved = (window * _by_key_head(weights.conv_weight, spec)).sum(1, keepdim=True)
     activated = functional.silu(convolved + _by_key_head(weights.conv_bias[None], spec))
     # From here on, the axes are the key head, its value head, the key size and the value size.
@@ -58,7 +62,7 @@ def _advance(x: Tensor, weights: RecurrentWeights, state: Tensor) -> tuple[Tenso
     key = activated[:, :, spec.key_dim : 2 * spec.key_dim, None]
     value = activated[:, 0, 2 * spec.key_dim :].unflatten(1, (-1, 1, spec.value_dim))
     per_head = spec.num_key_heads, spec.values_per_key, 1, 1
-    gate_inputs = x[num_channels:].view(-1, *per_head)
+    gate_inputs = gates.view(-1, *per_head)
 
     dt = functional.softplus(gate_inputs[0] + weights.dt_bias.view(per_head))
     matrices = matrices * torch.exp(-weights.decay_rates.view(per_head) * dt)
@@ -71,7 +75,8 @@ def _advance(x: Tensor, weights: RecurrentWeights, state: Tensor) -> tuple[Tenso
     else:
         matrices = matrices + key * (dt * value)
         out = (query * matrices).sum(2, keepdim=True) + weights.skip.view(per_head) * value
-    return out.flatten(), torch.cat([window[:, 1:].flatten(1), matrices.flatten(1)], dim=1)
+    panels = matrices.unflatten(3, (-1, VALUE_DIM_STEP)).transpose(2, 3)
+    return out.flatten(), torch.cat([window[:, 1:].flatten(1), panels.flatten(1)], dim=1)
 
 
 def _by_key_head(channels: Tensor, spec: RecurrentSpec) -> Tensor:

@@ -51,6 +51,7 @@ def random_layer(shape, device):
 
 
 def random_inputs(shape, dtype, length, seed=0):
+    """Returns each row's `x` and `gates`, side by side."""
     spec = shape.spec
     num_gates = spec.values_per_key * (1 if shape.is_mamba else 2)
     return randn(dtype, length, spec.num_key_heads * (spec.conv_channels + num_gates), seed=seed)
@@ -75,9 +76,11 @@ class RecurrentSequences:
         for _, start, end, table in chunks:
             num_hidden = max(start - 1, 0) // self.tokens_per_block
             spans.append(Span(start, end - start, [HIDDEN_BLOCK] * num_hidden + table[num_hidden:]))
-        x = torch.cat([self.inputs[sequence][start:end] for sequence, start, end, _ in chunks])
+        rows = torch.cat([self.inputs[sequence][start:end] for sequence, start, end, _ in chunks])
+        x, gates = rows.tensor_split([len(self.weights.conv_bias)], dim=1)
         out = self.kernels.recurrent.scan(
-            to_activation(self.kernels, x),
+            to_activation(self.kernels, x.contiguous()),
+            to_activation(self.kernels, gates.contiguous()),
             self.weights,
             self.states,
             self.kernels.attention.build_metadata(spans, self.tokens_per_block),
@@ -102,6 +105,9 @@ def check_scan_matches_reference(kernels, dtype, layers=SMALL_LAYERS, length=37)
             assert_close(
                 kernels, torch.cat(actual.step(*step)), torch.cat(expected.step(*step)), case
             )
+        torch.testing.assert_close(
+            actual.states.cpu(), expected.states, rtol=2e-5, atol=2e-5, equal_nan=True
+        )
 
 
 def check_scan_with_extreme_gates(kernels, dtype, layers=SMALL_LAYERS):

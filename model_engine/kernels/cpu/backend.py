@@ -26,6 +26,7 @@ from model_engine.kernels.cpu.machine import DOT_PRODUCTS
 from model_engine.kernels.cpu.memory import WeightArena
 from model_engine.kernels.cpu.moe_routing import CpuMoeRouting
 from model_engine.kernels.cpu.recording import ACTIVE_RECORDING, check_range
+from model_engine.kernels.cpu.recurrent_backend import CpuRecurrent
 from model_engine.kernels.cpu.replay import Replayer
 from model_engine.kernels.cpu.rotary import RotateArgs, rotate
 from model_engine.kernels.cpu.rowwise import (
@@ -92,6 +93,7 @@ class CpuKernels:
         self._weight_store = SharedWeights(shared_memory) if shared_memory else WeightArena()
         self.attention = CpuAttention(self._launcher, self.uses_dot_products)
         self.latent = CpuLatent(self._launcher)
+        self.recurrent = CpuRecurrent(self._launcher)
 
     def replayer(self, forward: ForwardFn, tokens_per_block: int, hidden_size: int) -> Replayer:
         return Replayer(forward, tokens_per_block, hidden_size, self._thread_pool)
