@@ -39,6 +39,11 @@ class RecurrentWeights(NamedTuple):
     decay_rates: Tensor  # exp(A_log)
     skip: Tensor | None  # Mamba's D, or None for a gated delta net
 
+    @property
+    def num_gates(self) -> int:
+        """The width of `gates`."""
+        return len(self.dt_bias) * (2 if self.skip is None else 1)
+
     def check_shapes(self, x: Tensor, gates: Tensor, states: Tensor) -> None:
         """Raises ValueError for what a kernel would misread, since the kernels check no bounds."""
         spec = self.spec
@@ -47,11 +52,10 @@ class RecurrentWeights(NamedTuple):
                 f"a recurrent layer needs an even key size, and a value size that is a multiple of "
                 f"{VALUE_DIM_STEP}, but has {spec.key_dim} and {spec.value_dim}"
             )
-        num_gates = spec.values_per_key * (2 if self.skip is None else 1)
         shapes = [tuple(tensor.shape) for tensor in (x, gates, states)]
         expected = [
             (len(x), spec.num_key_heads * spec.conv_channels),
-            (len(x), spec.num_key_heads * num_gates),
+            (len(x), self.num_gates),
             (len(states), *spec.block_shape(tokens_per_block=1)),
         ]
         if shapes != expected:
@@ -71,7 +75,6 @@ class RecurrentBackend(Protocol[MetadataT_contra]):
         weights: RecurrentWeights,
         states: Tensor,
         attn_metadata: MetadataT_contra,
-        tokens_per_block: int,
     ) -> Tensor:
         """Advances each span's state by its rows, and returns [rows, value heads * value size].
 

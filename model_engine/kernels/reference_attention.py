@@ -21,6 +21,7 @@ class ReferenceAttentionMetadata(AttentionMetadata):
     """The reference back end's attention metadata: the spans themselves."""
 
     spans: Sequence[Span]
+    tokens_per_block: int
 
 
 class ReferenceAttention:
@@ -29,7 +30,7 @@ class ReferenceAttention:
     def build_metadata(
         self, spans: Sequence[Span], tokens_per_block: int
     ) -> ReferenceAttentionMetadata:
-        return ReferenceAttentionMetadata(spans)
+        return ReferenceAttentionMetadata(spans, tokens_per_block)
 
     def rotate_and_store(
         self,

@@ -22,10 +22,10 @@ class ReferenceRecurrent:
         weights: RecurrentWeights,
         states: Tensor,
         attn_metadata: ReferenceAttentionMetadata,
-        tokens_per_block: int,
     ) -> Tensor:
         weights.check_shapes(x, gates, states)
         spec = weights.spec
+        tokens_per_block = attn_metadata.tokens_per_block
         out = x.new_empty(len(x), spec.num_key_heads * spec.values_per_key * spec.value_dim)
         tokens = [
             (position, span.blocks)

@@ -4,35 +4,20 @@ The layers are small, as Triton's interpreter is slow. A check takes others as `
 """
 
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 
+from benchmarks.recurrent_layers import RecurrentShape
 from model_engine.config.cache_spec import RecurrentSpec
 from model_engine.kernels.attention_backend import Span
 from model_engine.kernels.recurrent_backend import RecurrentWeights
 from tests.support.kernel_checks import REFERENCE, assert_close, randn, to_activation
 
 HIDDEN_BLOCK = -1
-
-
-class RecurrentShape(NamedTuple):
-    """A recurrent layer under test."""
-
-    spec: RecurrentSpec
-    is_mamba: bool
-
-
 SMALL_LAYERS = [
     RecurrentShape(RecurrentSpec(2, 2, key_dim=8, value_dim=16, conv_width=4), is_mamba=False),
     RecurrentShape(RecurrentSpec(1, 3, key_dim=22, value_dim=48, conv_width=3), is_mamba=True),
 ]
-RELEASED_LAYERS = {
-    "Qwen3-Next": RecurrentShape(RecurrentSpec(16, 2, 128, 128, 4), is_mamba=False),
-    "Nemotron-H 8B": RecurrentShape(RecurrentSpec(8, 16, 128, 64, 4), is_mamba=True),
-    "Nemotron-H 56B": RecurrentShape(RecurrentSpec(8, 32, 256, 64, 4), is_mamba=True),
-    "Nemotron Nano 9B": RecurrentShape(RecurrentSpec(8, 16, 128, 80, 4), is_mamba=True),
-}
 
 
 def random_layer(shape, device):
@@ -84,7 +69,6 @@ class RecurrentSequences:
             self.weights,
             self.states,
             self.kernels.attention.build_metadata(spans, self.tokens_per_block),
-            self.tokens_per_block,
         )
         return out.split([span.length for span in spans])
 

@@ -60,7 +60,7 @@ class CpuAttentionMetadata(AttentionMetadata):
     """
 
     def __init__(self, max_rows: int, tokens_per_block: int) -> None:
-        self._tokens_per_block = tokens_per_block
+        self.tokens_per_block = tokens_per_block
         self.step_size = StepSize(max_rows)
         self.slots = np.empty((max_rows, len(KvSlot._fields)), np.int64)
         self.tiles = np.empty((max_rows, len(QueryTile._fields)), np.int64)
@@ -70,7 +70,7 @@ class CpuAttentionMetadata(AttentionMetadata):
 
     def fill(self, spans: Sequence[Span]) -> None:
         """Overwrites the arrays and `step_size`, to describe a step of these spans."""
-        tiles, slots, block_tables = _tile_spans(spans, self._tokens_per_block)
+        tiles, slots, block_tables = _tile_spans(spans, self.tokens_per_block)
         self._block_tables = np.array(block_tables, np.int64)
         address = self._block_tables.ctypes.data
         self.slots[: len(slots)] = slots

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from model_engine.kernels.cpu.activations import sigmoid, softplus
 from model_engine.kernels.cpu.attention_metadata import QueryTile, QueryTilePtr
 from model_engine.kernels.cpu.jit import FloatPtr, jit_helper, jit_inlined
 from model_engine.kernels.cpu.jobs import Job, claim
@@ -19,8 +20,6 @@ from model_engine.kernels.cpu.pointers import prefetch
 from model_engine.kernels.cpu.vectors import (
     LOG2_E,
     Vector,
-    at_least,
-    at_most,
     exp2,
     fma,
     lane_sum,
@@ -188,7 +187,7 @@ def _convolve_token(
                 total = fma(weights, inputs, total)
                 if tap:
                     store_up_to(kept + -args.conv_channels, count, inputs)
-            activated = total / (exp2(total * -LOG2_E) + 1.0)
+            activated = total * sigmoid(total)
             squares = fma(activated, activated, squares)
             # What this writes past the part's end is overwritten by the next part.
             store(out + index, activated)
@@ -207,27 +206,13 @@ def _compute_gates(args: RecurrentArgs, key_head: int, row: int, out: FloatPtr) 
     for index in range(0, args.values_per_key, LANES):
         count = args.values_per_key - index
         head = key_head * args.values_per_key + index
-        dt = _softplus(load_up_to(dt_inputs + head, count) + load_up_to(args.dt_bias + head, count))
+        dt = softplus(load_up_to(dt_inputs + head, count) + load_up_to(args.dt_bias + head, count))
         decay = exp2(load_up_to(args.decay_rates + head, count) * dt * -LOG2_E)
         gain = dt
         if not args.is_mamba:
-            gain = 1.0 / (exp2(load_up_to(beta_inputs + head, count) * -LOG2_E) + 1.0)
+            gain = sigmoid(load_up_to(beta_inputs + head, count))
         store_up_to(out + index, count, decay)
         store_up_to(out + (args.values_per_key + index), count, gain)
-
-
-@jit_helper
-def _softplus(x: Vector) -> Vector:
-    """Returns `relu(x) + log(1 + e)`, where e is `exp(-|x|)`.
-
-    The logarithm is the series of `2 * atanh(e / (2 + e))`, which keeps a small result's precision.
-    """
-    e = exp2(at_most(x, 0.0 - x) * LOG2_E)
-    z = e / (e + 2.0)
-    series = splat(0)
-    for power in range(15, 0, -2):
-        series = fma(series, z * z, 2 / power)
-    return fma(series, z, at_least(x, 0.0))
 
 
 @jit_inlined

@@ -32,7 +32,6 @@ class CpuRecurrent:
         weights: RecurrentWeights,
         states: Tensor,
         attn_metadata: CpuAttentionMetadata,
-        tokens_per_block: int,
     ) -> Tensor:
         weights.check_shapes(x, gates, states)
         spec = weights.spec
@@ -43,7 +42,7 @@ class CpuRecurrent:
         args = recurrent.RecurrentArgs(
             num_tiles=0,
             tiles=attn_metadata.tiles_address,
-            block_size=tokens_per_block,
+            block_size=attn_metadata.tokens_per_block,
             x=address_of(x),
             gates=address_of(gates),
             gates_width=gates.shape[1],

@@ -41,7 +41,7 @@ class CudaAttention:
     def build_metadata(self, spans: Sequence[Span], tokens_per_block: int) -> CudaAttentionMetadata:
         shape = AttentionMetadataShape.from_spans(spans)
         packed = upload(pack_attn_metadata(spans, shape, tokens_per_block), self._device)
-        return CudaAttentionMetadata.from_packed(packed, shape)
+        return CudaAttentionMetadata.from_packed(packed, shape, tokens_per_block)
 
     def new_graph_metadata_builder(
         self,

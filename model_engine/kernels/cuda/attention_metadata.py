@@ -95,6 +95,7 @@ class CudaAttentionMetadata(AttentionMetadata):
     """One cache group's attention metadata, as flat tensors on the device. Padding is -1."""
 
     shape: AttentionMetadataShape
+    tokens_per_block: int
     # These four have an entry for each row.
     positions: Tensor
     slots: Tensor  # the slot for its K and V: an index in its sequence, unlike vLLM's slot mapping
@@ -109,12 +110,16 @@ class CudaAttentionMetadata(AttentionMetadata):
 
     @classmethod
     def from_packed(
-        cls, packed: Tensor, shape: AttentionMetadataShape, block_tables: Tensor | None = None
+        cls,
+        packed: Tensor,
+        shape: AttentionMetadataShape,
+        tokens_per_block: int,
+        block_tables: Tensor | None = None,
     ) -> "CudaAttentionMetadata":
         """Splits `packed` into views. The block tables are its tail, unless they are given."""
         *parts, rest = packed.split([*shape.part_sizes, len(packed) - sum(shape.part_sizes)])
         parts.append(rest if block_tables is None else block_tables)
-        return cls(shape, *parts)
+        return cls(shape, tokens_per_block, *parts)
 
 
 def pack_attn_metadata(

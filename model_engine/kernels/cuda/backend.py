@@ -20,6 +20,7 @@ from model_engine.kernels.cuda.lora import apply_loras
 from model_engine.kernels.cuda.matmul import choose_operands, fixed_order_linear
 from model_engine.kernels.cuda.moe_routing import moe_sum, route
 from model_engine.kernels.cuda.norm import layer_norm, rms_norm
+from model_engine.kernels.cuda.recurrent import CudaRecurrent
 from model_engine.kernels.cuda.tile_table import (
     TileTable,
     matmul_key,
@@ -58,6 +59,7 @@ class CudaKernels(DenseKernels):
             table = read_table(table_path(torch.cuda.get_device_name(device)))
         self._table = table or TileTable()
         self.attention = CudaAttention(dtype, device, deterministic, self._table)
+        self.recurrent = CudaRecurrent()
 
     def pack(
         self,

@@ -98,7 +98,7 @@ class GraphMetadataBuilder:
     def build_for_capture(self, shape: AttentionMetadataShape) -> list[CudaAttentionMetadata]:
         """Returns the metadata to capture a graph with, which are views of the buffers."""
         return [
-            CudaAttentionMetadata.from_packed(packed, shape, tables.buffer)
+            CudaAttentionMetadata.from_packed(packed, shape, self._tokens_per_block, tables.buffer)
             for packed, tables in zip(self._packed_rows, self._block_tables, strict=True)
         ]
 
@@ -135,5 +135,7 @@ class GraphMetadataBuilder:
         attn_metadatas = []
         for spans in spans_by_group:
             packed = upload(pack_attn_metadata(spans, shape, self._tokens_per_block), self._device)
-            attn_metadatas.append(CudaAttentionMetadata.from_packed(packed, shape))
+            attn_metadatas.append(
+                CudaAttentionMetadata.from_packed(packed, shape, self._tokens_per_block)
+            )
         return attn_metadatas

@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.recurrent_layers import RELEASED_LAYERS
 from model_engine.kernels.attention_backend import Span
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.interface import ModelInput
 from tests.support import recurrent_checks
-from tests.support.recurrent_checks import RELEASED_LAYERS, SMALL_LAYERS, RecurrentSequences
+from tests.support.recurrent_checks import SMALL_LAYERS, RecurrentSequences
 
 CHECKS = [
     *recurrent_checks.RECURRENT_ACCURACY_CHECKS,
@@ -45,7 +46,7 @@ def test_a_replay_advances_the_rows_that_need_no_logits(kernels):
 
     def forward(token_ids, positions, inputs_embeds, attn_metadatas, num_logits):
         return kernels.recurrent.scan(
-            x[token_ids], gates[token_ids], replayed.weights, replayed.states, attn_metadatas[0], 4
+            x[token_ids], gates[token_ids], replayed.weights, replayed.states, attn_metadatas[0]
         )
 
     replay = kernels.replayer(forward, tokens_per_block=4, hidden_size=1)
