@@ -22,6 +22,7 @@ MAX_PARALLEL_SIZE = 128
 MAX_SEQUENCES = 128  # sequences or beams of one request
 MAX_DRAFT_LENGTH = 63  # draft tokens of one sequence in one step
 DEFAULT_MAX_LORAS = 8
+DEFAULT_TOKENS_PER_BLOCK = 16
 _DEFAULT_MAX_DRAFT_LEN = {
     "NGram": 23,
     "DraftTarget": 4,
@@ -87,7 +88,7 @@ class Role(StrEnum):
 class KvCacheConfig:
     """`kv_cache_config`: a worker's paged KV cache, its prefix caching and its host tier."""
 
-    tokens_per_block: int = 16
+    tokens_per_block: int | None = None  # see CacheSpec.choose_block_size
     max_tokens: int | None = None  # the size of the pool
     free_gpu_memory_fraction: float = 0.9
     enable_block_reuse: bool = True  # prefix caching
@@ -105,7 +106,9 @@ class KvCacheConfig:
                 f"each max_attention_window must be at least 1, not {smallest_window}"
             )
         _require_range(self, "tokens_per_block", low=1, high=1024)
-        _require_range(self, "max_tokens", low=max(2, self.tokens_per_block))
+        _require_range(
+            self, "max_tokens", low=max(2, self.tokens_per_block or DEFAULT_TOKENS_PER_BLOCK)
+        )
         for name in ("host_cache_size", "event_buffer_max_size", "sink_token_length"):
             _require_range(self, name, low=0)
         _require_range(self, "secondary_offload_min_priority", low=0, high=MAX_RETENTION_PRIORITY)

@@ -519,39 +519,24 @@ class KvUnavailable(PeerMessage):
 
 
 class KvPart(NamedTuple):
-    """A range of layers and a range of KV heads, such as the shard that one rank holds.
+    """Some heads of each cache layer, such as the shard that one rank holds."""
 
-    If a model's layers differ in their number of heads, a "head" here is an equal share of each
-    layer's heads: see `CacheSpec.num_head_sets`.
-    """
+    heads: tuple[tuple[int, int], ...]  # for each layer, the first and the end; they may be equal
 
-    first_layer: int
-    end_layer: int
-    first_head: int
-    end_head: int
+    def head_ranges(self) -> dict[int, range]:
+        """Returns the heads of each layer of which the part has any."""
+        return {
+            layer: range(first, end) for layer, (first, end) in enumerate(self.heads) if first < end
+        }
 
     def relative_to(self, outer: "KvPart") -> "KvPart":
-        """Returns this part with its layers and heads counted from the start of `outer`."""
-        layer = outer.first_layer
-        head = outer.first_head
+        """Returns this part with its layers and heads counted among those of `outer`."""
         return KvPart(
-            self.first_layer - layer,
-            self.end_layer - layer,
-            self.first_head - head,
-            self.end_head - head,
+            tuple(
+                (self.heads[layer][0] - heads.start, self.heads[layer][1] - heads.start)
+                for layer, heads in outer.head_ranges().items()
+            )
         )
-
-    def intersect(self, other: "KvPart") -> "KvPart | None":
-        """Returns the layers and heads that both parts have, or None if they share none."""
-        common = KvPart(
-            first_layer=max(self.first_layer, other.first_layer),
-            end_layer=min(self.end_layer, other.end_layer),
-            first_head=max(self.first_head, other.first_head),
-            end_head=min(self.end_head, other.end_head),
-        )
-        if common.first_layer < common.end_layer and common.first_head < common.end_head:
-            return common
-        return None
 
 
 class SlidingWindow(NamedTuple):
@@ -573,22 +558,36 @@ class KvFormat(NamedTuple):
     """The layout of a worker's KV cache, from which the two ends of a link plan their transfers."""
 
     tokens_per_block: int = 1
-    parts: tuple[KvPart, ...] = (KvPart(0, 1, 0, 1),)  # one for each rank
+    parts: tuple[KvPart, ...] = (KvPart(((0, 1),)),)  # one for each rank
     layer_groups: tuple[tuple[int, ...], ...] = ((0,),)  # the layers of each cache group
-    head_bytes: tuple[int, ...] = (1,)  # for each layer: of one token, in one of a part's heads
+    # For each layer, the bytes in one head of `block_size_step` tokens, or of the state.
+    head_bytes: tuple[int, ...] = (1,)
     staging_bytes: int = sys.maxsize  # the most that a rank may stage of one KV chunk
     dtype: str = ""
     weights_fingerprint: str = ""  # KV moves only between workers with the same weights
     windows: tuple[SlidingWindow | None, ...] = (None,)  # one for each cache group
+    block_size_step: int = 1  # every worker's `tokens_per_block` is a multiple of this
+    # The blocks of this group hold no tokens' KV, but each a state that is updated in place.
+    state_group: int | None = None
 
-    def token_bytes(self, part: KvPart, group: int) -> int:
-        """Returns the bytes of one token's KV in the layers that `part` has of a cache group."""
-        head_bytes = sum(
-            self.head_bytes[layer]
-            for layer in self.layer_groups[group]
-            if part.first_layer <= layer < part.end_layer
-        )
-        return (part.end_head - part.first_head) * head_bytes
+    def count_bytes(self, part: KvPart, group: int, num_tokens: int) -> int:
+        """Returns the bytes that `part` has in a cache group, of a whole number of steps of tokens.
+
+        A state has the same size after any number.
+        """
+        num_bytes = 0
+        for layer in self.layer_groups[group]:
+            first, end = part.heads[layer]
+            num_bytes += (end - first) * self.head_bytes[layer]
+        if group == self.state_group:
+            return num_bytes
+        return num_bytes * num_tokens // self.block_size_step
+
+    def token_bytes(self, part: KvPart, group: int) -> float:
+        """Returns by how many bytes `part` of a cache group grows with each token, on average."""
+        if group == self.state_group:
+            return 0
+        return self.count_bytes(part, group, self.block_size_step) / self.block_size_step
 
     def describe_mismatch(self, other: "KvFormat") -> str:
         """Returns why KV cannot move between the two formats, or an empty string if it can."""
@@ -745,6 +744,15 @@ class SlidingWindowPool(NamedTuple):
     max_prompt_blocks: int  # the most blocks that one prompt holds
 
 
+def count_state_blocks(num_sequences: int) -> int:
+    """Returns how many blocks of the state group a request needs in order to run.
+
+    Each sequence has one. A state that forks stays until its copies are made, which may be half of
+    a beam search's. One more is for the prefix cache hit.
+    """
+    return num_sequences + num_sequences // 2 + 1
+
+
 @dataclass(frozen=True, kw_only=True)
 class WorkerInfo:
     """What a worker tells the orchestrator once it has started: its ranks, layout and limits."""
@@ -757,6 +765,7 @@ class WorkerInfo:
     num_blocks: int = sys.maxsize
     reuses_blocks: bool = True  # whether prefix caching is on
     sliding_window_pools: tuple[SlidingWindowPool, ...] = ()
+    num_state_blocks: int = sys.maxsize  # in the pool of `kv_format.state_group`
     max_batch_size: int = 64
     is_gpu: bool = False
     is_batch_invariant: bool = True  # the fallback tests this as it starts
@@ -766,11 +775,16 @@ class WorkerInfo:
     def tokens_per_block(self) -> int:
         return self.kv_format.tokens_per_block
 
+    def has_states_for(self, num_sequences: int) -> bool:
+        return count_state_blocks(num_sequences) <= self.num_state_blocks
+
     def max_output_tokens(self, prompt_length: int, num_sequences: int) -> int:
         """Returns how many output tokens each of a request's sequences can have on this worker.
 
         The sequences share the prompt's full blocks.
         """
+        if not self.has_states_for(num_sequences):
+            return 0
         num_shared = prompt_length // self.tokens_per_block
         num_spare = self.num_blocks - num_shared
         if num_sequences > 1:

@@ -5,8 +5,8 @@ memory that the largest step needs. Then the KV pool is sized from the memory th
 """
 
 import math
+import sys
 import time
-from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -31,8 +31,8 @@ from model_engine.kernels.cpu.shared_memory import SharedMemory
 from model_engine.kernels.interface import Kernels, LoraCapacity, as_kernels
 from model_engine.kernels.scaled_weight import FP8
 from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.kv_cache.pool_sizes import build_cache_policies, fit_pool_sizes
 from model_engine.kv_cache.slices import build_kv_format
-from model_engine.kv_cache.sliding_window import build_window_policies
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.layers.debug_tensors import DebugTensorRecorder
 from model_engine.loader.weight_loader import WeightLoader
@@ -98,7 +98,9 @@ class LoadedModel:
         self.device = torch.device(settings.device)
         dtype = getattr(torch, settings.dtype)
         kv_dtype = FP8 if settings.kv_cache_config.dtype == "fp8" else dtype
-        tokens_per_block = settings.kv_cache_config.tokens_per_block
+        tokens_per_block = settings.spec.cache.choose_block_size(
+            settings.kv_cache_config.tokens_per_block
+        )
         local_spec = communicator.shard.local_spec(settings.spec)
         self.layout = KvLayout(local_spec, kv_dtype, tokens_per_block)
         self.kv_format = build_kv_format(
@@ -108,8 +110,8 @@ class LoadedModel:
             settings.speculative_config and settings.speculative_config.uses_draft_tree
         )
         self._max_sampled_rows = max_sampled_rows(settings.max_batch_size)
-        self._window_policies = build_window_policies(
-            settings.spec.cache.windows,
+        self._window_policies = build_cache_policies(
+            settings.spec.cache,
             tokens_per_block,
             settings.max_batch_size,
             settings.max_num_tokens,
@@ -151,29 +153,31 @@ class LoadedModel:
         gpu_bytes = torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else 0
         return MemoryUsage(psutil.Process().memory_info().rss, gpu_bytes)
 
-    def count_blocks(self, free_bytes: int) -> int:
-        """Returns how many KV blocks fit in `free_bytes`, this rank's share of the free memory.
-
-        The count is for the cache group with the widest window. The others are sized from it.
-        """
+    def count_blocks(self, free_bytes: int) -> list[int]:
+        """Returns each cache group's pool size, given this rank's share of the free memory."""
         config = self._settings.kv_cache_config
-        max_bytes = int(free_bytes * config.free_gpu_memory_fraction)
-        num_blocks = bisect_right(range(1, max_bytes), max_bytes, key=self._count_pool_bytes)
-        if config.max_tokens is not None:
-            num_blocks = min(num_blocks, config.max_tokens // config.tokens_per_block)
-        if num_blocks * config.tokens_per_block < 2:
+        tokens_per_block = self.layout.tokens_per_block
+        pool_sizes = fit_pool_sizes(
+            self._window_policies,
+            self.layout.block_bytes,
+            max_bytes=int(free_bytes * config.free_gpu_memory_fraction),
+            max_blocks=(config.max_tokens or sys.maxsize) // tokens_per_block,
+            count_other_bytes=self._count_draft_pool_bytes,
+        )
+        if pool_sizes[0] * tokens_per_block < 2:
             raise ConfigError(
                 f"no memory is left for KV blocks: {max(free_bytes, 0) >> 20} MiB are free after "
                 "weights and links, "
                 f"and free_gpu_memory_fraction is {config.free_gpu_memory_fraction}"
             )
-        return num_blocks
+        return pool_sizes
 
-    def build_runner(self, num_blocks: int) -> RunnerWithKvCache:
+    def build_runner(self, num_blocks: int | list[int]) -> RunnerWithKvCache:
         """Allocates the KV pool, and returns a warmed-up model runner over it. Call it only once.
 
-        With speculative decoding, it also times steps of several sizes, and builds the runner of
-        any draft model or draft heads.
+        `num_blocks` is each cache group's pool size, or only the first's. With speculative
+        decoding, this also times steps of several sizes, and builds the runner of any draft model
+        or draft heads.
         """
         del self._profile_runner
         torch.cuda.empty_cache()
@@ -187,7 +191,7 @@ class LoadedModel:
             max_rows = min(self._max_sampled_rows, self._settings.max_num_tokens)
             self._step_costs = time_steps(runner, self.layout, max_rows)
         if self._draft_model:
-            self._draft_runner = self._draft_model.build_runner(num_blocks)
+            self._draft_runner = self._draft_model.build_runner(pool_sizes[0])
         if self._draft_heads:
             self._draft_runner = self._draft_heads.build_runner(runner.kv)
             if self.device.type == "cuda":
@@ -202,13 +206,15 @@ class LoadedModel:
         runner = self._add_encoder(runner, kv)
         return TargetAndDraftRunner(runner, self._draft_runner) if self._draft_runner else runner
 
-    def build_scheduler(self, num_blocks: int, num_host_blocks: int = 0) -> Scheduler:
+    def build_scheduler(
+        self, num_blocks: int | list[int], num_host_blocks: int | list[int] = 0
+    ) -> Scheduler:
         """Builds the scheduler and its KV cache manager. Call it after `build_runner`."""
         settings = self._settings
         config = settings.kv_cache_config
         cache = KvCacheManager(
             num_blocks,
-            config.tokens_per_block,
+            self.layout.tokens_per_block,
             config.enable_block_reuse,
             self._window_policies,
             num_host_blocks=num_host_blocks,
@@ -231,8 +237,10 @@ class LoadedModel:
             chunking=self._chunking,
         )
 
-    def pool_sizes(self, num_blocks: int) -> list[int]:
-        """Returns each cache group's number of blocks, given that of the widest group."""
+    def pool_sizes(self, num_blocks: int | list[int]) -> list[int]:
+        """Returns each cache group's number of blocks, given those or only the first group's."""
+        if isinstance(num_blocks, list):
+            return num_blocks
         return [window_policy.pool_size(num_blocks) for window_policy in self._window_policies]
 
     def _build_kernels(self, dtype: torch.dtype, shared_memory: SharedMemory | None) -> Kernels:
@@ -313,13 +321,13 @@ class LoadedModel:
         if self._draft_heads:
             self._draft_heads.build_runner(KvTensors(self.layout, 1, self.device))
 
-    def _count_pool_bytes(self, num_blocks: int) -> int:
-        """Returns the size of the KV pool, with that of any draft model."""
-        groups = zip(self.pool_sizes(num_blocks), self.layout.block_bytes, strict=True)
-        num_bytes = sum(pool_size * block_bytes for pool_size, block_bytes in groups)
-        if self._draft_model:
-            num_bytes += self._draft_model._count_pool_bytes(num_blocks)
-        return num_bytes
+    def _count_draft_pool_bytes(self, num_blocks: int) -> int:
+        """Returns the size of any draft model's KV pool."""
+        draft = self._draft_model
+        if draft is None:
+            return 0
+        groups = zip(draft.pool_sizes(num_blocks), draft.layout.block_bytes, strict=True)
+        return sum(pool_size * block_bytes for pool_size, block_bytes in groups)
 
     def _build_speculator(self, cache: KvCacheManager) -> Speculator | None:
         config = self._settings.speculative_config

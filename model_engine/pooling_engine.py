@@ -17,7 +17,7 @@ class LoadedPoolingModel(LoadedModel):
 
     _chunking = WholePrompts
 
-    def build_runner(self, num_blocks: int) -> PoolingRunner:
+    def build_runner(self, num_blocks: int | list[int]) -> PoolingRunner:
         runner = PoolingRunner(self._encoder, KvTensors(self.layout, num_blocks, self.device))
         # One set of CPU kernels serves every size.
         runner.warm_up(self._settings.max_num_tokens if self.device.type == "cuda" else 1)

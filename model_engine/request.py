@@ -84,6 +84,7 @@ class Sequence:
     # A KV transfer left these tokens of each cache group out, because a sliding window hides them.
     skipped_tokens: tuple[range, ...] = ()
     # A fork borrows its parent's partly filled block of each group, until a step has copied it.
+    # The parent borrows its own state likewise, and has NO_BLOCK for the other groups.
     borrowed_blocks: list[int] | None = None
     last_copy_ticket: int = 0  # of the last host tier copy that involves any of its blocks
     num_new_blocks: int = 0  # allocated, and not yet reported to the orchestrator

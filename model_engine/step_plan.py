@@ -101,7 +101,8 @@ class DraftTreeRequest(NamedTuple):
 class ChunkExtras:
     """The part of a Chunk that few chunks need."""
 
-    # After a fork, the chunk's first block in each cache group starts as a copy of this block.
+    # After a fork, the chunk's first block in each cache group starts as a copy of this block,
+    # unless that is NO_BLOCK.
     copy_from_blocks: list[int] | None = None
     # The request's other sequences sample their first tokens from the same row of logits.
     fork_sampling_metadata: tuple[SamplingMetadata, ...] = ()

@@ -40,7 +40,7 @@ class _LinkUnderTest:
 
     name: LinkName
     pattern: Pattern
-    block_table: list[int]  # in a different order at each end
+    block_tables: list[list[int]]  # for each cache group; they differ between the ends
     connecting: Future[RankGroupLink]
 
 
@@ -55,6 +55,7 @@ class LinkTester:
         self._link_maker = link_maker
         self._rank_group = link_maker.rank_group
         self._worker_name = link_maker.worker_name
+        self._kv_format = link_maker.kv_format
         self._tokens_per_block = link_maker.kv_format.tokens_per_block
 
     def take_inventory(self) -> list[Inventory]:
@@ -74,10 +75,14 @@ class LinkTester:
         """Starts to make the link on a thread, and chooses the blocks for the pattern."""
         num_blocks = -(-pattern.num_tokens // self._tokens_per_block)
         block_table = [*range(0, num_blocks, 2), *range(1, num_blocks, 2)]
-        if link.sender != self._worker_name:
+        is_receiver = link.sender != self._worker_name
+        if is_receiver:
             block_table.reverse()
+        block_tables = [block_table] * len(self._kv_format.layer_groups)
+        if self._kv_format.state_group is not None:  # the pattern has one state
+            block_tables[self._kv_format.state_group] = [int(is_receiver)]
         connecting = run_on_thread(self._link_maker.connect, link, peer, addresses)
-        self._link = _LinkUnderTest(link, pattern, block_table, connecting)
+        self._link = _LinkUnderTest(link, pattern, block_tables, connecting)
 
     def is_connected(self) -> bool | LinkFailure:
         """Returns whether the link has been made.
@@ -93,7 +98,7 @@ class LinkTester:
         """Writes the pattern into the sender's blocks, or clears the receiver's."""
         link = self._link
         pattern = link.pattern if link.name.sender == self._worker_name else None
-        self._rank_group.call(Rank.write_pattern, link.block_table, pattern)
+        self._rank_group.call(Rank.write_pattern, link.block_tables, pattern)
 
     def transfer(self, kv_chunks: list[KvChunk]) -> float | LinkFailure:
         """Sends or receives the KV chunks, and returns the seconds that all but the first took.
@@ -105,9 +110,8 @@ class LinkTester:
         try:
             posted = []
             for number, kv_chunk in enumerate(kv_chunks):
-                block_tables = [link.block_table] * (kv_chunk.group + 1)
                 transfer = Transfer.from_chunk(
-                    _NO_REQUEST, number, kv_chunk, block_tables, self._tokens_per_block
+                    _NO_REQUEST, number, kv_chunk, link.block_tables, self._tokens_per_block
                 )
                 posted.append(self._rank_group.enqueue(Rank.enqueue_transfer, link.name, transfer))
             for parts in posted:
@@ -120,7 +124,7 @@ class LinkTester:
     def compare(self) -> list[list[WrongHead]]:
         """Returns each rank's heads that differ from the pattern. Only the receiver is asked."""
         link = self._link
-        return self._rank_group.call(Rank.compare_pattern, link.block_table, link.pattern)
+        return self._rank_group.call(Rank.compare_pattern, link.block_tables, link.pattern)
 
     def close(self) -> None:
         """Closes the link now or, if it is still being made, as soon as it has been."""

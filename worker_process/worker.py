@@ -97,12 +97,15 @@ class Worker:
         rank_group = self._rank_group
         model = self._leader.model
 
-        # A block has the same number on every rank, so all of their pools have one size.
-        num_blocks = min(rank_group.call(Rank.count_blocks, memory_shares))
-        num_host_blocks = self._count_host_blocks()
-        rank_group.call(Rank.start, num_blocks, num_host_blocks)
+        # A block has the same number on every rank, so a cache group's pools all have one size.
+        sizes_by_rank = rank_group.call(Rank.count_blocks, memory_shares)
+        pool_sizes = [min(sizes) for sizes in zip(*sizes_by_rank, strict=True)]
+        num_blocks = pool_sizes[0]
+        host_cache_size = settings.engine.kv_cache_config.host_cache_size
+        num_host_blocks = count_host_blocks(host_cache_size, self._kv_format)
+        rank_group.call(Rank.start, pool_sizes, num_host_blocks)
 
-        scheduler = model.build_scheduler(num_blocks, num_host_blocks)
+        scheduler = model.build_scheduler(pool_sizes, num_host_blocks)
         core = WorkerCore(
             settings.name,
             scheduler,
@@ -112,7 +115,7 @@ class Worker:
             settings.enable_metrics,
         )
         stats = core.stats()
-        self._loop = self._start_loop(core, has_host_tier=num_host_blocks > 0)
+        self._loop = self._start_loop(core, has_host_tier=any(num_host_blocks))
         rank_group.watch_followers(settings.worker_timeout_seconds, self._loop.fail)
         model.on_progress = self._loop.reset_step_timeout
         if model.grammar_manager:
@@ -125,6 +128,7 @@ class Worker:
             stats=stats,
             num_blocks=num_blocks,
             sliding_window_pools=scheduler.cache.sliding_window_pools(),
+            num_state_blocks=scheduler.cache.num_state_blocks,
             reuses_blocks=scheduler.cache.reuses_blocks,
             max_batch_size=settings.engine.max_batch_size,
             is_gpu=settings.engine.device != "cpu",
@@ -182,17 +186,6 @@ class Worker:
         files = self._rank_group.call(Rank.debug_tensors)
         tensors = ChainMap(*map(safetensors.torch.load, files))
         return safetensors.torch.save(dict(tensors))
-
-    def _count_host_blocks(self) -> int:
-        """Returns how many blocks fit in `host_cache_size`, which all the ranks share."""
-        kv_format = self._kv_format
-        token_bytes = sum(
-            kv_format.token_bytes(part, group)
-            for part in kv_format.parts
-            for group in range(len(kv_format.layer_groups))
-        )
-        block_bytes = token_bytes * kv_format.tokens_per_block
-        return count_host_blocks(self._settings.engine.kv_cache_config.host_cache_size, block_bytes)
 
 
 WorkerMethod = Callable[Concatenate[Worker, P], T]  # such as `Worker.load`

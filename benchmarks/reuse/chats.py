@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from baton import Client, ConfigError, Request, Result, SamplingConfig
-from baton.config import DEFAULT_MODEL, KvCacheConfig
+from baton.config import DEFAULT_MODEL, DEFAULT_TOKENS_PER_BLOCK
 from benchmarks.contenders import positive
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.tables import print_header, print_row
@@ -145,8 +145,7 @@ def main() -> None:
             for name in ("prompt_tokens", "new_tokens", "computed_tokens")
         )
         num_within_a_block = sum(
-            chat.computed_tokens <= chat.new_tokens + KvCacheConfig.tokens_per_block
-            for chat in chats
+            chat.computed_tokens <= chat.new_tokens + DEFAULT_TOKENS_PER_BLOCK for chat in chats
         )
         moved = sum(chat.moved_bytes for chat in chats)
         print_row(

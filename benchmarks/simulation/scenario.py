@@ -156,6 +156,7 @@ class ToyHardware:
         worker = self._workers[worker_name]
         kv = worker.kv_cache_config
         assert kv.max_tokens
+        assert kv.tokens_per_block
         assert worker.max_num_tokens
         assert worker.max_seq_len
         num_blocks = kv.max_tokens // kv.tokens_per_block
@@ -185,7 +186,7 @@ class ToyHardware:
         )
         kv_format = KvFormat(
             kv.tokens_per_block,
-            parts=(KvPart(0, 3, 0, 1),),
+            parts=(KvPart(((0, 1),) * 3),),
             layer_groups=_LAYER_GROUPS,
             head_bytes=(1, 1, 1),
             staging_bytes=self._staging_bytes,

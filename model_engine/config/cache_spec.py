@@ -13,6 +13,8 @@ from fractions import Fraction
 from itertools import accumulate
 from typing import ClassVar
 
+from baton.config import DEFAULT_TOKENS_PER_BLOCK
+from baton.errors import ConfigError
 from baton.messages import SlidingWindow
 
 
@@ -198,6 +200,18 @@ class CacheSpec:
         """The number that `tokens_per_block` must be a multiple of, so that entries are whole."""
         return math.lcm(*(layer.tokens_per_entry for layer in self.layers))
 
+    def choose_block_size(self, configured: int | None) -> int:
+        """Returns `tokens_per_block`: as configured, or else the default, rounded up to work."""
+        step = self.block_size_step
+        if configured is None:
+            return math.ceil(DEFAULT_TOKENS_PER_BLOCK / step) * step
+        if configured % step:
+            raise ConfigError(
+                f"tokens_per_block is {configured}, but this model's cache is compressed, "
+                f"so it must be a multiple of {step}: set one, or leave it out"
+            )
+        return configured
+
     def bytes_per_token(self, dtype_bytes: int) -> Fraction:
         """Returns what a token takes in all layers, while every window still has it."""
         step = self.block_size_step
@@ -209,11 +223,6 @@ class CacheSpec:
         """What a sequence takes in all recurrent layers, however long it is."""
         states = [layer for layer in self.layers if isinstance(layer, RecurrentSpec)]
         return sum(count_block_bytes(layer, 1, 4) for layer in states)
-
-    @property
-    def num_head_sets(self) -> int:
-        """The most equal sets that every layer's heads can be cut into, for sharding."""
-        return math.gcd(*(layer.num_heads for layer in self.layers))
 
     @property
     def has_encoder_slots(self) -> bool:

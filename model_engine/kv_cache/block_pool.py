@@ -55,6 +55,10 @@ class BlockPool:
             return 0
         return max(map(self._copy_tickets.__getitem__, blocks), default=0)
 
+    def is_private(self, block: int) -> bool:
+        """Whether only one sequence can read a block, so that it may overwrite it."""
+        return self._ref_counts[block] == 1 and block not in self.index
+
     def num_free_after(self, hits: Iterable[CachedBlock]) -> int:
         """Returns how many blocks would be free after `acquire_hits`."""
         return self.num_free - sum(hit.eviction_order is not None for hit in hits)
@@ -120,6 +124,17 @@ class BlockPool:
         for block in blocks:
             if block in self.index:
                 self.index.remove(self.index.by_block[block])
+
+    def invalidate_hashes(self, hashes: Iterable[BlockHash]) -> None:
+        """Takes the blocks with these hashes out of the prefix cache, wherever they are."""
+        for cached in filter(None, map(self.index.by_hash.get, hashes)):
+            if cached.on_host:
+                self.host.drop(cached)
+            else:
+                blocks = [cached.location]
+                self.share(blocks)
+                self.invalidate(blocks)
+                self.release(blocks)
 
     def evict_ahead(self) -> None:
         """Offloads a few blocks before they are needed, so that no decode waits for a copy."""

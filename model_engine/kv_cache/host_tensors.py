@@ -1,22 +1,41 @@
 """The host tier's memory, and the copies between it and the block pools."""
 
 import weakref
+from collections.abc import Sequence
 from contextlib import nullcontext
 
 import torch
 
 from baton.errors import ConfigError
+from baton.messages import KvFormat
 from model_engine.kv_cache.copies import BlockCopy, BlockMove
+from model_engine.kv_cache.state_policy import TOKENS_PER_CACHED_STATE
 from model_engine.kv_cache.tensors import KvTensors
 
 
-def count_host_blocks(num_bytes: int, block_bytes: int) -> int:
-    """Returns how many blocks fit in `host_cache_size` bytes."""
-    if 0 < num_bytes < block_bytes:
+def count_host_blocks(num_bytes: int, kv_format: KvFormat) -> list[int]:
+    """Returns how many blocks of each cache group fit in `host_cache_size`, which the ranks share.
+
+    States get their part of the bytes by the pool's rule, but between a quarter and a half.
+    """
+    size = kv_format.tokens_per_block
+    group_bytes = [
+        sum(kv_format.count_bytes(part, group, size) for part in kv_format.parts)
+        for group in range(len(kv_format.layer_groups))
+    ]
+    if 0 < num_bytes < sum(group_bytes):
         raise ConfigError(
-            f"host_cache_size counts bytes, and {num_bytes} is less than one block ({block_bytes})"
+            f"host_cache_size counts bytes, and {num_bytes} is less than "
+            f"one block ({sum(group_bytes)})"
         )
-    return num_bytes // block_bytes
+    if kv_format.state_group is None or not num_bytes:
+        return [num_bytes // sum(group_bytes)] * len(group_bytes)
+    state_bytes = group_bytes.pop()
+    block_bytes = sum(group_bytes)
+    share = state_bytes / (state_bytes + block_bytes * TOKENS_PER_CACHED_STATE / size)
+    num_states = max(1, int(num_bytes * min(max(share, 1 / 4), 1 / 2)) // state_bytes)
+    num_blocks = (num_bytes - num_states * state_bytes) // block_bytes
+    return [num_blocks] * len(group_bytes) + [num_states]
 
 
 class HostTensors:
@@ -25,13 +44,14 @@ class HostTensors:
     Each is [slots, layers, words], so that a block crosses the bus in one transfer.
     """
 
-    def __init__(self, kv: KvTensors, num_slots: int) -> None:
+    def __init__(self, kv: KvTensors, num_slots: Sequence[int]) -> None:
+        """`num_slots` has a count for each cache group."""
         # For each group, this pairs each of its pools with that pool's slots. Zeroing takes the
         # pages now, so a host that lacks them fails at start-up, not under load.
         self._groups: list[list[tuple[torch.Tensor, torch.Tensor]]] = []
-        for stacks in kv.stacks:
+        for stacks, count in zip(kv.stacks, num_slots, strict=True):
             pools = [stack.words for stack in stacks]
-            slots = [torch.zeros(num_slots, *pool[:, 0].shape, dtype=pool.dtype) for pool in pools]
+            slots = [torch.zeros(count, *pool[:, 0].shape, dtype=pool.dtype) for pool in pools]
             self._groups.append(list(zip(pools, slots, strict=True)))
         self._stream = torch.cuda.Stream(kv.device) if kv.device.type == "cuda" else None
         if self._stream:

@@ -71,6 +71,12 @@ class HostTier:
         self._cached.remove(cached)
         self._vacate(cached, block)
 
+    def drop(self, cached: CachedBlock) -> None:
+        """Takes a block out of the host tier and the prefix cache."""
+        self._cached.remove(cached)
+        self._empty.append(cached.location)
+        self._index.remove(cached)
+
     def _vacate(self, cached: CachedBlock, block: int) -> None:
         self._empty.append(cached.location)
         self._index.switch_tier(cached, block)

@@ -2,8 +2,12 @@
 
 It is the counterpart of vLLM's KVCacheManager. A *cache group* is the layers that have the same
 attention window. Each group has its own pool of blocks, and a sequence has a block table for each.
+
+The last group may be the *state group*, whose blocks each hold a state that is updated in place:
+see state_policy.py.
 """
 
+import sys
 from collections.abc import Callable, Iterable
 from collections.abc import Sequence as SequenceOf
 from functools import partial
@@ -17,7 +21,8 @@ from model_engine.kv_cache.copies import BlockCopy, CopyQueue
 from model_engine.kv_cache.events import KvEventLog
 from model_engine.kv_cache.prefix_index import PrefixIndex, find_longest_hit
 from model_engine.kv_cache.sliding_window import NO_BLOCK, SlidingWindowPolicy, distinct_blocks
-from model_engine.request import Sequence
+from model_engine.kv_cache.state_policy import StatePolicy
+from model_engine.request import EngineRequest, Sequence
 
 
 class KvCacheManager:
@@ -25,20 +30,31 @@ class KvCacheManager:
 
     def __init__(
         self,
-        num_blocks: int,
+        num_blocks: int | list[int],
         tokens_per_block: int,
         enable_block_reuse: bool = True,
         window_policies: SequenceOf[SlidingWindowPolicy] = (),
-        num_host_blocks: int = 0,
+        num_host_blocks: int | list[int] = 0,
         secondary_offload_min_priority: int = KvCacheConfig.secondary_offload_min_priority,
         clock: Callable[[], float] = lambda: 0.0,
     ) -> None:
         """`window_policies` has one for each cache group, the widest window first.
 
-        The first group's pool has `num_blocks`, and the others may be smaller.
+        `num_blocks` is each group's pool size, or the first's, from which the policies size the
+        others. `num_host_blocks` is each group's, or one number for them all.
         """
-        self.num_blocks = num_blocks
         self.window_policies = window_policies or [SlidingWindowPolicy(None, tokens_per_block)]
+        if isinstance(num_blocks, int):
+            num_blocks = [policy.pool_size(num_blocks) for policy in self.window_policies]
+        if isinstance(num_host_blocks, int):
+            num_host_blocks = [num_host_blocks] * len(num_blocks)
+        self.num_blocks = num_blocks[0]
+        self._pool_sizes = num_blocks
+        last_policy = self.window_policies[-1]
+        self._state_policy = last_policy if isinstance(last_policy, StatePolicy) else None
+        self.has_state = self._state_policy is not None
+        # These are the policies of the groups that have KV for each token.
+        self._token_policies = self.window_policies[: -1 if self.has_state else None]
         self.has_windows = any(policy.window for policy in self.window_policies)
         self.tokens_per_block = tokens_per_block
         self.reuses_blocks = enable_block_reuse
@@ -48,13 +64,13 @@ class KvCacheManager:
         self.copies = CopyQueue()
         self.pools = [
             BlockPool(
-                num_blocks=policy.pool_size(num_blocks),
+                num_blocks=num_blocks[group],
                 index=PrefixIndex(self.event_log if group == 0 else None),
-                num_host_blocks=num_host_blocks,
+                num_host_blocks=num_host_blocks[group],
                 secondary_offload_min_priority=secondary_offload_min_priority,
                 queue_move=partial(self.copies.add, group),
             )
-            for group, policy in enumerate(self.window_policies)
+            for group in range(len(num_blocks))
         ]
 
     # The cache as a whole.
@@ -66,11 +82,18 @@ class KvCacheManager:
         return _sum_counts([pool.host.counts() for pool in self.pools])
 
     def sliding_window_pools(self) -> tuple[SlidingWindowPool, ...]:
-        """Describes the pools of all cache groups but the first, for the orchestrator."""
+        """Describes the pools of the groups with narrower windows, for the orchestrator."""
         return tuple(
-            SlidingWindowPool(policy.pool_size(self.num_blocks), policy.prompt_blocks)
-            for policy in self.window_policies[1:]
+            SlidingWindowPool(pool_size, policy.prompt_blocks)
+            for pool_size, policy in zip(
+                self._pool_sizes[1:], self._token_policies[1:], strict=False
+            )
         )
+
+    @property
+    def num_state_blocks(self) -> int:
+        """The size of the state group's pool. Without one, states set no limit."""
+        return self._pool_sizes[-1] if self.has_state else sys.maxsize
 
     def list_blocks(self) -> None:
         """Restarts the event log with every block in the prefix cache, after an event was lost."""
@@ -107,14 +130,36 @@ class KvCacheManager:
         Each comes with the number of blocks that it needs in a group with no sliding window.
         """
         claims = list(claims)
-        for policy in self.window_policies:
+        for pool_size, policy in zip(self._pool_sizes, self.window_policies, strict=True):
             num_needed = sum(
-                min(num_blocks, policy.prompt_blocks * tokenized.num_sequences)
+                policy.max_request_blocks(num_blocks, tokenized.num_sequences)
                 for tokenized, num_blocks in claims
             )
-            if num_needed > policy.pool_size(self.num_blocks):
+            if num_needed > pool_size:
                 return False
         return True
+
+    def count_states_to_fork(self, requests: Iterable[EngineRequest]) -> int:
+        """Returns how many more blocks of the state group these requests may come to need.
+
+        A single sequence needs none, because it keeps one block for as long as it decodes.
+        """
+        if not self.has_state:
+            return 0
+        total = 0
+        for request in requests:
+            num_sequences = request.tokenized.num_sequences
+            if num_sequences == 1 or not request.decodes:
+                continue
+            # A state that forks stays until the copies are made.
+            if request.tokenized.beam_settings:
+                total += num_sequences + num_sequences // 2
+            else:
+                total += len(request.all_sequences) + bool(request.unforked)
+            for sequence in request.sequences:
+                # A newcomer is about to get its first block.
+                total -= not sequence.block_tables or self._owns_state(sequence)
+        return total
 
     # One sequence's blocks.
 
@@ -138,11 +183,17 @@ class KvCacheManager:
         spare_blocks: int = 0,
         may_reuse: bool = True,
         num_growing: int = 0,
+        spare_states: int = 0,
+        is_remote: bool = False,
     ) -> bool:
         """Gives a sequence with no blocks its prefix cache hits, and new blocks for the rest.
 
         Returns False, and takes nothing, unless that leaves `spare_blocks` free. A group with a
         sliding window need not leave more than `num_growing` decoding sequences can hold there.
+
+        The state group must leave `spare_states` free, and gets checkpoints only from what is
+        beyond that. If the prompt `is_remote`, its state will be received. It then needs no hit in
+        that group, and cannot be computed in these blocks.
         """
         length = len(sequence.token_ids)
         num_blocks = self.blocks_for(length)
@@ -154,12 +205,29 @@ class KvCacheManager:
         if may_reuse and self.reuses_blocks:
             # The last token is always computed, because its logits are needed.
             max_hits = (length - 1) // self.tokens_per_block
+        last_prompt_entry = (len(sequence.tokenized.prompt_token_ids) - 1) // self.tokens_per_block
+        if self.has_state and is_remote:
+            max_hits = min(max_hits, last_prompt_entry)
         hashes = self.hash_blocks(sequence, max_hits)
         indexes = [pool.index for pool in self.pools]
-        num_hits = find_longest_hit(indexes, self.window_policies, hashes[:max_hits])
+        policies = self._token_policies
+        num_hits = find_longest_hit(indexes[: len(policies)], policies, hashes[:max_hits])
+
+        state_hits = []
+        checkpoints = []
+        if self._state_policy:
+            if self.reuses_blocks and not is_remote:
+                branch = num_hits
+                num_hits = find_longest_hit(indexes, self.window_policies, hashes[:branch])
+                state_hits = [indexes[-1].by_hash[hashes[num_hits - 1]]] if num_hits else []
+                checkpoints = self._state_policy.choose_checkpoints(num_hits, ring_end, branch)
+            max_checkpoints = self.pools[-1].num_free_after(state_hits) - 1 - spare_states
+            if max_checkpoints < 0:
+                return False
+            del checkpoints[max_checkpoints:]
 
         groups = []
-        for pool, policy in zip(self.pools, self.window_policies, strict=True):
+        for pool, policy in zip(self.pools, policies, strict=False):
             visible = policy.visible_entries(num_hits)
             hits = {index: pool.index.by_hash[hashes[index]] for index in visible}
             num_new = policy.count_new_blocks(num_hits, ring_end) + num_blocks - ring_end
@@ -177,6 +245,13 @@ class KvCacheManager:
             policy.extend(table, ring_end, pool.take)
             sequence.block_tables.append(table)
             sequence.num_new_blocks += policy.count_new_blocks(num_hits, ring_end)
+        if self._state_policy:
+            pool = self.pools[-1]
+            num_unused = last_prompt_entry if is_remote else num_hits - len(state_hits)
+            table = [NO_BLOCK] * num_unused + pool.acquire_hits(state_hits)
+            self._state_policy.extend_with_checkpoints(table, ring_end, checkpoints, pool.take)
+            sequence.block_tables.append(table)
+            sequence.num_new_blocks += len(checkpoints) + 1
         sequence.last_copy_ticket = max(
             pool.last_copy_ticket(distinct_blocks(table))
             for pool, table in zip(self.pools, sequence.block_tables, strict=True)
@@ -190,26 +265,34 @@ class KvCacheManager:
         Returns False, and takes nothing, if a pool has too few free blocks.
         """
         num_needed = self.blocks_for(len(sequence.token_ids) + extra_tokens)
-        num_missing = num_needed - len(sequence.block_tables[0])
-        if num_missing <= 0:
+        tables = sequence.block_tables
+        if num_needed <= len(tables[-1]):  # no other table is shorter
             return True
-        if any(pool.num_free < num_missing for pool in self.pools):
+        counts = [max(0, num_needed - len(table)) for table in tables]
+        if self.has_state:
+            counts[-1] = 0 if self._owns_state(sequence) else 1
+        if any(pool.num_free < count for pool, count in zip(self.pools, counts, strict=True)):
             return False
-        for pool, table in zip(self.pools, sequence.block_tables, strict=True):
-            table.extend(pool.take() for _ in range(num_missing))
-            ticket = pool.last_copy_ticket(table[-num_missing:])
+        for pool, table, count in zip(self.pools, tables, counts, strict=True):
+            blocks = [pool.take() for _ in range(count)]
+            table += blocks
+            table += table[-1:] * (num_needed - len(table))  # a state stays in its block
+            ticket = pool.last_copy_ticket(blocks)
             sequence.last_copy_ticket = max(sequence.last_copy_ticket, ticket)
-            sequence.num_new_blocks += num_missing
+            sequence.num_new_blocks += count
         return True
 
     def fork(self, child: Sequence, parent: Sequence, num_tokens: int) -> None:
         """Gives a sequence with no blocks the KV of another's first `num_tokens`.
 
         Full blocks are shared. A partly filled one is only borrowed, for the child's first step to
-        copy, because the parent continues to write to it.
+        copy, because the parent continues to write to it. With a state group, the parent must have
+        been scheduled no further than `num_tokens`.
         """
         num_full, num_left = divmod(num_tokens, self.tokens_per_block)
         tables = [table[: self.blocks_for(num_tokens)] for table in parent.block_tables]
+        if self.has_state:
+            tables[-1] = self._freeze_state(parent, num_tokens)
         for pool, policy, table in zip(self.pools, self.window_policies, tables, strict=True):
             policy.slide(table, num_tokens - 1)
             pool.share(distinct_blocks(table) if policy.window else table)
@@ -251,6 +334,8 @@ class KvCacheManager:
         """
         for pool, table in zip(self.pools, sequence.block_tables, strict=True):
             pool.invalidate(distinct_blocks(table))
+        if self.has_state:  # the checkpoints have left its table already
+            self.pools[-1].invalidate_hashes(sequence.block_hashes)
 
     def free(self, sequence: Sequence) -> None:
         """Releases a sequence's blocks. The full ones stay in the prefix cache until evicted."""
@@ -267,9 +352,34 @@ class KvCacheManager:
         sequence.side_branch_slots = ()
         sequence.num_computed = sequence.num_scheduled = 0
 
+    def _owns_state(self, sequence: Sequence) -> bool:
+        """Whether a sequence may go on updating the last block of its state table in place."""
+        table = sequence.block_tables[-1]
+        return bool(table) and table[-1] != NO_BLOCK and self.pools[-1].is_private(table[-1])
+
+    def _freeze_state(self, parent: Sequence, num_tokens: int) -> list[int]:
+        """Stops a sequence from overwriting its state, and returns a table that has only that.
+
+        A child may read the state in a later step than the parent's next. So the parent too moves
+        on to a new block, as if it had forked from itself.
+        """
+        assert parent.num_scheduled == num_tokens
+        entry = (num_tokens - 1) // self.tokens_per_block
+        old_table = parent.block_tables[-1]
+        block = parent.borrowed_blocks[-1] if parent.borrowed_blocks else old_table[entry]
+        self.pools[-1].release([other for other in distinct_blocks(old_table) if other != block])
+        table = [NO_BLOCK] * entry + [block]
+        # These are new lists, because a table that a step has seen may only grow.
+        num_full, num_left = divmod(num_tokens, self.tokens_per_block)
+        parent.block_tables = [*parent.block_tables[:-1], table[:num_full]]
+        if num_left:
+            parent.borrowed_blocks = [NO_BLOCK] * len(self._token_policies) + [block]
+        return table
+
     def _release_borrowed(self, sequence: Sequence) -> None:
         for pool, block in zip(self.pools, sequence.borrowed_blocks or (), strict=False):
-            pool.release([block])
+            if block != NO_BLOCK:
+                pool.release([block])
         sequence.borrowed_blocks = None
 
     def _cache_full_blocks(self, sequence: Sequence, entries: range) -> None:

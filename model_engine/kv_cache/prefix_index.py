@@ -1,6 +1,7 @@
 """The prefix cache's index: finds blocks by their hash, in the pool or in the host tier."""
 
 from collections.abc import Sequence
+from itertools import cycle
 
 from baton.kv_events import KvEventKind
 from baton.messages import BlockHash
@@ -80,14 +81,19 @@ def find_longest_hit(
     the prefix, the others must be asked again.
     """
     num_hits = len(hashes)
-    all_agree = False
-    while not all_agree:
-        all_agree = True
-        for index, policy in zip(indexes, window_policies, strict=True):
+    num_agreeing = 0
+    groups = cycle(zip(indexes, window_policies, strict=True))
+    while num_agreeing < len(indexes):
+        index, policy = next(groups)
+        is_satisfied = False
+        while not is_satisfied:
+            is_satisfied = True
             for entry in policy.visible_entries(num_hits):
                 if hashes[entry] not in index.by_hash:
                     # Any shorter prefix that includes the missing block would need it too.
                     num_hits = entry
-                    all_agree = False
+                    num_agreeing = 0
+                    is_satisfied = False
                     break
+        num_agreeing += 1
     return num_hits

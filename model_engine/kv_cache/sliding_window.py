@@ -42,6 +42,10 @@ class SlidingWindowPolicy:
         """Returns the size of this group's pool, if the widest group's has `num_blocks`."""
         return min(num_blocks, self.max_in_use + num_blocks // _PREFIX_CACHE_DIVISOR)
 
+    def max_request_blocks(self, num_blocks: int, num_sequences: int) -> int:
+        """Returns the most that a request holds here, if it needs `num_blocks` with no window."""
+        return min(num_blocks, self.prompt_blocks * num_sequences)
+
     def hidden_entries(self, position: int) -> range:
         """Returns the table entries that no token from `position` on attends to."""
         first_in_window = (position + 1 - self._window_size) // self._tokens_per_block
@@ -66,7 +70,7 @@ class SlidingWindowPolicy:
         while len(table) < end:
             table.append(table[-self._ring_size])
 
-    def is_reused_later(self, table: Sequence[int], entry: int) -> bool:
+    def is_reused_later(self, table: list[int], entry: int) -> bool:
         """Whether an entry's block comes again in the ring's next round."""
         later = entry + self._ring_size
         return later < len(table) and table[later] == table[entry]

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from model_engine.config.cache_spec import count_block_bytes
 from model_engine.config.model_spec import ModelSpec
+from model_engine.kv_cache.sliding_window import NO_BLOCK
 from model_engine.step_plan import Chunk
 
 _OVERREAD_ELEMENTS = 16  # the CPU kernels load whole vectors, and so may read this far past a block
+_MAX_FORK_STAGING_BYTES = 64 << 20
 WORD_DTYPES = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
 
 
@@ -99,10 +101,18 @@ class KvTensors:
         if not forked:
             return
         for group, block_bytes in enumerate(self.layout.block_bytes):
-            staging = torch.empty(len(forked) * block_bytes, dtype=torch.uint8, device=self.device)
-            self.gather(group, [sources[group] for _, sources in forked], staging)
-            targets = [chunk.block_tables[group][chunk.start // size] for chunk, _ in forked]
-            self.scatter(group, targets, staging)
+            copies = [
+                (borrowed[group], chunk.block_tables[group][chunk.start // size])
+                for chunk, borrowed in forked
+                if block_bytes and borrowed[group] != NO_BLOCK
+            ]
+            batch_size = max(1, _MAX_FORK_STAGING_BYTES // max(block_bytes, 1))
+            for first in range(0, len(copies), batch_size):
+                sources, targets = zip(*copies[first : first + batch_size], strict=True)
+                num_bytes = len(sources) * block_bytes
+                staging = torch.empty(num_bytes, dtype=torch.uint8, device=self.device)
+                self.gather(group, sources, staging)
+                self.scatter(group, targets, staging)
 
     def _allocate_group(self, layers: list[int], num_blocks: int) -> list[LayerStack]:
         layout = self.layout

@@ -6,6 +6,7 @@ It also keeps the held requests, whose blocks it can take back when another requ
 import math
 from collections import Counter
 from collections.abc import Callable
+from itertools import chain
 
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest, RequestStatus
@@ -274,12 +275,15 @@ class Admission:
         if not self._loras.has_slot_for(request):
             return False
         spare_blocks = self._capacity.spare_blocks(request, self._batch)
+        spare_states = self._cache.count_states_to_fork(chain([request], self._batch))
         [sequence] = request.sequences
         while not self._cache.allocate(
             sequence,
             spare_blocks,
             may_reuse=not request.scores_prompt,
             num_growing=self._num_batch_slots + request.tokenized.num_sequences,
+            spare_states=spare_states,
+            is_remote=request.status in REMOTE,
         ):
             if not (self.drop_oldest_lease() or self._drop_hold_to_avoid_deadlock()):
                 return False

@@ -6,7 +6,8 @@ requests, and RequestStatus in request.py lists the states that a request passes
 
 When the KV blocks run out, `_preempt_until_all_fit` chooses the requests to preempt. Each loses its
 blocks and is queued again. Its tokens are then computed again, apart from prefix cache hits.
-`start_reserved` also preempts, in the rare case that it must compute a prompt's last token again.
+`start_reserved` also preempts, in the rare case that it must compute a prompt's last token again,
+or that a state which was to be received is missing.
 """
 
 from collections import deque
@@ -117,6 +118,14 @@ class Scheduler:
         The first `num_received` tokens have their KV, except for each cache group's `skipped`.
         """
         [sequence] = request.sequences
+        request.status = RequestStatus.RUNNING
+        self.running.append(request)
+        prompt_length = len(request.tokenized.prompt_token_ids)
+        if self.cache.has_state and not (num_received == prompt_length and sequence.num_outputs):
+            # Only the state after the whole prompt is sent, and no token can be computed again from
+            # that. The request must start over, from a checkpoint if there is one here.
+            self._preempt(request)
+            return
         sequence.skipped_tokens = skipped
         # The last token is always computed, because its logits are needed.
         num_usable = min(num_received, len(sequence.token_ids) - 1)
@@ -124,8 +133,6 @@ class Scheduler:
         sequence.num_scheduled = sequence.num_computed
         self._updater.fork_sequences(request)
         self._updater.slide_windows(request, sequence)
-        request.status = RequestStatus.RUNNING
-        self.running.append(request)
         if not request.num_unscheduled:
             # No first token came, and the prompt's last token is in a block that others share. It
             # must be computed again for its logits, in a block of the request's own.
@@ -366,6 +373,7 @@ class Scheduler:
                 and sequence.num_scheduled == len(sequence.token_ids)
                 and sequence.num_outputs + 1 < request.tokenized.max_tokens
                 and can_overlap(request.tokenized)
+                and not (request.unforked and self.cache.has_state)
             ):
                 pending_samples[sequence] = sample_index
             sample_index += len(chunk.all_sampling_metadata)
@@ -393,6 +401,10 @@ class Scheduler:
                     chunk = schedule_chunk(request, sequence, [0], pending_samples[sequence])
                 else:
                     num_tokens = min(sequence.num_unscheduled, num_left)
+                    if request.unforked and self.cache.has_state:
+                        # The others fork from the state at the prompt's end, so it waits there.
+                        prompt_length = len(request.tokenized.prompt_token_ids)
+                        num_tokens = min(num_tokens, prompt_length - sequence.num_scheduled)
                     if num_tokens == 0:
                         continue
                     if num_tokens > 1:

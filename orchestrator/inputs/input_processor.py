@@ -371,8 +371,12 @@ class InputProcessor:
             for worker in limits.generating_workers
         ]
         capacity = max(1, min(capacities))
+        field = "beam_width" if request.sampling.beam_width > 1 else "num_return_sequences"
+        if not all(worker.has_states_for(num_sequences) for worker in limits.generating_workers):
+            raise InvalidRequestError(
+                f"{field} is {num_sequences}, and a worker has no room for so many recurrent states"
+            )
         if request.max_tokens and max_tokens > capacity:
-            field = "beam_width" if request.sampling.beam_width > 1 else "num_return_sequences"
             raise InvalidRequestError(
                 f"with {field} at {num_sequences}, a worker's KV pool has room for {capacity} "
                 f"tokens each, and max_tokens is {request.max_tokens}"

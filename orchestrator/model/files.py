@@ -114,6 +114,19 @@ class ModelFiles:
         spec = read_spec(source, "baton" if source.config.model_impl == "baton" else "auto")
         if spec.encoder:
             raise ConfigError(f"the speculative_model {source.name} must be a decoder-only model")
+        if spec.cache.state_group is not None:
+            raise ConfigError(
+                f"the speculative_model {source.name} has recurrent layers, "
+                "whose state cannot take back a rejected draft token"
+            )
+        if (
+            spec.cache.block_size_step > 1
+            and spec.cache.block_size_step != self.spec.cache.block_size_step
+        ):
+            raise ConfigError(
+                f"the speculative_model {source.name} has a compressed cache, "
+                "which needs other block sizes than the model's"
+            )
         if difference := self._describe_vocabulary_difference(source, spec):
             raise ConfigError(
                 f"the speculative_model {source.name} has another vocabulary than the model: "

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from baton.config import ClusterConfig, KvCacheConfig, Role, WorkerConfig
+from baton.config import ClusterConfig, KvCacheConfig, Role, SpeculativeConfig, WorkerConfig
 from baton.errors import ConfigError
 from baton.messages import WorkerInfo
 from kv_transfer.gloo import GlooTransport
@@ -22,6 +22,7 @@ from kv_transfer.nccl import NcclTransport
 from kv_transfer.nccl_config import link_communicator_bytes
 from kv_transfer.plan import plan_routes
 from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK
+from model_engine.config.cache_spec import CacheSpec, KvSpec
 from model_engine.config.engine_settings import DraftFiles, EngineSettings
 from model_engine.config.model_spec import ModelSpec
 from model_engine.distributed.sharding import Shard, require_divisible
@@ -157,10 +158,17 @@ def count_weight_bytes(workers: Sequence[WorkerSettings]) -> int:
 
 
 def require_runnable(workers: WorkerList, spec: ModelSpec) -> None:
-    """Refuses parallel sizes that do not divide the model, and KV transfer between two dtypes."""
-    for name, _, worker in workers:
+    """Refuses the workers' settings that the model cannot run with, and KV between two dtypes."""
+    if spec.cache.state_group == 0:
+        raise ConfigError(
+            "all of the model's layers are recurrent, and Baton needs at least one with attention"
+        )
+    for name, role, worker in workers:
         try:
             require_divisible(spec, worker.tensor_parallel_size, worker.pipeline_parallel_size)
+            _resolve_block_size(worker.kv_cache_config, spec)
+            if worker.speculative_config and role.runs_decode:
+                _require_speculation_possible(worker.speculative_config, spec.cache)
         except ConfigError as error:
             raise ConfigError(f"{name}: {error}") from None
     # The first worker with each role and dtype stands for all that are like it.
@@ -197,6 +205,33 @@ def require_memory_for_links(
             f"and has room for {max_link_bytes >> 20}; add workers of its role too, "
             "or restart at this size or with a lower free_gpu_memory_fraction"
         )
+
+
+def _require_speculation_possible(config: SpeculativeConfig, cache: CacheSpec) -> None:
+    method = config.decoding_type
+    if cache.state_group is not None:
+        raise ConfigError(
+            "the model has recurrent layers, whose state cannot take back a rejected draft token: "
+            "leave out speculative_config"
+        )
+    if config.uses_draft_tree and cache.block_size_step > 1:
+        raise ConfigError(
+            f"{method} proposes trees of tokens, which the model's compressed cache cannot hold; "
+            "NGram and DraftTarget work"
+        )
+    if method in ("Medusa", "Eagle") and not (
+        cache.offsets == tuple(range(len(cache.offsets)))
+        and all(isinstance(layer, KvSpec) for layer in cache.layers)
+    ):
+        raise ConfigError(
+            f"{method} needs a model whose layers each cache keys and values of their own; "
+            "NGram and DraftTarget work"
+        )
+
+
+def _resolve_block_size(config: KvCacheConfig, spec: ModelSpec) -> KvCacheConfig:
+    """Returns the config with `tokens_per_block` filled in, and refuses one that cannot work."""
+    return replace(config, tokens_per_block=spec.cache.choose_block_size(config.tokens_per_block))
 
 
 def _resolve_max_seq_len(name: str, worker: WorkerConfig, spec: ModelSpec) -> int:
@@ -242,12 +277,13 @@ def _check_device_settings(
 def _size_kv_pool(
     worker: WorkerConfig, spec: ModelSpec, *, is_cpu: bool, max_seq_len: int, max_num_tokens: int
 ) -> KvCacheConfig:
-    """Returns the worker's `kv_cache_config` with the default of `max_tokens` filled in.
+    """Returns the worker's `kv_cache_config` with the defaults of its sizes filled in.
 
-    On a GPU it stays unset, except for an encoder-only model: the worker sizes its pool from the
-    memory that is free.
+    On a GPU `max_tokens` stays unset, except for an encoder-only model: the worker sizes its pool
+    from the memory that is free.
     """
-    config = worker.kv_cache_config
+    config = _resolve_block_size(worker.kv_cache_config, spec)
+    assert config.tokens_per_block
     if spec.kind == "encoder":
         # A prompt's blocks last only for its own step.
         default_tokens = max(_MIN_DEFAULT_POOL_TOKENS, 2 * max_num_tokens)
@@ -264,18 +300,24 @@ def _estimate_link_bytes(
 ) -> Counter[str]:
     """Returns the memory that one rank of each worker needs for KV transfer, by the worker's name.
 
-    That is staging buffers for each of its links, and on a GPU a communicator for each route.
+    That is staging buffers for each of its links, and on a GPU a communicator for each route. A
+    state is staged whole, and may need larger buffers than usual.
     """
 
     @cache
     def max_routes_per_rank(sender: Shard, receiver: Shard) -> list[int]:
         """Returns the most routes that one rank has: at the sender, and at the receiver."""
-        layout = KvLayout(spec, torch.float32, 1)
+        layout = KvLayout(spec, torch.float32, spec.cache.block_size_step)
         routes = plan_routes(build_kv_format(layout, sender), build_kv_format(layout, receiver))
         return [
             max(Counter(route[side] for route in routes).values())
             for side in (SENDER_RANK, RECEIVER_RANK)
         ]
+
+    @cache
+    def count_staging_bytes(shard: Shard) -> int:
+        state_bytes = max(rank.local_spec(spec).cache.state_bytes for rank in shard.all_shards())
+        return max(_STAGING_BYTES[device], _NUM_STAGING_BUFFERS[device] * state_bytes)
 
     shards = {
         name: Shard(worker.tensor_parallel_size, worker.pipeline_parallel_size)
@@ -287,7 +329,7 @@ def _estimate_link_bytes(
     for sender_name, receiver_name in choose_link_partners(roles, max_links):
         route_counts = max_routes_per_rank(shards[sender_name], shards[receiver_name])
         for name, num_routes in zip((sender_name, receiver_name), route_counts, strict=True):
-            link_bytes[name] += _STAGING_BYTES[device]
+            link_bytes[name] += count_staging_bytes(shards[name])
             if device != "cpu":
                 link_bytes[name] += num_routes * route_bytes[name]
     return link_bytes

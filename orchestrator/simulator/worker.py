@@ -120,6 +120,7 @@ class SimulatedWorker(BaseWorkerLoop[SimulatedLinkEnd]):
             kv_format=self.engine.kv_format,
             stats=self._published_stats,
             num_blocks=scheduler.cache.num_blocks,
+            num_state_blocks=scheduler.cache.num_state_blocks,
             reuses_blocks=scheduler.cache.reuses_blocks,
             max_batch_size=scheduler.limits.max_batch_size,
         )

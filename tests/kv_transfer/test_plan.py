@@ -1,5 +1,7 @@
 """Between any two layouts, each byte of KV arrives once, in its slot, and no other is touched."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from baton.messages import KvFormat, KvPart, RequestKey
 from benchmarks.model_specs import change_spec
 from kv_transfer.plan import TransferPlanner
 from kv_transfer.transfer_table import Transfer
+from model_engine.config.cache_spec import CacheSpec, KvSpec, LatentSpec, RecurrentSpec
 from model_engine.distributed.sharding import Shard, require_divisible
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.reference import ReferenceKernels
@@ -33,6 +36,7 @@ class WorkerKv:
         self.spec = spec
         self.shards = shard.all_shards()
         self.block_size = block_size
+        self.length = length
         self.order = order
         kv_format = build_kv_format(KvLayout(spec, torch.float32, block_size), shard)
         self.format = kv_format._replace(staging_bytes=staging_bytes)
@@ -47,27 +51,39 @@ class WorkerKv:
                 blocks.fill_(UNTOUCHED)
 
     def expected(self, rank, tokens):
-        """Returns a rank's pool with only `tokens` written. Each element of KV has a unique ID."""
-        spec = self.spec
-        part = self.format.parts[rank]
-        pool = self.pools[rank]
-        shape = spec.num_layers, 2, spec.num_kv_heads, 1024, spec.head_dim
-        model_ids = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
-        ids = model_ids[part.first_layer : part.end_layer, :, part.first_head : part.end_head]
-        slabs = np.full((len(ids), *pool.layers[0][1].flatten(3).shape), UNTOUCHED, np.float32)
-        offsets = self.order(self.block_size, spec.head_dim)
-        for token in tokens:
-            block = self.table[token // self.block_size]
-            slot = token % self.block_size
-            for kind in (0, 1):
-                slabs[:, block, kind][..., offsets[kind, slot]] = ids[:, kind, :, token]
-        return torch.from_numpy(slabs)
+        """Returns a rank's layers with only `tokens` written. Each element has a unique ID."""
+        shard = self.shards[rank]
+        layers = []
+        for index, (_, blocks) in zip(
+            shard.cache_layers(self.spec), self.pools[rank].layers, strict=True
+        ):
+            layer = self.spec.cache.layers[index]
+            shape = layer.block_shape(192)
+            ids = np.arange(np.prod(shape), dtype=np.float32).reshape(shape) + (index << 19)
+            ids = ids[:, shard.kv_heads(layer.num_heads)]
+            slabs = np.full(blocks.flatten(3).shape, UNTOUCHED, np.float32)
+            if isinstance(layer, RecurrentSpec):
+                slabs[self.table[(self.length - 1) // self.block_size]] = ids[:, :, 0]
+            else:
+                _, _, _, num_entries, size = blocks.shape
+                offsets = np.arange(num_entries * size).reshape(1, num_entries, size)
+                if isinstance(layer, KvSpec):
+                    offsets = self.order(num_entries, size)
+                for entry in {token // layer.tokens_per_entry for token in tokens}:
+                    block = self.table[entry // num_entries]
+                    for half, half_offsets in enumerate(offsets):
+                        slabs[block, half][:, half_offsets[entry % num_entries]] = ids[
+                            half, :, entry
+                        ]
+            layers.append(torch.from_numpy(slabs).view(blocks.shape))
+        return layers
 
     def copy(self, method, rank, route, grain, kv_chunk, staging):
         part = route.part.relative_to(self.format.parts[rank])
-        transfer = Transfer.from_chunk(RequestKey(0, 0), 0, kv_chunk, [self.table], self.block_size)
+        tables = [self.table] * len(self.format.layer_groups)
+        transfer = Transfer.from_chunk(RequestKey(0, 0), 0, kv_chunk, tables, self.block_size)
         kv_slice = KvSlice(self.pools[rank], part, grain, self.order)
-        method(kv_slice, 0, transfer.blocks, transfer.tokens, staging)
+        method(kv_slice, kv_chunk.group, transfer.blocks, transfer.tokens, staging)
 
 
 def valid_tensor_sizes(spec):
@@ -90,13 +106,26 @@ def test_every_byte_arrives_exactly_once(data, rng):
     kv_heads = choose(1, 2, 3, 4, 6)
     shape = {"num_layers": choose(1, 2, 3, 5), "head_dim": choose(2, 16, 24, 32)}
     spec = change_spec(TINY_SPEC, num_kv_heads=kv_heads, num_heads=kv_heads * choose(1, 2), **shape)
+    if choose(False, True):
+        kinds = [
+            KvSpec(1, 16),
+            KvSpec(2, 16),
+            KvSpec(4, 2),
+            LatentSpec(5),
+            LatentSpec(24, tokens_per_entry=4),
+            RecurrentSpec(4, 1, 3, 3, 2),
+        ]
+        model_layers = [[choose(*kinds) for _ in range(choose(1, 0, 2))] for _ in range(4)]
+        cache = CacheSpec.from_model_layers([[choose(*kinds[:-1])], *model_layers])
+        spec = replace(spec, cache=cache, num_layers=5, num_heads=4, num_kv_heads=1)
     length = data.draw(st.integers(1, 100))
     order = choose(*ORDERS)
     staging_bytes = choose(10_000, 1 << 20)
 
     def choose_worker():
-        shard = Shard(choose(*valid_tensor_sizes(spec)), min(choose(1, 2, 3), spec.num_layers))
-        block_size = choose(3, 8, 16, 24, 32, 48)
+        max_stages = len(spec.cache.stage_starts)
+        shard = Shard(choose(*valid_tensor_sizes(spec)), min(choose(1, 2, 3), max_stages))
+        block_size = choose(3 * spec.cache.block_size_step, 8, 16, 24, 32, 48)
         return WorkerKv(spec, shard, block_size, length, staging_bytes, order, rng)
 
     sender = choose_worker()
@@ -106,7 +135,7 @@ def test_every_byte_arrives_exactly_once(data, rng):
     end = planner.round_up(length)
     for rank, pool in enumerate(sender.pools):
         for (_, blocks), values in zip(pool.layers, sender.expected(rank, range(end)), strict=True):
-            blocks.flatten(3).copy_(values)
+            blocks.copy_(values)
 
     arrived = [0] * len(receiver.pools)
     for kv_chunk in planner.split_into_chunks(start, end):
@@ -124,14 +153,34 @@ def test_every_byte_arrives_exactly_once(data, rng):
 
     for rank, pool in enumerate(receiver.pools):
         expected = receiver.expected(rank, range(start, end))
-        assert torch.equal(torch.stack([blocks.flatten(3) for _, blocks in pool.layers]), expected)
-        assert arrived[rank] == 4 * (expected != UNTOUCHED).sum()  # No byte came twice.
+        for (_, blocks), values in zip(pool.layers, expected, strict=True):
+            assert torch.equal(blocks, values)
+        # No byte came twice.
+        assert arrived[rank] == 4 * sum((values != UNTOUCHED).sum() for values in expected)
 
 
 def test_ranks_that_have_the_same_heads_share_the_sending():
-    halves = tuple(KvPart(0, 1, head, head + 1) for head in (0, 0, 1, 1))
+    halves = tuple(KvPart(((head, head + 1),)) for head in (0, 0, 1, 1))
     routes = TransferPlanner(KvFormat(parts=halves), KvFormat(parts=halves)).routes
     assert [route[:2] for route in routes] == [(0, 0), (1, 1), (2, 2), (3, 3)]
+
+
+def test_what_every_rank_has_comes_from_a_rank_that_sends_heads_anyway():
+    spec = replace(TINY_SPEC, cache=CacheSpec.from_layers([LatentSpec(8), KvSpec(4, 2)]))
+    layout = KvLayout(spec, torch.float32, 16)
+    routes = TransferPlanner(*(build_kv_format(layout, Shard(size)) for size in (4, 2))).routes
+    assert [route[:2] for route in routes] == [(0, 0), (1, 0), (2, 1), (3, 1)]
+
+
+def test_stages_start_only_where_the_model_allows():
+    kv = [KvSpec(2, 16)]
+    cache = CacheSpec.from_model_layers([kv, kv * 2, [], kv, kv, kv, kv, []], tied_layers={4, 6})
+    spec = replace(TINY_SPEC, num_layers=8, cache=cache)
+    stages = Shard(pp_size=3).all_shards()[::-1]
+    assert [stage.layers(spec) for stage in stages] == [range(3), range(3, 5), range(5, 8)]
+    assert [stage.cache_layers(spec) for stage in stages] == [range(3), range(3, 5), range(5, 7)]
+    with pytest.raises(ConfigError, match=r"must share a stage.* that work are 1 to 4$"):
+        require_divisible(spec, 1, 5)
 
 
 @pytest.mark.parametrize("difference", [{"weights_fingerprint": "tuned"}, {"dtype": "float32"}])

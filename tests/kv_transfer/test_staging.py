@@ -58,7 +58,7 @@ class EndpointWithBlocks:
 
     def __init__(self, transport, address, channel_rank, values):
         self.blocks = FakeBlockStore(values)
-        route = Route(0, 0, KvPart(0, 1, 0, 1))
+        route = Route(0, 0, KvPart(((0, 1),)))
         self.endpoint = RouteEndpoint(
             transport,
             address,

@@ -10,7 +10,7 @@ from baton.messages import RequestKey
 from benchmarks.model_specs import build_decoder
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.kv_cache.sliding_window import build_window_policies
+from model_engine.kv_cache.pool_sizes import build_cache_policies
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.models.dry_run import open_checkpoint
 from model_engine.models.resolve import build_model_spec
@@ -67,14 +67,13 @@ class Harness:
         chunk=256,
         reuse=True,
     ):
-        self.kv = KvTensors(KvLayout(decoder.spec, dtype, tokens_per_block), num_blocks, CPU)
+        policies = build_cache_policies(decoder.spec.cache, tokens_per_block, 32, chunk)
+        pool_sizes = [policy.pool_size(num_blocks) for policy in policies]
+        self.kv = KvTensors(KvLayout(decoder.spec, dtype, tokens_per_block), pool_sizes, CPU)
         for _, blocks in self.kv.layers:
             blocks.fill_(torch.nan)  # so that reading a slot that was never written shows
         self.runner = RecordingRunner(decoder, self.kv)
-        window_policies = build_window_policies(
-            decoder.spec.cache.windows, tokens_per_block, 32, chunk
-        )
-        cache = KvCacheManager(num_blocks, tokens_per_block, reuse, window_policies)
+        cache = KvCacheManager(pool_sizes, tokens_per_block, reuse, policies)
         self.scheduler = Scheduler(cache, max_batch_size=32, max_num_tokens=chunk)
 
     def add(self, tokenized, output=(), global_id=0):

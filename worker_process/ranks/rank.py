@@ -130,14 +130,14 @@ class Rank:
         device, free_bytes = self.model.measure_free_memory()
         return FreeMemory(self._node, device, free_bytes, psutil.virtual_memory().available)
 
-    def count_blocks(self, memory_shares: tuple[int, ...]) -> int:
-        """Returns how many KV blocks fit in this rank's share, less what is set aside for links."""
+    def count_blocks(self, memory_shares: tuple[int, ...]) -> list[int]:
+        """Returns the pool sizes that fit in this rank's share, less what is kept for links."""
         return self.model.count_blocks(memory_shares[self._shard.rank] - self._settings.link_bytes)
 
-    def start(self, num_blocks: int, num_host_blocks: int) -> None:
+    def start(self, num_blocks: list[int], num_host_blocks: list[int]) -> None:
         """Builds the model runner with its KV pool, and the host tier if there is one."""
         self.runner = self.model.build_runner(num_blocks)
-        if num_host_blocks:
+        if any(num_host_blocks):
             self._host_tensors = HostTensors(self.runner.kv, num_host_blocks)
         self.is_serving = True
 
@@ -197,11 +197,11 @@ class Rank:
     def take_inventory(self) -> Inventory:
         return take_inventory(self.model.device)
 
-    def write_pattern(self, block_table: list[int], pattern: Pattern | None) -> None:
-        self._build_pattern_blocks(block_table).write(pattern)
+    def write_pattern(self, block_tables: list[list[int]], pattern: Pattern | None) -> None:
+        self._build_pattern_blocks(block_tables).write(pattern)
 
-    def compare_pattern(self, block_table: list[int], pattern: Pattern) -> list[WrongHead]:
-        return self._build_pattern_blocks(block_table).compare(pattern)
+    def compare_pattern(self, block_tables: list[list[int]], pattern: Pattern) -> list[WrongHead]:
+        return self._build_pattern_blocks(block_tables).compare(pattern)
 
     @cached_property
     def _follower_runner(self) -> FollowerRunner:
@@ -232,6 +232,6 @@ class Rank:
         local_part = part.relative_to(self._kv_part)
         return KvSlice(self.runner.kv, local_part, grain, self.model.kernels.attention.slab_order)
 
-    def _build_pattern_blocks(self, block_table: list[int]) -> PatternBlocks:
+    def _build_pattern_blocks(self, block_tables: list[list[int]]) -> PatternBlocks:
         slab_order = self.model.kernels.attention.slab_order
-        return PatternBlocks(self.runner.kv, self._kv_part, slab_order, block_table)
+        return PatternBlocks(self.runner.kv, self._kv_part, slab_order, block_tables)

@@ -117,9 +117,8 @@ class _Profiler:
 
     async def _probe(self, cluster: Cluster, size: int, is_split: bool) -> None:
         with cluster.client() as client:
-            _, _, worker_config = cluster.config.workers()[0]
             num_blocks = min(worker["kv_blocks"]["total"] for worker in client.status()["workers"])
-            pool_tokens = num_blocks * worker_config.kv_cache_config.tokens_per_block
+            pool_tokens = num_blocks * self._spec.cache.choose_block_size(None)
             if pool_tokens < (NUM_LONG_PROMPTS + 1) * CHUNKS_PER_LONG_PROMPT * self._chunk_size:
                 raise ConfigError(f"its KV pool has only {pool_tokens} tokens")
             async with connect(cluster.http_url, api_key=cluster.config.api_key) as endpoint:

@@ -5,14 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from baton.config import KvCacheConfig
+from baton.config import DEFAULT_TOKENS_PER_BLOCK
 from orchestrator.cli.bench.workload import RequestShape
 
 SEGMENT_TOKENS = 256
 _CONTINUATION_PREFIX_IDS = (-1,)  # all continuations share this prefix, so it stays cached
 
 
-def cut_into_segments(shapes: Sequence[RequestShape]) -> list[RequestShape]:
+def cut_into_segments(
+    shapes: Sequence[RequestShape], block_size: int = DEFAULT_TOKENS_PER_BLOCK
+) -> list[RequestShape]:
     """Returns the requests cut off after one segment of output, and continuations for the rest.
 
     A continuation is a request whose prompt is as long as the context at that point, but is cached
@@ -32,6 +34,7 @@ def cut_into_segments(shapes: Sequence[RequestShape]) -> list[RequestShape]:
                 context_tokens=shape.input_tokens + start,
                 output_tokens=min(SEGMENT_TOKENS, shape.output_tokens - start),
                 arrival_s=rng.uniform(0, end_s),
+                block_size=block_size,
             )
             continuations.append(continuation)
     return first_segments + continuations
@@ -41,9 +44,10 @@ def is_continuation(shape: RequestShape) -> bool:
     return shape.prefix_ids == _CONTINUATION_PREFIX_IDS
 
 
-def _build_continuation(context_tokens: int, output_tokens: int, arrival_s: float) -> RequestShape:
+def _build_continuation(
+    context_tokens: int, output_tokens: int, arrival_s: float, block_size: int
+) -> RequestShape:
     # Only whole blocks are cached, so the prompt is cut to whole blocks and one token more.
-    block_size = KvCacheConfig.tokens_per_block
     cached_tokens = (context_tokens - 1) // block_size * block_size
     return RequestShape(
         input_tokens=cached_tokens + 1,

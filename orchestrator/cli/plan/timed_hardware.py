@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from random import Random
 
-from baton.config import ClusterConfig
+from baton.config import DEFAULT_TOKENS_PER_BLOCK, ClusterConfig
 from baton.messages import KvFormat
 from kv_transfer.transfer_table import Transfer
 from model_engine.kv_cache.copies import BlockCopy
@@ -68,7 +68,7 @@ class TimedHardware:
 
     def new_engine(self, worker_name: str) -> SimulatedEngine:
         worker = self._workers[worker_name]
-        block_size = worker.kv_cache_config.tokens_per_block
+        block_size = worker.kv_cache_config.tokens_per_block or DEFAULT_TOKENS_PER_BLOCK
         num_blocks = self._costs[worker_name].pool_tokens // block_size
         enable_block_reuse = worker.kv_cache_config.enable_block_reuse
         cache = KvCacheManager(num_blocks, block_size, enable_block_reuse, clock=self._clock)

@@ -63,7 +63,8 @@ class LinkCheck:
             return False
         link = LinkName(sender.name, receiver.name, PATTERN_EPOCH)
         # The seed is fresh, so that no stale buffer can pass.
-        pattern = Pattern(seed=secrets.randbits(32), num_tokens=self._kv_chunks[-1].end)
+        num_tokens = max(kv_chunk.end for kv_chunk in self._kv_chunks)
+        pattern = Pattern(seed=secrets.randbits(32), num_tokens=num_tokens)
         for end, peer in ((sender, receiver), (receiver, sender)):
             await end.call_link_tester(
                 LinkTester.start_connecting, link, peer.info.kv_format, addresses, pattern
@@ -157,22 +158,22 @@ def _plan_kv_chunks(pair: WorkerPair, planner: TransferPlanner) -> list[KvChunk]
         pool_tokens.append(min(pool_blocks) * info.tokens_per_block)
     max_tokens = min(pool_tokens)
 
-    groups = range(planner.num_groups)
+    groups = [group for group in range(planner.num_groups) if group != planner.state_group]
     max_chunk_tokens = planner.round_down(max_tokens // _NUM_KV_CHUNKS) or planner.grain
     chunk_tokens = min(planner.first_chunk(group, 0, max_chunk_tokens).end for group in groups)
     starts = range(0, min(max_tokens, _NUM_KV_CHUNKS * chunk_tokens), chunk_tokens)
-    return [
+    kv_chunks = [
         planner.first_chunk(group, start, start + chunk_tokens)
         for start in starts
         for group in groups
     ]
+    if planner.state_group is not None:
+        kv_chunks.append(planner.first_chunk(planner.state_group, 0, planner.grain))
+    return kv_chunks
 
 
 def _contains(part: KvPart, wrong: WrongHead) -> bool:
-    return (
-        part.first_layer <= wrong.layer < part.end_layer
-        and part.first_head <= wrong.head < part.end_head
-    )
+    return wrong.head in range(*part.heads[wrong.layer])
 
 
 def _first_failure(results: Iterable[object]) -> LinkFailure | None:

@@ -19,9 +19,11 @@ from baton.messages import (
     SlidingWindow,
     TokenizedRequest,
     WorkerInfo,
+    count_state_blocks,
 )
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.kv_cache.sliding_window import build_window_policies, distinct_blocks
+from model_engine.kv_cache.sliding_window import NO_BLOCK, build_window_policies, distinct_blocks
+from model_engine.kv_cache.state_policy import StatePolicy
 from model_engine.request import EngineRequest, RequestStatus
 from model_engine.scheduler.capacity_policy import CAPACITY_POLICIES
 from model_engine.scheduler.scheduler import Scheduler
@@ -71,9 +73,15 @@ def newest_step(scheduler):
 
 
 class SlotRunner:
-    """A fake runner. In a token's KV slot it stores the cache salt and all the tokens up to it."""
+    """A fake runner. In a token's KV slot it stores the cache salt and all the tokens up to it.
 
-    def __init__(self, tokens_per_block, windows=(None,)):
+    With a state group, it appends each token that it computes to the state that it finds there. So
+    a state is wrong for good once a token is left out or computed twice.
+    """
+
+    def __init__(self, tokens_per_block, windows=(None,), has_state=False):
+        self.has_state = has_state
+        self.states = {}
         self.tokens_per_block = tokens_per_block
         self.windows = windows
         self.slots = {}
@@ -87,6 +95,33 @@ class SlotRunner:
             seen_from = len(positions) - 1
         expected = self._entries(sequence, tables, positions, seen_from)
         assert {slot: self.slots.get(slot) for slot in expected} == expected
+        if self.has_state:
+            state = self.states[tables[-1][positions[-1] // self.tokens_per_block]]
+            assert state == [sequence.tokenized.cache_salt, *sequence.token_ids[: len(positions)]]
+
+    def receive_state(self, sequence):
+        prompt = sequence.tokenized.prompt_token_ids
+        block = sequence.block_tables[-1][(len(prompt) - 1) // self.tokens_per_block]
+        self.states[block] = [sequence.tokenized.cache_salt, *prompt]
+
+    def advance_states(self, work):
+        """No chunk may read a state that another of the step writes, whatever their order."""
+        size = self.tokens_per_block
+        users = defaultdict(set)
+        written = set()
+        for number, (sequence, chunk) in enumerate(work):
+            table = chunk.block_tables[-1]
+            state = [sequence.tokenized.cache_salt]
+            if chunk.start:
+                state = self.states[table[(chunk.start - 1) // size]]
+                users[table[(chunk.start - 1) // size]].add(number)
+            for position in range(chunk.start, chunk.start + len(chunk.token_ids)):
+                block = table[position // size]
+                state = self.states[block] = [*state, sequence.token_ids[position]]
+                users[block].add(number)
+                written.add(block)
+        assert NO_BLOCK not in users
+        assert all(len(users[block]) == 1 for block in written)
 
     def run(self, work):
         work = [
@@ -100,9 +135,12 @@ class SlotRunner:
             for group, (source, table) in enumerate(
                 zip(chunk.extras.copy_from_blocks, chunk.block_tables, strict=True)
             ):
-                for offset in range(self.tokens_per_block):
-                    copy = self.slots.get((group, source, offset))
-                    self.slots[group, table[chunk.start // self.tokens_per_block], offset] = copy
+                target = table[chunk.start // self.tokens_per_block]
+                if group == len(self.windows):
+                    self.states[target] = self.states[source]
+                elif source != NO_BLOCK:
+                    for offset in range(self.tokens_per_block):
+                        self.slots[group, target, offset] = self.slots.get((group, source, offset))
         for sequence, chunk in work:
             end = chunk.start + len(chunk.token_ids)
             token_ids = (
@@ -112,6 +150,8 @@ class SlotRunner:
             )
             sequence.token_ids[chunk.start : end] = token_ids
             self.write(sequence, chunk.block_tables, range(chunk.start, end))
+        if self.has_state:
+            self.advance_states(work)
         sampled = self.sampled = []
         for sequence, chunk in work:
             end = chunk.start + len(chunk.token_ids)
@@ -130,6 +170,7 @@ class SlotRunner:
         salt = sequence.tokenized.cache_salt
         token_ids = sequence.token_ids
         size = self.tokens_per_block
+        tables = tables[:-1] if self.has_state else tables
         return {
             (group, table[position // size], position % size): (salt, token_ids[: position + 1])
             for group, (window, table) in enumerate(zip(self.windows, tables, strict=True))
@@ -141,7 +182,7 @@ class SlotRunner:
 class Simulation:
     """One scheduler under random traffic. A step runs as late as it can: when it is applied."""
 
-    def __init__(self, seed, depth, overlap_scheduling):
+    def __init__(self, seed, depth, overlap_scheduling, has_state):
         rng = self.rng = random.Random(seed)
         self.depth = depth
         self.budget = rng.choice([1, 3, 8, 64])
@@ -156,8 +197,12 @@ class Simulation:
         )
         if window_policies[-1].max_in_use < 25:  # so that its pool is the smaller
             self.num_blocks += window_policies[-1].max_in_use
+        pool_sizes = [policy.pool_size(self.num_blocks) for policy in window_policies]
+        if has_state:
+            window_policies.append(StatePolicy(tokens_per_block, self.batch_size))
+            pool_sizes.append(rng.choice([2, 4, 5, 7, 20]))
         self.cache = KvCacheManager(
-            self.num_blocks, tokens_per_block, rng.random() < 0.8, window_policies
+            pool_sizes, tokens_per_block, rng.random() < 0.8, window_policies
         )
         self.policy = rng.choice([*CAPACITY_POLICIES, "MAX_UTILIZATION"])
         self.scheduler = Scheduler(
@@ -167,7 +212,7 @@ class Simulation:
             overlap_scheduling,
             SchedulerConfig(capacity_scheduler_policy=self.policy),
         )
-        self.runner = SlotRunner(tokens_per_block, windows)
+        self.runner = SlotRunner(tokens_per_block, windows, has_state)
         self.requests = []
         self.reserved = []
         self.held = []
@@ -215,6 +260,8 @@ class Simulation:
         rng = self.rng
         remote = self.rng.random() < 0.3
         num_sequences = rng.choice([1, 1, 1, 2, 3])
+        if count_state_blocks(num_sequences) > self.cache.num_state_blocks:
+            return  # the orchestrator refuses it
         size = self.cache.tokens_per_block
         length = rng.randint(1, (self.num_blocks - num_sequences + 1) * size - 1)
         pools = {
@@ -298,6 +345,8 @@ class Simulation:
             self.runner.write(
                 sequence, sequence.block_tables, range(sequence.num_computed, received)
             )
+            if self.cache.has_state and received == length:
+                self.runner.receive_state(sequence)
             self.scheduler.start_reserved(request, received)
             self.seen["received"] += 1
 
@@ -386,7 +435,12 @@ class Simulation:
             for sequence in request.sequences
             if sequence.borrowed_blocks
         ]
-        owned |= {pair for sequence in borrowers for pair in enumerate(sequence.borrowed_blocks)}
+        owned |= {
+            pair
+            for sequence in borrowers
+            for pair in enumerate(sequence.borrowed_blocks)
+            if pair[1] != NO_BLOCK
+        }
         assert self.cache.counts().in_use == len(owned)
         active = [request for request in self.live() if request not in self.held]
         assert sum(bool(request.sequences[0].block_tables) for request in active) <= self.batch_size
@@ -416,11 +470,12 @@ class Simulation:
 @pytest.mark.parametrize(
     ("depth", "overlap_scheduling"), [(1, False), (2, False), (3, False), (2, True), (3, True)]
 )
+@pytest.mark.parametrize(("has_state", "num_seeds"), [(False, 150), (True, 50)])
 @pytest.mark.slow
-def test_random_traffic(depth, overlap_scheduling):
+def test_random_traffic(depth, overlap_scheduling, has_state, num_seeds):
     seen = Counter()
-    for seed in range(150):
-        simulation = Simulation(seed, depth, overlap_scheduling)
+    for seed in range(num_seeds):
+        simulation = Simulation(seed, depth, overlap_scheduling, has_state)
         try:
             simulation.run()
         except Exception as error:

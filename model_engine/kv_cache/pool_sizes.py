@@ -1,0 +1,46 @@
+"""Sizes the pools of a model's cache groups from the memory that they may take."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+
+from model_engine.config.cache_spec import CacheSpec
+from model_engine.kv_cache.sliding_window import SlidingWindowPolicy, build_window_policies
+from model_engine.kv_cache.state_policy import MIN_STATE_BLOCKS, StatePolicy
+
+
+def build_cache_policies(
+    cache: CacheSpec, tokens_per_block: int, max_batch_size: int, max_num_tokens: int
+) -> list[SlidingWindowPolicy]:
+    """Builds a policy for each of a model's cache groups."""
+    windows = cache.windows[: cache.state_group]
+    policies = build_window_policies(windows, tokens_per_block, max_batch_size, max_num_tokens)
+    if cache.state_group is not None:
+        policies.append(StatePolicy(tokens_per_block, max_batch_size))
+    return policies
+
+
+def fit_pool_sizes(
+    policies: Sequence[SlidingWindowPolicy],
+    block_bytes: Sequence[int],
+    max_bytes: int,
+    max_blocks: int,
+    count_other_bytes: Callable[[int], int] = lambda num_blocks: 0,
+) -> list[int]:
+    """Returns the largest pools that fit in `max_bytes`, with at most `max_blocks` in the first.
+
+    States take at most half of the bytes, so where memory is short, fewer sequences run at once.
+    `count_other_bytes` says what else must fit, given the size of the first pool.
+    """
+
+    def size_pools(num_blocks: int) -> list[int]:
+        sizes = [policy.pool_size(num_blocks) for policy in policies]
+        if isinstance(policies[-1], StatePolicy) and block_bytes[-1]:
+            sizes[-1] = min(sizes[-1], max(MIN_STATE_BLOCKS, max_bytes // 2 // block_bytes[-1]))
+        return sizes
+
+    def count_bytes(num_blocks: int) -> int:
+        groups = zip(size_pools(num_blocks), block_bytes, strict=True)
+        return sum(size * each for size, each in groups) + count_other_bytes(num_blocks)
+
+    candidates = range(1, min(max_blocks, max_bytes) + 1)
+    return size_pools(bisect_right(candidates, max_bytes, key=count_bytes))
