@@ -93,14 +93,14 @@ class DenseKernels:
         activation: Activation = Activation.NONE,
         biases: Tensor | None = None,
     ) -> DenseMatrix:
-        matrices = [self.pack(weight, gate=gate, activation=activation) for weight in weights]
-        scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
-        if biases is not None:
-            biases = biases.to(self.device, self.activation_dtype).contiguous()
+        matrices = [
+            self.pack(weight, None if biases is None else biases[expert], gate, activation)
+            for expert, weight in enumerate(weights)
+        ]
         return matrices[0]._replace(
             weight=torch.stack([matrix.weight for matrix in matrices]),
-            bias=biases,
-            scales=torch.stack(scales) if scales else None,
+            bias=_stack_if_any([matrix.bias for matrix in matrices]),
+            scales=_stack_if_any([matrix.scales for matrix in matrices]),
         )
 
     def embed(self, token_ids: Tensor, table: DenseMatrix) -> Tensor:
@@ -216,6 +216,11 @@ class ReferenceKernels(DenseKernels):
         new_low = low * cos - high * sin
         high.copy_(high * cos + low * sin)
         low.copy_(new_low)
+
+
+def _stack_if_any(tensors: Sequence[Tensor | None]) -> Tensor | None:
+    present = [tensor for tensor in tensors if tensor is not None]
+    return torch.stack(present) if present else None
 
 
 def _apply_gate(kind: Gate, gate: Tensor, up: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torch.nn import functional
 from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.interface import MoeRouterConfig
+from model_engine.kernels.scaled_weight import FP8, quantize
 from tests.support.kernel_checks import (
     AttentionShape,
     PagedSequences,
@@ -98,16 +99,15 @@ def compare_router(kernels, dtype, num_experts, config, rows=9, gives_ids=False)
     assert torch.equal(actual[:-1].cpu() != 0, expected[:-1] != 0), config
 
 
-def compare_batched_linear(kernels, dtype, rows, heads, outputs, inputs, extra, pack=None):
-    """`pack` may turn each matrix into an 8-bit one."""
+def compare_batched_linear(kernels, dtype, rows, heads, outputs, inputs, extra, fp8_group=None):
     matrices = list(randn_matrices(dtype, heads, outputs, inputs))
-    if pack:
-        matrices = [pack(matrix) for matrix in matrices]
+    if fp8_group:
+        matrices = [quantize(matrix, FP8, fp8_group) for matrix in matrices]
     packed = kernels.pack_experts(matrices)
     x = randn(dtype, rows, heads, inputs + extra)
     actual = kernels.batched_linear(to_activation(kernels, x), packed)
     for head, matrix in enumerate(matrices):
-        weight = matrix.dequantize() if pack else matrix
+        weight = matrix.dequantize() if fp8_group else matrix
         expected = (x[:, head, :inputs].double() @ weight.double().T).float()
         case = f"head {head} of {rows}x{heads}x{inputs} -> {outputs}"
         assert_close(kernels, actual[:, head, :outputs].contiguous(), expected, case)
@@ -200,8 +200,10 @@ def check_routers(kernels, dtype):
 
 
 def check_batched_linear(kernels, dtype):
-    compare_batched_linear(kernels, dtype, rows=1, heads=2, outputs=16, inputs=40, extra=0)
-    compare_batched_linear(kernels, dtype, rows=101, heads=3, outputs=131, inputs=24, extra=6)
+    compare = partial(compare_batched_linear, kernels, dtype)
+    compare(rows=1, heads=2, outputs=16, inputs=40, extra=0)
+    compare(rows=101, heads=3, outputs=131, inputs=24, extra=6)
+    compare(rows=3, heads=2, outputs=20, inputs=80, extra=16, fp8_group=32)
 
 
 def check_grouped_rms_norm(kernels, dtype):

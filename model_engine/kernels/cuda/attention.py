@@ -26,7 +26,7 @@ from model_engine.kernels.cuda.fp8 import to_kernel_dtype
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.softmax import (
     attend_segment,
-    init_state,
+    init_merged_state,
     load_num_encoded,
     merge_states,
     normalize_state,
@@ -54,7 +54,8 @@ class AttentionConstants(NamedTuple):
     qkv_heads: int  # all the heads in a row of `qkv`
     bias_width: int  # 0 for no bias
     window: int  # 0 for no sliding window
-    sinks: int
+    sinks: int  # the window's
+    chunk_size: int  # 0 for none
     encoder_only: bool  # whether rows see their encoder slots and no other
     # These two may depend on the batch, since they change only which keys are read.
     skips_encoder: bool  # whether causal attention must leave out encoder slots
@@ -63,67 +64,22 @@ class AttentionConstants(NamedTuple):
 
 def attend(
     qkv: Tensor,
-    cache: Tensor,
-    attn_metadata: CudaAttentionMetadata,
-    tile: AttentionTile,
-    window: SlidingWindow | None,
-    bias: Tensor | None,
-    scale: float | None,
-    softcap: float | None,
-) -> Tensor:
-    """Runs causal attention, as `AttentionBackend.attend` specifies."""
-    query_heads = qkv.shape[1] - 2 * cache.shape[2]
-    return _attend(
-        qkv,
-        query_heads,
-        cache,
-        attn_metadata,
-        tile,
-        bias,
-        window,
-        scale,
-        softcap,
-        encoder_only=False,
-    )
-
-
-def attend_encoded(
-    qkv: Tensor,
     query_heads: int,
     cache: Tensor,
     attn_metadata: CudaAttentionMetadata,
     tile: AttentionTile,
     bias: Tensor | None,
     scale: float | None,
+    window: SlidingWindow | None = None,
+    softcap: float | None = None,
+    learned_sinks: Tensor | None = None,
+    chunk_size: int | None = None,
+    encoder_only: bool = False,
 ) -> Tensor:
-    """Runs attention over encoder slots, as `AttentionBackend.attend_encoded` specifies."""
-    return _attend(
-        qkv,
-        query_heads,
-        cache,
-        attn_metadata,
-        tile,
-        bias,
-        window=None,
-        scale=scale,
-        softcap=None,
-        encoder_only=True,
-    )
+    """Launches the prefill kernel for the step's tiles, and the decode kernels for its decodes.
 
-
-def _attend(
-    qkv: Tensor,
-    query_heads: int,
-    cache: Tensor,
-    attn_metadata: CudaAttentionMetadata,
-    tile: AttentionTile,
-    bias: Tensor | None,
-    window: SlidingWindow | None,
-    scale: float | None,
-    softcap: float | None,
-    encoder_only: bool,
-) -> Tensor:
-    """Launches the prefill kernel for the step's tiles, and the decode kernels for its decodes."""
+    It is `AttentionBackend.attend`, or with `encoder_only`, `AttentionBackend.attend_encoded`.
+    """
     num_rows, qkv_heads, head_size = qkv.shape
     kv_heads, tokens_per_block = cache.shape[2:4]
     padded_size = max(_MIN_DOT_SIZE, triton.next_power_of_2(head_size))
@@ -145,6 +101,7 @@ def _attend(
         bias_width=0 if bias is None else bias.shape[1],
         window=window_size,
         sinks=num_sinks,
+        chunk_size=chunk_size or 0,
         encoder_only=encoder_only,
         skips_encoder=shape.has_encoded and not encoder_only,
         supports_tree_slots=shape.has_tree_slots and not encoder_only,
@@ -158,6 +115,7 @@ def _attend(
             qkv,
             to_kernel_dtype(cache),
             bias,
+            learned_sinks,
             output,
             attn_metadata.tiles,
             attn_metadata.block_tables,
@@ -189,6 +147,7 @@ def _attend(
         _decode_merge_kernel[kv_heads, shape.decodes](
             partial_accs,
             partial_stats,
+            learned_sinks,
             output,
             attn_metadata.decodes,
             attn_metadata.block_tables,
@@ -203,6 +162,7 @@ def _prefill_kernel(
     qkv: tl.tensor,
     cache: tl.tensor,
     bias: tl.tensor,
+    learned_sinks: tl.tensor,
     output: tl.tensor,
     tiles: tl.tensor,
     block_tables: tl.tensor,
@@ -227,7 +187,7 @@ def _prefill_kernel(
     head_cache = cache + kv_head * ATTN.tokens_per_block * ATTN.head_size
     table = block_tables + table_start
 
-    state = init_state(LANES, ATTN.padded_size)
+    state = init_merged_state(learned_sinks, heads, in_tile, ATTN.padded_size)
     earliest = first_position + first_lane // ATTN.group_size
     if ATTN.encoder_only:
         end = load_num_encoded(table)
@@ -302,6 +262,7 @@ def _decode_segments_kernel(
 def _decode_merge_kernel(
     partial_accs: tl.tensor,
     partial_stats: tl.tensor,
+    learned_sinks: tl.tensor,
     output: tl.tensor,
     decodes: tl.tensor,
     block_tables: tl.tensor,
@@ -318,7 +279,7 @@ def _decode_merge_kernel(
     dims = tl.arange(0, ATTN.padded_size)[None, :]
     heads = tl.program_id(0) * ATTN.group_size + lanes
     in_group = lanes < ATTN.group_size
-    state = init_state(LANES, ATTN.padded_size)
+    state = init_merged_state(learned_sinks, heads, in_group, ATTN.padded_size)
     last_key = _last_visible_key(position, block_tables + table_start, ATTN)
     for segment in tl.range((last_key + ATTN.segment_keys) // ATTN.segment_keys, num_stages=4):
         indices = (first_segment.to(tl.int64) + segment) * (ATTN.group_size * ATTN.kv_heads) + heads

@@ -12,7 +12,7 @@ from torch import Tensor
 from baton.messages import SlidingWindow
 from model_engine.kernels.attention_backend import HeadNorms, Span
 from model_engine.kernels.cuda import tiles
-from model_engine.kernels.cuda.attention import attend, attend_encoded
+from model_engine.kernels.cuda.attention import attend
 from model_engine.kernels.cuda.attention_metadata import (
     AttentionMetadataShape,
     CudaAttentionMetadata,
@@ -78,10 +78,25 @@ class CudaAttention:
         bias: Tensor | None = None,
         scale: float | None = None,
         softcap: float | None = None,
+        sinks: Tensor | None = None,
+        chunk_size: int | None = None,
+        query_heads: int | None = None,
     ) -> Tensor:
-        query_heads = qkv.shape[1] - 2 * cache.shape[2]
+        query_heads = query_heads or qkv.shape[1] - 2 * cache.shape[2]
         tile = self.choose_tile(query_heads, cache, bias)
-        return attend(qkv, cache, attn_metadata, tile, window, bias, scale, softcap)
+        return attend(
+            qkv,
+            query_heads,
+            cache,
+            attn_metadata,
+            tile,
+            bias,
+            scale,
+            window,
+            softcap,
+            sinks,
+            chunk_size,
+        )
 
     def attend_encoded(
         self,
@@ -93,7 +108,7 @@ class CudaAttention:
         scale: float | None = None,
     ) -> Tensor:
         tile = self.choose_tile(query_heads, cache, bias)
-        return attend_encoded(qkv, query_heads, cache, attn_metadata, tile, bias, scale)
+        return attend(qkv, query_heads, cache, attn_metadata, tile, bias, scale, encoder_only=True)
 
     def choose_tile(
         self, query_heads: int, cache: Tensor, bias: Tensor | None = None

@@ -12,8 +12,9 @@ from model_engine.kernels.cuda.attention_backend import CudaAttention
 from model_engine.kernels.cuda.attention_metadata import (
     CudaAttentionMetadata,
 )
+from model_engine.kernels.cuda.batched_matmul import batched_linear
 from model_engine.kernels.cuda.cublas import Cublas
-from model_engine.kernels.cuda.gate import apply_gate, interleave_halves
+from model_engine.kernels.cuda.gate import apply_gate, interleave_halves, multiply
 from model_engine.kernels.cuda.grouped_matmul import grouped_linear
 from model_engine.kernels.cuda.launch import capability
 from model_engine.kernels.cuda.lora import apply_loras
@@ -21,6 +22,7 @@ from model_engine.kernels.cuda.matmul import choose_operands, fixed_order_linear
 from model_engine.kernels.cuda.moe_routing import moe_sum, route
 from model_engine.kernels.cuda.norm import layer_norm, rms_norm
 from model_engine.kernels.cuda.recurrent import CudaRecurrent
+from model_engine.kernels.cuda.rotary import rotate
 from model_engine.kernels.cuda.tile_table import (
     TileTable,
     matmul_key,
@@ -109,6 +111,9 @@ class CudaKernels(DenseKernels):
             output = apply_gate(output, matrix.gate)
         return output if residual is None else output.add_(residual)
 
+    def batched_linear(self, x: Tensor, matrices: DenseMatrix) -> Tensor:
+        return batched_linear(x, _copy_to_device(x.device, matrices))
+
     def fused_moe(
         self,
         x: Tensor,
@@ -117,8 +122,9 @@ class CudaKernels(DenseKernels):
         inner: DenseMatrix,
         outer: DenseMatrix,
         residual: Tensor | None,
+        topk_ids: Tensor | None = None,
     ) -> Tensor:
-        routing = route(logits, router_config)
+        routing = route(logits, router_config, topk_ids)
         for matrix in (inner, outer):
             x = grouped_linear(x, _copy_to_device(x.device, matrix), routing)
         return moe_sum(x, routing.topk_weights, residual)
@@ -130,6 +136,19 @@ class CudaKernels(DenseKernels):
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         return layer_norm(x, weight, bias, epsilon)
+
+    def multiply(self, x: Tensor, y: Tensor, gate: Gate = Gate.NONE) -> Tensor:
+        return multiply(x, y, gate)
+
+    def rotate(
+        self,
+        x: Tensor,
+        cos_sin: Tensor,
+        first: int = 0,
+        interleaved: bool = False,
+        inverse: bool = False,
+    ) -> None:
+        rotate(x, cos_sin, first, interleaved, inverse)
 
     def matmul_ranges(self, matrix: DenseMatrix) -> list[RowRange]:
         """Returns a matmul's tiles by row count: the card's tuned ones, or else the defaults."""

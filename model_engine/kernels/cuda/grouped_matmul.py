@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_engine.kernels.activation import Gate
 from model_engine.kernels.cuda.fp8 import to_kernel_dtype
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.matmul import (
     choose_operands,
+    count_scales,
     epilogue,
     gemm_tile,
     prepare_operands,
@@ -43,10 +43,11 @@ def grouped_linear(x: Tensor, matrix: DenseMatrix, routing: CudaMoeRouting) -> T
         x_scales,
         to_kernel_dtype(matrix.weight),
         matrix.scales,
+        matrix.bias,
         routing.pairs,
         routing.counts,
         result,
-        len(routing.topk_weights),
+        routing.pairs.shape[1],
         len(x),
         OUTPUTS=num_outputs,
         INPUTS=num_inputs,
@@ -55,8 +56,7 @@ def grouped_linear(x: Tensor, matrix: DenseMatrix, routing: CudaMoeRouting) -> T
         EXPERTS=num_experts,
         PADDED_EXPERTS=triton.next_power_of_2(num_experts),
         PAIRS_PER_ROW=num_pairs // len(x),
-        GATED=bool(matrix.gate),
-        GELU=matrix.gate == Gate.GELU,
+        GATE=matrix.gate.value,
         ACTIVATION=matrix.activation.value,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -65,16 +65,17 @@ def grouped_linear(x: Tensor, matrix: DenseMatrix, routing: CudaMoeRouting) -> T
     return result
 
 
-@triton.jit(do_not_specialize=["num_step_rows", "num_x_rows"])
+@triton.jit(do_not_specialize=["max_count", "num_x_rows"])
 def _grouped_kernel(
     x: tl.tensor,
     x_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     pairs: tl.tensor,
     counts: tl.tensor,
     result: tl.tensor,
-    num_step_rows: tl.tensor,
+    max_count: tl.tensor,
     num_x_rows: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -83,8 +84,7 @@ def _grouped_kernel(
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
-    GATED: tl.constexpr,
-    GELU: tl.constexpr,
+    GATE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -105,14 +105,14 @@ def _grouped_kernel(
         0, TILE.rows
     )
     row_mask = indices < tl.load(counts + expert)
-    pair_ids = tl.load(pairs + expert * num_step_rows + indices, mask=row_mask, other=0).to(
-        tl.int64
-    )
+    pair_ids = tl.load(pairs + expert * max_count + indices, mask=row_mask, other=0).to(tl.int64)
 
     weight += expert * (OUTPUTS * INPUTS)
     if scales is not None:
-        scales += expert * (OUTPUTS * tl.cdiv(INPUTS, GROUP) if GROUP else OUTPUTS)
-    sizes = num_x_rows, OUTPUTS, INPUTS
+        scales += expert * count_scales(OUTPUTS, INPUTS, GROUP)
+    if bias is not None:
+        bias += expert * OUTPUTS
+    sizes = num_x_rows, OUTPUTS, INPUTS, INPUTS
     acc = gemm_tile(
         x,
         x_scales,
@@ -130,14 +130,13 @@ def _grouped_kernel(
         pair_ids[:, None],
         row_mask[:, None],
         tile_column,
-        bias=None,
+        bias=bias,
         residual=None,
         deltas=None,
         lora_slots=None,
         result=result,
         num_outputs=OUTPUTS,
-        result_width=OUTPUTS // 2 if GATED else OUTPUTS,
-        GATED=GATED,
-        GELU=GELU,
+        result_width=OUTPUTS // 2 if GATE else OUTPUTS,
+        GATE=GATE,
         ACTIVATION=ACTIVATION,
     )

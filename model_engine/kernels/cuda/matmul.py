@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from model_engine.kernels.activation import Activation, Gate
+from model_engine.kernels.activation import Activation
 from model_engine.kernels.cuda import fp8
 from model_engine.kernels.cuda.fp8 import widen_fp8
 from model_engine.kernels.cuda.gate import gate_pairs
@@ -29,6 +29,7 @@ _TMA_ALIGNMENT = 16  # the bytes to which TMA needs each row aligned
 _MIN_FP8_INPUTS = 32  # the fewest that an FP8 tensor core instruction takes
 _BAND = tl.constexpr(16)  # rows of tiles that are launched together: Triton's GROUP_SIZE_M
 _RELU = tl.constexpr(Activation.RELU.value)
+_RELU2 = tl.constexpr(Activation.RELU2.value)
 _EXACT_GELU = tl.constexpr(Activation.GELU.value)
 
 
@@ -48,17 +49,19 @@ def scale_group(matrix: DenseMatrix) -> int:
     return matrix.group if matrix.group < matrix.weight.shape[-1] else 0
 
 
+def narrow_to_group(tile: MatmulTile, matrix: DenseMatrix) -> MatmulTile:
+    """Returns the tile with so few inputs that it has one weight scale for each output."""
+    return tile._replace(inputs=math.gcd(tile.inputs, scale_group(matrix)))
+
+
 def prepare_operands(
     x: Tensor, matrix: DenseMatrix, tile: MatmulTile
 ) -> tuple[Tensor, Tensor | None, MatmulTile]:
     """Returns `x`, its scales or None, and the tile, as the kernel needs them.
 
-    The tile is narrowed so that it has one weight scale for each output. For a matmul in FP8, `x`
-    is quantised with one scale for each tile of inputs.
+    For a matmul in FP8, `x` is quantised with one scale for each tile of inputs.
     """
-    group = scale_group(matrix)
-    if group:
-        tile = tile._replace(inputs=math.gcd(tile.inputs, group))
+    tile = narrow_to_group(tile, matrix)
     if choose_operands(x.dtype, matrix) == Operands.FP8:
         return *fp8.quantize_rows(x, tile.inputs), tile
     return x, None, tile
@@ -103,8 +106,7 @@ def fixed_order_linear(
         num_inputs,
         TILE=MatmulTile(*map(tl.constexpr, tile)),
         GROUP=scale_group(matrix),
-        GATED=bool(matrix.gate),
-        GELU=matrix.gate == Gate.GELU,
+        GATE=matrix.gate.value,
         ACTIVATION=matrix.activation.value,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -135,8 +137,7 @@ def _linear_kernel(
     num_inputs: tl.tensor,
     TILE: tl.tuple,
     GROUP: tl.constexpr,
-    GATED: tl.constexpr,
-    GELU: tl.constexpr,
+    GATE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -154,7 +155,7 @@ def _linear_kernel(
     rows = first_row.to(tl.int64) + tl.arange(0, TILE.rows)
     row_mask = rows < num_rows
     x_rows = tl.where(row_mask, rows, 0)
-    sizes = num_rows, num_outputs, num_inputs
+    sizes = num_rows, num_outputs, num_inputs, num_inputs
     acc = gemm_tile(x, x_scales, weight, scales, x_rows, first_row, tile_column, sizes, TILE, GROUP)
     epilogue(
         acc,
@@ -168,8 +169,7 @@ def _linear_kernel(
         result,
         num_outputs,
         result_width,
-        GATED,
-        GELU,
+        GATE,
         ACTIVATION,
     )
 
@@ -190,9 +190,10 @@ def gemm_tile(
     """Returns one tile of `x @ weight.T` in float32. This is the GEMM's main loop.
 
     `x` and `weight` are pointers or TMA descriptors. `rows` must all exist, and a descriptor loads
-    from `first_row` on instead. `sizes` is the number of rows of `x`, of outputs and of inputs.
+    from `first_row` on instead. `sizes` is the number of rows of `x`, of outputs and of inputs,
+    and then the stride of the rows of `x`.
     """
-    num_rows, num_outputs, num_inputs = sizes
+    num_rows, num_outputs, num_inputs, x_stride = sizes
     outputs = tile_column * TILE.outputs + tl.arange(0, TILE.outputs)
     # Outputs past the end read output 0 instead, and are never stored.
     outputs = tl.where(outputs < num_outputs, outputs, 0).to(tl.int64)
@@ -208,7 +209,7 @@ def gemm_tile(
         else:
             inputs = first_input + tl.arange(0, TILE.inputs)[None, :]
             activations = tl.load(
-                x + rows[:, None] * num_inputs + inputs, mask=inputs < num_inputs, other=0.0
+                x + rows[:, None] * x_stride + inputs, mask=inputs < num_inputs, other=0.0
             )
             weights = tl.load(
                 weight + outputs[:, None] * num_inputs + inputs, mask=inputs < num_inputs, other=0.0
@@ -237,6 +238,12 @@ def gemm_tile(
 
 
 @triton.jit
+def count_scales(OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    """Returns how many scales an 8-bit matrix has."""
+    return OUTPUTS * tl.cdiv(INPUTS, GROUP) if GROUP else OUTPUTS
+
+
+@triton.jit
 def epilogue(
     acc: tl.tensor,
     rows: tl.tensor,
@@ -249,8 +256,7 @@ def epilogue(
     result: tl.tensor,
     num_outputs: tl.tensor,
     result_width: tl.tensor,
-    GATED: tl.constexpr,
-    GELU: tl.constexpr,
+    GATE: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
     """Applies LoRA deltas, bias, activation, gate and residual to a tile, and stores it.
@@ -269,10 +275,12 @@ def epilogue(
         acc += tl.load(bias + outputs, mask=outputs < num_outputs, other=0.0).to(tl.float32)
     if ACTIVATION == _RELU:
         acc = tl.where(acc < 0, 0.0, acc)  # Unlike a maximum, this keeps NaN.
+    if ACTIVATION == _RELU2:
+        acc = tl.where(acc < 0, 0.0, acc * acc)
     if ACTIVATION == _EXACT_GELU:
         acc = 0.5 * acc * (1 + tl.erf(acc * 0.5**0.5))
-    if GATED:
-        acc = gate_pairs(acc, GELU)
+    if GATE:
+        acc = gate_pairs(acc, GATE)
     columns = tile_column * acc.shape[1] + tl.arange(0, acc.shape[1])[None, :]
     offsets = rows * result_width + columns
     mask = row_mask & (columns < result_width)

@@ -1,6 +1,6 @@
 """RMS norm and layer norm.
 
-One program handles one row, so the batch cannot change the order of a row's sums.
+One program handles one row, or one of its groups, so the batch cannot change the order of sums.
 """
 
 import torch
@@ -30,7 +30,7 @@ def _norm(
     # differently.
     if x.data_ptr() % _VECTOR_BYTES:
         x = x.clone()
-    width = x.shape[-1]
+    width = weight.shape[-1]
     result = torch.empty_like(x)
     _norm_kernel[(x.numel() // width,)](
         x,
@@ -39,6 +39,7 @@ def _norm(
         residual,
         result,
         EPSILON=epsilon,
+        GROUPS=weight.numel() // width,
         WIDTH=width,
         PADDED_WIDTH=triton.next_power_of_2(width),
         num_warps=ROWWISE_WARPS,
@@ -55,6 +56,7 @@ def _norm_kernel(
     residual: tl.tensor,
     result: tl.tensor,
     EPSILON: tl.constexpr,
+    GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -68,6 +70,7 @@ def _norm_kernel(
     if bias is not None:
         row = tl.where(in_row, row - tl.sum(row, axis=0) / WIDTH, 0.0)
     scale = tl.rsqrt(tl.sum(row * row, axis=0) / WIDTH + EPSILON)
+    weight += tl.program_id(0) % GROUPS * WIDTH
     normed = row * scale * tl.load(weight + columns, mask=in_row)
     if bias is not None:
         normed += tl.load(bias + columns, mask=in_row)

@@ -1,6 +1,7 @@
 """Writes a step's K and V to the paged cache, fused with the query and key norms and with RoPE.
 
-One kernel does the work of vLLM's `rotary_embedding` and `reshape_and_cache`.
+One kernel does the work of vLLM's `rotary_embedding` and `reshape_and_cache`. Another applies
+RoPE alone.
 """
 
 import triton
@@ -12,6 +13,8 @@ from model_engine.kernels.cuda.attention_metadata import CudaAttentionMetadata
 from model_engine.kernels.cuda.fp8 import to_cache_dtype, to_kernel_dtype
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.tiles import ROWWISE_WARPS
+
+_HEADS_PER_PROGRAM = 16  # of the kernel that applies RoPE alone
 
 
 def rotate_and_store(
@@ -65,6 +68,56 @@ def store_kv(qkv: Tensor, cache: Tensor, attn_metadata: CudaAttentionMetadata) -
         TOKENS_PER_BLOCK=tokens_per_block,
         **launch_options(),
     )
+
+
+def rotate(x: Tensor, cos_sin: Tensor, first: int, interleaved: bool, inverse: bool) -> None:
+    """Applies RoPE in place, as `KernelBackend.rotate` specifies."""
+    num_rows, num_heads, head_size = x.shape
+    _rotate_kernel[num_rows, triton.cdiv(num_heads, _HEADS_PER_PROGRAM)](
+        x,
+        cos_sin,
+        HEADS=num_heads,
+        HEADS_PER_PROGRAM=_HEADS_PER_PROGRAM,
+        SIZE=head_size,
+        FIRST=first,
+        HALF=cos_sin.shape[2],
+        PADDED_HALF=triton.next_power_of_2(cos_sin.shape[2]),
+        INTERLEAVED=interleaved,
+        INVERSE=inverse,
+        **launch_options(),
+    )
+
+
+@triton.jit
+def _rotate_kernel(
+    x: tl.tensor,
+    cos_sin: tl.tensor,
+    HEADS: tl.constexpr,
+    HEADS_PER_PROGRAM: tl.constexpr,
+    SIZE: tl.constexpr,
+    FIRST: tl.constexpr,
+    HALF: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    INVERSE: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Rotates `HALF` pairs in each of some heads of one row."""
+    await_inputs(USE_PDL)
+    row = tl.program_id(0).to(tl.int64)
+    heads = tl.program_id(1) * HEADS_PER_PROGRAM + tl.arange(0, HEADS_PER_PROGRAM)[:, None]
+    pairs = tl.arange(0, PADDED_HALF)[None, :]
+    mask = (heads < HEADS) & (pairs < HALF)
+    lows = x + (row * HEADS + heads) * SIZE + FIRST + (2 * pairs if INTERLEAVED else pairs)
+    highs = lows + (1 if INTERLEAVED else HALF)
+    low = tl.load(lows, mask=mask).to(tl.float32)
+    high = tl.load(highs, mask=mask).to(tl.float32)
+    cos = tl.load(cos_sin + 2 * row * HALF + pairs, mask=pairs < HALF)
+    sin = tl.load(cos_sin + (2 * row + 1) * HALF + pairs, mask=pairs < HALF)
+    if INVERSE:
+        sin = -sin
+    tl.store(lows, low * cos - high * sin, mask=mask)
+    tl.store(highs, high * cos + low * sin, mask=mask)
 
 
 @triton.jit

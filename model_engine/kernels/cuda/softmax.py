@@ -37,6 +37,27 @@ def init_state(LANES: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def init_merged_state(
+    learned_sinks: tl.tensor, heads: tl.tensor, lane_mask: tl.tensor, DIMS: tl.constexpr
+) -> tl.tuple:
+    """Returns the state that segments are merged into. A learned sink is a key of value zero."""
+    max_score, exp_sum, acc = init_state(heads.shape[0], DIMS)
+    if learned_sinks is not None:
+        max_score = tl.load(learned_sinks + heads, mask=lane_mask, other=0.0) * _LOG2_E
+        exp_sum += 1
+    return max_score, exp_sum, acc
+
+
+@triton.jit
+def _find_window_start(positions: tl.tensor, ATTN: tl.tuple) -> tl.tensor:
+    """Returns the first position in both the window and the chunk of a query. It may be under 0."""
+    start = positions + 1 - ATTN.window
+    if ATTN.chunk_size:
+        start = tl.maximum(start, positions // ATTN.chunk_size * ATTN.chunk_size)
+    return start
+
+
+@triton.jit
 def attend_segment(
     lane_inputs: tl.tuple,
     earliest: tl.tensor,
@@ -59,7 +80,7 @@ def attend_segment(
     dims = tl.arange(0, ATTN.padded_size)[None, :]
     k_to_v_stride: tl.constexpr = ATTN.kv_heads * ATTN.tokens_per_block * ATTN.head_size
     if ATTN.window:
-        first_in_window = tl.maximum(earliest + 1 - ATTN.window, 0)
+        first_in_window = tl.maximum(_find_window_start(earliest, ATTN), 0)
         start = tl.where(
             start < ATTN.sinks,
             start,
@@ -106,9 +127,8 @@ def attend_segment(
         if ATTN.skips_encoder:
             scores = tl.where(positions[None, :] >= num_encoded, scores, float("-inf"))
         if ATTN.window:
-            in_window = (positions[None, :] < ATTN.sinks) | (
-                positions[None, :] > lane_positions[:, None] - ATTN.window
-            )
+            window_starts = _find_window_start(lane_positions, ATTN)[:, None]
+            in_window = (positions[None, :] < ATTN.sinks) | (positions[None, :] >= window_starts)
             scores = tl.where(in_window, scores, float("-inf"))
         new_max = tl.maximum(max_score, tl.max(scores, axis=1) * ATTN.scale)
         weights = tl.exp2(tl.fma(scores, ATTN.scale, -new_max[:, None]))

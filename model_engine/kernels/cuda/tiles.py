@@ -186,8 +186,13 @@ def default_attention_tile(
     """
     if not capability:
         return _build_tile(keys=64, prefill_lanes=64, decode_lanes=16)
+    warps = 8 if kv_bytes == 1 else 4  # widening FP8 takes more registers
     if element_bytes == 4:
-        return _build_tile(keys=16, prefill_lanes=16, decode_lanes=16)
+        # With the largest heads, shared memory has no room to prefetch.
+        stages = 1 if head_size > 256 else 5
+        return _build_tile(keys=16, prefill_lanes=16, decode_lanes=16, stages=stages)
+    if head_size > 256:
+        return _build_tile(keys=16, prefill_lanes=16, decode_lanes=16, warps=warps)
     if head_size > 128:
         return _build_tile(keys=32, prefill_lanes=16, decode_lanes=16)
     if head_size <= 64:
@@ -195,10 +200,12 @@ def default_attention_tile(
     if capability in (90, 100):  # Their tensor core instructions take at least 64 lanes.
         return _build_tile(keys=32, prefill_lanes=64, decode_lanes=64)
     # With fewer lanes than keys, Triton divides the keys among the warps, alike in both programs.
-    return _build_tile(keys=64, prefill_lanes=32, decode_lanes=16, warps=8 if kv_bytes == 1 else 4)
+    return _build_tile(keys=64, prefill_lanes=32, decode_lanes=16, warps=warps)
 
 
-def _build_tile(keys: int, prefill_lanes: int, decode_lanes: int, warps: int = 4) -> AttentionTile:
-    prefill = AttentionProgram(prefill_lanes, warps, stages=5)
-    decode = AttentionProgram(decode_lanes, warps, stages=5)
+def _build_tile(
+    keys: int, prefill_lanes: int, decode_lanes: int, warps: int = 4, stages: int = 5
+) -> AttentionTile:
+    prefill = AttentionProgram(prefill_lanes, warps, stages)
+    decode = AttentionProgram(decode_lanes, warps, stages)
     return AttentionTile(keys, prefill, decode)

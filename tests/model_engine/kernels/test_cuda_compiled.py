@@ -27,7 +27,7 @@ from model_engine.kernels.cuda.block_copy import copy_blocks
 from model_engine.kernels.cuda.gate import apply_gate
 from model_engine.kernels.cuda.grouped_matmul import grouped_linear
 from model_engine.kernels.cuda.matmul import fixed_order_linear
-from model_engine.kernels.cuda.moe_routing import moe_sum, route
+from model_engine.kernels.cuda.moe_routing import CudaMoeRouting, moe_sum, route
 from model_engine.kernels.cuda.ordered_sum import ordered_sum
 from model_engine.kernels.cuda.penalties import apply_penalties
 from model_engine.kernels.cuda.sampling import sample_tokens
@@ -86,9 +86,13 @@ def paged_inputs(kernels, spans, heads=(32, 8), head_size=128, kv_dtype=None):
     return qkv, cache, kernels.attention.build_metadata(spans, 16)
 
 
-def attend(spans=(DECODE, PROMPT), dtype=BF16, window=None, table=None, softcap=None, **shape):
+def attend(spans=(DECODE, PROMPT), dtype=BF16, table=None, options=None, **shape):
     kernels = new_kernels(dtype, table)
-    kernels.attention.attend(*paged_inputs(kernels, spans, **shape), window, softcap=softcap)
+    kernels.attention.attend(*paged_inputs(kernels, spans, **shape), **options or {})
+
+
+def attend_as_gemma_4(**arguments):
+    attend(heads=(32, 4), head_size=512, **arguments)
 
 
 def attend_as_t5(to_encoded):
@@ -174,13 +178,20 @@ def test_attention(capability, variant):
 
 
 OTHER_ATTENTION = {
-    "window and tree": (
+    "window, chunks and tree": (
         90,
-        partial(attend, [DECODE._replace(tree_slots=(9,)), PROMPT], window=SlidingWindow(4096, 4)),
+        partial(
+            attend,
+            [DECODE._replace(tree_slots=(9,)), PROMPT],
+            options={"window": SlidingWindow(8192, 4), "chunk_size": 8192},
+        ),
     ),
     "after encoder slots": (90, partial(attend_as_t5, to_encoded=False)),
-    "a soft cap": (90, partial(attend, softcap=50.0)),
-    "heads of 64": (90, partial(attend, head_size=64)),
+    "a soft cap": (90, partial(attend, options={"softcap": 50.0})),
+    "heads of 64 with learned sinks": (
+        90,
+        partial(attend, heads=(64, 8), head_size=64, options={"sinks": torch.empty(64)}),
+    ),
     "heads of 256": (89, partial(attend, head_size=256)),  # the card with the least shared memory
 }
 
@@ -189,6 +200,19 @@ OTHER_ATTENTION = {
 def test_other_models_attention(variant):
     capability, launch = OTHER_ATTENTION[variant]
     assert_attention_well_compiled(compile_binaries(capability, launch), FASTEST_MMA[capability])
+
+
+@pytest.mark.parametrize("capability", [89, 90])
+def test_attention_with_heads_of_512(capability):
+    """Its 16 lanes are too few for the newer tensor core instructions."""
+    assert_attention_well_compiled(compile_binaries(capability, attend_as_gemma_4), "mma.sync")
+
+
+def test_float32_attention_with_heads_of_512_fits_the_least_shared_memory():
+    segments, _ = compile_binaries(
+        89, partial(attend_as_gemma_4, spans=[DECODE], dtype=torch.float32)
+    )
+    assert_well_compiled(segments)
 
 
 def test_float32_stays_off_the_tensor_cores():
@@ -217,6 +241,56 @@ def test_matmuls(multiply, name, capability, group):
 def test_matmuls_with_few_outputs_and_a_residual(group):
     kernels = compile_binaries(90, partial(multiply_down, group=group), EVERY_TILE)
     assert_matmuls_well_compiled(kernels, "_linear_kernel", FASTEST_MMA[90], in_fp8=bool(group))
+
+
+def test_experts_with_biases_and_a_limited_gate():
+    """Compiles gpt-oss-20b's gate and up projections."""
+    pairs = torch.empty(32, 1, dtype=torch.int32)
+    routing = CudaMoeRouting(torch.empty(1, 4), pairs, counts=pairs[:, 0])
+    matrix = empty_matrix(5760, 2880, gate=Gate.SWIGLU_OAI, experts=[32])
+    matrix = matrix._replace(bias=torch.empty(32, 5760, dtype=BF16))
+    (kernel,) = compile_binaries(
+        90, partial(grouped_linear, torch.empty(1, 2880, dtype=BF16), matrix, routing)
+    )
+    assert_well_compiled(kernel, FASTEST_MMA[90], streams=True)
+
+
+def absorb_as_deepseek_v3(rows):
+    """Multiplies the queries by a bfloat16 half of kv_b_proj, and the outputs by an FP8 half."""
+    kernels = new_kernels()
+    queries = torch.empty(rows, 128, 128 + 64, dtype=BF16)
+    kernels.batched_linear(queries, empty_matrix(512, 128, experts=[128]))
+    outputs = torch.empty(rows, 128, 512, dtype=BF16)
+    kernels.batched_linear(outputs, empty_matrix(128, 512, group=128, experts=[128]))
+
+
+@pytest.mark.parametrize("capability", [89, 90])
+def test_batched_matmuls(capability):
+    kernels = compile_binaries(capability, absorb_as_deepseek_v3, [1, 7, 64, 65, 128])
+    assert len(kernels) == 3  # the bfloat16 one has two tiles
+    assert_matmuls_well_compiled(kernels, "_batched_kernel", FASTEST_MMA[capability], in_fp8=False)
+
+
+def launch_routers_gates_and_rotations(rows):
+    """Launches the routers of Qwen3-Next, DeepSeek V3 and V4, and their other small kernels."""
+    kernels = new_kernels()
+    route(torch.empty(rows, 512, dtype=BF16), MoeRouterConfig(10, True))
+    logits = torch.empty(rows, 256, dtype=BF16)
+    route(logits, MoeRouterConfig(8, True, "sigmoid", torch.empty(256), 8, 4, torch.empty(256)))
+    route(logits, MoeRouterConfig(6, True, "sqrtsoftplus"), given_ids=torch.empty(rows, 6))
+    x = torch.empty(rows, HIDDEN, dtype=BF16)
+    kernels.multiply(x, x, Gate.SILU)
+    kernels.multiply(x, torch.empty(rows, 1, dtype=BF16), Gate.SIGMOID)
+    kernels.rms_norm(x, torch.empty(8, 512), 1e-5)
+    queries = torch.empty(rows, 128, 192, dtype=BF16)
+    kernels.rotate(queries, torch.empty(rows, 2, 32), first=128, interleaved=True, inverse=True)
+
+
+def test_routers_gates_and_rotations_compile_once_for_every_batch():
+    kernels = compile_binaries(90, launch_routers_gates_and_rotations, [1, 7, 16])
+    assert len(kernels) == 10  # a router has two
+    for kernel in kernels:
+        assert_well_compiled(kernel)
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)

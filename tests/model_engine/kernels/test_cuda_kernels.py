@@ -20,7 +20,12 @@ from model_engine.kernels.cuda.matmul import fixed_order_linear
 from model_engine.kernels.cuda.ordered_sum import ordered_sum
 from model_engine.kernels.cuda.tiles import Operands
 from model_engine.kernels.scaled_weight import FP8, quantize
-from tests.support import eight_bit_checks, encoder_kernel_checks, kernel_checks
+from tests.support import (
+    eight_bit_checks,
+    encoder_kernel_checks,
+    kernel_checks,
+    layer_kernel_checks,
+)
 from tests.support.interpreter import interpreter_process
 
 pytestmark = pytest.mark.slow
@@ -52,6 +57,11 @@ def interpreter():
 @pytest.mark.parametrize("check", ACCURACY_CHECKS)
 def test_accuracy_interpreted(interpreter, check, dtype):
     interpreter.submit(interpret, check, dtype).result()
+
+
+@pytest.mark.parametrize("check", layer_kernel_checks.LAYER_CHECKS)
+def test_layer_variants_interpreted(interpreter, check):
+    interpreter.submit(interpret, check, torch.float32).result()
 
 
 @pytest.mark.parametrize("check", INVARIANCE_CHECKS)
