@@ -27,7 +27,8 @@ def checksum(part: Tensor, rows: range) -> int:
     """
     words = part.view(torch.int8 if part.itemsize == 1 else torch.int16)
     row_sums = words.view(len(rows), -1).sum(1, dtype=torch.int16).cpu()
-    return int((row_sums * (2 * torch.arange(rows.start, rows.stop) + 1)).sum()) % _MODULUS
+    factors = 2 * torch.arange(rows.start, rows.stop, rows.step) + 1
+    return int((row_sums * factors).sum()) % _MODULUS
 
 
 def compute_weights_fingerprint(rank_checksums: Iterable[Checksums]) -> str:

@@ -42,6 +42,10 @@ class ModelConfig:
         """Returns a nested config, such as `text_config`. Its keys are noted here too."""
         return ModelConfig(getattr(self, key), self.read_keys)
 
+    def text_section(self) -> "ModelConfig":
+        """Returns a multimodal model's `text_config`, or else this config itself."""
+        return self.section("text_config") if "text_config" in self.values else self
+
     def require(self, key: str, *supported: object) -> None:
         """Raises UnsupportedModelError if the key is set to any but the `supported` values."""
         value = self.get(key)

@@ -49,8 +49,9 @@ class ModelSpec:
     head_dim: int
     max_positions: int
     cache: CacheSpec
-    # The sizes above describe a Llama. This corrects their count for the fallback's models.
+    # The sizes above describe a Llama. This corrects their count for any other model.
     other_parameters_per_layer: int = 0
+    per_layer_embedding_size: int = 0  # the width of a second embedding table, over all layers
     tie_word_embeddings: bool = True
     dtype: str = "float32"
     quantization: "QuantMethod | None" = None
@@ -111,24 +112,28 @@ class ModelSpec:
         counts them all.
         """
         num_layers = self.num_layers + (self.encoder.num_layers if self.encoder else 0)
-        # A width counts vectors of `hidden_size`.
-        attention_width = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
-        mlp_widths = [3 * self.intermediate_size] * num_layers
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim * self.hidden_size
+        mlps = [3 * self.intermediate_size * self.hidden_size] * num_layers
         if experts := self.experts:
             unused_share = (1 - experts.top_k / experts.num_experts) ** rows
             num_active = experts.num_experts * (1 - unused_share)
-            # The router has one vector for each expert.
-            moe_width = experts.num_experts + round(3 * num_active * experts.intermediate_size)
+            router = experts.num_experts * self.hidden_size
+            moe = router + round(num_active * experts.count_expert_parameters(self.hidden_size))
             for layer in filter(experts.has_layer, range(num_layers)):
-                mlp_widths[layer] = moe_width
-        num_counted = self.hidden_size * (num_layers * attention_width + sum(mlp_widths))
-        return num_counted + num_layers * self.other_parameters_per_layer
+                mlps[layer] = moe
+        return sum(mlps) + num_layers * (attention + self.other_parameters_per_layer)
+
+    def with_layer_parameters(self, count: int) -> "ModelSpec":
+        """Returns the spec, corrected for layers that have `count` parameters in all."""
+        uncorrected = replace(self, other_parameters_per_layer=0).count_layer_parameters()
+        return replace(self, other_parameters_per_layer=(count - uncorrected) // self.num_layers)
 
     @property
     def num_parameters(self) -> int:
         """The number of parameters in the matrices, which are nearly all of the model."""
         num_tables = 1 if self.tie_word_embeddings else 2
-        return self.count_layer_parameters() + self.hidden_size * self.vocab_size * num_tables
+        table_width = num_tables * self.hidden_size + self.per_layer_embedding_size
+        return self.count_layer_parameters() + self.vocab_size * table_width
 
     def weight_bytes(self, dtype_bytes: int) -> int:
         """Returns the size of the weights, not counting quantisation scales."""

@@ -19,6 +19,8 @@ def compute_frequencies(
     frequencies = float(parameters.rope_theta) ** (-np.arange(0, rotary_dim, 2) / rotary_dim)
     if parameters.rope_type == "longrope":
         return _longrope_scaling(frequencies, parameters, max_positions)
+    if parameters.rope_type == "proportional":  # only the fastest pairs turn
+        frequencies[int(parameters.get("partial_rotary_factor", 1) * rotary_dim // 2) :] = 0
     slowed_share, amplitude = parameters.look_up("rope_type", _SCALINGS)(frequencies, parameters)
     return frequencies * (1 - slowed_share + slowed_share / parameters.get("factor", 1)), amplitude
 
@@ -70,6 +72,11 @@ def uses_long_rope_factors(config: Mapping[str, Any], max_positions: int) -> boo
     return max_positions > (find_longrope_limit(config) or math.inf)
 
 
+def yarn_mscale(parameters: ModelConfig, mscale: float) -> float:
+    """Returns YaRN's factor for queries and keys, which grows with the context's extension."""
+    return 1 + 0.1 * mscale * math.log(max(parameters.factor, 1))
+
+
 def _longrope_scaling(
     frequencies: np.ndarray, parameters: ModelConfig, max_positions: int
 ) -> tuple[np.ndarray, float]:
@@ -103,9 +110,6 @@ def _yarn_scaling(frequencies: np.ndarray, parameters: ModelConfig) -> tuple[Any
         inverse_frequency = parameters.original_max_position_embeddings / turns / math.tau
         return num_pairs * math.log(inverse_frequency, parameters.rope_theta)
 
-    def get_mscale(mscale: float) -> float:
-        return 1 + 0.1 * mscale * math.log(max(parameters.factor, 1))
-
     fast = find_correction_dim(parameters.get("beta_fast") or 32)
     slow = find_correction_dim(parameters.get("beta_slow") or 1)
     if parameters.get("truncate", True):
@@ -118,9 +122,9 @@ def _yarn_scaling(frequencies: np.ndarray, parameters: ModelConfig) -> tuple[Any
     mscale = parameters.get("mscale")
     mscale_all_dim = parameters.get("mscale_all_dim")
     if mscale and mscale_all_dim:
-        amplitude = get_mscale(mscale) / get_mscale(mscale_all_dim)
+        amplitude = yarn_mscale(parameters, mscale) / yarn_mscale(parameters, mscale_all_dim)
     else:
-        amplitude = get_mscale(1)
+        amplitude = yarn_mscale(parameters, 1)
     return slowed_share, parameters.get("attention_factor") or amplitude
 
 
@@ -129,6 +133,7 @@ _SCALINGS: dict[str, Callable[[np.ndarray, ModelConfig], tuple[Any, float]]] = {
     # Dynamic scaling changes nothing within `max_position_embeddings`, which is never exceeded.
     "dynamic": lambda frequencies, parameters: (0, 1.0),
     "linear": lambda frequencies, parameters: (1, 1.0),
+    "proportional": lambda frequencies, parameters: (1, 1.0),
     "llama3": _llama3_scaling,
     "yarn": _yarn_scaling,
 }

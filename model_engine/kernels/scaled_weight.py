@@ -34,7 +34,7 @@ class ScaledWeight(NamedTuple):
 
     def rows(self, rows: range | Tensor) -> "ScaledWeight":
         """Returns these rows (outputs), with their scales."""
-        index = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+        index = slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
         return ScaledWeight(
             self.numbers.view(torch.int8)[index].view(self.numbers.dtype),
             self.scales[index],

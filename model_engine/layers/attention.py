@@ -3,11 +3,14 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from model_engine.config.cache_spec import KvSpec
 from model_engine.kernels.attention_backend import HeadNorms
 from model_engine.layers.forward_context import ForwardContext
 from model_engine.layers.linear import LinearBase, QKVParallelLinear, RowParallelLinear
+from model_engine.layers.norm import QKNormAcrossHeads
 from model_engine.layers.rotary_embedding import RotaryEmbedding
 from model_engine.loader.weight_loader import WeightLoader
 
@@ -15,8 +18,9 @@ from model_engine.loader.weight_loader import WeightLoader
 class Attention:
     """Applies any head norms and RoPE, stores a step's K and V, and attends.
 
-    `layer` is the index of its cache spec, which gives the window. `AttentionBackend.attend`
-    specifies `scale`, `softcap` and `position_bias`. An encoder's attention is not causal.
+    It uses the cache of the model's layer `layer`, whose spec gives the window.
+    `AttentionBackend.attend` specifies `scale`, `softcap`, `position_bias`, `sinks` and
+    `chunk_size`. An encoder's attention is not causal.
     """
 
     def __init__(
@@ -29,31 +33,53 @@ class Attention:
         scale: float | None = None,
         softcap: float | None = None,
         position_bias: Tensor | None = None,
+        sinks: Tensor | None = None,
+        chunk_size: int | None = None,
         is_causal: bool = True,
     ) -> None:
         self._backend = loader.kernels.attention
-        self._layer = layer
-        self._cache_spec = loader.spec.cache.layers[layer]
+        [self._cache_index] = loader.spec.cache.indices(layer)
+        self._cache_spec = get_kv_spec(loader, layer)
         self._rotary_emb = rotary_emb
         self._head_norms = head_norms
         self._scale = scale
         self._softcap = softcap
         self._position_bias = position_bias
+        self._sinks = sinks
+        self._chunk_size = chunk_size
         self._is_causal = is_causal
 
     def __call__(self, qkv: Tensor, context: ForwardContext) -> Tensor:
         """Takes each row's queries, keys and values, end to end. It overwrites them."""
-        backend = self._backend
-        blocks, attn_metadata = context.get_cache(self._layer)
+        blocks, attn_metadata = context.get_cache(self._cache_index)
         qkv = qkv.view(len(qkv), -1, self._cache_spec.head_dim)
         cos_sin = context.look_up_positions(self._rotary_emb) if self._rotary_emb else None
-        backend.rotate_and_store(qkv, cos_sin, blocks, attn_metadata, self._head_norms)
-        bias = self._position_bias
+        self._backend.rotate_and_store(qkv, cos_sin, blocks, attn_metadata, self._head_norms)
+        return self.attend(qkv, qkv.shape[1] - 2 * blocks.shape[2], context)
+
+    def store(self, kv: Tensor, context: ForwardContext) -> None:
+        """Stores each row's keys and values as they are. They are [rows, heads, head size]."""
+        self._backend.rotate_and_store(kv, None, *context.get_cache(self._cache_index))
+
+    def attend(self, heads: Tensor, num_queries: int, context: ForwardContext) -> Tensor:
+        """Attends to what is stored, with the first `num_queries` of [rows, heads, head size]."""
+        blocks, attn_metadata = context.get_cache(self._cache_index)
         if not self._is_causal:
-            num_heads = qkv.shape[1] - 2 * blocks.shape[2]
-            return backend.attend_encoded(qkv, num_heads, blocks, attn_metadata, bias, self._scale)
-        window = self._cache_spec.window
-        return backend.attend(qkv, blocks, attn_metadata, window, bias, self._scale, self._softcap)
+            return self._backend.attend_encoded(
+                heads, num_queries, blocks, attn_metadata, self._position_bias, self._scale
+            )
+        return self._backend.attend(
+            heads,
+            blocks,
+            attn_metadata,
+            window=self._cache_spec.window,
+            bias=self._position_bias,
+            scale=self._scale,
+            softcap=self._softcap,
+            sinks=self._sinks,
+            chunk_size=self._chunk_size,
+            query_heads=num_queries,
+        )
 
 
 @dataclass
@@ -71,6 +97,27 @@ class SelfAttention:
         return self.o_proj(self.attn(qkv, context), context, residual)
 
 
+class QKNormAttention:
+    """An attention block that normalises all of a token's queries together, and all its keys."""
+
+    def __init__(
+        self, loader: WeightLoader, prefix: str, attn: Attention, bias: bool = False
+    ) -> None:
+        spec = loader.spec
+        self.qkv_proj = QKVParallelLinear(loader, prefix, bias=bias)
+        self.qk_norm = QKNormAcrossHeads(loader, prefix, loader.config.rms_norm_eps)
+        self.attn = attn
+        self.o_proj = RowParallelLinear(
+            loader, f"{prefix}.o_proj", spec.q_size, spec.hidden_size, bias
+        )
+
+    def __call__(
+        self, hidden_states: Tensor, context: ForwardContext, residual: Tensor | None = None
+    ) -> Tensor:
+        qkv = self.qk_norm(self.qkv_proj(hidden_states, context))
+        return self.o_proj(self.attn(qkv, context), context, residual)
+
+
 class CrossAttention:
     """A decoder's attention block over an encoder's output, whose KV is in the cache already."""
 
@@ -84,7 +131,7 @@ class CrossAttention:
     ) -> None:
         self._backend = loader.kernels.attention
         self._layer = layer
-        self._head_dim = loader.spec.cache.layers[layer].head_dim
+        self._head_dim = get_kv_spec(loader, layer).head_dim
         self._scale = scale
         self.q_proj = q_proj
         self.o_proj = o_proj
@@ -96,6 +143,22 @@ class CrossAttention:
             queries, queries.shape[1], blocks, attn_metadata, scale=self._scale
         )
         return self.o_proj(output, context, residual)
+
+
+def get_kv_spec(loader: WeightLoader, layer: int) -> KvSpec:
+    """Returns the spec of the cache of a layer that stores keys and values."""
+    cache = loader.spec.cache
+    [index] = cache.indices(layer)
+    spec = cache.layers[index]
+    assert isinstance(spec, KvSpec)
+    return spec
+
+
+def load_sinks(loader: WeightLoader, name: str) -> Tensor:
+    """Returns the learned attention sinks of this rank's heads."""
+    heads = loader.shard.local_range(loader.spec.num_heads)
+    sinks = loader.load_tensor(name, loader.spec.num_heads, dtype=torch.float32)
+    return sinks[heads.start : heads.stop].clone()
 
 
 def load_self_attention(

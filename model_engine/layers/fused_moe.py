@@ -1,81 +1,94 @@
 """The mixture-of-experts (MoE) layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
-from model_engine.checkpoint.reader import MatrixShard
-from model_engine.kernels.activation import Gate
+from baton.errors import ConfigError
 from model_engine.kernels.interface import MoeRouterConfig
 from model_engine.layers.forward_context import ForwardContext
-from model_engine.layers.linear import shard_sections
+from model_engine.layers.linear import UnquantizedLinear
+from model_engine.layers.routed_experts import RoutedExperts
 from model_engine.loader.weight_loader import WeightLoader
 
 
 class FusedMoE:
-    """A router and its experts, in place of a decoder layer's MLP.
+    """A router, its experts and any shared experts, in place of a decoder layer's MLP.
 
-    Expert i has its projections `names` under `{prefix}.{i}`, in the order of `load_gated_mlp`.
-    With `is_stacked`, each of `names` is under `prefix` itself, as one tensor for all experts.
-
-    Each tensor rank has a shard of every expert, so all ranks are equally busy. There is no expert
-    parallelism.
+    `shared_experts` is an MLP that every token goes through. It must not reduce its results, since
+    one all-reduce here covers both kinds.
     """
 
     def __init__(
         self,
         loader: WeightLoader,
         router_name: str,
-        prefix: str,
-        gate: Gate,
-        names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
-        is_stacked: bool = False,
-        renormalize: bool = True,
+        experts: RoutedExperts,
+        shared_experts: Callable[[Tensor, ForwardContext, Tensor | None], Tensor] | None = None,
+        router_bias: bool = False,
     ) -> None:
-        experts = loader.spec.experts
-        assert experts
-        self._kernels = loader.kernels
-        self._quant_method = loader.quant_method
+        self.kernels = loader.kernels
+        self.experts = experts
+        self.shared_experts = shared_experts
+        self.router = UnquantizedLinear(
+            loader, router_name, loader.spec.hidden_size, experts.num_experts, router_bias
+        )
         self._communicator = loader.communicator
-        self._router_config = MoeRouterConfig(experts.top_k, renormalize)
-        router = MatrixShard.whole(router_name, experts.num_experts, loader.spec.hidden_size)
-        self._router = loader.load_matrix([router._replace(role="router")])
-        shards_by_expert = []
-        for index in range(experts.num_experts):
-            expert_prefix = prefix if is_stacked else f"{prefix}.{index}"
-            shards = _shard_expert(loader, expert_prefix, names, experts.intermediate_size)
-            if is_stacked:
-                shards = [
-                    shard._replace(stored_shape=(experts.num_experts, *shard.shape), expert=index)
-                    for shard in shards
-                ]
-            shards_by_expert.append(shards)
-        gate_up_proj = loader.load_experts([shards[:2] for shards in shards_by_expert], gate)
-        down_proj = loader.load_experts([shards[2:] for shards in shards_by_expert])
-        self._weights = gate_up_proj, down_proj
 
     def __call__(
         self, hidden_states: Tensor, context: ForwardContext, residual: Tensor | None = None
     ) -> Tensor:
-        kernels = self._kernels
         communicator = self._communicator
         # Only tensor rank 0 adds the residual, so that the all-reduce counts it once.
         residual = None if communicator.shard.tp_rank else residual
-        router_logits = self._quant_method.apply(kernels, hidden_states, self._router)
-        output = self._quant_method.apply_experts(
-            kernels, hidden_states, router_logits, self._router_config, self._weights, residual
-        )
+        if self.shared_experts:
+            residual = self.shared_experts(hidden_states, context, residual)
+        output = self.run_experts(hidden_states, context, residual)
         if communicator.tp_group:
-            return kernels.run_eager(communicator.all_reduce, output, hidden_states.shape[1])
+            return self.kernels.run_eager(communicator.all_reduce, output, hidden_states.shape[1])
         return output
 
+    def run_experts(
+        self, hidden_states: Tensor, context: ForwardContext, residual: Tensor | None
+    ) -> Tensor:
+        """Returns `residual` plus this rank's part of the routed experts' output."""
+        return self.experts(hidden_states, self.router(hidden_states), residual)
 
-def _shard_expert(
-    loader: WeightLoader, prefix: str, names: Sequence[str], size: int
-) -> list[MatrixShard]:
-    """Returns this rank's shards of one expert's gate, up and down projections."""
-    hidden_size = loader.spec.hidden_size
-    local = loader.shard.local_range(size)
-    *gate_up_names, down_name = names
-    down = MatrixShard(f"{prefix}.{down_name}", (hidden_size, size), range(hidden_size), local)
-    return [*shard_sections(prefix, gate_up_names, hidden_size, [(size, local)] * 2), down]
+
+def load_grouped_routing(loader: WeightLoader, router_name: str) -> MoeRouterConfig:
+    """Loads DeepSeek V3's routing: sigmoid scores, a bias for the choice, and groups of experts."""
+    config = loader.config
+    num_experts = config.n_routed_experts
+    num_groups = config.get("n_group", 1)
+    top_groups = config.get("topk_group", 1)
+    if (
+        not 1 <= top_groups <= num_groups
+        or num_experts % num_groups
+        or num_experts // num_groups * top_groups < config.num_experts_per_tok
+    ):
+        raise ConfigError(
+            f"{num_experts} experts do not make n_group {num_groups} equal groups, of which "
+            f"topk_group {top_groups} have num_experts_per_tok {config.num_experts_per_tok}"
+        )
+    return MoeRouterConfig(
+        config.num_experts_per_tok,
+        renormalize=bool(config.norm_topk_prob),
+        scoring="sigmoid",
+        correction_bias=load_per_expert(loader, f"{router_name}.e_score_correction_bias"),
+        num_groups=num_groups,
+        top_groups=top_groups,
+        expert_scales=scale_all_experts(loader, config.routed_scaling_factor),
+    )
+
+
+def load_per_expert(loader: WeightLoader, name: str) -> Tensor:
+    """Loads a float32 number for each expert."""
+    assert loader.spec.experts
+    return loader.load_tensor(name, loader.spec.experts.num_experts, dtype=torch.float32)
+
+
+def scale_all_experts(loader: WeightLoader, scale: float) -> Tensor:
+    """Returns the `expert_scales` that multiply every expert's weight by one number."""
+    assert loader.spec.experts
+    return torch.full([loader.spec.experts.num_experts], float(scale), device=loader.kernels.device)

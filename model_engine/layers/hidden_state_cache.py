@@ -5,10 +5,12 @@ the cache to itself, so it is reused, transferred and recovered as KV is.
 """
 
 from functools import partial
+from typing import cast
 
 from torch import Tensor
 from torch.nn import functional
 
+from model_engine.config.cache_spec import HiddenStateSpec
 from model_engine.layers.forward_context import ForwardContext
 from model_engine.loader.weight_loader import WeightLoader
 
@@ -21,7 +23,7 @@ class HiddenStateWriter:
         assert cache.hidden_state_layer is not None
         self._kernels = loader.kernels
         self._layer = cache.hidden_state_layer
-        self._spec = cache.layers[self._layer]
+        self._spec = cast(HiddenStateSpec, cache.layers[self._layer])
 
     def __call__(self, hidden_states: Tensor, context: ForwardContext) -> None:
         width = self._spec.values_per_token

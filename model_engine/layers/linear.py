@@ -3,12 +3,13 @@
 Sizes are those of the whole model, inputs before outputs. A layer works out its own shard.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from model_engine.checkpoint.reader import MatrixShard
+from model_engine.config.cache_spec import KvSpec
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.layers.forward_context import ForwardContext
 from model_engine.loader.weight_loader import WeightLoader
@@ -32,7 +33,7 @@ class LinearBase:
         self._quant_method = loader.quant_method
         bias = _read_bias(loader, shards, biased) if biased else None
         self._matrix = loader.load_matrix(shards, bias, gate, activation)
-        self._lora_bank = loader.loras.add_bank(shards)
+        self._lora_bank = loader.loras.add_bank(shards) if shards[0].role == "projection" else None
 
     def __call__(
         self, x: Tensor, context: ForwardContext | None = None, residual: Tensor | None = None
@@ -52,6 +53,16 @@ class ReplicatedLinear(LinearBase):
         self, loader: WeightLoader, name: str, inputs: int, outputs: int, bias: bool = False
     ) -> None:
         super().__init__(loader, [MatrixShard.whole(name, outputs, inputs)], [name] if bias else [])
+
+
+class UnquantizedLinear(LinearBase):
+    """A small replicated layer, such as a router, whose rounding errors would change a choice."""
+
+    def __init__(
+        self, loader: WeightLoader, name: str, inputs: int, outputs: int, bias: bool = False
+    ) -> None:
+        shard = MatrixShard.whole(name, outputs, inputs)._replace(role="unquantized")
+        super().__init__(loader, [shard], [name] if bias else [])
 
 
 class ColumnParallelLinear(LinearBase):
@@ -97,7 +108,8 @@ class MergedColumnParallelLinear(LinearBase):
 class QKVParallelLinear(LinearBase):
     """The query, key and value projections in one matrix, sharded by head.
 
-    `names` and `bias` are as in MergedColumnParallelLinear.
+    `names` and `bias` are as in MergedColumnParallelLinear. `heads` describes the KV heads, if this
+    layer's are not the spec's.
     """
 
     def __init__(
@@ -106,12 +118,14 @@ class QKVParallelLinear(LinearBase):
         prefix: str,
         names: Sequence[str] = ("q_proj", "k_proj", "v_proj"),
         bias: bool | Collection[str] = False,
+        heads: KvSpec | None = None,
     ) -> None:
         spec = loader.spec
-        q_rows = head_rows(loader.shard.local_range(spec.num_heads), spec.head_dim)
-        kv_rows = head_rows(loader.shard.kv_heads(spec.num_kv_heads), spec.head_dim)
-        kv_section = spec.num_kv_heads * spec.head_dim, kv_rows
-        sections = [(spec.q_size, q_rows), kv_section, kv_section]
+        heads = heads or KvSpec(spec.num_kv_heads, spec.head_dim)
+        q_rows = head_rows(loader.shard.local_range(spec.num_heads), heads.head_dim)
+        kv_rows = head_rows(loader.shard.kv_heads(heads.num_kv_heads), heads.head_dim)
+        kv_section = heads.num_kv_heads * heads.head_dim, kv_rows
+        sections = [(spec.num_heads * heads.head_dim, q_rows), kv_section, kv_section]
         shards = shard_sections(prefix, names, spec.hidden_size, sections)
         super().__init__(loader, shards, _list_biased(prefix, names, bias))
 
@@ -119,14 +133,22 @@ class QKVParallelLinear(LinearBase):
 class RowParallelLinear(LinearBase):
     """A linear layer that is sharded by input, and all-reduces its output.
 
-    Only tensor rank 0 adds the bias and the residual, so that the sum has them once.
+    Only tensor rank 0 adds the bias and the residual, so that the sum has them once. Without
+    `reduce_results`, the caller does the all-reduce.
     """
 
     def __init__(
-        self, loader: WeightLoader, name: str, inputs: int, outputs: int, bias: bool = False
+        self,
+        loader: WeightLoader,
+        name: str,
+        inputs: int,
+        outputs: int,
+        bias: bool = False,
+        reduce_results: bool = True,
     ) -> None:
         self._communicator = loader.communicator
         self._outputs = outputs
+        self._reduce_results = reduce_results
         self._is_first_rank = loader.shard.tp_rank == 0
         shard = MatrixShard(
             name, (outputs, inputs), range(outputs), loader.shard.local_range(inputs)
@@ -137,7 +159,7 @@ class RowParallelLinear(LinearBase):
         self, x: Tensor, context: ForwardContext | None = None, residual: Tensor | None = None
     ) -> Tensor:
         output = super().__call__(x, context, residual if self._is_first_rank else None)
-        if self._communicator.tp_group:
+        if self._communicator.tp_group and self._reduce_results:
             return self._kernels.run_eager(self._communicator.all_reduce, output, self._outputs)
         return output
 
@@ -145,6 +167,24 @@ class RowParallelLinear(LinearBase):
 def head_rows(heads: range, head_dim: int) -> range:
     """Returns the outputs of a projection that these heads take."""
     return range(heads.start * head_dim, heads.stop * head_dim)
+
+
+def shard_kv(loader: WeightLoader, prefix: str) -> list[MatrixShard]:
+    """Returns this rank's shards of `k_proj` and `v_proj`."""
+    spec = loader.spec
+    rows = head_rows(loader.shard.kv_heads(spec.num_kv_heads), spec.head_dim)
+    sections = [(spec.num_kv_heads * spec.head_dim, rows)] * 2
+    return shard_sections(prefix, ("k_proj", "v_proj"), spec.hidden_size, sections)
+
+
+def cut_rows(name: str, shape: tuple[int, int], ranges: Iterable[range]) -> list[MatrixShard]:
+    """Returns a shard for each range of a module's outputs, to put them in another order."""
+    return [MatrixShard(name, shape, rows, range(shape[1])) for rows in ranges]
+
+
+def section_by_head(heads: range, head_size: int, start: int, size: int) -> list[range]:
+    """Returns `size` outputs from `start` on within each head, where a head has several parts."""
+    return [range(head * head_size + start, head * head_size + start + size) for head in heads]
 
 
 def shard_sections(

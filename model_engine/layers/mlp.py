@@ -22,7 +22,7 @@ GATES = {
     "gelu_pytorch_tanh": Gate.GELU,
     "gelu_new": Gate.GELU,
 }
-ACTIVATIONS = {"gelu": Activation.GELU, "relu": Activation.RELU}
+ACTIVATIONS = {"gelu": Activation.GELU, "relu": Activation.RELU, "relu2": Activation.RELU2}
 
 
 @dataclass
@@ -47,14 +47,19 @@ def load_gated_mlp(
     gate: Gate,
     bias: bool = False,
     names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
+    size: int | None = None,
+    reduce_results: bool = True,
 ) -> Mlp:
-    """Loads an MLP such as SwiGLU. If there are two `names`, the first has both gate and up."""
+    """Loads an MLP such as SwiGLU. If there are two `names`, the first has both gate and up.
+
+    `size` is the spec's `intermediate_size` by default.
+    """
     hidden_size = loader.spec.hidden_size
-    size = loader.spec.intermediate_size
+    size = size or loader.spec.intermediate_size
     *gate_up_names, down_name = names
     return Mlp(
         MergedColumnParallelLinear(loader, prefix, gate_up_names, hidden_size, size, bias, gate),
-        RowParallelLinear(loader, f"{prefix}.{down_name}", size, hidden_size, bias),
+        RowParallelLinear(loader, f"{prefix}.{down_name}", size, hidden_size, bias, reduce_results),
     )
 
 
@@ -65,10 +70,11 @@ def load_plain_mlp(
     size: int,
     activation: Activation,
     bias: bool,
+    reduce_results: bool = True,
 ) -> Mlp:
     """Loads an MLP that has no gate, and `size` hidden units."""
     hidden_size = loader.spec.hidden_size
     return Mlp(
         ColumnParallelLinear(loader, up_name, hidden_size, size, bias, activation),
-        RowParallelLinear(loader, down_name, size, hidden_size, bias),
+        RowParallelLinear(loader, down_name, size, hidden_size, bias, reduce_results),
     )

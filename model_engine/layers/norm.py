@@ -9,26 +9,54 @@ from model_engine.loader.weight_loader import WeightLoader
 
 
 class RMSNorm:
-    """RMS normalisation of hidden states. It multiplies by `(weight + offset) * scale`."""
+    """RMS normalisation of hidden states. It multiplies by `(weight + offset) * scale`.
+
+    `size` is the hidden size by default.
+    """
 
     def __init__(
-        self, loader: WeightLoader, name: str, epsilon: float, offset: float = 0, scale: float = 1
+        self,
+        loader: WeightLoader,
+        name: str,
+        epsilon: float,
+        offset: float = 0,
+        scale: float = 1,
+        size: int | None = None,
     ) -> None:
         self._kernels = loader.kernels
         self._epsilon = float(epsilon)
-        self._weight = (_load_weight(loader, name, loader.spec.hidden_size) + offset) * scale
+        self._weight = (
+            _load_weight(loader, name, size or loader.spec.hidden_size) + offset
+        ) * scale
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self._kernels.rms_norm(x, self._weight, self._epsilon, residual)
 
 
+class GroupedRMSNorm:
+    """RMS normalisation of each group of a row on its own, such as each head.
+
+    `weight` is [groups, size].
+    """
+
+    def __init__(self, loader: WeightLoader, weight: Tensor, epsilon: float) -> None:
+        self._kernels = loader.kernels
+        self._epsilon = float(epsilon)
+        self._weight = weight.to(loader.kernels.device, torch.float32, copy=True).contiguous()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._kernels.rms_norm(x, self._weight, self._epsilon)
+
+
 class LayerNorm:
     """Layer normalisation. Older checkpoints call its weight and bias `gamma` and `beta`."""
 
-    def __init__(self, loader: WeightLoader, name: str, epsilon: float) -> None:
+    def __init__(
+        self, loader: WeightLoader, name: str, epsilon: float, size: int | None = None
+    ) -> None:
         self._kernels = loader.kernels
         self._epsilon = float(epsilon)
-        size = loader.spec.hidden_size
+        size = size or loader.spec.hidden_size
         weight_name = loader.find_name(f"{name}.gamma", f"{name}.weight")
         bias_name = loader.find_name(f"{name}.beta", f"{name}.bias")
         self._weight = loader.load_tensor(weight_name, size, dtype=torch.float32)

@@ -37,6 +37,16 @@ class RotaryEmbedding:
         cos_sin = self._kernels.run_eager(self._mrope_cos_sin, positions, self._rotary_dim)
         return cos_sin.view(len(positions), 2, -1)
 
+    def look_up_earlier(self, distance: int, positions: Tensor) -> Tensor:
+        """Returns the cosines and sines of the positions `distance` earlier, or of position 0."""
+
+        def look_up(positions: Tensor) -> Tensor:
+            return self._cos_sin_cache[(positions - distance).clamp(min=0)].flatten(1)
+
+        return self._kernels.run_eager(look_up, positions, self._rotary_dim).view(
+            len(positions), 2, -1
+        )
+
     def _mrope_cos_sin(self, packed: Tensor) -> Tensor:
         """Returns M-RoPE's cosines and sines, for positions packed as `positions.py` describes.
 
@@ -57,22 +67,26 @@ def get_rope(
     layer_type: str | None = None,
     may_be_partial: bool = False,
     mrope_section: Sequence[int] = (),
+    head_dim: int | None = None,
 ) -> RotaryEmbedding:
     """Returns the RoPE of the config's `rope_parameters`, which the layers share.
 
     Give `layer_type` if each type of layer has parameters of its own. A family may apply
     `partial_rotary_factor`, and rotate only the first part of each head. With M-RoPE,
     `mrope_section` counts the frequencies that follow the position, the row and the column.
+    `head_dim` is the spec's by default.
     """
     parameters = loader.config.section("rope_parameters")
     if layer_type:
         parameters = parameters.section(layer_type)
-    if not may_be_partial:
-        parameters.require("partial_rotary_factor", 1)
-    rotary_dim = int(loader.spec.head_dim * parameters.get("partial_rotary_factor", 1))
+    rotary_dim = head_dim or loader.spec.head_dim
+    if parameters.rope_type != "proportional":  # which has its own use for the factor
+        if not may_be_partial:
+            parameters.require("partial_rotary_factor", 1)
+        rotary_dim = int(rotary_dim * parameters.get("partial_rotary_factor", 1))
     if rotary_dim % 2:
         raise UnsupportedModelError(
             f"RoPE over an odd number of elements, {rotary_dim}, is not supported"
         )
     build = partial(RotaryEmbedding, loader, parameters, rotary_dim, mrope_section)
-    return loader.share(("rope", layer_type), build)
+    return loader.share(("rope", layer_type, rotary_dim), build)

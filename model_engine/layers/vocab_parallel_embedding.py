@@ -14,20 +14,21 @@ class VocabParallelEmbedding:
     It is vLLM's ParallelLMHead too.
     """
 
-    def __init__(self, loader: WeightLoader, name: str) -> None:
+    def __init__(self, loader: WeightLoader, name: str, width: int | None = None) -> None:
+        self._width = width or loader.spec.hidden_size
         self._kernels = loader.kernels
         self._communicator = loader.communicator
         self._spec = loader.spec
         self._local_token_ids = loader.shard.local_range(self._spec.vocab_size)
         self._quant_method = loader.quant_method
-        whole = MatrixShard.whole(name, self._spec.vocab_size, self._spec.hidden_size)
+        whole = MatrixShard.whole(name, self._spec.vocab_size, self._width)
         self._matrix = loader.load_matrix(
             [whole._replace(rows=self._local_token_ids, role="table")]
         )
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self._communicator.tp_group:
-            return self._kernels.run_eager(self._embed_sharded, token_ids, self._spec.hidden_size)
+            return self._kernels.run_eager(self._embed_sharded, token_ids, self._width)
         return self._kernels.embed(token_ids, self._matrix)
 
     def logits(self, x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """DryLoader: lists what a model would load, and checks a checkpoint against that by its headers."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
@@ -36,6 +37,7 @@ class DryLoader(WeightLoader):
         self.matrices: list[MatrixShard] = []
         self.expert_matrices: list[MatrixShard] = []
         self.other_tensors: dict[str, tuple[int, ...]] = {}
+        self.index_tensors: dict[str, tuple[int, ...]] = {}
 
     def load_matrix(
         self,
@@ -48,10 +50,21 @@ class DryLoader(WeightLoader):
         return PackedWeight(None)
 
     def load_experts(
-        self, experts: Sequence[Sequence[MatrixShard]], gate: Gate = Gate.NONE
+        self,
+        experts: Sequence[Sequence[MatrixShard]],
+        biases: Tensor | None = None,
+        gate: Gate = Gate.NONE,
+        activation: Activation = Activation.NONE,
     ) -> PackedExpertWeights:
         self.expert_matrices += [shard for shards in experts for shard in shards]
         return PackedExpertWeights(None)
+
+    def load_transposed(self, shards: Sequence[MatrixShard]) -> PackedExpertWeights:
+        return self.load_experts([shards])
+
+    def load_indices(self, name: str, shape: tuple[int, int], bound: int) -> Tensor:
+        self.index_tensors[name] = shape
+        return torch.empty(0)
 
     def read(self, name: str, *shape: int, rows: range | None = None) -> Tensor:
         self.other_tensors[name] = shape
@@ -72,16 +85,26 @@ class DryLoader(WeightLoader):
         self.matrices.append(shard._replace(role="table"))
         return self.find_name(f"{module}.weight", f"{tied_to}.weight").removesuffix(".weight")
 
+    def count_layer_parameters(self) -> int:
+        """Counts the parameters of all the matrices but the embedding tables and the LM head."""
+        shapes = {name: shape for name, shape in self.other_tensors.items() if len(shape) > 1}
+        for shard in self.matrices + self.expert_matrices:
+            if shard.role != "table":
+                shapes[shard.name] = shard.stored_shape or shard.shape
+        return sum(map(math.prod, shapes.values()))
+
     def require_tensors(self, checkpoint: Checkpoint) -> None:
         """Raises ConfigError for a tensor that is missing, misshapen, or cannot be sharded."""
         for shard in self.matrices + self.expert_matrices:
             self.quant_method.check(checkpoint, shard)
         for name, shape in self.other_tensors.items():
             require_tensor(checkpoint, name, shape)
+        for name, shape in self.index_tensors.items():
+            require_tensor(checkpoint, name, shape, ("I64", "I32"))
 
     def require_no_others(self, checkpoint: Checkpoint, unused: Iterable[str]) -> None:
         """Raises ConfigError for a tensor that was not loaded, and matches no `unused` pattern."""
-        loaded = set(self.other_tensors)
+        loaded = {*self.other_tensors, *self.index_tensors}
         for shard in self.matrices + self.expert_matrices:
             loaded.update(self.quant_method.tensor_names(shard))
         patterns = [*unused, *self.quant_method.unused_tensors]

@@ -49,5 +49,5 @@ def _slice_lora(
     if part.module not in scales:
         return None
     lora_a, lora_b = (tensors[name].float() for name in lora_tensor_names(part.module))
-    local_b = lora_b[part.rows.start : part.rows.stop]
+    local_b = lora_b[part.rows.start : part.rows.stop : part.rows.step]
     return lora_a[:, part.columns.start : part.columns.stop], local_b * scales[part.module]

@@ -6,7 +6,7 @@ as it is built. So building a model over a DryLoader lists its tensors, and no o
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -72,17 +72,32 @@ class WeightLoader:
         """Loads shards that share an input, and packs them as one matrix for one kernel call."""
         parts = self._load_shards(shards)
         matrix = self.quant_method.pack(self.kernels, parts, bias, gate, activation)
+        self.reader.release()
         return self._placer.place(matrix) if shards[0].role == "projection" else matrix
 
     def load_experts(
-        self, experts: Sequence[Sequence[MatrixShard]], gate: Gate = Gate.NONE
+        self,
+        experts: Sequence[Sequence[MatrixShard]],
+        biases: Tensor | None = None,
+        gate: Gate = Gate.NONE,
+        activation: Activation = Activation.NONE,
     ) -> PackedExpertWeights:
         """Loads one matrix of every expert, each from its shards as in `load_matrix`."""
         # This is lazy, so that each expert is read only as the back end packs it.
         loaded = map(self._load_shards, experts)
-        matrices = self.quant_method.pack_experts(self.kernels, loaded, gate)
+        matrices = self.quant_method.pack_experts(self.kernels, loaded, biases, gate, activation)
         self.reader.release()
         return self._placer.place(matrices)
+
+    def load_transposed(self, shards: Sequence[MatrixShard]) -> PackedExpertWeights:
+        """Loads unquantised shards, and packs the transpose of each as an expert's matrix."""
+        weights = [weight for _, weight in self._load_shards(shards)]
+        self.reader.release()
+        return self.kernels.pack_experts(cast(Tensor, weight).T.contiguous() for weight in weights)
+
+    def load_indices(self, name: str, shape: tuple[int, int], bound: int) -> Tensor:
+        """Returns a table of whole numbers below `bound` on the device, as float32."""
+        return self.reader.read_indices(name, shape, bound).to(self.kernels.device, torch.float32)
 
     def read(self, name: str, *shape: int, rows: range | None = None) -> Tensor:
         """Returns a tensor as it is stored, or only these entries along its first axis."""

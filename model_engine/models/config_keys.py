@@ -39,7 +39,7 @@ def to_plain_config(config: Any) -> dict[str, Any]:
     if getattr(text_config, "rope_parameters", None):
         # Like transformers' models, this standardises again, now that the top-level keys are set.
         text_config.standardize_rope_params()
-    values = json.loads(config.to_json_string(use_diff=False))
+    values = json.loads(config.to_json_string(use_diff=False), object_hook=_decode_float)
     values |= {alias: values[key] for alias, key in config.attribute_map.items() if key in values}
     values["_name_or_path"] = config.name_or_path
     complete_rope_parameters(values.get("text_config") or values)
@@ -66,6 +66,11 @@ def read_modeling_source(config: Any) -> str:
     """Returns the source of the installed transformers' model for a config, without running it."""
     folder = Path(inspect.getfile(type(config))).parent
     return "".join(path.read_text(encoding="utf-8") for path in folder.glob("modeling_*.py"))
+
+
+def _decode_float(value: dict[str, Any]) -> Any:
+    """Undoes transformers' way of writing an infinity as JSON."""
+    return float(value["__float__"]) if list(value) == ["__float__"] else value
 
 
 def _list_effective_keys(config: Any) -> Iterator[str]:

@@ -29,12 +29,14 @@ class DecoderModel(LanguageModel):
     is_text_decoder = True
     unused_tensors: ClassVar[tuple[str, ...]] = ("*.rotary_emb.inv_freq",)
     embedding_scale = 1.0  # of the table's rows, and not of those from `inputs_embeds`
+    embeddings_name = "embed_tokens"
+    final_norm_name = "norm"
 
     def __init__(self, loader: WeightLoader, prefix: str = "model") -> None:
         super().__init__(loader)
         spec = loader.spec
         shard = loader.shard
-        embed_name = f"{prefix}.embed_tokens"
+        embed_name = f"{prefix}.{self.embeddings_name}"
         has_only_head = loader.has("lm_head.weight") and not loader.has(f"{embed_name}.weight")
         if spec.tie_word_embeddings and has_only_head:  # the shared weight may have either name
             embed_name = "lm_head"
@@ -45,9 +47,11 @@ class DecoderModel(LanguageModel):
             for index in shard.layers(spec)
         }
         if shard.is_last_stage:
-            self.norm = self.build_norm(loader, f"{prefix}.norm")
+            self.norm = self.build_norm(loader, f"{prefix}.{self.final_norm_name}")
             tied_to = embed_name if spec.tie_word_embeddings else None
             self.lm_head = load_table(loader, "lm_head", tied_to)
+        self.residual_size = spec.hidden_size  # the width of what passes from layer to layer
+        self._first_cache = shard.cache_layers(spec).start
         self._hidden_state_writer = None
         if spec.cache.hidden_state_layer is not None:  # for Medusa or EAGLE
             self._hidden_state_writer = HiddenStateWriter(loader)
@@ -60,11 +64,19 @@ class DecoderModel(LanguageModel):
         return RMSNorm(loader, name, loader.config.rms_norm_eps)
 
     def embed(self, token_ids: Tensor, inputs_embeds: Tensor) -> Tensor:
-        """Returns the first layer's input."""
+        """Returns each row's embedding."""
         embeddings = self.embed_tokens.embed(token_ids)
         return self.kernels.merge_inputs_embeds(
             embeddings, self.embedding_scale, token_ids, inputs_embeds
         )
+
+    def before_layers(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
+        """Turns the embeddings into the first layer's input."""
+        return embeddings
+
+    def after_layers(self, hidden_states: Tensor) -> Tensor:
+        """Turns the last layer's output into the final norm's input."""
+        return hidden_states
 
     def head(self, normed: Tensor) -> Tensor:
         """Returns the logits of hidden states that have had the final norm."""
@@ -79,18 +91,20 @@ class DecoderModel(LanguageModel):
     ) -> Tensor:
         kernels = self.kernels
         shard = self.communicator.shard
-        context = ForwardContext(caches, positions, first_layer=min(self.layers))
+        context = ForwardContext(caches, positions, self._first_cache, token_ids)
         self.debug_tensors.begin_step(token_ids=token_ids, positions=positions)
         if shard.pp_rank == 0:
-            hidden_states = self.debug_tensors("embeddings", self.embed(token_ids, inputs_embeds))
+            embeddings = self.debug_tensors("embeddings", self.embed(token_ids, inputs_embeds))
+            hidden_states = self.before_layers(embeddings, context)
         else:
             hidden_states = kernels.run_eager(
-                self._receive_hidden_states, token_ids, self.spec.hidden_size
+                self._receive_hidden_states, token_ids, self.residual_size
             )
         for index, layer in self.layers.items():
             hidden_states = self.debug_tensors(f"layers.{index}", layer(hidden_states, context))
         if not shard.is_last_stage:
             return kernels.run_eager(self.communicator.send_to_next_stage, hidden_states, 0)
+        hidden_states = self.after_layers(hidden_states)
         if self._hidden_state_writer:
             self._hidden_state_writer(self.norm(hidden_states), context)
         return hidden_states
@@ -101,7 +115,7 @@ class DecoderModel(LanguageModel):
         return self.debug_tensors("logits", self.head(self.norm(hidden_states)))
 
     def _receive_hidden_states(self, token_ids: Tensor) -> Tensor:
-        shape = len(token_ids), self.spec.hidden_size
+        shape = len(token_ids), self.residual_size
         return self.communicator.recv_from_previous_stage(
             token_ids.new_empty(shape, dtype=self.kernels.activation_dtype)
         )

@@ -32,8 +32,8 @@ def read_decoder_spec(config: ModelConfig, windows: Sequence[int | None]) -> Mod
         config=dict(config.values),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        num_layers=config.num_hidden_layers,
+        intermediate_size=config.get("intermediate_size") or config.moe_intermediate_size,
+        num_layers=config.get("num_hidden_layers", len(windows)),
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
@@ -45,14 +45,22 @@ def read_decoder_spec(config: ModelConfig, windows: Sequence[int | None]) -> Mod
 
 def read_layer_windows(config: ModelConfig, window: int | None) -> list[int | None]:
     """Returns each layer's window: `window` where `layer_types` says that it slides."""
-    _require_layer_types(config, "full_attention", "sliding_attention")
+    require_layer_types(config, "full_attention", "sliding_attention")
     return [window if kind == "sliding_attention" else None for kind in config.layer_types]
 
 
 def read_uniform_windows(config: ModelConfig, window: int | None) -> list[int | None]:
     """Returns `window` for every layer, in a family whose layers all attend alike."""
-    _require_layer_types(config, "sliding_attention" if window else "full_attention")
+    require_layer_types(config, "sliding_attention" if window else "full_attention")
     return [window] * config.num_hidden_layers
+
+
+def count_values_per_key(config: ModelConfig, value_heads: str, key_heads: str) -> int:
+    """Returns how many value heads share a key head, given the names of the two config keys."""
+    count, remainder = divmod(getattr(config, value_heads), getattr(config, key_heads))
+    if remainder:
+        raise ConfigError(f"{value_heads} must be a multiple of {key_heads}")
+    return count
 
 
 def read_vision_spec(config: ModelConfig) -> VisionSpec:
@@ -65,7 +73,8 @@ def read_vision_spec(config: ModelConfig) -> VisionSpec:
     )
 
 
-def _require_layer_types(config: ModelConfig, *known: str) -> None:
+def require_layer_types(config: ModelConfig, *known: str) -> None:
+    """Raises UnsupportedModelError if `layer_types` has any but the `known` types."""
     if unknown := set(config.get("layer_types", ())).difference(known):
         raise UnsupportedModelError(
             f"layer_types has {min(unknown)}, which is not supported; "

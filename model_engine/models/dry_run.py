@@ -35,7 +35,7 @@ def require_no_unused_tensors(spec: ModelSpec, checkpoint: Checkpoint) -> None:
     The fallback checks this itself, as it loads.
     """
     if not spec.fallback:
-        unused = find_model_class(spec).unused_tensors
+        unused = find_model_class(spec).list_unused_tensors(spec)
         dry_run(spec, checkpoint).require_no_others(checkpoint, unused)
 
 

@@ -6,14 +6,14 @@ from torch import Tensor
 
 from model_engine.config.model_config import ModelConfig
 from model_engine.config.model_spec import ModelSpec
-from model_engine.layers.attention import Attention, SelfAttention, load_self_attention
+from model_engine.layers.attention import Attention, load_self_attention
 from model_engine.layers.elementwise import Elementwise
 from model_engine.layers.forward_context import ForwardContext
 from model_engine.layers.mlp import GATES, Mlp, load_gated_mlp
 from model_engine.layers.norm import RMSNorm
 from model_engine.layers.rotary_embedding import get_rope
 from model_engine.loader.weight_loader import WeightLoader
-from model_engine.models.decoder import DecoderLayer, DecoderModel
+from model_engine.models.decoder import Block, DecoderLayer, DecoderModel
 from model_engine.models.decoder_config import read_decoder_spec, read_layer_windows
 
 
@@ -22,17 +22,20 @@ class Gemma2DecoderLayer:
     """A layer with a norm both before and after each block. The second adds the residual."""
 
     input_layernorm: RMSNorm
-    self_attn: SelfAttention
+    self_attn: Block
     post_attention_layernorm: RMSNorm
     pre_feedforward_layernorm: RMSNorm
     mlp: Mlp
     post_feedforward_layernorm: RMSNorm
 
     def __call__(self, hidden_states: Tensor, context: ForwardContext) -> Tensor:
-        output = self.self_attn(self.input_layernorm(hidden_states), context)
+        output = self.self_attn(self.input_layernorm(hidden_states), context, None)
         hidden_states = self.post_attention_layernorm(output, residual=hidden_states)
-        output = self.mlp(self.pre_feedforward_layernorm(hidden_states), context)
+        output = self.run_mlp(hidden_states, context)
         return self.post_feedforward_layernorm(output, residual=hidden_states)
+
+    def run_mlp(self, hidden_states: Tensor, context: ForwardContext) -> Tensor:
+        return self.mlp(self.pre_feedforward_layernorm(hidden_states), context)
 
 
 class Gemma2ForCausalLM(DecoderModel):

@@ -5,11 +5,15 @@ from dataclasses import replace
 from model_engine.config.expert_spec import ExpertSpec
 from model_engine.config.model_config import ModelConfig
 from model_engine.config.model_spec import ModelSpec
+from model_engine.kernels.interface import MoeRouterConfig
 from model_engine.layers.fused_moe import FusedMoE
 from model_engine.layers.mlp import GATES
+from model_engine.layers.routed_experts import ExpertLayout, RoutedExperts
 from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models.decoder import Block
 from model_engine.models.granite import GraniteForCausalLM
+
+_LAYOUT = ExpertLayout(("input_linear.weight", "output_linear.weight"), is_stacked=True)
 
 
 class GraniteMoeForCausalLM(GraniteForCausalLM):
@@ -28,11 +32,7 @@ class GraniteMoeForCausalLM(GraniteForCausalLM):
 
     def build_mlp(self, loader: WeightLoader, prefix: str, layer: int) -> Block:
         moe = f"{prefix}.block_sparse_moe"
-        return FusedMoE(
-            loader,
-            f"{moe}.router.layer",
-            moe,
-            loader.config.look_up("hidden_act", GATES),
-            names=("input_linear", "output_linear"),
-            is_stacked=True,
-        )
+        gate = loader.config.look_up("hidden_act", GATES)
+        routing = MoeRouterConfig(loader.config.num_experts_per_tok, renormalize=True)
+        experts = RoutedExperts(loader, moe, routing, gate, layout=_LAYOUT)
+        return FusedMoE(loader, f"{moe}.router.layer", experts)

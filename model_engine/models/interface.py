@@ -23,6 +23,7 @@ class Model:
     title: ClassVar[str]  # the models that it runs, for the table in docs/reference/models.md
     # This is true if the fallback could do all that the family does: read text and write text.
     is_text_decoder: ClassVar[bool] = False
+    reads_per_layer_config: ClassVar[bool] = False
     # These two are shell patterns.
     unused_keys: ClassVar[tuple[str, ...]] = ()
     unused_tensors: ClassVar[tuple[str, ...]] = ()
@@ -42,6 +43,11 @@ class Model:
     def list_architectures(cls) -> list[str]:
         """Returns the names that config.json's `architectures` may have: by default the class's."""
         return [cls.__name__]
+
+    @classmethod
+    def list_unused_tensors(cls, spec: ModelSpec) -> list[str]:
+        """Returns `unused_tensors`, and any patterns that depend on the config."""
+        return list(cls.unused_tensors)
 
     @classmethod
     def read_spec(cls, config: ModelConfig) -> ModelSpec:

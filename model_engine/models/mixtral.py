@@ -5,8 +5,10 @@ from dataclasses import replace
 from model_engine.config.expert_spec import ExpertSpec
 from model_engine.config.model_config import ModelConfig
 from model_engine.config.model_spec import ModelSpec
+from model_engine.kernels.interface import MoeRouterConfig
 from model_engine.layers.fused_moe import FusedMoE
 from model_engine.layers.mlp import GATES
+from model_engine.layers.routed_experts import MIXTRAL_LAYOUT, RoutedExperts
 from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models.decoder import Block
 from model_engine.models.mistral import MistralForCausalLM
@@ -29,4 +31,6 @@ class MixtralForCausalLM(MistralForCausalLM):
     def build_mlp(self, loader: WeightLoader, prefix: str, layer: int) -> Block:
         moe = f"{prefix}.block_sparse_moe"
         gate = loader.config.look_up("hidden_act", GATES)
-        return FusedMoE(loader, f"{moe}.gate", f"{moe}.experts", gate, names=("w1", "w3", "w2"))
+        routing = MoeRouterConfig(loader.config.num_experts_per_tok, renormalize=True)
+        experts = RoutedExperts(loader, f"{moe}.experts", routing, gate, layout=MIXTRAL_LAYOUT)
+        return FusedMoE(loader, f"{moe}.gate", experts)

@@ -6,40 +6,21 @@ from torch import Tensor
 
 from model_engine.config.model_config import ModelConfig
 from model_engine.config.model_spec import ModelSpec
-from model_engine.layers.attention import Attention
+from model_engine.layers.attention import Attention, QKNormAttention
 from model_engine.layers.forward_context import ForwardContext
-from model_engine.layers.linear import QKVParallelLinear, RowParallelLinear
 from model_engine.layers.mlp import GATES, Mlp, load_gated_mlp
-from model_engine.layers.norm import QKNormAcrossHeads, RMSNorm
+from model_engine.layers.norm import RMSNorm
 from model_engine.layers.rotary_embedding import get_rope
 from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models.decoder import DecoderLayer, DecoderModel
 from model_engine.models.decoder_config import read_decoder_spec, read_uniform_windows
 
 
-class Olmo2Attention:
-    """Attention that normalises all of a token's queries together, and all its keys."""
-
-    def __init__(self, loader: WeightLoader, prefix: str, layer: int) -> None:
-        spec = loader.spec
-        bias = loader.config.attention_bias
-        self.qkv_proj = QKVParallelLinear(loader, prefix, bias=bias)
-        self.qk_norm = QKNormAcrossHeads(loader, prefix, loader.config.rms_norm_eps)
-        self.attn = Attention(loader, layer, get_rope(loader))
-        self.o_proj = RowParallelLinear(
-            loader, f"{prefix}.o_proj", spec.q_size, spec.hidden_size, bias
-        )
-
-    def __call__(self, hidden_states: Tensor, context: ForwardContext) -> Tensor:
-        qkv = self.qk_norm(self.qkv_proj(hidden_states, context))
-        return self.o_proj(self.attn(qkv, context), context)
-
-
 @dataclass
 class Olmo2DecoderLayer:
     """A layer that normalises each block's output, and not its input."""
 
-    self_attn: Olmo2Attention
+    self_attn: QKNormAttention
     post_attention_layernorm: RMSNorm
     mlp: Mlp
     post_feedforward_layernorm: RMSNorm
@@ -61,8 +42,9 @@ class Olmo2ForCausalLM(DecoderModel):
         return read_decoder_spec(config, read_uniform_windows(config, None))
 
     def build_layer(self, loader: WeightLoader, prefix: str, layer: int) -> DecoderLayer:
+        attn = Attention(loader, layer, get_rope(loader))
         return Olmo2DecoderLayer(
-            Olmo2Attention(loader, f"{prefix}.self_attn", layer),
+            QKNormAttention(loader, f"{prefix}.self_attn", attn, loader.config.attention_bias),
             self.build_norm(loader, f"{prefix}.post_attention_layernorm"),
             load_gated_mlp(loader, f"{prefix}.mlp", loader.config.look_up("hidden_act", GATES)),
             self.build_norm(loader, f"{prefix}.post_feedforward_layernorm"),

@@ -57,17 +57,19 @@ def _read_own_spec(config: Any) -> ModelSpec:
     if not _has_own_file(config):
         name = config.architectures[0] if config.architectures else model_type
         raise UnsupportedModelError(f"Baton has no file for the architecture {name}")
-    if config.is_heterogeneous or config.get_text_config().is_heterogeneous:
-        raise UnsupportedModelError(f"Baton's file for {model_type} does not read per_layer_config")
     family = import_family(model_type)
+    is_heterogeneous = config.is_heterogeneous or config.get_text_config().is_heterogeneous
+    if is_heterogeneous and not family.reads_per_layer_config:
+        raise UnsupportedModelError(f"Baton's file for {model_type} does not read per_layer_config")
     plain_config = ModelConfig(to_plain_config(config))
     spec = replace(family.read_spec(plain_config), model_type=model_type)
-    read_keys = plain_config.read_keys | dry_run(spec).config.read_keys
+    loader = dry_run(spec)
+    read_keys = plain_config.read_keys | loader.config.read_keys
     if unread := find_unread_keys(config, read_keys, family.unused_keys):
         raise UnsupportedModelError(
             f"Baton's file for {model_type} does not read {', '.join(unread)}"
         )
-    return spec
+    return spec if spec.encoder else spec.with_layer_parameters(loader.count_layer_parameters())
 
 
 def _has_own_file(config: Any) -> bool:

@@ -9,6 +9,7 @@ from model_engine.checkpoint.files import Checkpoint
 from model_engine.checkpoint.reader import MatrixShard, TensorReader
 from model_engine.kernels.scaled_weight import FP8, ScaledWeight, Weight, quantize
 from model_engine.quantization.method import (
+    FLOAT_DTYPES,
     QuantMethod,
     cut_columns,
     require_cuttable,
@@ -40,22 +41,27 @@ class Fp8Method(QuantMethod):
     )
 
     def tensor_names(self, shard: MatrixShard) -> list[str]:
-        return [shard.name, f"{shard.module}.{self.scale_name}"]
+        return [shard.name, *self._list_scale_names(shard.module)]
+
+    def find_scales(self, checkpoint: Checkpoint, module: str) -> str:
+        """Returns the name of a module's scales, or the usual one if the checkpoint has none."""
+        names = self._list_scale_names(module)
+        return next((name for name in names if name in checkpoint), names[0])
 
     def check(self, checkpoint: Checkpoint, shard: MatrixShard) -> None:
         if shard.stored_shape:  # no format of scales is known for a stack of experts
             super().check(checkpoint, shard)
             return
-        require_tensor(checkpoint, shard.name, shard.shape, _STORED_DTYPE)
+        require_tensor(checkpoint, shard.name, shard.shape, (*FLOAT_DTYPES, _STORED_DTYPE))
         if checkpoint.header(shard.name).dtype != _STORED_DTYPE:
             return
-        _, scale_name = self.tensor_names(shard)
+        scale_name = self.find_scales(checkpoint, shard.module)
         if scale_name not in checkpoint:
             raise ConfigError(
                 f"the weights have no tensor {scale_name}, which quantization_config implies"
             )
         # With several block shapes, only a weight's scales tell which one it has. `load` checks.
-        if len(set(self.blocks)) == 1 and shard.role != "router":
+        if len(set(self.blocks)) == 1 and shard.role != "unquantized":
             require_cuttable(shard, self.group_size(shard.shape[1]))
 
     def load(self, reader: TensorReader, shard: MatrixShard) -> Weight:
@@ -71,8 +77,9 @@ class Fp8Method(QuantMethod):
         scaled = scaled.rows(shard.rows)
         reader.record(shard.name, scaled.numbers, shard.rows)
         reader.record(f"{shard.module}.scales", scaled.scales, shard.rows)
-        # A rounding error in a router's product would change which experts are chosen.
-        return scaled.dequantize() if shard.role == "router" else cut_columns(scaled, shard)
+        if shard.role == "unquantized":
+            return scaled.dequantize()
+        return cut_columns(scaled, shard)
 
     def count_bytes(self, num_in_layers: int, num_in_tables: int, dtype_bytes: int) -> int:
         return num_in_layers + num_in_tables * dtype_bytes
@@ -80,6 +87,10 @@ class Fp8Method(QuantMethod):
     def group_size(self, inputs: int) -> int:
         """Returns how many of a weight's inputs share a scale, in the first block shape."""
         return self.blocks[0][1] or inputs
+
+    def _list_scale_names(self, module: str) -> list[str]:
+        """The second is the name in DeepSeek V4's checkpoints."""
+        return [f"{module}.{self.scale_name}", f"{module}.scale"]
 
 
 BLOCK_FP8 = Fp8Method(((128, 128),), "weight_scale_inv")
@@ -90,7 +101,7 @@ def _read_scaled_weight(
 ) -> ScaledWeight | None:
     """Returns a module's FP8 weight, or None if the checkpoint has left it unquantised."""
     numbers = checkpoint.read_raw(f"{module}.weight", shape)
-    name = f"{module}.{fp8.scale_name}"
+    name = fp8.find_scales(checkpoint, module)
     if numbers.dtype != FP8:
         if name in checkpoint:
             raise ConfigError(

@@ -24,7 +24,7 @@ class Int8Method(QuantMethod):
         require_cuttable(shard, self.group)
 
     def load(self, reader: TensorReader, shard: MatrixShard) -> Weight:
-        if shard.role == "router":
+        if shard.role == "unquantized":
             return reader.read_matrix(shard)
         # Whole rows are quantised, so that the values are the same for any sharding.
         whole_rows = reader.read_matrix(shard.with_whole_rows())

@@ -29,7 +29,7 @@ from model_engine.kernels.scaled_weight import (
     group_after_cut,
 )
 
-_FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
+FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,16 @@ class QuantMethod:
         return kernels.pack(_concat_alike(parts), bias, gate, activation)
 
     def pack_experts(
-        self, kernels: Kernels, experts: Iterable[Sequence[tuple[str, Weight]]], gate: Gate
+        self,
+        kernels: Kernels,
+        experts: Iterable[Sequence[tuple[str, Weight]]],
+        biases: Tensor | None,
+        gate: Gate,
+        activation: Activation,
     ) -> PackedExpertWeights:
         """Packs one matrix of each expert, as `pack` would. It reads `experts` one at a time."""
         matrices = ((parts[0][0], _concat_alike(parts)) for parts in experts)
-        return kernels.pack_experts(_require_quantized_alike(matrices), gate)
+        return kernels.pack_experts(_require_quantized_alike(matrices), gate, activation, biases)
 
     def apply(
         self,
@@ -91,9 +96,10 @@ class QuantMethod:
         router_config: MoeRouterConfig,
         weights: tuple[PackedExpertWeights, PackedExpertWeights],
         residual: Tensor | None,
+        topk_ids: Tensor | None,
     ) -> Tensor:
         """Runs experts that `pack_experts` has made, as `KernelBackend.fused_moe` specifies."""
-        return kernels.fused_moe(x, router_logits, router_config, *weights, residual)
+        return kernels.fused_moe(x, router_logits, router_config, *weights, residual, topk_ids)
 
     def count_bytes(self, num_in_layers: int, num_in_tables: int, dtype_bytes: int) -> int:
         """Returns the size of so many weights of layers and of tables, not counting scales."""
@@ -104,15 +110,15 @@ UNQUANTIZED = QuantMethod()
 
 
 def require_tensor(
-    checkpoint: Checkpoint, name: str, shape: tuple[int, ...], other_dtype: str = ""
+    checkpoint: Checkpoint, name: str, shape: tuple[int, ...], dtypes: Sequence[str] = FLOAT_DTYPES
 ) -> None:
-    """Raises ConfigError unless the checkpoint has the tensor, as floats or in `other_dtype`."""
+    """Raises ConfigError unless the checkpoint has the tensor, in one of these `dtypes`."""
     if name not in checkpoint:
         raise ConfigError(f"the weights have no tensor {name}, which config.json implies")
     header = checkpoint.header(name)
     if header.shape != shape:
         raise ConfigError(f"{name} has the shape {header.shape}, but config.json implies {shape}")
-    if header.dtype not in (*_FLOAT_DTYPES, other_dtype):
+    if header.dtype not in dtypes:
         raise ConfigError(
             f"{name} is {header.dtype}, but no quantization_config that Baton runs covers it"
         )

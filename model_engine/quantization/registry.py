@@ -12,18 +12,30 @@ def parse_quantization_config(config: Any) -> QuantMethod | None:
     if not config:
         return None
     method = config.get("quant_method") if isinstance(config, dict) else None
-    if method not in ("fp8", "compressed-tensors"):
-        raise _unsupported_error(f"the method {method}")
-    return _parse_fp8(config) if method == "fp8" else _parse_compressed_tensors(config)
+    match method:
+        case "fp8":
+            return _parse_fp8(config)
+        case "compressed-tensors":
+            return _parse_compressed_tensors(config)
+        case "modelopt":
+            return _parse_modelopt(config)
+        case _:
+            raise _unsupported_error(f"the method {method}")
 
 
 def _parse_fp8(config: dict[str, Any]) -> Fp8Method:
-    for key, supported in {"fmt": "e4m3", "expert_dtype": "fp8"}.items():
-        if config.get(key, supported) != supported:
+    for key, supported in {"fmt": ("e4m3", "float8_e4m3fn"), "expert_dtype": ("fp8",)}.items():
+        if key in config and config[key] not in supported:
             raise _unsupported_error(f"fp8 with {key} {config[key]}")
     if config.get("weight_block_size") is None:
         return Fp8Method(((ALL, ALL),), "weight_scale")
     return Fp8Method((_parse_block(config, "weight_block_size"),), BLOCK_FP8.scale_name)
+
+
+def _parse_modelopt(config: dict[str, Any]) -> Fp8Method:
+    if config.get("quant_algo") != "FP8":
+        raise _unsupported_error(f"modelopt with the quant_algo {config.get('quant_algo')}")
+    return Fp8Method(((ALL, ALL),), "weight_scale")
 
 
 def _parse_compressed_tensors(config: dict[str, Any]) -> Fp8Method:
@@ -70,5 +82,5 @@ def _parse_block(config: dict[str, Any], key: str) -> ScaleBlock:
 def _unsupported_error(what: str) -> ConfigError:
     return ConfigError(
         f"quantization_config has {what}, which is not supported; "
-        "Baton reads FP8 weights, with the method fp8 or compressed-tensors"
+        "Baton reads FP8 weights, with the method fp8, compressed-tensors or modelopt"
     )

@@ -3,8 +3,10 @@
 A few architectures stand for the fallback. `tests/sweeps/architectures.py` tries them all.
 """
 
+import inspect
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -12,7 +14,10 @@ import torch
 
 from baton.errors import ConfigError
 from baton.messages import Token
+from model_engine.config.cache_spec import LatentSpec
 from model_engine.kernels.cpu.attention_backend import CpuAttention
+from model_engine.kernels.cpu.latent_backend import CpuLatent
+from model_engine.kernels.cpu.recurrent_backend import CpuRecurrent
 from model_engine.layers import rotary_embedding
 from model_engine.models.registry import FAMILIES
 from orchestrator.cli.plan.data_sheets import estimate_profile
@@ -28,18 +33,21 @@ pytestmark = pytest.mark.slow
 _FALLBACKS = [
     "gpt2",  # learned positions, and weights that are stored transposed
     "deepseek_v3",  # stacked experts, and values that are narrower than keys
-    "gemma4_text",  # windows, and layers whose heads differ in size
+    "gemma4",  # windows, and layers whose heads differ in size
 ]
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, *_FALLBACKS])
+@pytest.fixture(scope="module", params=[*FAMILIES, *(f"{name} fallback" for name in _FALLBACKS)])
 def model(request, tmp_path_factory):
     """A tiny model, with the outputs of one mixed worker that runs each request alone."""
-    folder = tmp_path_factory.mktemp(request.param)
-    model = save_tiny_family(folder, request.param)
+    model_type = request.param.removesuffix(" fallback")
+    model_impl = "baton" if model_type == request.param else "transformers"
+    folder = tmp_path_factory.mktemp(model_type)
+    model = save_tiny_family(folder, model_type)
     model.folder = folder
-    model.spec = read_spec(folder, "baton" if request.param in FAMILIES else "auto")
-    with serving(folder, mixed=[worker(reuse=False)]) as mixed:
+    model.spec = read_spec(folder, model_impl)
+    model.serving = partial(serving, folder, model_impl=model_impl)
+    with model.serving(mixed=[worker(reuse=False)]) as mixed:
         model.outputs = [generate(mixed, [alone])[0] for alone in model.requests]
         model.info = mixed.dispatcher.workers["mixed-0"].info
     return model
@@ -54,15 +62,19 @@ def test_it_agrees_with_transformers(model):
 
 def test_split_chunked_cached_and_failed_over_outputs_have_the_same_bits(model):
     if model.spec.kind == "encoder":  # it has no chunks, no cache and no decode
-        with serving(model.folder, context=[worker()], generation=[worker()]) as cluster:
+        with model.serving(context=[worker()], generation=[worker()]) as cluster:
             assert generate(cluster, model.requests) == model.outputs
         return
-    num_stages = 1 if model.spec.encoder or model.spec.fallback else 2
+    num_stages = (
+        1
+        if model.spec.encoder or model.spec.fallback
+        else min(2, len(model.spec.cache.stage_starts))
+    )
     context = [
         worker(max_num_tokens=WINDOW + 1, tokens_per_block=4, pipeline_parallel_size=num_stages)
     ]
     generation = [worker(tokens_per_block=8)] * 2
-    with serving(model.folder, context=context, generation=generation) as split:
+    with model.serving(context=context, generation=generation) as split:
         cold = split.serve(model.requests)
         assert list(map(read_output, cold)) == model.outputs
         assert all(response.result.usage.kv_bytes_moved for [response] in cold)
@@ -77,9 +89,7 @@ def test_split_chunked_cached_and_failed_over_outputs_have_the_same_bits(model):
 
 
 def test_tensor_size_2_into_1(model):
-    start = partial(
-        serving, model.folder, context=[worker(tensor_parallel_size=2)], generation=[worker()]
-    )
+    start = partial(model.serving, context=[worker(tensor_parallel_size=2)], generation=[worker()])
     if model.spec.encoder:
         with pytest.raises(ConfigError, match="an encoder runs on one rank"):
             start()
@@ -123,40 +133,70 @@ def _speed_up_rope():
     )
 
 
-def _alter_attention(argument, alter):
-    attend = CpuAttention._attend
+def _alter(backend, method, argument, alter):
+    """Patches a kernel's method, so that `alter` replaces one argument, given all of them."""
+    original = getattr(backend, method)
+    signature = inspect.signature(original)
 
-    def altered(self, qkv, *args, **options):
-        return attend(self, qkv, *args, **options | {argument: alter(options[argument], qkv)})
+    def altered(*args, **options):
+        call = signature.bind(*args, **options)
+        call.apply_defaults()
+        call.arguments[argument] = alter(SimpleNamespace(**call.arguments))
+        return original(*call.args, **call.kwargs)
 
-    return mock.patch.object(CpuAttention, "_attend", altered)
+    return mock.patch.object(backend, method, altered)
+
+
+def _narrow_latent_windows(call):
+    return [keys._replace(window=keys.window and keys.window - 1) for keys in call.keys]
 
 
 _FAULTS = {
     "rotary": _speed_up_rope,
     "window": partial(
-        _alter_attention, "window", lambda window, _: window._replace(size=window.size + 1)
+        _alter,
+        CpuAttention,
+        "_attend",
+        "window",
+        lambda call: call.window._replace(size=call.window.size - 1),
     ),
     "scale": partial(
-        _alter_attention, "scale", lambda scale, qkv: 1.05 * (scale or qkv.shape[2] ** -0.5)
+        _alter,
+        CpuAttention,
+        "_attend",
+        "scale",
+        lambda call: 1.05 * (call.scale or call.qkv.shape[2] ** -0.5),
+    ),
+    "latent window": partial(_alter, CpuLatent, "attend", "keys", _narrow_latent_windows),
+    "latent scale": partial(_alter, CpuLatent, "attend", "scale", lambda call: 1.05 * call.scale),
+    "selection": partial(_alter, CpuLatent, "select_top_k", "top_k", lambda call: call.top_k + 1),
+    "decay": partial(
+        _alter,
+        CpuRecurrent,
+        "scan",
+        "weights",
+        lambda call: call.weights._replace(decay_rates=1.05 * call.weights.decay_rates),
     ),
 }
 
 
-@pytest.mark.parametrize("fault", _FAULTS)
-def test_a_planted_fault_would_show(model, fault):
+def test_a_planted_fault_would_show(model):
     spec = model.spec
+    is_latent = isinstance(spec.cache.layers[0], LatentSpec)
     has_part = {
         "rotary": "rope_parameters" in spec.config and not spec.fallback,
-        "window": any(spec.cache.windows),
-        "scale": True,
+        "window": any(spec.cache.windows) and not is_latent,
+        "scale": not is_latent,
+        "latent window": any(spec.cache.windows) and is_latent,
+        "latent scale": is_latent,
+        "selection": "index_topk" in spec.config,
+        "decay": spec.cache.state_bytes > 0,
     }
-    if not has_part[fault]:
-        pytest.skip("Baton computes no such part of it")
-    with _FAULTS[fault]():
-        if spec.fallback:
-            with pytest.raises(ConfigError, match="differ from transformers' own"):
-                load_decoder(model.folder, torch.float32, spec=spec)
-        else:
-            with serving(model.folder, mixed=[worker()]) as mixed:
-                assert max_error(model, generate(mixed, model.requests)) > 2 * TOLERANCE
+    for fault in filter(has_part.get, _FAULTS):
+        with _FAULTS[fault]():
+            if spec.fallback:
+                with pytest.raises(ConfigError, match="differ from transformers' own"):
+                    load_decoder(model.folder, torch.float32, spec=spec)
+            else:
+                with model.serving(mixed=[worker()]) as mixed:
+                    assert max_error(model, generate(mixed, model.requests)) > 2 * TOLERANCE, fault

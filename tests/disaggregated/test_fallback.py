@@ -60,7 +60,7 @@ def llama(tmp_path_factory):
 )
 def test_the_trace_refuses_with_the_reason(model_type, reason):
     with pytest.raises(ConfigError, match=reason):
-        build_model_spec(make_tiny_config(model_type))
+        build_model_spec(make_tiny_config(model_type), "transformers")
 
 
 def test_a_model_that_counts_positions_itself_is_refused_as_it_loads(tmp_path):
@@ -228,9 +228,9 @@ def test_features_give_what_they_do_by_the_familys_own_file(llama):
 
 
 def test_layers_of_unlike_shapes_come_back_from_the_host_tier_on_dummy_weights():
-    config = make_tiny_config("gemma4_text", sliding_window=256, global_head_dim=32)
-    spec = build_model_spec(config)
-    assert [layer.head_dim for layer in spec.cache.layers] == [16, 16, 16, 32]
+    config = make_tiny_config("gemma4_text", sliding_window=256, num_kv_shared_layers=0)
+    spec = build_model_spec(config, "transformers")
+    assert [layer.head_dim for layer in spec.cache.layers] == [16, 32, 16, 32]
     assert spec.cache.windows == (None,)
     requests = varied_requests(0, [60] * 4, spec.vocab_size, max_tokens=3)
     small = worker(pool_tokens=96, host_bytes=1 << 20)

@@ -1,10 +1,11 @@
 """Shrinks the default config of any transformers architecture, and saves a random model of it.
 
-A key below applies wherever an architecture declares it, so a new one needs no entry of its own.
+A key below applies wherever an architecture declares it, so most need no entry of their own.
 """
 
 import dataclasses
 import re
+from copy import deepcopy
 
 import torch
 import transformers
@@ -25,19 +26,21 @@ _SIZES = {
         encoder_ffn_dim intermediate_size_mlp dense_intermediate_size mlp_intermediate_size
         prefix_dense_intermediate_size""",
     32: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
-        expert_ffn_hidden_size q_lora_rank kv_lora_rank""",
+        expert_ffn_hidden_size moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank""",
     16: """head_dim attention_head_dim kv_channels qk_nope_head_dim v_head_dim global_head_dim
-        hidden_size_per_layer_input""",
+        hidden_size_per_layer_input linear_value_head_dim mamba_head_dim index_head_dim
+        index_n_heads o_lora_rank""",
     28: "image_size",
     14: "patch_size",  # as in the default image processors
     WINDOW: "sliding_window attention_chunk_size window_size",
-    8: "qk_rope_head_dim rotary_dim laurel_rank",
+    8: "qk_rope_head_dim rotary_dim laurel_rank linear_key_head_dim ssm_state_size floor_scale",
     6: "num_experts num_local_experts n_routed_experts moe_num_experts",
     4: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers
         num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads
-        encoder_attention_heads""",
+        encoder_attention_heads linear_num_value_heads mamba_num_heads""",
     2: """num_key_value_heads num_kv_heads num_experts_per_tok moe_k moe_topk zero_expert_num
-        top_k_experts max_window_layers sliding_window_pattern no_rope_layer_interval depth""",
+        top_k_experts max_window_layers sliding_window_pattern no_rope_layer_interval depth
+        linear_num_key_heads n_groups o_groups""",
     1: """n_group topk_group first_k_dense_replace n_shared_experts n_input_layers
         n_output_layers""",
     0: "num_kv_shared_layers",
@@ -56,19 +59,72 @@ _VALUES = {key: size for size, keys in _SIZES.items() for key in keys.split()} |
     "default_language": "en_XX",
 }
 
+_GROUPED_ROUTING = {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": MAX_POSITIONS // 4}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention", *["linear_attention"] * 2]}
+# These switch on what the released models have, and what a default config leaves off. Where a
+# family has two model types, they take its variants in turn.
+_FEATURES = {
+    "deepseek_v3": _GROUPED_ROUTING
+    | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}, "v_head_dim": 24},
+    "deepseek_v32": {"index_topk": WINDOW},
+    "deepseek_v4": {
+        "head_dim": 32,
+        "partial_rotary_factor": 0.25,
+        "num_key_value_heads": 1,
+        "index_topk": 5,
+        "compress_ratios": [0, 4, 128, 4],
+        "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4},
+        "num_hash_layers": 1,
+        "rope_parameters": _YARN,
+    },
+    "gemma4": {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "global_head_dim": 32,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "enable_moe_block": True,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 4.0,
+    },
+    "gemma4_text": {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "global_head_dim": 32,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+    },
+    "glm4_moe": {"use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 1.5},
+    "glm_moe_dsa": {"index_topk": WINDOW, "index_topk_pattern": "FFSF"},
+    "llama4": {"num_experts_per_tok": 1, "interleave_moe_layer_step": 2, "use_qk_norm": False},
+    "llama4_text": {"num_experts_per_tok": 1, "attn_scale": 0.3},
+    "minimax_m2": {"rotary_dim": 8},
+    "nemotron_h": {
+        "hybrid_override_pattern": "M-*EM",
+        "moe_latent_size": 48,
+        "sliding_window": None,
+    },
+    "qwen3_5": _HYBRID,
+    "qwen3_5_moe": _HYBRID,
+    "qwen3_next": _HYBRID | {"mlp_only_layers": [0]},
+}
+
 
 def find_causal_class(model_type):
     names = (
         modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
         | modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     )
+    if f"{model_type}_text" in names:  # this type is the multimodal checkpoint's
+        names |= modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     return getattr(transformers, names[model_type])
 
 
 def make_tiny_config(model_type, **overrides):
     """Returns a config of four narrow layers, with windows of WINDOW tokens."""
     config_class = CONFIG_MAPPING[model_type]
-    return config_class(**_shrink(config_class, config_class()) | overrides)
+    arguments = _shrink(config_class, config_class())
+    arguments.get("text_config", arguments).update(deepcopy(_FEATURES.get(model_type, {})))
+    return config_class(**arguments | overrides)
 
 
 def save_random_model(folder, config, model_class):
@@ -85,8 +141,17 @@ def save_random_model(folder, config, model_class):
             parameter.copy_(gain * normal * parameter.shape[-1] ** -0.5)
         elif name.endswith("weight"):  # a norm's, which starts at 0 or at 1
             parameter.add_(0.2 * normal)
+        elif name.endswith("A_log"):  # a recurrent state must last for many tokens
+            parameter.copy_(normal - 2)
+        elif name.endswith(("sinks", "scale")):
+            parameter.copy_(1 + 0.5 * normal)
         else:
             parameter.add_(0.1 * normal)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            buffer.add_(0.2 * torch.randn(buffer.shape, generator=generator))
+        elif name.endswith("tid2eid"):
+            buffer.random_(config.n_routed_experts, generator=generator)
     model.generation_config = GenerationConfig(eos_token_id=0)
     model.save_pretrained(folder)
     return model

@@ -135,7 +135,7 @@ def _pack(loader: WeightLoader, name: str, matrix: Tensor, use: WeightUse) -> Ke
     if use == "embedding":
         shard = shard._replace(role="table")
     elif _is_router(loader.spec, outputs):
-        shard = shard._replace(role="router")
+        shard = shard._replace(role="unquantized")
     elif outputs >= loader.shard.tp_size:
         shard = shard._replace(rows=loader.shard.local_range(outputs))
     return KernelWeight(loader.with_weights(lambda name, shape: matrix), shard)
