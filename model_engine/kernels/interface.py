@@ -21,6 +21,7 @@ from model_engine.kernels.attention_backend import (
     MetadataT,
     Span,
 )
+from model_engine.kernels.hyper_connection_backend import HyperConnectionBackend
 from model_engine.kernels.latent_backend import LatentBackend
 from model_engine.kernels.recurrent_backend import RecurrentBackend
 from model_engine.kernels.scaled_weight import Weight
@@ -135,6 +136,10 @@ class KernelBackend(Protocol[WeightT, ExpertsT, LoraBankT, MetadataT]):
     @property
     def recurrent(self) -> RecurrentBackend[MetadataT]:
         """The back end of recurrent layers."""
+
+    @property
+    def hyper_connections(self) -> HyperConnectionBackend:
+        """The back end of DeepSeek V4's residual streams."""
 
     def pack(
         self,

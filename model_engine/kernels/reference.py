@@ -27,6 +27,7 @@ from model_engine.kernels.interface import (
     MoeScoring,
 )
 from model_engine.kernels.reference_attention import ReferenceAttention, ReferenceAttentionMetadata
+from model_engine.kernels.reference_hyper_connection import ReferenceHyperConnections
 from model_engine.kernels.reference_latent import ReferenceLatent
 from model_engine.kernels.reference_recurrent import ReferenceRecurrent
 from model_engine.kernels.scaled_weight import ScaledWeight, Weight
@@ -129,6 +130,7 @@ class ReferenceKernels(DenseKernels):
 
     attention = ReferenceAttention()
     recurrent = ReferenceRecurrent()
+    hyper_connections = ReferenceHyperConnections()
 
     @property
     def latent(self) -> ReferenceLatent:

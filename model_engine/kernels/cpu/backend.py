@@ -16,6 +16,7 @@ from model_engine.kernels.cpu.attention_metadata import CpuAttentionMetadata, St
 from model_engine.kernels.cpu.blocking import choose_rows_per_batch
 from model_engine.kernels.cpu.core_lending import CoreLender
 from model_engine.kernels.cpu.grouped_matmul import make_experts_call, make_heads_call
+from model_engine.kernels.cpu.hyper_connection import CpuHyperConnections
 from model_engine.kernels.cpu.jobs import KernelCall
 from model_engine.kernels.cpu.latent_backend import CpuLatent
 from model_engine.kernels.cpu.launcher import Launcher, address_of, address_or_null, new_activation
@@ -94,6 +95,7 @@ class CpuKernels:
         self.attention = CpuAttention(self._launcher, self.uses_dot_products)
         self.latent = CpuLatent(self._launcher)
         self.recurrent = CpuRecurrent(self._launcher)
+        self.hyper_connections = CpuHyperConnections(self._launcher)
 
     def replayer(self, forward: ForwardFn, tokens_per_block: int, hidden_size: int) -> Replayer:
         return Replayer(forward, tokens_per_block, hidden_size, self._thread_pool)
