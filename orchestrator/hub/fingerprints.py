@@ -19,7 +19,7 @@ _NUM_DIGITS = 12
 _MODEL_FILES = (
     "config*.json", "*_config.json", "modules.json", "[0-9]_*/config.json", "chat_template.*",
     "additional_chat_templates/*", "tokenizer.*", "vocab.*", "merges.txt",
-    "special_tokens_map.json", "added_tokens.json",
+    "special_tokens_map.json", "added_tokens.json", "tiktoken.model",
 )  # fmt: skip
 _SAMPLE_BYTES = 4096  # read from each tensor
 _HEADER_SIZE_BYTES = 8  # a safetensors file begins with the size of its JSON header

@@ -32,7 +32,15 @@ from orchestrator.hub.weight_files import WEIGHT_FILES, HubSnapshot, has_weights
 
 T = TypeVar("T")
 
-_SMALL_FILES = ["config.json", "*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
+_SMALL_FILES = [
+    "config.json",
+    "*.json",
+    "*.jinja",
+    "merges.txt",
+    "vocab.txt",
+    "tokenizer.model",
+    "tiktoken.model",
+]
 # Subfolders hold other exports of the model, so their configs and weights are not downloaded.
 # Their templates are, because additional_chat_templates/ has the named chat templates.
 _IGNORED_FILES = ["*/*.json", "*/*.safetensors"]

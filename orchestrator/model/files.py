@@ -178,8 +178,17 @@ def read_spec(source: ModelSource, model_impl: ModelImpl = "auto") -> ModelSpec:
 
 def _read_hf_config(source: ModelSource) -> Any:
     """Returns transformers' config of the model, after refusing a type that it does not have."""
-    require_known_type(source.read_json("config.json"))
-    return AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+    raw_config = source.read_json("config.json")
+    if raw_config.get("model_type") == "kimi_k2":  # DeepSeek V3, under a name of its own
+        config = AutoConfig.for_model(**raw_config | {"model_type": "deepseek_v3"})
+    else:
+        require_known_type(raw_config)
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+    # NVIDIA's ModelOpt may describe its quantisation only in a file of its own.
+    modelopt = source.read_json("hf_quant_config.json", {}).get("quantization")
+    if modelopt and not raw_config.get("quantization_config"):
+        config.quantization_config = {**modelopt, "quant_method": "modelopt"}
+    return config
 
 
 def _find_speculative_models(config: ClusterConfig) -> dict[str, str]:

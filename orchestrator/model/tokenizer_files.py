@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.inputs.tokenizer import PromptTokenizer
+from orchestrator.model.kimi_tokenizer import has_kimi_tokenizer, load_kimi_tokenizer
 
 log = logging.getLogger("baton")
 
@@ -40,12 +41,16 @@ class TokenizerFiles:
         self.special_ids: dict[str, int] = {}  # by the token's text
         self.eos_id: int | None = None
         self.end_of_turn_id: int | None = None  # what the chat template writes after a reply
-        if not any((source.folder / name).exists() for name in _VOCABULARY_FILES):
+        is_kimi = has_kimi_tokenizer(source)
+        if not (is_kimi or any((source.folder / name).exists() for name in _VOCABULARY_FILES)):
             log.warning("%s has no tokenizer, so it takes and gives token IDs only", source.name)
             return
         template_override = source.chat_template
         with source.explain_errors("the tokenizer", *_JSON_FILES):
-            hf_tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+            if is_kimi:
+                hf_tokenizer = load_kimi_tokenizer(source)
+            else:
+                hf_tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
             template = hf_tokenizer.chat_template
             if has_processor or not template:
                 template = _read_processor_template(source) or template

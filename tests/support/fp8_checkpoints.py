@@ -1,10 +1,11 @@
 """Saves a model in FP8 as it is published, and beside it the same numbers as plain floats."""
 
-import json
 import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import edit_json
 
 
 def _compressed(strategy, **more):
@@ -59,17 +60,25 @@ LAYOUTS = {
         torch.bfloat16,
     ),
 }
+# These are particular to one family each.
+_FAMILY_LAYOUTS = {
+    "MiniMax's": (_BLOCKS | {"fmt": "float8_e4m3fn"}, (32, 32), "weight_scale_inv", torch.float32),
+    "Qwen's": (_BLOCKS, (32, 32), "weight_scale_inv", torch.bfloat16),
+    "DeepSeek V4's": (_BLOCKS | {"scale_fmt": "ue8m0"}, (32, 32), "scale", torch.float8_e8m0fnu),
+    "ModelOpt's": (None, (9999, 9999), "weight_scale", torch.float32),
+}
 
 
 def save_fp8(original, folder, layout, left_alone=("embed_tokens", "lm_head", ".gate.")):
-    """Saves `original` in one of the LAYOUTS. Returns the FP8 folder and the one of floats."""
-    config, (height, width), scale_name, scale_dtype = LAYOUTS[layout]
+    """Saves `original` in one of the layouts. Returns the FP8 folder and the one of floats."""
+    config, (height, width), scale_name, scale_dtype = (LAYOUTS | _FAMILY_LAYOUTS)[layout]
     stored = load_file(original / "model.safetensors")
     floats = {}
     generator = torch.Generator().manual_seed(0)
     for name, weight in stored.copy().items():
-        floats[name] = weight = weight.float()
-        if weight.ndim != 2 or any(part in name for part in left_alone):
+        floats[name] = weight = weight.float() if weight.is_floating_point() else weight
+        is_matrix = weight.ndim == 2 and name.endswith("weight")
+        if not is_matrix or any(part in name for part in left_alone):
             continue
         scales = torch.empty(
             -(-weight.shape[0] // height), -(-weight.shape[1] // width), dtype=scale_dtype
@@ -82,15 +91,17 @@ def save_fp8(original, folder, layout, left_alone=("embed_tokens", "lm_head", ".
             )
             # The scales differ widely, so that using a neighbouring block's scale shows.
             scales[row, column] = (
-                weight[block].abs().max() / 440 * (1 + 3 * torch.rand((), generator=generator))
+                weight[block].abs().max() / 220 * (1 + 3 * torch.rand((), generator=generator))
             )
             stored[name][block] = weight[block] / scales[row, column].float()
             weight[block] = stored[name][block].float() * scales[row, column].float()
         shape = {"by tensor": (), "compressed by tensor": (1,)}.get(layout, scales.shape)
-        stored[name.replace("weight", scale_name)] = scales.view(shape)
+        stored[name.removesuffix("weight") + scale_name] = scales.view(shape)
     for name, tensors in {"fp8": stored, "floats": floats}.items():
         shutil.copytree(original, folder / name)
         save_file(tensors, folder / name / "model.safetensors", {"format": "pt"})
-    path = folder / "fp8" / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": config}))
+    if config:
+        edit_json(folder / "fp8" / "config.json", quantization_config=config)
+    else:
+        edit_json(folder / "fp8" / "hf_quant_config.json", quantization={"quant_algo": "FP8"})
     return folder / "fp8", folder / "floats"

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -62,9 +62,8 @@ class TransformersModel(LanguageModel):
 
         with _replace_forward(self._embed_tokens, embed_and_merge):
             # A row from `inputs_embeds` has a negative ID, and a padding row a negative position.
-            return self.run_backbone(
-                token_ids.clamp(min=0), positions.clamp(min=0), self.spec.cache.layers, caches
-            )
+            specs = cast(Sequence[KvSpec], self.spec.cache.layers)
+            return self.run_backbone(token_ids.clamp(min=0), positions.clamp(min=0), specs, caches)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         output = self._output_class(last_hidden_state=hidden_states[:, None])

@@ -5,14 +5,16 @@ sequence runs here in several ways, which must all give the logits of transforme
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 
 from baton.errors import ConfigError
+from model_engine.config.cache_spec import KvSpec
 from model_engine.kernels.attention_backend import LayerCache, Span
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 
@@ -115,7 +117,7 @@ class _Probe:
         model = self._model
         attn_metadata = model.kernels.attention.build_metadata(spans, _BLOCK_SIZE)
         caches = [LayerCache(blocks, attn_metadata) for _, blocks in self._kv.layers]
-        specs = self._spec.cache.layers
+        specs = cast(Sequence[KvSpec], self._spec.cache.layers)
         return model.logits(model.run_backbone(token_ids, positions, specs, caches, **options))
 
 
