@@ -8,6 +8,8 @@ import numpy as np
 
 from model_engine.config.model_config import ModelConfig
 
+_POSITIONS_AT_ONCE = 4096  # a table can have millions, and its float64 form must not be held whole
+
 
 def compute_frequencies(
     parameters: ModelConfig, rotary_dim: int, max_positions: int
@@ -29,10 +31,15 @@ def build_cos_sin_cache(
     frequencies: np.ndarray, amplitude: float, num_positions: int
 ) -> np.ndarray:
     """Returns float32 [positions, 2, pairs]: each position's cosines, then its sines."""
-    positions = np.arange(num_positions, dtype=np.float32)
-    # Models were trained with the angles rounded to float32.
-    angles = np.outer(positions, frequencies.astype(np.float32)).astype(np.float64)
-    return (np.stack([np.cos(angles), np.sin(angles)], axis=1) * amplitude).astype(np.float32)
+    table = np.empty((num_positions, 2, len(frequencies)), np.float32)
+    for start in range(0, num_positions, _POSITIONS_AT_ONCE):
+        rows = table[start : start + _POSITIONS_AT_ONCE]
+        positions = np.arange(start, start + len(rows)).astype(np.float32)
+        # Models were trained with the angles rounded to float32.
+        angles = np.outer(positions, frequencies.astype(np.float32)).astype(np.float64)
+        rows[:, 0] = np.cos(angles) * amplitude
+        rows[:, 1] = np.sin(angles) * amplitude
+    return table
 
 
 def list_rope_parameters(config: Mapping[str, Any]) -> list[dict[str, Any]]:

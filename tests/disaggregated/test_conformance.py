@@ -17,8 +17,8 @@ from baton.messages import Token
 from model_engine.config.cache_spec import LatentSpec
 from model_engine.kernels.cpu.attention_backend import CpuAttention
 from model_engine.kernels.cpu.latent_backend import CpuLatent
-from model_engine.kernels.cpu.recurrent_backend import CpuRecurrent
-from model_engine.layers import rotary_embedding
+from model_engine.kernels.recurrent_backend import RecurrentWeights
+from model_engine.layers import recurrent, rotary_embedding
 from model_engine.models.registry import FAMILIES
 from orchestrator.cli.plan.data_sheets import estimate_profile
 from tests.support.conformance import TOLERANCE, generate, max_error, read_output, save_tiny_family
@@ -133,6 +133,13 @@ def _speed_up_rope():
     )
 
 
+def _speed_up_decay():
+    def build(decay_rates, **others):
+        return RecurrentWeights(decay_rates=1.05 * decay_rates, **others)
+
+    return mock.patch.object(recurrent, "RecurrentWeights", build)
+
+
 def _alter(backend, method, argument, alter):
     """Patches a kernel's method, so that `alter` replaces one argument, given all of them."""
     original = getattr(backend, method)
@@ -170,13 +177,7 @@ _FAULTS = {
     "latent window": partial(_alter, CpuLatent, "attend", "keys", _narrow_latent_windows),
     "latent scale": partial(_alter, CpuLatent, "attend", "scale", lambda call: 1.05 * call.scale),
     "selection": partial(_alter, CpuLatent, "select_top_k", "top_k", lambda call: call.top_k + 1),
-    "decay": partial(
-        _alter,
-        CpuRecurrent,
-        "scan",
-        "weights",
-        lambda call: call.weights._replace(decay_rates=1.05 * call.weights.decay_rates),
-    ),
+    "decay": _speed_up_decay,
 }
 
 
