@@ -130,6 +130,34 @@ class QKVParallelLinear(LinearBase):
         super().__init__(loader, shards, _list_biased(prefix, names, bias))
 
 
+class InterleavedQKVParallelLinear(LinearBase):
+    """QKVParallelLinear for a model whose RoPE pairs adjacent elements.
+
+    Attention's kernel pairs a head's two halves. So each query head and key head is loaded with its
+    even outputs first, which changes no score.
+    """
+
+    def __init__(self, loader: WeightLoader, prefix: str) -> None:
+        spec = loader.spec
+        q_rows = head_rows(loader.shard.local_range(spec.num_heads), spec.head_dim)
+        [queries] = cut_rows(f"{prefix}.q_proj", (spec.q_size, spec.hidden_size), [q_rows])
+        keys, values = shard_kv(loader, prefix)
+        reordered = [
+            shard._replace(rows=range(start + parity, start + spec.head_dim, 2))
+            for shard in (queries, keys)
+            for start in shard.rows[:: spec.head_dim]
+            for parity in (0, 1)
+        ]
+        super().__init__(loader, [*reordered, values])
+
+
+class KVParallelLinear(LinearBase):
+    """`k_proj` and `v_proj` in one matrix, sharded by head."""
+
+    def __init__(self, loader: WeightLoader, prefix: str) -> None:
+        super().__init__(loader, shard_kv(loader, prefix))
+
+
 class RowParallelLinear(LinearBase):
     """A linear layer that is sharded by input, and all-reduces its output.
 

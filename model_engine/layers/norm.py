@@ -109,5 +109,27 @@ def load_head_norms(
     return HeadNorms(q_weight + offset, k_weight + offset, float(epsilon))
 
 
+def unit_head_norms(loader: WeightLoader, epsilon: float) -> HeadNorms:
+    """Returns head norms that have no weights."""
+    ones = torch.ones(loader.spec.head_dim, device=loader.kernels.device)
+    return HeadNorms(ones, ones, float(epsilon))
+
+
+def load_qkv_norm(
+    loader: WeightLoader, prefix: str, epsilon: float, head_dim: int, num_kv_heads: int
+) -> GroupedRMSNorm:
+    """Loads a norm of each head of a row's queries, keys and values. The values' has no weights.
+
+    With no KV heads, a row has only queries.
+    """
+    num_heads = len(loader.shard.local_range(loader.spec.num_heads))
+    weights = [_load_weight(loader, f"{prefix}.q_norm", head_dim)] * num_heads
+    if num_kv_heads:
+        k_weight = _load_weight(loader, f"{prefix}.k_norm", head_dim)
+        num_local = len(loader.shard.kv_heads(num_kv_heads))
+        weights += [k_weight] * num_local + [torch.ones_like(k_weight)] * num_local
+    return GroupedRMSNorm(loader, torch.stack(weights), epsilon)
+
+
 def _load_weight(loader: WeightLoader, name: str, size: int) -> Tensor:
     return loader.load_tensor(f"{name}.weight", size, dtype=torch.float32)

@@ -47,6 +47,7 @@ class DecoderModel(LanguageModel):
             for index in shard.layers(spec)
         }
         if shard.is_last_stage:
+            self.after_layers = self.build_after_layers(loader)
             self.norm = self.build_norm(loader, f"{prefix}.{self.final_norm_name}")
             tied_to = embed_name if spec.tie_word_embeddings else None
             self.lm_head = load_table(loader, "lm_head", tied_to)
@@ -59,6 +60,10 @@ class DecoderModel(LanguageModel):
     @abstractmethod
     def build_layer(self, loader: WeightLoader, prefix: str, layer: int) -> DecoderLayer:
         """Builds the layer with this index, whose weights are under `prefix`."""
+
+    def build_after_layers(self, loader: WeightLoader) -> Callable[[Tensor], Tensor]:
+        """Builds what turns the last layer's output into the final norm's input."""
+        return lambda hidden_states: hidden_states
 
     def build_norm(self, loader: WeightLoader, name: str) -> RMSNorm:
         return RMSNorm(loader, name, loader.config.rms_norm_eps)
@@ -73,10 +78,6 @@ class DecoderModel(LanguageModel):
     def before_layers(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
         """Turns the embeddings into the first layer's input."""
         return embeddings
-
-    def after_layers(self, hidden_states: Tensor) -> Tensor:
-        """Turns the last layer's output into the final norm's input."""
-        return hidden_states
 
     def head(self, normed: Tensor) -> Tensor:
         """Returns the logits of hidden states that have had the final norm."""

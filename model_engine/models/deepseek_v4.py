@@ -1,5 +1,6 @@
 """DeepSeek V4. Its tensors have the names of DeepSeek's own code, not of transformers' modules."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -105,8 +106,6 @@ class DeepseekV4ForCausalLM(DecoderModel):
         super().__init__(loader)
         self._num_streams = loader.config.hc_mult
         self.residual_size *= self._num_streams
-        if loader.shard.is_last_stage:
-            self.hc_head = HyperConnection(loader, "model.hc_head.hc", is_head=True)
 
     def before_layers(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
         num_streams = self._num_streams
@@ -114,9 +113,9 @@ class DeepseekV4ForCausalLM(DecoderModel):
             lambda rows: rows.repeat(1, num_streams), embeddings, self.residual_size
         )
 
-    def after_layers(self, hidden_states: Tensor) -> Tensor:
-        collapsed, _ = self.hc_head.collapse(hidden_states)
-        return collapsed
+    def build_after_layers(self, loader: WeightLoader) -> Callable[[Tensor], Tensor]:
+        head = HyperConnection(loader, "model.hc_head.hc", is_head=True)
+        return lambda streams: head.collapse(streams)[0]
 
     def build_layer(self, loader: WeightLoader, prefix: str, layer: int) -> DecoderLayer:
         blocks: dict[str, Block] = {

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from baton.errors import ConfigError
@@ -17,7 +16,7 @@ from model_engine.layers.forward_context import ForwardContext
 from model_engine.layers.fused_moe import FusedMoE, load_per_expert
 from model_engine.layers.linear import ColumnParallelLinear, QKVParallelLinear, RowParallelLinear
 from model_engine.layers.mlp import GATES, Mlp, load_gated_mlp
-from model_engine.layers.norm import GroupedRMSNorm, RMSNorm
+from model_engine.layers.norm import GroupedRMSNorm, RMSNorm, load_qkv_norm
 from model_engine.layers.per_layer_embeddings import PerLayerEmbeddings, PerLayerInput
 from model_engine.layers.rotary_embedding import get_rope
 from model_engine.layers.routed_experts import RoutedExperts, detect_layout
@@ -43,13 +42,8 @@ class Gemma4Attention:
         q_size = spec.num_heads * heads.head_dim
         self._kernels = loader.kernels
         self._shares_kv = kv_layer != layer
-        self._num_heads = len(loader.shard.local_range(spec.num_heads))
+        self._head_dim = heads.head_dim
         self._rope = get_rope(loader, layer_type, head_dim=heads.head_dim)
-
-        def load_norm(name: str) -> Tensor:
-            return loader.read(f"{prefix}.{name}.weight", heads.head_dim).float().cpu()
-
-        norms = [load_norm("q_norm")] * self._num_heads
         self.qkv_proj: ColumnParallelLinear | QKVParallelLinear
         if self._shares_kv:
             name = f"{prefix}.q_proj"
@@ -58,10 +52,8 @@ class Gemma4Attention:
             values_are_keys = config.attention_k_eq_v and layer_type == "full_attention"
             names = "q_proj", "k_proj", "k_proj" if values_are_keys else "v_proj"
             self.qkv_proj = QKVParallelLinear(loader, prefix, names, bias, heads)
-            num_kv_heads = len(loader.shard.kv_heads(heads.num_kv_heads))
-            norms += [load_norm("k_norm")] * num_kv_heads
-            norms += [torch.ones(heads.head_dim)] * num_kv_heads
-        self.norm = GroupedRMSNorm(loader, torch.stack(norms), config.rms_norm_eps)
+        num_kv_heads = 0 if self._shares_kv else heads.num_kv_heads
+        self.norm = load_qkv_norm(loader, prefix, config.rms_norm_eps, heads.head_dim, num_kv_heads)
         self.attn = Attention(loader, kv_layer, self._rope, scale=1.0)
         self.o_proj = RowParallelLinear(loader, f"{prefix}.o_proj", q_size, spec.hidden_size, bias)
 
@@ -71,9 +63,9 @@ class Gemma4Attention:
         qkv = self.norm(self.qkv_proj(hidden_states, context))
         if not self._shares_kv:
             return self.o_proj(self.attn(qkv, context), context, residual)
-        queries = qkv.view(len(qkv), self._num_heads, -1)
+        queries = qkv.view(len(qkv), -1, self._head_dim)
         self._kernels.rotate(queries, context.look_up_positions(self._rope))
-        return self.o_proj(self.attn.attend(queries, self._num_heads, context), context, residual)
+        return self.o_proj(self.attn.attend(queries, queries.shape[1], context), context, residual)
 
 
 class Gemma4MoE(FusedMoE):

@@ -12,20 +12,18 @@ from model_engine.config.expert_spec import ExpertSpec
 from model_engine.config.model_config import ModelConfig
 from model_engine.config.model_spec import ModelSpec
 from model_engine.kernels.activation import Gate
-from model_engine.kernels.attention_backend import HeadNorms
 from model_engine.kernels.interface import MoeRouterConfig
 from model_engine.layers.attention import Attention, SelfAttention, load_self_attention
 from model_engine.layers.forward_context import ForwardContext
 from model_engine.layers.fused_moe import FusedMoE
 from model_engine.layers.linear import (
     ColumnParallelLinear,
-    LinearBase,
+    InterleavedQKVParallelLinear,
+    KVParallelLinear,
     RowParallelLinear,
-    cut_rows,
-    head_rows,
-    shard_kv,
 )
 from model_engine.layers.mlp import GATES, load_gated_mlp
+from model_engine.layers.norm import unit_head_norms
 from model_engine.layers.rotary_embedding import get_rope
 from model_engine.layers.routed_experts import STACKED_LAYOUT, RoutedExperts, detect_layout
 from model_engine.loader.weight_loader import WeightLoader
@@ -64,7 +62,7 @@ class NopeAttention:
         self.q_proj = ColumnParallelLinear(
             loader, f"{prefix}.q_proj", spec.hidden_size, spec.q_size
         )
-        self.kv_proj = LinearBase(loader, shard_kv(loader, prefix))
+        self.kv_proj = KVParallelLinear(loader, prefix)
         self.attn = attn
         self.o_proj = RowParallelLinear(loader, f"{prefix}.o_proj", spec.q_size, spec.hidden_size)
 
@@ -158,30 +156,14 @@ class Llama4ForCausalLM(LlamaForCausalLM):
 def _load_rope_attention(
     loader: WeightLoader, prefix: str, layer: int, chunk_size: int | None
 ) -> SelfAttention:
-    """Loads an attention block with RoPE, and any head norms, which have no weights.
-
-    Llama 4 rotates adjacent elements together, and the kernel a head's two halves. So each query
-    head and key head is loaded with its even outputs first, which changes no score.
-    """
+    """Loads an attention block with RoPE, and any head norms, which have no weights."""
     config = loader.config
     spec = loader.spec
     # The kernel applies the norms before RoPE, which is the same only if RoPE keeps lengths.
     config.section("rope_parameters").require("rope_type", "default", "linear", "llama3")
-    head_norms = None
-    if config.use_qk_norm:
-        ones = torch.ones(spec.head_dim, device=loader.kernels.device)
-        head_norms = HeadNorms(ones, ones, float(config.rms_norm_eps))
-    q_rows = head_rows(loader.shard.local_range(spec.num_heads), spec.head_dim)
-    [queries] = cut_rows(f"{prefix}.q_proj", (spec.q_size, spec.hidden_size), [q_rows])
-    keys, values = shard_kv(loader, prefix)
-    reordered = [
-        shard._replace(rows=range(start + parity, start + spec.head_dim, 2))
-        for shard in (queries, keys)
-        for start in shard.rows[:: spec.head_dim]
-        for parity in (0, 1)
-    ]
+    head_norms = unit_head_norms(loader, config.rms_norm_eps) if config.use_qk_norm else None
     return SelfAttention(
-        LinearBase(loader, [*reordered, values]),
+        InterleavedQKVParallelLinear(loader, prefix),
         Attention(loader, layer, get_rope(loader), head_norms=head_norms, chunk_size=chunk_size),
         RowParallelLinear(loader, f"{prefix}.o_proj", spec.q_size, spec.hidden_size),
     )

@@ -13,13 +13,9 @@ from model_engine.kernels.interface import MoeRouterConfig
 from model_engine.layers.attention import Attention
 from model_engine.layers.forward_context import ForwardContext
 from model_engine.layers.fused_moe import FusedMoE
+from model_engine.layers.gated_attention import GatedAttention
 from model_engine.layers.linear import (
-    LinearBase,
-    RowParallelLinear,
     UnquantizedLinear,
-    cut_rows,
-    section_by_head,
-    shard_kv,
 )
 from model_engine.layers.mlp import GATES, load_gated_mlp
 from model_engine.layers.norm import RMSNorm, load_head_norms
@@ -35,41 +31,6 @@ from model_engine.models.decoder_config import (
 )
 from model_engine.models.llama import LlamaForCausalLM
 from model_engine.models.qwen3_moe import read_qwen_experts
-
-
-class GatedAttention:
-    """Attention whose output is multiplied by a sigmoid gate.
-
-    `q_proj` has each head's query and then its gate.
-    """
-
-    def __init__(self, loader: WeightLoader, prefix: str, layer: int) -> None:
-        spec = loader.spec
-        loader.config.require("attention_bias", False)
-        self._kernels = loader.kernels
-        heads = loader.shard.local_range(spec.num_heads)
-        shape = 2 * spec.q_size, spec.hidden_size
-        queries, gates = (
-            cut_rows(
-                f"{prefix}.q_proj",
-                shape,
-                section_by_head(heads, 2 * spec.head_dim, start, spec.head_dim),
-            )
-            for start in (0, spec.head_dim)
-        )
-        self.qkv_proj = LinearBase(loader, queries + shard_kv(loader, prefix))
-        self.gate_proj = LinearBase(loader, gates)
-        head_norms = load_head_norms(loader, prefix, loader.config.rms_norm_eps, offset=1)
-        rope = get_rope(loader, may_be_partial=True)
-        self.attn = Attention(loader, layer, rope, head_norms=head_norms)
-        self.o_proj = RowParallelLinear(loader, f"{prefix}.o_proj", spec.q_size, spec.hidden_size)
-
-    def __call__(
-        self, hidden_states: Tensor, context: ForwardContext, residual: Tensor | None = None
-    ) -> Tensor:
-        output = self.attn(self.qkv_proj(hidden_states, context), context)
-        gates = self.gate_proj(hidden_states, context)
-        return self.o_proj(self._kernels.multiply(output, gates, Gate.SIGMOID), context, residual)
 
 
 class GatedSharedExpert:
@@ -122,9 +83,15 @@ class Qwen3NextForCausalLM(LlamaForCausalLM):
         return RMSNorm(loader, name, loader.config.rms_norm_eps, offset=1)
 
     def build_attention(self, loader: WeightLoader, prefix: str, layer: int) -> Block:
-        if loader.config.layer_types[layer] == "linear_attention":
+        config = loader.config
+        if config.layer_types[layer] == "linear_attention":
             return GatedDeltaNet(loader, f"{prefix}.linear_attn", layer, self.has_fused_inputs)
-        return GatedAttention(loader, f"{prefix}.self_attn", layer)
+        config.require("attention_bias", False)
+        head_norms = load_head_norms(loader, f"{prefix}.self_attn", config.rms_norm_eps, offset=1)
+        attn = Attention(
+            loader, layer, get_rope(loader, may_be_partial=True), head_norms=head_norms
+        )
+        return GatedAttention(loader, f"{prefix}.self_attn", attn)
 
     def build_mlp(self, loader: WeightLoader, prefix: str, layer: int) -> Block:
         mlp = f"{prefix}.mlp"

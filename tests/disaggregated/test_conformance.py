@@ -33,7 +33,7 @@ pytestmark = pytest.mark.slow
 _FALLBACKS = [
     "gpt2",  # learned positions, and weights that are stored transposed
     "deepseek_v3",  # stacked experts, and values that are narrower than keys
-    "gemma4",  # windows, and layers whose heads differ in size
+    "gemma4_text",  # windows, and layers whose heads differ in size
 ]
 
 
