@@ -24,6 +24,7 @@ from kv_transfer.transfer_table import Transfer
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.sliding_window import build_window_policies
+from model_engine.kv_cache.state_policy import StatePolicy
 from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import StepPlan
 from orchestrator.simulator.hardware import SimulatedEngine
@@ -150,7 +151,14 @@ class ToyHardware:
         sinks = rng.choice([0, 0, 1, 5])
         wide = SlidingWindow(rng.randint(9, 16), sinks)
         narrow = SlidingWindow(rng.randint(2, 8), sinks)
-        self._windows = rng.choice([(None, None), (None, None), (None, narrow), (wide, narrow)])
+        self._windows, self._state_group = rng.choice(
+            [
+                ((None, None), None),
+                ((None, None), 1),
+                ((None, narrow), None),
+                ((wide, narrow), None),
+            ]
+        )
 
     def new_engine(self, worker_name: str) -> SimulatedEngine:
         worker = self._workers[worker_name]
@@ -168,8 +176,12 @@ class ToyHardware:
         # The second cache group gets so few blocks that it runs out.
         narrow = window_policies[1]
         narrow.max_in_use = narrow.prompt_blocks + narrow.decode_blocks
+        pool_sizes = [policy.pool_size(num_blocks) for policy in window_policies]
+        if self._state_group is not None:
+            window_policies[-1] = StatePolicy(kv.tokens_per_block, worker.max_batch_size)
+            pool_sizes[-1] = 2 + num_blocks // 4
         cache = KvCacheManager(
-            num_blocks,
+            pool_sizes,
             kv.tokens_per_block,
             enable_block_reuse=kv.enable_block_reuse,
             window_policies=window_policies,
@@ -191,13 +203,15 @@ class ToyHardware:
             head_bytes=(1, 1, 1),
             staging_bytes=self._staging_bytes,
             windows=self._windows,
+            state_group=self._state_group,
         )
         device = ToyDevice(
-            num_blocks,
+            pool_sizes,
             kv.tokens_per_block,
             windows=self._windows,
             steps_ahead=max(self._steps_ahead, num_stages - 1),
             lethal_samples=self.lethal_samples,
+            state_group=self._state_group,
         )
         return SimulatedEngine(scheduler, kv_format, device, worker.max_seq_len)
 

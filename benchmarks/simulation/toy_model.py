@@ -2,6 +2,9 @@
 
 A position's KV is its cache group and all the tokens up to it. The next token is a hash of the last
 position's KV in each group.
+
+The last group may be a state group. A block of that has only the latest position's KV, in its first
+slot, so a token that is computed twice changes the output too.
 """
 
 from collections import deque
@@ -37,16 +40,18 @@ class ToyDevice:
 
     def __init__(
         self,
-        num_blocks: int,
+        pool_sizes: Sequence[int],
         tokens_per_block: int,
         windows: Sequence[SlidingWindow | None],
         steps_ahead: int,
         lethal_samples: set[tuple[int, int]],
+        state_group: int | None = None,
     ) -> None:
         """`lethal_samples` has the seed and the position of each sample that kills the process."""
         self.steps_ahead = steps_ahead
         self._windows = windows
-        self.blocks = [[[_WRONG] * tokens_per_block for _ in range(num_blocks)] for _ in windows]
+        self._state_group = state_group
+        self.blocks = [[[_WRONG] * tokens_per_block for _ in range(count)] for count in pool_sizes]
         self._tokens_per_block = tokens_per_block
         self._lethal_samples = lethal_samples
         self._host_slots: dict[tuple[int, int], list[Kv]] = {}  # by cache group and slot
@@ -88,6 +93,9 @@ class ToyDevice:
     def _find_slots(self, transfer: Transfer) -> list[tuple[list[Kv], int]]:
         """Returns the block, and the slot in it, of each token of a transfer."""
         blocks = self.blocks[transfer.kv_chunk.group]
+        if transfer.kv_chunk.group == self._state_group:
+            [block] = transfer.blocks
+            return [(blocks[block], 0)]
         size = self._tokens_per_block
         return [(blocks[transfer.blocks[token // size]], token % size) for token in transfer.tokens]
 
@@ -98,9 +106,24 @@ class ToyDevice:
             token_ids = [self._last_sampled[chunk.prev_sample_index] or 0]
         groups = enumerate(zip(self._windows, chunk.block_tables, strict=True))
         return [
-            self._compute_group(group, window, table, chunk.start, token_ids)
+            self._advance_state(group, table, chunk.start, token_ids)
+            if group == self._state_group
+            else self._compute_group(group, window, table, chunk.start, token_ids)
             for group, (window, table) in groups
         ]
+
+    def _advance_state(
+        self, group: int, table: Sequence[int], start: int, token_ids: Sequence[int]
+    ) -> Kv:
+        """Adds a chunk's tokens to the state that it finds, and returns the last state."""
+        size = self._tokens_per_block
+        blocks = self.blocks[group]
+        state = blocks[table[(start - 1) // size]][0] if start else (group,)
+        for position, token_id in enumerate(token_ids, start):
+            if state != NOT_FINITE:
+                state = (*state, token_id)
+            blocks[table[position // size]][0] = state
+        return state
 
     def _compute_group(
         self,

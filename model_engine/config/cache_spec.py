@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import ClassVar
 
 from baton.config import DEFAULT_TOKENS_PER_BLOCK
@@ -185,6 +185,11 @@ class CacheSpec:
     def indices(self, model_layer: int) -> range:
         """Returns the places of a model layer's caches in `layers`."""
         return range(self.offsets[model_layer], self.offsets[model_layer + 1])
+
+    @property
+    def by_model_layer(self) -> list[tuple[LayerSpec, ...]]:
+        """Each model layer's caches, as `from_model_layers` takes them."""
+        return [self.layers[start:end] for start, end in pairwise(self.offsets)]
 
     @property
     def layer_groups(self) -> list[list[int]]:

@@ -359,6 +359,8 @@ def _select_able_to_finish(
 def _count_uncached(req_state: RequestState, worker: WorkerRecord) -> int:
     """Counts the tokens, of the prompt and the output so far, that the worker would compute."""
     num_cached = worker.load_estimate.count_cached_tokens(req_state.prompt)
+    if worker.info.kv_format.state_group is not None:
+        num_cached = 0  # KV events do not show whether there is a checkpoint to continue from
     return req_state.prompt.length - num_cached + req_state.history.count_tokens()
 
 

@@ -219,9 +219,8 @@ def _require_speculation_possible(config: SpeculativeConfig, cache: CacheSpec) -
             f"{method} proposes trees of tokens, which the model's compressed cache cannot hold; "
             "NGram and DraftTarget work"
         )
-    if method in ("Medusa", "Eagle") and not (
-        cache.offsets == tuple(range(len(cache.offsets)))
-        and all(isinstance(layer, KvSpec) for layer in cache.layers)
+    if method in ("Medusa", "Eagle") and not all(
+        len(layers) == 1 and isinstance(layers[0], KvSpec) for layers in cache.by_model_layer
     ):
         raise ConfigError(
             f"{method} needs a model whose layers each cache keys and values of their own; "

@@ -110,7 +110,9 @@ class AdmissionCheck:
         )
         self._seen["steps"] += 1
         self._seen["steps with draft tokens"] += num_draft_tokens > 0
-        tables = [table for chunk in plan.chunks for table in chunk.block_tables]
+        state_group = worker.engine.kv_format.state_group
+        self._seen["steps with a state"] += state_group is not None
+        tables = [table for chunk in plan.chunks for table in chunk.block_tables[:state_group]]
         self._seen["steps behind a window"] += any(NO_BLOCK in table for table in tables)
         self._seen["steps round a ring"] += any(
             len(distinct_blocks(table)) < len(table) - table.count(NO_BLOCK) for table in tables

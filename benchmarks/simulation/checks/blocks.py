@@ -120,14 +120,17 @@ class BlockCheck:
         for chunk in plan.chunks:
             size = kv_format.tokens_per_block
             end = chunk.start + len(chunk.token_ids)
-            for pool, window, table in zip(
-                self._pools[worker], kv_format.windows, chunk.block_tables, strict=True
+            for group, (pool, table) in enumerate(
+                zip(self._pools[worker], chunk.block_tables, strict=True)
             ):
+                window = kv_format.windows[group]
                 hidden = window.hidden_from(chunk.start) if window else ()
                 read = table
                 if hidden:
                     visible = (position for position in range(end) if position not in hidden)
                     read = list({table[position // size] for position in visible})
+                if group == kv_format.state_group:
+                    read = table[max(chunk.start - 1, 0) // size : (end - 1) // size + 1]
                 written = table[chunk.start // size : (end - 1) // size + 1]
                 found.append((pool, read, written))
         return found

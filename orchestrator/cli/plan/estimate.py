@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from model_engine.kv_cache.state_policy import TOKENS_PER_CACHED_STATE
 from orchestrator.cli.bench.timing import GAP_PERCENTILE, LatencyLimits
 from orchestrator.cli.plan.profile import WorkerCosts
 from orchestrator.cli.plan.traffic import TrafficModel
@@ -64,7 +65,10 @@ class RateEstimator:
         self._lone_gaps_s = lone_step_s * (outputs > 1)
         self._is_too_slow_alone = self._lone_gaps_s > self._max_step_s
         self._is_too_long = inputs + outputs > costs.pool_tokens
-        num_fitting = int(costs.pool_tokens / traffic.mean_context)
+        # A sequence's states, with its share of the cached ones, can have half of the pool at most.
+        state_tokens = costs.state_tokens * (1 + traffic.mean_context / TOKENS_PER_CACHED_STATE)
+        sequence_tokens = traffic.mean_context + min(state_tokens, traffic.mean_context)
+        num_fitting = int(costs.pool_tokens / max(sequence_tokens, 2 * costs.state_tokens))
         self._max_fitting_batch = min(_MAX_BATCH_SIZE, max(1, num_fitting))
 
     def find_max_batch_size(self) -> int:

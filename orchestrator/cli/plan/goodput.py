@@ -157,6 +157,8 @@ class GoodputSearch:
 
     @property
     def _uses_segments(self) -> bool:
+        if self.profile.shape.state_bytes:
+            return False  # no checkpoint would be there for a continuation to hit
         return self.traffic.mean_output > self.max_unsegmented_output
 
     def _simulate(self, layout: ClusterLayout, rate: float) -> tuple[list[RequestTiming], float]:
@@ -176,7 +178,7 @@ class GoodputSearch:
         ]
         end_s = shapes[-1].arrival_s
         if self._uses_segments:
-            shapes = cut_into_segments(shapes)
+            shapes = cut_into_segments(shapes, self.profile.shape.tokens_per_block)
         replay = Replay(self.profile, sample.layout, shapes, enable_metrics=False)
         replay.clock.run_for(end_s)
         return replay.timings, end_s

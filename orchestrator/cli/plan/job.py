@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from baton.config import SloConfig
 from baton.config_file import load_config
 from baton.errors import ConfigError
+from model_engine.config.cache_spec import CacheSpec, LatentSpec
 from orchestrator.cli.bench.timing import LatencyLimits
 from orchestrator.cli.bench.traces import read_trace
 from orchestrator.cli.bench.workload import RequestShape
@@ -47,11 +48,7 @@ def run_plan(arguments: Namespace) -> None:
             f"{source.name} has an encoder, and the planner knows the costs of decoder-only models"
         )
     traffic = TrafficModel(_drop_too_long(shapes, spec))
-    if any(spec.cache.windows):
-        log.warning(
-            "The model's attention windows are not planned for, "
-            "so long requests will do better than this says"
-        )
+    _warn_of_unplanned(spec.cache)
     profile = _get_profile(arguments, spec, saved_profile)
     log.info("Simulating the most promising layouts")
     limits = LatencyLimits(slo.ttft_ms, slo.gap_ms)
@@ -65,6 +62,24 @@ def run_plan(arguments: Namespace) -> None:
 
         with write_errors(plot_path):
             save_plot(plan, plot_path)
+
+
+def _warn_of_unplanned(cache: CacheSpec) -> None:
+    """Names the parts of the model whose costs the planner does not know."""
+    if any(cache.windows):
+        log.warning(
+            "The model's attention windows are not planned for, "
+            "so long requests will do better than this says"
+        )
+    # An indexer's keys, or a compressed cache, come as a further latent in the same layer.
+    if any(
+        sum(isinstance(layer, LatentSpec) for layer in layers) > 1
+        for layers in cache.by_model_layer
+    ):
+        log.warning(
+            "The model's sparse attention is planned as if it were dense, "
+            "so the times of long requests are not to be trusted"
+        )
 
 
 def _check_output_paths(arguments: Namespace) -> Path | None:

@@ -1,12 +1,13 @@
 """The few facts about a model that the planner needs. They come from its config.json alone."""
 
+import math
 from contextlib import suppress
 
 import torch
 
 from baton.errors import ConfigError
 from model_engine.config.model_spec import ModelSpec
-from model_engine.distributed.sharding import require_divisible
+from model_engine.distributed.sharding import Shard, require_divisible
 from orchestrator.cli.plan.profile import ModelShape
 
 _GPUS_PER_NODE = 8  # a worker's tensor-parallel ranks share a node
@@ -19,9 +20,24 @@ def dtype_bytes(spec: ModelSpec) -> int:
 def build_model_shape(spec: ModelSpec) -> ModelShape:
     return ModelShape(
         parameters=spec.num_parameters,
-        kv_bytes_per_token=int(spec.cache.bytes_per_token(dtype_bytes(spec))),
+        kv_bytes_per_token=math.ceil(spec.cache.bytes_per_token(dtype_bytes(spec))),
         has_fp8_weights=spec.quantization is not None,
+        state_bytes=spec.cache.state_bytes,
+        tokens_per_block=spec.cache.choose_block_size(None),
     )
+
+
+def count_state_tokens(spec: ModelSpec, tp_size: int) -> float:
+    """Returns how many tokens' KV takes as much of a rank's memory as one sequence's state."""
+    cache = Shard(tp_size).local_spec(spec).cache
+    return float(cache.state_bytes / cache.bytes_per_token(dtype_bytes(spec)))
+
+
+def count_kv_copies(spec: ModelSpec, tp_size: int) -> float:
+    """Returns how many times the ranks together hold a token's KV. Each has all of a latent."""
+    item_bytes = dtype_bytes(spec)
+    rank_bytes = Shard(tp_size).local_spec(spec).cache.bytes_per_token(item_bytes)
+    return float(tp_size * rank_bytes / spec.cache.bytes_per_token(item_bytes))
 
 
 def list_tp_sizes(spec: ModelSpec, max_size: int = _GPUS_PER_NODE) -> list[int]:

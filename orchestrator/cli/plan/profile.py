@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from baton.config import DEFAULT_TOKENS_PER_BLOCK
 from baton.errors import ConfigError
 
 FORMAT_VERSION = 1
@@ -23,7 +24,7 @@ class WorkerCosts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     """What a step costs on one size of worker. `step_s` adds the terms up."""
 
     devices: _Count  # threads on a CPU, and tensor-parallel ranks on GPUs
-    pool_tokens: _Count  # the capacity of its KV pool
+    pool_tokens: _Count  # the capacity of its KV pool, before any states take their part
     # These two are a table: a step with `rows[i]` tokens takes `rows_s[i]`, before the next three.
     rows: tuple[_Count, ...]
     rows_s: tuple[_PositiveSeconds, ...]
@@ -34,6 +35,10 @@ class WorkerCosts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     crowding: Annotated[float, msgspec.Meta(ge=1, le=100)] = 1.0
     # This is the standard deviation of the log of a step's time.
     jitter: Annotated[float, msgspec.Meta(ge=0, le=2)] = 0.0
+    # One sequence's recurrent state takes the memory of this many of `pool_tokens`.
+    state_tokens: Annotated[float, msgspec.Meta(ge=0, le=1 << 40)] = 0.0
+    # Its ranks together hold, and receive, a token's KV this many times, since some is replicated.
+    kv_copies: Annotated[float, msgspec.Meta(ge=1, le=1024)] = 1.0
 
     def __post_init__(self) -> None:
         if not 2 <= len(self.rows) == len(self.rows_s) or list(self.rows) != sorted(set(self.rows)):
@@ -77,6 +82,8 @@ class ModelShape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     parameters: _Count
     kv_bytes_per_token: _Count
     has_fp8_weights: bool = False
+    state_bytes: Annotated[int, msgspec.Meta(ge=0, le=1 << 40)] = 0  # of one sequence
+    tokens_per_block: Annotated[int, msgspec.Meta(ge=1, le=1024)] = DEFAULT_TOKENS_PER_BLOCK
 
 
 class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

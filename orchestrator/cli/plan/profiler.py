@@ -9,13 +9,21 @@ import secrets
 from statistics import median
 from typing import Any
 
+import msgspec
+
 from baton.config import Role
 from baton.config_file import load_config
 from baton.errors import ConfigError
 from model_engine.config.model_spec import ModelSpec
+from model_engine.kv_cache.state_policy import StatePolicy
 from orchestrator.cli.bench.endpoint import connect
 from orchestrator.cli.plan.layout import worker_size_key
-from orchestrator.cli.plan.model_shape import build_model_shape, list_tp_sizes
+from orchestrator.cli.plan.model_shape import (
+    build_model_shape,
+    count_kv_copies,
+    count_state_tokens,
+    list_tp_sizes,
+)
 from orchestrator.cli.plan.profile import Profile, WorkerCosts
 from orchestrator.cli.plan.step_probe import CHUNKS_PER_LONG_PROMPT, NUM_LONG_PROMPTS, StepProbe
 from orchestrator.cluster import Cluster
@@ -115,6 +123,26 @@ class _Profiler:
             workers=tuple(self._workers),
         )
 
+    def _fit_costs(self, probe: StepProbe, size: int, num_blocks: int) -> WorkerCosts:
+        """Returns a worker's costs. `num_blocks` counts the blocks of all its cache groups."""
+        cache = self._spec.cache
+        block_size = cache.choose_block_size(None)
+        num_states = 0
+        if cache.state_group is not None:
+            num_states = StatePolicy(block_size, self._batch_size).pool_size(num_blocks)
+        num_token_groups = len(cache.windows[: cache.state_group])  # a token has a slot in each
+        pool_tokens = (num_blocks - num_states) * block_size // num_token_groups
+        if self._device == "cpu":
+            # There `max_tokens` sizes the pool, and the states come on top of it.
+            return probe.fit_costs(size, pool_tokens)
+        state_tokens = count_state_tokens(self._spec, size)
+        pool_tokens += min(pool_tokens, round(num_states * state_tokens))
+        return msgspec.structs.replace(
+            probe.fit_costs(size, pool_tokens),
+            state_tokens=state_tokens,
+            kv_copies=count_kv_copies(self._spec, size),
+        )
+
     async def _probe(self, cluster: Cluster, size: int, is_split: bool) -> None:
         with cluster.client() as client:
             num_blocks = min(worker["kv_blocks"]["total"] for worker in client.status()["workers"])
@@ -130,8 +158,7 @@ class _Profiler:
                     max_batch_size=self._batch_size,
                 )
                 await probe.run(is_split)
-            num_cache_groups = len(self._spec.cache.windows)  # a token has a slot in each
-            self._workers.append(probe.fit_costs(size, pool_tokens // num_cache_groups))
+            self._workers.append(self._fit_costs(probe, size, num_blocks))
             self._request_overheads_s.append(probe.request_overhead_s())
             if is_split:
                 num_ranks = 1 if self._device == "cpu" else size

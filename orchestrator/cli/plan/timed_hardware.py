@@ -5,11 +5,14 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from random import Random
 
-from baton.config import DEFAULT_TOKENS_PER_BLOCK, ClusterConfig
-from baton.messages import KvFormat
+from baton.config import ClusterConfig
+from baton.messages import KvFormat, KvPart
 from kv_transfer.transfer_table import Transfer
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.kv_cache.pool_sizes import fit_pool_sizes
+from model_engine.kv_cache.sliding_window import SlidingWindowPolicy
+from model_engine.kv_cache.state_policy import StatePolicy
 from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import Outcome, StepPlan
 from orchestrator.cli.plan.profile import Profile, WorkerCosts
@@ -63,19 +66,38 @@ class TimedHardware:
         min_devices = min(worker_costs.devices for worker_costs in costs.values())
         num_ranks = 1 if profile.device == "cpu" else min_devices
         self._link_bytes_per_s = num_ranks * profile.link_bytes_per_s
+        # Every rank of the receiver gets its own copy of what is replicated.
+        receivers = [costs[name] for name, role, _ in config.workers() if role.runs_decode]
+        kv_copies = max((receiver.kv_copies for receiver in receivers), default=1)
+        self._token_bytes = round(profile.shape.kv_bytes_per_token * kv_copies)
         self._busy_until = dict.fromkeys(costs, -math.inf)
         self._rng = Random(0)
 
     def new_engine(self, worker_name: str) -> SimulatedEngine:
         worker = self._workers[worker_name]
-        block_size = worker.kv_cache_config.tokens_per_block or DEFAULT_TOKENS_PER_BLOCK
-        num_blocks = self._costs[worker_name].pool_tokens // block_size
-        enable_block_reuse = worker.kv_cache_config.enable_block_reuse
-        cache = KvCacheManager(num_blocks, block_size, enable_block_reuse, clock=self._clock)
+        shape = self._profile.shape
+        costs = self._costs[worker_name]
+        block_size = worker.kv_cache_config.tokens_per_block or shape.tokens_per_block
+        policies = [SlidingWindowPolicy(None, block_size)]
+        block_tokens = [block_size]  # here memory is counted in tokens
+        kv_format = KvFormat(block_size, head_bytes=(self._token_bytes,))
+        if shape.state_bytes:
+            policies.append(StatePolicy(block_size, worker.max_batch_size))
+            block_tokens.append(math.ceil(costs.state_tokens))
+            kv_format = KvFormat(
+                block_size,
+                parts=(KvPart(((0, 1), (0, 1))),),
+                layer_groups=((0,), (1,)),
+                head_bytes=(self._token_bytes, shape.state_bytes),
+                windows=(None, None),
+                state_group=1,
+            )
+        pool_sizes = fit_pool_sizes(policies, block_tokens, costs.pool_tokens, costs.pool_tokens)
+        reuses_blocks = worker.kv_cache_config.enable_block_reuse
+        cache = KvCacheManager(pool_sizes, block_size, reuses_blocks, policies, clock=self._clock)
         assert worker.max_num_tokens
         scheduler = Scheduler(cache, worker.max_batch_size, worker.max_num_tokens)
-        kv_format = KvFormat(block_size, head_bytes=(self._profile.shape.kv_bytes_per_token,))
-        max_seq_len = num_blocks * block_size
+        max_seq_len = pool_sizes[0] * block_size
         return SimulatedEngine(scheduler, kv_format, _NoOpDevice(), max_seq_len)
 
     def step_s(self, worker_name: str, plan: StepPlan) -> float:

@@ -61,6 +61,22 @@ def test_a_lone_request_takes_what_its_steps_and_its_transfer_add_up_to():
     assert 0 < moved.gaps_s[0] - 0.192 - (0.013 + 192e-5) < 0.004
 
 
+def test_a_state_travels_once_and_replicated_kv_once_for_each_rank():
+    costs = replace(COSTS, kv_copies=2)
+    shape = replace(PROFILE.shape, state_bytes=500_000)
+    profile = replace(PROFILE, shape=shape, link_bytes_per_s=1e6)
+    [moved] = simulate(split(1, 1, costs=costs), [RequestShape(192, 2)], profile)
+    assert moved.gaps_s == pytest.approx([2 * 0.192 + 0.5 + 0.011])
+
+
+def test_states_take_memory_and_so_limit_the_batch():
+    costs = replace(COSTS, state_tokens=2048)  # half of the pool holds four
+    profile = replace(PROFILE, shape=replace(PROFILE.shape, state_bytes=2_048_000))
+    timings = simulate(mixed(1, costs=costs), [RequestShape(8, 20)] * 6, profile)
+    first_end = min(timing.ended_at for timing in timings)
+    assert sum(timing.token_times[0] < first_end for timing in timings) == 4
+
+
 def test_steps_that_vary_keep_their_median_and_are_planned_by_their_tail():
     costs = replace(COSTS, jitter=0.2)
     [alone] = simulate(mixed(1, costs=costs), [RequestShape(1, 3000)])

@@ -58,6 +58,7 @@ MUST_BE_SEEN = [
     "steps behind a window",
     "steps round a ring",
     "steps with draft tokens",
+    "steps with a state",
 ]
 
 
