@@ -4,7 +4,6 @@ Start-up has two stages, as in vLLM. First the weights are loaded, and a profile
 memory that the largest step needs. Then the KV pool is sized from the memory that is left.
 """
 
-import math
 import sys
 import time
 from collections.abc import Callable
@@ -362,8 +361,13 @@ class LoadedModel:
 
     def _build_checked_cuda_runner(self) -> "CudaModelRunner":
         """Runs the GPU's start-up checks, and returns the runner of the profile run."""
-        from model_engine.runner import cuda_self_check
+        from model_engine.runner import (
+            cuda_self_check,
+            hyper_connection_self_check,
+            recurrent_self_check,
+        )
         from model_engine.runner.cuda_model_runner import SCORED_ROWS
+        from model_engine.runner.self_check_specs import has_uniform_layers
 
         layout = self.layout
         cuda_self_check.require_agreement_with_pytorch(layout, self.kernels)
@@ -373,12 +377,17 @@ class LoadedModel:
             cuda_self_check.require_correct_encoders_and_trees(layout, self.kernels)
         if layout.spec.experts or layout.spec.quantization:
             cuda_self_check.require_correct_moe_and_fp8(layout, self.kernels)
+        if layout.spec.experts:
+            cuda_self_check.require_correct_routers(self.kernels)
+        if not (has_uniform_layers(layout.spec) or layout.spec.fallback):
+            cuda_self_check.require_correct_headwise_kernels(layout, self.kernels)
+        recurrent_self_check.require_correct_recurrent_layers(layout, self.kernels)
+        hyper_connection_self_check.require_correct_hyper_connections(layout, self.kernels)
         if self._settings.max_loras:
             cuda_self_check.require_correct_lora(layout, self.kernels)
         # This frees the memory of those checks, and of the copies made in loading the weights.
         torch.cuda.empty_cache()
-        num_blocks = math.ceil(cuda_self_check.PROBE_TOKENS / layout.tokens_per_block)
-        runner = self._build_cuda_runner(num_blocks)
+        runner = self._build_cuda_runner(cuda_self_check.count_probe_blocks(layout))
         if self._settings.deterministic and self.is_batch_invariant:
             max_num_tokens = self._settings.max_num_tokens
             max_logit_rows = min(max(self._max_sampled_rows, SCORED_ROWS), max_num_tokens)

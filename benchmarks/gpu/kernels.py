@@ -20,6 +20,12 @@ from benchmarks.gpu.kernel_cases import (
 )
 from benchmarks.gpu.limits import device_seconds
 from benchmarks.gpu.workloads import BenchmarkSize
+from benchmarks.model_specs import change_spec
+from model_engine.kernels.activation import Gate
+from model_engine.kernels.cuda.backend import CudaKernels
+from model_engine.kernels.cuda.moe_routing import route
+from model_engine.kernels.interface import KernelBackend, MoeRouterConfig
+from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kernels.scaled_weight import FP8
 
 _GPU = torch.device("cuda", 0)
@@ -65,6 +71,78 @@ def measure_attention(size: BenchmarkSize) -> Iterator[Figure]:
             for name, build_operation in libraries.items():
                 measure = f"Attention over {kv_name} KV, {workload.name}"
                 yield from _compare(measure, ours, name, build_operation(case, workload.decodes))
+
+
+def measure_large_heads(size: BenchmarkSize) -> Iterator[Figure]:
+    """Times attention with heads of 512, as Gemma 4's full layers have, beside PyTorch's."""
+    spec = change_spec(size.spec, num_kv_heads=size.spec.num_kv_heads // 2, head_dim=512)
+    for workload in size.step_workloads:
+        case = AttentionCase(spec, DTYPE, workload.batch, workload.prompt_tokens, _GPU)
+        ours = case.operation(case.kernels(), case.whole_step(workload.decodes))
+        measure = f"Attention with heads of 512, {workload.name}"
+        yield from _compare(measure, ours, "PyTorch", _pytorch_attention(case, workload.decodes))
+
+
+def measure_headwise_kernels(size: BenchmarkSize) -> Iterator[Figure]:
+    """Times the kernels around DeepSeek V3's latent attention and a recurrent layer's output."""
+    num_heads = 4 * size.spec.num_heads  # 128 at full size
+    ours = CudaKernels(DTYPE, _GPU, deterministic=True)
+    theirs = ReferenceKernels(DTYPE, _GPU)
+    for rows in _list_step_rows(size):
+        our_operations = _build_headwise_operations(ours, rows, num_heads)
+        their_operations = _build_headwise_operations(theirs, rows, num_heads)
+        for name, operation in our_operations.items():
+            measure = f"{name}, {rows:,} rows"
+            yield from _compare(measure, operation, "PyTorch", their_operations[name])
+
+
+def measure_routers(size: BenchmarkSize) -> Iterator[Figure]:
+    """Times the choice of experts and the grouping by them. No library's kernel does just that."""
+    bias = torch.randn(256, device=_GPU) / 10
+    routers = {
+        "Qwen3-Next": (512, MoeRouterConfig(10, True)),
+        "DeepSeek V3": (256, MoeRouterConfig(8, True, "sigmoid", bias, 8, 4)),
+    }
+    for model, (num_experts, config) in routers.items():
+        for rows in _list_step_rows(size):
+            logits = torch.randn(rows, num_experts, dtype=DTYPE, device=_GPU)
+            seconds = device_seconds(partial(route, logits, config))
+            yield Figure(f"The router of {model}, {rows:,} rows", 1e6 * seconds, "µs")
+
+
+def _list_step_rows(size: BenchmarkSize) -> list[int]:
+    return [size.lone_decode.batch, size.batched_decode.batch, size.prefill.prompt_tokens]
+
+
+def _build_headwise_operations(
+    kernels: KernelBackend, rows: int, num_heads: int
+) -> dict[str, Operation]:
+    """Returns the calls to time, by name. Every back end gets the same random inputs."""
+    torch.manual_seed(0)
+    randn = partial(torch.randn, dtype=DTYPE, device=_GPU)
+    queries = randn(rows, num_heads, 128 + 64)
+    latents = randn(rows, num_heads, 512)
+    key_matrices = kernels.pack_experts(randn(num_heads, 512, 128).unbind())
+    value_matrices = kernels.pack_experts(randn(num_heads, 128, 512).unbind())
+    angles = torch.randn(rows, 1, 32, device=_GPU)
+    cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
+    x, gates = randn(2, rows, num_heads * 128)
+    norm_weight = torch.randn(num_heads, 128, device=_GPU)
+
+    def rotate_a_copy() -> Tensor:
+        rotated = queries.clone()
+        kernels.rotate(rotated, cos_sin, first=128, interleaved=True)
+        return rotated.flatten(1)
+
+    def norm_and_gate() -> Tensor:
+        return kernels.multiply(kernels.rms_norm(x, norm_weight, 1e-6), gates, Gate.SILU)
+
+    return {
+        "Absorbing the keys": lambda: kernels.batched_linear(queries, key_matrices).flatten(1),
+        "Absorbing the values": lambda: kernels.batched_linear(latents, value_matrices).flatten(1),
+        "A copy and RoPE": rotate_a_copy,
+        "A gated norm of heads": norm_and_gate,
+    }
 
 
 def _compare(

@@ -25,7 +25,7 @@ def measure_recurrent(size: BenchmarkSize) -> Iterator[Figure]:
     kernels = as_kernels(CudaKernels(DTYPE, _GPU, deterministic=True))
     for model in ("Qwen3-Next", "Nemotron-H 8B"):
         shape = RELEASED_LAYERS[model]
-        if size is TINY:
+        if size == TINY:
             shape = shape._replace(spec=replace(shape.spec, num_key_heads=1, values_per_key=2))
         for workload in size.step_workloads:
             measure = f"A recurrent layer of {model}, {workload.name}"

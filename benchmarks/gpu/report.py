@@ -15,6 +15,8 @@ import torch
 
 from benchmarks.gpu import cluster, engine, kernels, transfer, transformers_baseline
 from benchmarks.gpu.figures import Figure, print_figures
+from benchmarks.gpu.hyper_connection_cases import measure_hyper_connections
+from benchmarks.gpu.recurrent_cases import measure_recurrent
 from benchmarks.gpu.rows import RowSpec, argument_parser, exit_if_any_failed, run_rows
 from benchmarks.gpu.workloads import SIZES, BenchmarkSize
 
@@ -34,6 +36,11 @@ _MEASUREMENTS: dict[str, Measurement] = {
     "kernels-bfloat16": partial(kernels.measure_matmuls, "bfloat16"),
     "kernels-fp8-channel": partial(kernels.measure_matmuls, "fp8-channel"),
     "kernels-fp8-block": partial(kernels.measure_matmuls, "fp8-block"),
+    "kernels-large-heads": kernels.measure_large_heads,
+    "kernels-headwise": kernels.measure_headwise_kernels,
+    "kernels-routers": kernels.measure_routers,
+    "kernels-recurrent": measure_recurrent,
+    "kernels-hyper-connections": measure_hyper_connections,
 }
 _LIMIT_S = 180  # for a row, which may have to compile its own kernels
 

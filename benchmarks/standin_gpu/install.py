@@ -129,15 +129,20 @@ def _let_self_checks_pass() -> None:
     The checks still run, so that their launches are checked.
     """
     from baton.errors import ConfigError
-    from model_engine.runner import cuda_self_check
+    from model_engine.runner import (
+        cuda_self_check,
+        hyper_connection_self_check,
+        recurrent_self_check,
+    )
 
     def run_leniently(check: Callable[..., None], *args: Any) -> None:
         with suppress(ConfigError):
             check(*args)
 
-    for name, check in list(vars(cuda_self_check).items()):
-        if name.startswith("require_"):
-            setattr(cuda_self_check, name, partial(run_leniently, check))
+    for module in cuda_self_check, hyper_connection_self_check, recurrent_self_check:
+        for name, check in list(vars(module).items()):
+            if name.startswith("require_"):
+                setattr(module, name, partial(run_leniently, check))
 
 
 def _patch_cupy() -> None:

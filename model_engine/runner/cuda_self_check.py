@@ -18,7 +18,7 @@ from torch import Tensor
 from baton.errors import ConfigError
 from baton.messages import SamplingParams
 from model_engine.checkpoint.files import random_weights
-from model_engine.config.cache_spec import CacheSpec
+from model_engine.config.cache_spec import RecurrentSpec
 from model_engine.config.model_spec import ModelSpec
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.attention_backend import LayerCache, Span
@@ -29,28 +29,30 @@ from model_engine.kernels.scaled_weight import FP8, Weight, quantize
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models.interface import LanguageModel
-from model_engine.models.llama import PLAIN_LLAMA_CONFIG
 from model_engine.models.registry import find_model_class
 from model_engine.quantization.fp8 import Fp8Method
 from model_engine.runner.cuda_model_runner import CudaModelRunner
+from model_engine.runner.self_check_specs import list_one_layer_specs
 from model_engine.runner.warm_up import doubling_sizes
 from model_engine.sampling.cuda_sampler import CudaSampler
 from model_engine.sampling.sampler import sample
 from model_engine.step_plan import NO_LORA, Chunk, SamplingMetadata, StepPlan, TokenHistory
 
-PROBE_TOKENS = 1100  # several attention segments, and more rows than any CUDA graph has
+_PROBE_TOKENS = 1100  # several attention segments, and more rows than any CUDA graph has
 _MAX_RELATIVE_ERROR = 0.1  # of a row, against its norm; bfloat16 rounds to about 0.01
 _GRAPH_ROWS = 16
 _GREEDY = SamplingMetadata(SamplingParams())
 
 
 def require_agreement_with_pytorch(layout: KvLayout, kernels: Kernels) -> None:
-    """Checks the logits of one random layer of the model's shape.
+    """Checks the logits of one random layer, for each shape of KV that the model has."""
+    for spec in list_one_layer_specs(layout.spec):
+        _check_one_layer(replace(layout, spec=spec), kernels)
 
-    Two sequences go through each kind of step, in KV blocks that start full of NaN.
-    """
-    spec = _build_one_layer_spec(layout.spec)
-    layout = replace(layout, spec=spec)
+
+def _check_one_layer(layout: KvLayout, kernels: Kernels) -> None:
+    """Runs two sequences through each kind of step, in KV blocks that start full of NaN."""
+    spec = layout.spec
     prompt, long_table = _build_probe(layout)
     kv = KvTensors(layout, 2 * len(long_table), kernels.device)
     kv.layers[0][1].fill_(torch.nan)
@@ -121,7 +123,7 @@ def require_correct_encoders_and_trees(layout: KvLayout, kernels: Kernels) -> No
     Those are layer norm, GELU, and attention with a bias: over an encoder's slots, after them, and
     along a side branch of a tree.
     """
-    spec = layout.spec
+    spec = list_one_layer_specs(layout.spec)[0]
     device = kernels.device
     num_encoded = 70
     num_qkv_heads = spec.num_heads + 2 * spec.num_kv_heads
@@ -183,6 +185,49 @@ def require_correct_moe_and_fp8(layout: KvLayout, kernels: Kernels) -> None:
     _compare_with_reference(compute, kernels, "experts and FP8")
 
 
+def require_correct_routers(kernels: Kernels) -> None:
+    """Checks the routers that have no softmax: one with a bias and groups, and one that is told."""
+    random_tensor = partial(random_weights, device=kernels.device)
+    x = (4 * random_tensor("x", (8, 16))).to(kernels.activation_dtype)
+    logits = (3 * random_tensor("logits", (8, 6))).to(x.dtype)
+    correction_bias, scales = random_tensor("routing", (2, 6))
+    given_ids = (3 + 2 * random_tensor("ids", (8, 2))).floor()
+    grouped = MoeRouterConfig(2, True, "sigmoid", correction_bias, num_groups=3, top_groups=1)
+    scaled = MoeRouterConfig(2, False, "sqrtsoftplus", expert_scales=1 + scales)
+
+    def compute(backend: Kernels) -> Tensor:
+        experts = backend.pack_experts(random_tensor("experts", (6, 16, 16)).unbind())
+        chosen = backend.fused_moe(x, logits, grouped, experts, experts, None)
+        given = backend.fused_moe(x, logits, scaled, experts, experts, None, given_ids)
+        return torch.cat([chosen, given])
+
+    _compare_with_reference(compute, kernels, "routing")
+
+
+def require_correct_headwise_kernels(layout: KvLayout, kernels: Kernels) -> None:
+    """Checks the kernels around latent and recurrent layers, which a Llama's layer does not use.
+
+    Those are the matmul by heads, RoPE alone, the norm of groups, and products with gates.
+    """
+    num_rows = 5
+    num_heads = layout.spec.num_heads
+    random_tensor = partial(random_weights, device=kernels.device)
+    x = (8 * random_tensor("x", (num_rows, num_heads, 96))).to(kernels.activation_dtype)
+    angles = 9 * random_tensor("angles", (num_rows, 1, 16))
+    cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
+    norm_weight = 8 * random_tensor("norm", (num_heads, 96))
+
+    def compute(backend: Kernels) -> Tensor:
+        matrices = backend.pack_experts(random_tensor("w", (num_heads, 64, 64)).unbind())
+        heads = backend.batched_linear(x, matrices)
+        backend.rotate(heads, cos_sin, first=64, interleaved=True)
+        normed = backend.rms_norm(heads.flatten(1), norm_weight, epsilon=1e-5)
+        gated = backend.multiply(normed, x.flatten(1), Gate.SILU)
+        return backend.multiply(gated, x[:, 0, :1].clone(), Gate.SIGMOID)
+
+    _compare_with_reference(compute, kernels, "heads and gates")
+
+
 def require_exact_block_copies(layout: KvLayout, device: torch.device) -> None:
     """Checks that gathering and scattering KV blocks moves every byte, and changes no other."""
     kv = KvTensors(layout, 5, device)
@@ -218,18 +263,33 @@ def require_agreement_with_host_sampler(vocab_size: int, device: torch.device) -
         raise ConfigError("the CUDA sampler disagrees with the host's on this GPU")
 
 
+def count_probe_blocks(layout: KvLayout) -> list[int]:
+    """Returns how many blocks of each cache group `require_batch_invariance` needs."""
+    cache = layout.spec.cache
+    num_blocks = math.ceil(_PROBE_TOKENS / layout.tokens_per_block)
+    return [1 if group == cache.state_group else num_blocks for group in range(len(cache.windows))]
+
+
 def require_batch_invariance(
     runner: CudaModelRunner, max_num_tokens: int, max_logit_rows: int
 ) -> None:
     """Checks that a row's logits have the same bits in steps of many sizes.
 
     It computes the end of one prompt in chunks of each size, and the LM head on batches of each
-    size. The runner's KV pool must hold PROBE_TOKENS.
+    size. The runner's pools must have `count_probe_blocks`.
     """
     prompt, table = _build_probe(runner.kv.layout)
-    for start in range(0, len(prompt), max_num_tokens):
-        expected = _compute_last_logits(runner, prompt[: start + max_num_tokens], start, table)
+
+    def run_from_the_start(tokens: list[int]) -> Tensor:
+        for start in range(0, len(tokens), max_num_tokens):
+            logits = _compute_last_logits(runner, tokens[: start + max_num_tokens], start, table)
+        return logits
+
+    expected = run_from_the_start(prompt)
     for size in doubling_sizes(min(len(prompt), max_num_tokens)):
+        # Unlike KV, a recurrent state cannot be cut back to an earlier position.
+        if runner.kv.layout.spec.cache.state_group is not None and size < len(prompt):
+            run_from_the_start(prompt[:-size])
         actual = _compute_last_logits(runner, prompt, len(prompt) - size, table)
         if not _have_same_bits(actual, expected):
             _raise_not_invariant(f"a chunk of {size} tokens")
@@ -241,35 +301,6 @@ def require_batch_invariance(
     for size in doubling_sizes(max_logit_rows):
         if not _have_same_bits(model.logits(hidden.repeat(size, 1))[-1], expected):
             _raise_not_invariant(f"a batch of {size} rows in the LM head")
-
-
-def _build_one_layer_spec(spec: ModelSpec) -> ModelSpec:
-    """Returns the model's first layer, with its narrowest window.
-
-    A Llama of the same sizes stands in for a model that is not a decoder with a file of its own.
-    """
-    layer = replace(spec.cache.layers[0], window=spec.cache.windows[-1])
-    spec = replace(
-        spec,
-        num_layers=1,
-        vocab_size=1024,
-        cache=CacheSpec.from_layers([layer]),
-        # Rounding may tip the choice of experts, so all are chosen. Routing has a check of its
-        # own, and so have FP8 matmuls, which are coarse.
-        experts=spec.experts and replace(spec.experts, num_experts=2, top_k=2),
-        quantization=None,
-    )
-    if not (spec.encoder or spec.fallback):
-        return spec
-    return replace(
-        spec,
-        model_type="llama",
-        config=PLAIN_LLAMA_CONFIG,
-        intermediate_size=spec.intermediate_size or spec.hidden_size,
-        experts=None,
-        encoder=None,
-        fallback=None,
-    )
 
 
 def _build_random_model(spec: ModelSpec, kernels: Kernels) -> LanguageModel:
@@ -305,8 +336,8 @@ def _compare_with_reference(
 
 
 def _build_probe(layout: KvLayout) -> tuple[list[int], list[int]]:
-    """Returns a prompt of up to PROBE_TOKENS, and a block table for it."""
-    length = min(PROBE_TOKENS, layout.spec.max_positions)
+    """Returns a prompt of up to _PROBE_TOKENS, and a block table for it."""
+    length = min(_PROBE_TOKENS, layout.spec.max_positions)
     prompt = [index**2 % layout.spec.vocab_size for index in range(length)]
     num_blocks = math.ceil(length / layout.tokens_per_block)
     return prompt, list(reversed(range(num_blocks)))
@@ -318,14 +349,23 @@ def _compute_last_logits(
     """Runs `prompt[start:]` as one chunk, and returns the logits of its last token.
 
     The chunk's slots are first filled with NaN, so that KV from an earlier run cannot hide a fault.
+    So is a recurrent state before position 0. It stays in block 0.
     """
     layout = runner.kv.layout
+    cache = layout.spec.cache
     positions = torch.arange(start, len(prompt), device=runner.kv.device)
     block_ids = torch.tensor(table, device=runner.kv.device)[positions // layout.tokens_per_block]
     offsets = positions % layout.tokens_per_block
-    for _, blocks in runner.kv.layers:
-        blocks.view(torch.uint8)[block_ids, :, :, offsets] = 0xFF  # NaN in every dtype
-    chunk = Chunk(prompt[start:], start, [table] * len(layout.spec.cache.layer_groups), _GREEDY)
+    for layer, (_, blocks) in zip(cache.layers, runner.kv.layers, strict=True):
+        if not isinstance(layer, RecurrentSpec):
+            entries = offsets // layer.tokens_per_entry
+            blocks.view(torch.uint8)[block_ids, :, :, entries] = 0xFF  # NaN in every dtype
+        elif start == 0:
+            blocks.fill_(torch.nan)
+    tables = [table] * len(cache.windows)
+    if cache.state_group is not None:
+        tables[cache.state_group] = [0] * len(table)
+    chunk = Chunk(prompt[start:], start, tables, _GREEDY)
     return runner.compute_logits(StepPlan([chunk]))[0]
 
 

@@ -128,9 +128,9 @@ def tune_attention():
         for decodes, stages in [(False, 2), (False, 4), (True, 3), (True, 5), (True, 7), (True, 9)]
     ]
 
-    def faulty_attend(qkv, cache, attn_metadata, tile, *rest):
+    def faulty_attend(qkv, query_heads, cache, attn_metadata, tile, *rest):
         used.append(tile.decode.stages)
-        result = attend(qkv, cache, attn_metadata, tile, *rest)
+        result = attend(qkv, query_heads, cache, attn_metadata, tile, *rest)
         return add_one_ulp(result) if tile.decode.stages == 7 else result
 
     def seconds(operation):
@@ -199,8 +199,9 @@ def measure(measurement):
     [
         (kernels.measure_attention, "PyTorch", 6),
         (partial(kernels.measure_matmuls, "bfloat16"), "cuBLAS", 20),
+        (kernels.measure_headwise_kernels, "PyTorch", 12),
     ],
-    ids=["attention", "matmuls"],
+    ids=["attention", "matmuls", "headwise"],
 )
 def test_each_kernel_is_timed_beside_a_library_that_gives_the_same_result(
     interpreter, measurement, library, count

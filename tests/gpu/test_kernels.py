@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from baton.messages import SlidingWindow
+from benchmarks.recurrent_layers import RELEASED_LAYERS
 from model_engine.kernels.activation import Gate
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.cuda.block_copy import copy_blocks
@@ -10,7 +12,15 @@ from model_engine.kernels.cuda.fp8 import has_fp8
 from model_engine.kernels.interface import MoeRouterConfig
 from model_engine.kernels.scaled_weight import FP8, quantize
 from tests.gpu.sizes import by_size
-from tests.support import eight_bit_checks, encoder_kernel_checks, kernel_checks, sampler_checks
+from tests.support import (
+    eight_bit_checks,
+    encoder_kernel_checks,
+    hyper_connection_checks,
+    kernel_checks,
+    layer_kernel_checks,
+    recurrent_checks,
+    sampler_checks,
+)
 from tests.support.kernel_checks import AttentionShape, PagedSequences
 
 GPU = torch.device("cuda", 0)
@@ -27,6 +37,16 @@ LLAMA_8B_MATRICES = {
 }
 LLAMA_8B_VOCABULARY = 128256 // SIZE_DIVISOR
 INT32_LIMIT = by_size(2**31, tiny=2**16)
+CHECKS = [
+    *kernel_checks.CHECKS,
+    *encoder_kernel_checks.ENCODER_CHECKS,
+    *layer_kernel_checks.LAYER_CHECKS,
+    *recurrent_checks.RECURRENT_ACCURACY_CHECKS,
+    *recurrent_checks.RECURRENT_INVARIANCE_CHECKS,
+    *hyper_connection_checks.HYPER_CONNECTION_CHECKS,
+]
+
+at_full_size = pytest.mark.skipif(by_size(False, tiny=True), reason="too large to interpret")
 
 
 @pytest.fixture
@@ -35,7 +55,7 @@ def kernels():
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("check", [*kernel_checks.CHECKS, *encoder_kernel_checks.ENCODER_CHECKS])
+@pytest.mark.parametrize("check", CHECKS)
 def test_deterministic(check, dtype):
     check(CudaKernels(dtype, GPU, deterministic=True), dtype)
 
@@ -96,6 +116,7 @@ def test_cublas_linear(dtype):
 def test_cublas_gated_linear():
     kernels = CudaKernels(torch.float32, GPU, deterministic=False)
     kernel_checks.check_gated_linear_matches_reference(kernels, torch.float32)
+    layer_kernel_checks.check_gates_with_limits(kernels, torch.float32)
 
 
 @pytest.mark.parametrize("shape", LLAMA_8B_MATRICES.values(), ids=LLAMA_8B_MATRICES.keys())
@@ -163,6 +184,54 @@ def test_llama_attention(dtype):
 )
 def test_other_tilings_ignore_chunking(kernels, shape):
     kernel_checks.compare_chunkings(kernels, torch.bfloat16, shape, length=by_size(600, tiny=40))
+
+
+@at_full_size
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        (AttentionShape(64, 8, 64, 16, SlidingWindow(128)), {"has_sinks": True}),
+        (AttentionShape(40, 8, 128, 16, SlidingWindow(600)), {"chunk_size": 600}),
+        (AttentionShape(32, 4, 512, 16), {}),
+    ],
+    ids=["gpt-oss", "Llama 4 with short chunks", "Gemma 4"],
+)
+def test_other_models_attention(kernels, shape, options):
+    layer_kernel_checks.compare_masked_attention(kernels, torch.bfloat16, shape, 700, **options)
+
+
+@at_full_size
+def test_large_routers(kernels):
+    bias = kernel_checks.randn(torch.float32, 256, seed=6, scale=0.1)
+    for num_experts, config in [
+        (512, MoeRouterConfig(10, True)),
+        (256, MoeRouterConfig(8, True, "sigmoid", bias, 8, 4, torch.full([256], 2.5))),
+    ]:
+        layer_kernel_checks.compare_router(kernels, torch.bfloat16, num_experts, config, rows=130)
+
+
+@at_full_size
+@pytest.mark.parametrize("fp8_group", [None, 128])
+@pytest.mark.parametrize(
+    "sizes",
+    [(128, 512, 128, 64), (128, 128, 512, 0), (8, 1024, 4096, 0)],
+    ids=["DeepSeek V3's keys", "DeepSeek V3's values", "DeepSeek V4's output"],
+)
+def test_large_batched_linear(kernels, sizes, fp8_group):
+    layer_kernel_checks.compare_batched_linear(kernels, torch.bfloat16, 150, *sizes, fp8_group)
+
+
+@at_full_size
+@pytest.mark.parametrize("shape", RELEASED_LAYERS.values(), ids=RELEASED_LAYERS.keys())
+def test_large_recurrent_layers(kernels, shape):
+    recurrent_checks.check_scan_matches_reference(kernels, torch.bfloat16, [shape], length=300)
+    recurrent_checks.check_scan_is_batch_invariant(kernels, torch.bfloat16, [shape], length=300)
+
+
+@at_full_size
+@pytest.mark.parametrize("check", hyper_connection_checks.HYPER_CONNECTION_CHECKS)
+def test_large_hyper_connections(kernels, check):
+    check(kernels, torch.bfloat16, sizes=[(4, 4096), (4, 7168)])
 
 
 @pytest.mark.whole_gpu

@@ -398,14 +398,26 @@ def self_checks_catch_faults():
             mock.patch.object(
                 attention_backend,
                 "attend",
-                lambda qkv, *rest: attend(qkv, *rest[:4], None, *rest[5:]),
+                lambda qkv, *rest, **options: attend(qkv, *rest[:4], None, *rest[5:], **options),
             ),
         ),
         (
             partial(cuda_self_check.require_correct_moe_and_fp8, layout, kernels),
             mock.patch.object(
-                backend, "route", lambda logits, config: route(logits.roll(1, 0), config)
+                backend, "route", lambda logits, *rest: route(logits.roll(1, 0), *rest)
             ),
+        ),
+        (
+            partial(cuda_self_check.require_correct_routers, kernels),
+            mock.patch.object(
+                backend,
+                "route",
+                lambda logits, config, ids: route(logits, config._replace(top_groups=3), ids),
+            ),
+        ),
+        (
+            partial(cuda_self_check.require_correct_headwise_kernels, layout, kernels),
+            mock.patch.object(backend, "rotate"),
         ),
         (
             partial(cuda_self_check.require_exact_block_copies, layout, GPU),
