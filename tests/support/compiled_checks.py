@@ -54,6 +54,27 @@ def assert_no_spills(kernel):
     assert stack_bytes == "0", f"{kernel.name} spills {stack_bytes} bytes of registers"
 
 
+def assert_no_spills_in_main_loops(kernel):
+    """Checks that no innermost loop of the machine code touches local memory.
+
+    It is for a kernel that keeps values aside while such a loop runs, where a spill costs little.
+    """
+    cubin = next(path for name, path in kernel.metadata_group.items() if name.endswith(".cubin"))
+    command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", cubin]
+    code = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    labels = {label[1]: label.start() for label in re.finditer(r"^(\.L_x_\d+):", code, re.M)}
+    jumps = [(labels[jump[1]], jump.start()) for jump in re.finditer(r"BRA.*\((\.L_x_\d+)\)", code)]
+    loops = [(start, end) for start, end in jumps if start < end]
+    bodies = [
+        code[start:end]
+        for start, end in loops
+        if not any(start <= other_start and other_end < end for other_start, other_end in loops)
+    ]
+    # Every kernel ends in a jump to itself.
+    assert len(bodies) > 1, f"{kernel.name} has no main loop"
+    assert not re.search(r"\b(LDL|STL)\b", "".join(bodies)), f"{kernel.name} spills in a main loop"
+
+
 def assert_tensor_cores(kernel, mma):
     used = {
         instruction
@@ -69,7 +90,7 @@ def multiplies_in_fp8(kernel):
     return bool(re.search(r"mma.*(e4m3\.e4m3|kind::f8f6f4)", kernel.asm["ptx"]))
 
 
-def assert_prefetches(kernel):
+def assert_prefetches(kernel, num_operands=2):
     """Checks that each main loop has no synchronous load, and copies two iterations ahead.
 
     One ahead is not enough: Triton starts that copy as an iteration ends, and waits for it as the
@@ -82,7 +103,7 @@ def assert_prefetches(kernel):
             f"{kernel.name} loads synchronously in its main loop"
         )
         streamed = _copies_by_buffer(body)
-        assert len(streamed) >= 2, (
+        assert len(streamed) >= num_operands, (
             f"{kernel.name} has no asynchronous copy of an operand in its main loop"
         )
         ahead = _copies_by_buffer(before)

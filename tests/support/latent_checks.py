@@ -80,9 +80,13 @@ class LatentSequences:
         self.window_blocks = new_blocks(shape.tokens_per_block, shape.size)
 
     def step(self, *chunks, tree_slots=(), attends=True):
-        """Stores and attends to (sequence, start, end) chunks. Returns an output for each."""
+        """Stores and attends to (sequence, start, end) chunks. Returns an output for each.
+
+        Unless it `attends`, the reference stores them, which is quicker than Triton's interpreter.
+        """
         shape = self.shape
-        latent = self.kernels.latent
+        backend = self.kernels if attends else REFERENCE
+        latent = backend.latent
         spans = [
             Span(start, end - start, self.tables[sequence], tree_slots=tree_slots)
             for sequence, start, end in chunks
@@ -92,7 +96,7 @@ class LatentSequences:
         def take(tensor):
             return to_activation(self.kernels, tensor[rows])
 
-        attn_metadata = self.build_metadata(spans)
+        attn_metadata = backend.attention.build_metadata(spans, shape.tokens_per_block)
         cache = LatentCache(self.blocks, attn_metadata, shape.tokens_per_entry)
         index_cache = cache._replace(blocks=self.index_blocks)
         values, rope_keys = self.entries.tensor_split([shape.value_size], dim=1)
@@ -101,7 +105,8 @@ class LatentSequences:
         keys = []
         if shape.window:
             spans = [hide_blocks(span, shape.window, shape.tokens_per_block) for span in spans]
-            window_cache = LatentCache(self.window_blocks, self.build_metadata(spans))
+            window_metadata = backend.attention.build_metadata(spans, shape.tokens_per_block)
+            window_cache = LatentCache(self.window_blocks, window_metadata)
             latent.store(take(self.window_entries), None, window_cache)
             keys.append(LatentKeys(window_cache, shape.window))
         if not attends:
@@ -115,9 +120,6 @@ class LatentSequences:
         sinks = None if self.sinks is None else self.sinks.to(self.kernels.device)
         output = latent.attend(take(self.queries), keys, shape.value_size, shape.size**-0.5, sinks)
         return output.split([span.length for span in spans])
-
-    def build_metadata(self, spans):
-        return self.kernels.attention.build_metadata(spans, self.shape.tokens_per_block)
 
 
 def scatter_blocks(lengths, tokens_per_block):
@@ -133,14 +135,15 @@ def hide_blocks(span, window, tokens_per_block):
     return span._replace(blocks=[-1] * num_hidden + span.blocks[num_hidden:])
 
 
-def compare_attention(kernels, dtype, shape, context=70, cache_dtype=None):
+def compare_attention(kernels, dtype, shape, context=70, cache_dtype=None, num_prompt_rows=9):
     """Compares one step, of two prefills and two decodes, with the reference."""
-    lengths = [9, context, context - 2, 1]
+    lengths = [num_prompt_rows, context, context - 2, 1]
     outputs = []
     for backend in (kernels, REFERENCE):
         sequences = LatentSequences(backend, dtype, shape, lengths, cache_dtype)
         sequences.step((1, 0, context - 5), (2, 0, context - 3), attends=False)
-        chunks = (0, 0, 9), (2, context - 3, context - 2), (1, context - 5, context), (3, 0, 1)
+        decode = 2, context - 3, context - 2
+        chunks = (0, 0, num_prompt_rows), decode, (1, context - 5, context), (3, 0, 1)
         outputs.append(torch.cat(sequences.step(*chunks)))
     assert_close(kernels, *outputs, shape)
 
@@ -221,6 +224,18 @@ def check_latent_attention_is_batch_invariant(kernels, dtype):
         compare_batches(kernels, dtype, shape)
 
 
+def check_long_latent_contexts(kernels, dtype):
+    """These have several split-KV segments, and a GPU's indexer compacts its candidates."""
+    for shape, context in [
+        (DENSE._replace(heads=33), 1028),
+        (SPARSE._replace(top_k=520), 600),
+        (COMPRESSED._replace(heads=2, tokens_per_entry=2), 1030),
+        (COMPRESSED_SPARSE, 900),
+    ]:
+        compare_attention(kernels, dtype, shape, context, num_prompt_rows=2)
+        compare_batches(kernels, dtype, shape, context, num_rows=5)
+
+
 def check_compress(kernels, dtype):
     for size, group_size, overlaps in [(24, 4, True), (40, 6, False)]:
         case = size, group_size, overlaps
@@ -241,5 +256,6 @@ LATENT_CHECKS = [
     check_latent_attention_matches_reference,
     check_fp8_latent_cache,
     check_latent_attention_is_batch_invariant,
+    check_long_latent_contexts,
     check_compress,
 ]

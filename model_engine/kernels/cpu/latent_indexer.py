@@ -46,13 +46,12 @@ class SelectTopKArgs(NamedTuple):
     jobs_per_tile: int = 0
 
 
-def make_call(
-    args: SelectTopKArgs, step_size: StepSize, cache_dtype: torch.dtype
-) -> KernelCall | None:
-    """Returns a call with a job for each row, or None if no row sees enough entries to need one."""
+def make_call(args: SelectTopKArgs, step_size: StepSize, cache_dtype: torch.dtype) -> KernelCall:
+    """Returns a call with a job for each row.
+
+    It is made even if no row has anything to score, so that a warm-up compiles the kernel.
+    """
     max_entries = step_size.max_context_len // args.cache.tokens_per_entry
-    if max_entries <= args.top_k:
-        return None
     jobs_per_tile = min(TOKENS_PER_TILE, step_size.num_rows - step_size.num_tiles + 1)
     size = args.cache.size
     num_lanes = ceil_div(args.num_heads, LANES) * LANES

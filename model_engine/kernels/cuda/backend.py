@@ -17,6 +17,7 @@ from model_engine.kernels.cuda.cublas import Cublas
 from model_engine.kernels.cuda.gate import apply_gate, interleave_halves, multiply
 from model_engine.kernels.cuda.grouped_matmul import grouped_linear
 from model_engine.kernels.cuda.hyper_connection import CudaHyperConnections
+from model_engine.kernels.cuda.latent_backend import CudaLatent
 from model_engine.kernels.cuda.launch import capability
 from model_engine.kernels.cuda.lora import apply_loras
 from model_engine.kernels.cuda.matmul import choose_operands, fixed_order_linear
@@ -64,6 +65,7 @@ class CudaKernels(DenseKernels):
         self.attention = CudaAttention(dtype, device, deterministic, self._table)
         self.recurrent = CudaRecurrent()
         self.hyper_connections = CudaHyperConnections()
+        self.latent = CudaLatent(dtype)
 
     def pack(
         self,
