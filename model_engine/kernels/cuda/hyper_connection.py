@@ -13,6 +13,7 @@ from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.hyper_connection_backend import StreamWeights
 
 _TILE_ROWS = 32
+_TILE_WARPS = 2  # each takes 16 rows, so more would only repeat their work
 _SPLIT_INPUTS = 512
 _STAGES = 4
 _COLUMNS_PER_PROGRAM = 1024  # of each stream
@@ -42,6 +43,7 @@ class CudaHyperConnections:
             SPLIT_INPUTS=_SPLIT_INPUTS,
             # Three TF32 products on the tensor cores are within a few ULP of one in float32.
             PRECISION="ieee" if streams.dtype == torch.float32 else "tf32x3",
+            num_warps=_TILE_WARPS,
             num_stages=_STAGES,
             **launch_options(),
         )
