@@ -21,17 +21,34 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
-from model_engine.config.cache_spec import RecurrentSpec
 from model_engine.kernels.attention_backend import AttentionMetadata
 
 VALUE_DIM_STEP = 16  # the kernels need a `value_dim` that is a multiple of this
 L2_NORM_EPSILON = 1e-6
 
 
+class RecurrentSizes(Protocol):
+    """What the kernels read of a `RecurrentSpec`, which is in a layer that they may not import."""
+
+    @property
+    def num_key_heads(self) -> int: ...
+    @property
+    def values_per_key(self) -> int: ...
+    @property
+    def key_dim(self) -> int: ...
+    @property
+    def value_dim(self) -> int: ...
+    @property
+    def conv_width(self) -> int: ...
+    @property
+    def conv_channels(self) -> int: ...
+    def block_shape(self, tokens_per_block: int) -> tuple[int, ...]: ...
+
+
 class RecurrentWeights(NamedTuple):
     """What one rank has of a recurrent layer, apart from its projections. Tensors are float32."""
 
-    spec: RecurrentSpec  # with this rank's heads
+    spec: RecurrentSizes  # with this rank's heads
     conv_weight: Tensor  # [conv width, channels], the oldest token first
     conv_bias: Tensor  # [channels]
     # These have an entry for each value head.

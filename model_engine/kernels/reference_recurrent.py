@@ -7,8 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from model_engine.config.cache_spec import RecurrentSpec
-from model_engine.kernels.recurrent_backend import L2_NORM_EPSILON, VALUE_DIM_STEP, RecurrentWeights
+from model_engine.kernels.recurrent_backend import (
+    L2_NORM_EPSILON,
+    VALUE_DIM_STEP,
+    RecurrentSizes,
+    RecurrentWeights,
+)
 from model_engine.kernels.reference_attention import ReferenceAttentionMetadata
 
 
@@ -79,7 +83,7 @@ def _advance(
     return out.flatten(), torch.cat([window[:, 1:].flatten(1), panels.flatten(1)], dim=1)
 
 
-def _by_key_head(channels: Tensor, spec: RecurrentSpec) -> Tensor:
+def _by_key_head(channels: Tensor, spec: RecurrentSizes) -> Tensor:
     """Regroups [tokens, channels] as [key heads, tokens, a head's query, key and values]."""
     keys_size = spec.num_key_heads * spec.key_dim
     parts = channels.tensor_split([keys_size, 2 * keys_size], dim=1)
