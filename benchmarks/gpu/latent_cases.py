@@ -112,8 +112,8 @@ class LatentCase:
 def measure_latent(size: BenchmarkSize) -> Iterator[Figure]:
     """Times each layer at the usual steps, and at a long context.
 
-    A dense decode is also given as a rate of memory. A whole dense prefill is compared with
-    PyTorch's attention over expanded heads, which has 3.4 times fewer FLOPs.
+    A dense decode is also given as a rate of memory. A released model's whole dense prefill is
+    compared with PyTorch's attention over expanded heads, which has 3.4 times fewer FLOPs.
     """
     kernels = as_kernels(CudaKernels(DTYPE, _GPU, deterministic=True))
     steps = [
@@ -140,7 +140,7 @@ def measure_latent(size: BenchmarkSize) -> Iterator[Figure]:
                 if num_rows == 1:
                     num_bytes = num_sequences * length * shape.size * DTYPE.itemsize
                     yield Figure(measure, num_bytes / seconds / 1e9, "GB/s of cache")
-                elif num_rows == length:
+                elif num_rows == length and size is not TINY:
                     expanded = _expanded_attention(num_sequences, shape.heads, length)
                     ratio = device_seconds(expanded) / seconds
                     yield Figure(measure, ratio, "times as fast as PyTorch's expanded form")

@@ -61,10 +61,12 @@ class LatentSequences:
         self.lengths = lengths
         cache_dtype = cache_dtype or dtype
         rows = sum(lengths)
-        self.queries = randn(dtype, rows, shape.heads, shape.size)
+        query_rows = min(rows, 199)  # queries are large, so later rows repeat them
+        self.queries = randn(dtype, query_rows, shape.heads, shape.size)
         self.entries = randn(cache_dtype, rows, shape.size, seed=1)
         self.window_entries = randn(cache_dtype, rows, shape.size, seed=2)
-        self.index_queries = randn(dtype, rows, shape.index_heads, shape.index_size, seed=3).round()
+        index_shape = query_rows, shape.index_heads, shape.index_size
+        self.index_queries = randn(dtype, *index_shape, seed=3).round()
         self.index_keys = randn(dtype, rows, shape.index_size, seed=4, scale=0.4).round()
         self.head_weights = randn(dtype, rows, shape.index_heads, seed=5).round()
         self.sinks = randn(dtype, shape.heads, seed=6) if shape.has_sinks else None
@@ -94,7 +96,7 @@ class LatentSequences:
         rows = torch.cat([torch.arange(*ends) + sum(self.lengths[:i]) for i, *ends in chunks])
 
         def take(tensor):
-            return to_activation(self.kernels, tensor[rows])
+            return to_activation(self.kernels, tensor[rows % len(tensor)])
 
         attn_metadata = backend.attention.build_metadata(spans, shape.tokens_per_block)
         cache = LatentCache(self.blocks, attn_metadata, shape.tokens_per_entry)
