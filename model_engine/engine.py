@@ -364,6 +364,7 @@ class LoadedModel:
         from model_engine.runner import (
             cuda_self_check,
             hyper_connection_self_check,
+            latent_self_check,
             recurrent_self_check,
         )
         from model_engine.runner.cuda_model_runner import SCORED_ROWS
@@ -381,6 +382,7 @@ class LoadedModel:
             cuda_self_check.require_correct_routers(self.kernels)
         if not (has_uniform_layers(layout.spec) or layout.spec.fallback):
             cuda_self_check.require_correct_headwise_kernels(layout, self.kernels)
+        latent_self_check.require_correct_latent_attention(layout, self.kernels)
         recurrent_self_check.require_correct_recurrent_layers(layout, self.kernels)
         hyper_connection_self_check.require_correct_hyper_connections(layout, self.kernels)
         if self._settings.max_loras:

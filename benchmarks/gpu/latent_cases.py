@@ -120,12 +120,12 @@ def measure_latent(size: BenchmarkSize) -> Iterator[Figure]:
         (step.name, step.batch, step.prompt_tokens, 1 if step.decodes else step.prompt_tokens)
         for step in size.step_workloads
     ]
-    if size is not TINY:
+    if size != TINY:
         steps += [
             (f"{rows} rows at {_LONG_CONTEXT:,} tokens", 1, _LONG_CONTEXT, rows)
             for rows in (1, _LONG_PREFILL_ROWS)
         ]
-    for model, shape in (_TINY_LAYERS if size is TINY else _RELEASED_LAYERS).items():
+    for model, shape in (_TINY_LAYERS if size == TINY else _RELEASED_LAYERS).items():
         for step_name, num_sequences, length, num_rows in steps:
             case = LatentCase(shape, num_sequences, length, num_rows)
             operations = case.operations(kernels, case.spans)

@@ -16,6 +16,7 @@ import torch
 from benchmarks.gpu import cluster, engine, kernels, transfer, transformers_baseline
 from benchmarks.gpu.figures import Figure, print_figures
 from benchmarks.gpu.hyper_connection_cases import measure_hyper_connections
+from benchmarks.gpu.latent_cases import measure_latent
 from benchmarks.gpu.recurrent_cases import measure_recurrent
 from benchmarks.gpu.rows import RowSpec, argument_parser, exit_if_any_failed, run_rows
 from benchmarks.gpu.workloads import SIZES, BenchmarkSize
@@ -39,6 +40,7 @@ _MEASUREMENTS: dict[str, Measurement] = {
     "kernels-large-heads": kernels.measure_large_heads,
     "kernels-headwise": kernels.measure_headwise_kernels,
     "kernels-routers": kernels.measure_routers,
+    "kernels-latent": measure_latent,
     "kernels-recurrent": measure_recurrent,
     "kernels-hyper-connections": measure_hyper_connections,
 }

@@ -132,6 +132,7 @@ def _let_self_checks_pass() -> None:
     from model_engine.runner import (
         cuda_self_check,
         hyper_connection_self_check,
+        latent_self_check,
         recurrent_self_check,
     )
 
@@ -139,7 +140,12 @@ def _let_self_checks_pass() -> None:
         with suppress(ConfigError):
             check(*args)
 
-    for module in cuda_self_check, hyper_connection_self_check, recurrent_self_check:
+    for module in (
+        cuda_self_check,
+        hyper_connection_self_check,
+        latent_self_check,
+        recurrent_self_check,
+    ):
         for name, check in list(vars(module).items()):
             if name.startswith("require_"):
                 setattr(module, name, partial(run_leniently, check))

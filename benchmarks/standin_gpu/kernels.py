@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +54,10 @@ def use_stub_driver() -> None:
     triton.JITFunction.run = run
 
 
-def _require_device_memory(kernel: Any, arguments: list[Any]) -> None:
+def _require_device_memory(kernel: Any, arguments: Sequence[Any]) -> None:
     for argument in arguments:
+        if isinstance(argument, tuple):
+            _require_device_memory(kernel, argument)
         # A tensor descriptor has its tensor in `base`.
         tensor = argument if isinstance(argument, Tensor) else getattr(argument, "base", None)
         if isinstance(tensor, Tensor) and memory_of(tensor) is not MemoryKind.DEVICE:

@@ -17,6 +17,7 @@ from tests.support import (
     encoder_kernel_checks,
     hyper_connection_checks,
     kernel_checks,
+    latent_checks,
     layer_kernel_checks,
     recurrent_checks,
     sampler_checks,
@@ -41,6 +42,7 @@ CHECKS = [
     *kernel_checks.CHECKS,
     *encoder_kernel_checks.ENCODER_CHECKS,
     *layer_kernel_checks.LAYER_CHECKS,
+    *latent_checks.LATENT_CHECKS,
     *recurrent_checks.RECURRENT_ACCURACY_CHECKS,
     *recurrent_checks.RECURRENT_INVARIANCE_CHECKS,
     *hyper_connection_checks.HYPER_CONNECTION_CHECKS,
@@ -219,6 +221,11 @@ def test_large_routers(kernels):
 )
 def test_large_batched_linear(kernels, sizes, fp8_group):
     layer_kernel_checks.compare_batched_linear(kernels, torch.bfloat16, 150, *sizes, fp8_group)
+
+
+@at_full_size
+def test_large_latent_attention(kernels):
+    latent_checks.check_released_latent_shapes(kernels, torch.bfloat16)
 
 
 @at_full_size

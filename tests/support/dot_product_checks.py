@@ -13,9 +13,10 @@ from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Gate
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.cpu.blocking import choose_blocking
+from model_engine.kernels.cpu.machine import AMX, UNIT
 from model_engine.kernels.interface import MoeRouterConfig
 from model_engine.kernels.scaled_weight import quantize
-from tests.support import eight_bit_checks
+from tests.support import eight_bit_checks, layer_kernel_checks
 from tests.support.encoder_kernel_checks import ENCODER_CHECKS
 from tests.support.kernel_checks import (
     CHECKS,
@@ -134,17 +135,27 @@ def check_long_attention_ignores_block_size_and_chunking(kernels):
 def run_all():
     kernels = CpuKernels(DTYPE, threads=2)
     assert kernels.uses_dot_products
-    for check in (
+    own_checks = [
         check_linear_rounds_only_its_inputs,
         check_int8_quantizes_each_64_inputs,
         check_prefetches_stay_within_the_lists_of_slices,
-        check_int8_experts_equal_their_linear_layers,
         check_attention_rounds_only_queries_and_weights,
         check_long_attention_ignores_block_size_and_chunking,
-    ):
+    ]
+    # AMX multiplies int8 by the other unit's instruction. Its linear layer covers its taller bands.
+    if UNIT != AMX:
+        own_checks.append(check_int8_experts_equal_their_linear_layers)
+    for check in own_checks:
         check(kernels)
         print(check.__name__, flush=True)
-    for check in *CHECKS, *ENCODER_CHECKS, eight_bit_checks.check_experts:
+    for check in (
+        *CHECKS,
+        *ENCODER_CHECKS,
+        layer_kernel_checks.check_experts_with_biases_and_each_epilogue,
+        layer_kernel_checks.check_batched_linear,
+        layer_kernel_checks.check_learned_sinks_chunks_and_shared_kv,
+        eight_bit_checks.check_experts,
+    ):
         check(kernels, DTYPE)
         print(check.__name__, flush=True)
 

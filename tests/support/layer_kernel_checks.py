@@ -203,7 +203,12 @@ def check_batched_linear(kernels, dtype):
     compare = partial(compare_batched_linear, kernels, dtype)
     compare(rows=1, heads=2, outputs=16, inputs=40, extra=0)
     compare(rows=101, heads=3, outputs=131, inputs=24, extra=6)
-    compare(rows=3, heads=2, outputs=20, inputs=80, extra=16, fp8_group=32)
+
+
+def check_batched_linear_with_fp8_weights(kernels, dtype):
+    compare_batched_linear(
+        kernels, dtype, rows=3, heads=2, outputs=20, inputs=80, extra=16, fp8_group=32
+    )
 
 
 def check_grouped_rms_norm(kernels, dtype):
@@ -264,6 +269,7 @@ LAYER_CHECKS = [
     check_experts_with_biases_and_each_epilogue,
     check_routers,
     check_batched_linear,
+    check_batched_linear_with_fp8_weights,
     check_grouped_rms_norm,
     check_multiply,
     check_rotate,

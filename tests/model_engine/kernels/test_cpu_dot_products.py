@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from model_engine.kernels.cpu.machine import IS_EMULATED, UNIT, VECTOR_UNITS
 from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.slow
@@ -40,8 +41,13 @@ def zen_4():
 
 
 @pytest.mark.parametrize("unit", ["avx512_bf16", "amx"])
-def test_kernels(unit):
-    assert "check_experts" in run_module("dot_product_checks", BATON_CPU_TILES=unit)
+def test_kernels(unit, tmp_path):
+    """No server runs emulated code, so it is left unoptimised, which compiles faster."""
+    variables = {"BATON_CPU_TILES": unit}
+    if IS_EMULATED or not VECTOR_UNITS[unit].dot_product_features <= UNIT.dot_product_features:
+        # Numba's cache does not go by the level of optimisation.
+        variables |= {"NUMBA_OPT": "0", "NUMBA_CACHE_DIR": str(tmp_path)}
+    assert run_module("dot_product_checks", **variables).endswith("check_experts\n")
 
 
 @pytest.mark.skipif(

@@ -59,6 +59,8 @@ INTERMEDIATE = 14336
 DECODE = Span(0, 1, [0])
 PROMPT = Span(0, 2, [0])
 EVERY_TILE = doubling_sizes(4096)
+# A kernel with no FP8 gets the same code on Ampere as on Ada, which has less shared memory.
+WITHOUT_AMPERE = [capability for capability in CAPABILITIES if capability != 80]
 
 
 @pytest.fixture(autouse=True)
@@ -166,7 +168,6 @@ def assert_matmuls_well_compiled(kernels, name, mma, in_fp8):
 ATTENTION = {
     "bfloat16": attend,
     "FP8 KV": partial(attend, kv_dtype=FP8),
-    "encoder": partial(attend_as_t5, to_encoded=True),
 }
 
 
@@ -175,6 +176,12 @@ def test_attention(capability, variant):
     assert_attention_well_compiled(
         compile_binaries(capability, ATTENTION[variant]), FASTEST_MMA[capability]
     )
+
+
+@pytest.mark.parametrize("capability", WITHOUT_AMPERE)
+def test_attention_over_encoder_slots(capability):
+    kernels = compile_binaries(capability, partial(attend_as_t5, to_encoded=True))
+    assert_attention_well_compiled(kernels, FASTEST_MMA[capability])
 
 
 OTHER_ATTENTION = {
@@ -202,13 +209,9 @@ def test_other_models_attention(variant):
     assert_attention_well_compiled(compile_binaries(capability, launch), FASTEST_MMA[capability])
 
 
-@pytest.mark.parametrize("capability", [89, 90])
-def test_attention_with_heads_of_512(capability):
-    """Its 16 lanes are too few for the newer tensor core instructions."""
-    assert_attention_well_compiled(compile_binaries(capability, attend_as_gemma_4), "mma.sync")
-
-
-def test_float32_attention_with_heads_of_512_fits_the_least_shared_memory():
+def test_attention_with_heads_of_512_fits_the_least_shared_memory():
+    """All cards have this tile, whose 16 lanes are too few for the newer tensor cores."""
+    assert_attention_well_compiled(compile_binaries(89, attend_as_gemma_4), "mma.sync")
     segments, _ = compile_binaries(
         89, partial(attend_as_gemma_4, spans=[DECODE], dtype=torch.float32)
     )
@@ -293,7 +296,7 @@ def test_routers_gates_and_rotations_compile_once_for_every_batch():
         assert_well_compiled(kernel)
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize("capability", WITHOUT_AMPERE)
 def test_lora_kernels_compile_once_for_every_batch(capability):
     kernels = new_kernels()
     matrix = empty_matrix(6144, HIDDEN)._replace(bias=torch.empty(6144, dtype=BF16))
@@ -351,7 +354,7 @@ def launch_sampler_and_block_copies():
         copy_blocks(pool, [1], pool, gathers)
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize("capability", WITHOUT_AMPERE)
 def test_the_sampler_and_block_copies(capability):
     kernels = compile_binaries(capability, launch_sampler_and_block_copies)
     assert len(kernels) == 4
