@@ -140,7 +140,7 @@ def measure_latent(size: BenchmarkSize) -> Iterator[Figure]:
                 if num_rows == 1:
                     num_bytes = num_sequences * length * shape.size * DTYPE.itemsize
                     yield Figure(measure, num_bytes / seconds / 1e9, "GB/s of cache")
-                elif num_rows == length and size is not TINY:
+                elif num_rows == length and size != TINY:
                     expanded = _expanded_attention(num_sequences, shape.heads, length)
                     ratio = device_seconds(expanded) / seconds
                     yield Figure(measure, ratio, "times as fast as PyTorch's expanded form")

@@ -6,6 +6,7 @@ import torch
 from model_engine.kernels.activation import Gate
 from model_engine.kernels.attention_backend import Span
 from model_engine.kernels.cpu.backend import CpuKernels
+from model_engine.kernels.interface import MoeRouterConfig
 from model_engine.kernels.reference import ReferenceKernels
 from tests.support import eight_bit_checks
 from tests.support.encoder_kernel_checks import ENCODER_ACCURACY_CHECKS, ENCODER_CHECKS
@@ -19,7 +20,7 @@ from tests.support.kernel_checks import (
     randn,
     randn_weight,
 )
-from tests.support.layer_kernel_checks import LAYER_CHECKS
+from tests.support.layer_kernel_checks import LAYER_CHECKS, compare_router
 
 pytestmark = [
     pytest.mark.slow,
@@ -55,6 +56,13 @@ def test_tree_slots_that_do_not_fit_their_span_are_refused(dtype, start, length,
 
 def test_experts(dtype):
     eight_bit_checks.check_experts(float32_kernels(dtype, threads=2), dtype)
+
+
+def test_experts_with_more_rows_than_one_batch_takes(dtype):
+    kernels = float32_kernels(dtype, threads=2)
+    compare_router(kernels, dtype, 3, MoeRouterConfig(2, True), rows=310)
+    # These rows would fit one batch, but they repeat their experts.
+    compare_router(kernels, dtype, 4, MoeRouterConfig(4, True), rows=80, gives_ids=True)
 
 
 def test_threads_change_no_bit(dtype):
