@@ -1,9 +1,10 @@
 """Sizes the pools of a model's cache groups from the memory that they may take."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
-from model_engine.config.cache_spec import CacheSpec
+from model_engine.config.cache_spec import CacheSpec, count_block_bytes
 from model_engine.kv_cache.sliding_window import SlidingWindowPolicy, build_window_policies
 from model_engine.kv_cache.state_policy import MIN_STATE_BLOCKS, StatePolicy
 
@@ -14,6 +15,15 @@ def build_cache_policies(
     """Builds a policy for each of a model's cache groups."""
     windows = cache.windows[: cache.state_group]
     policies = build_window_policies(windows, tokens_per_block, max_batch_size, max_num_tokens)
+    # The narrower groups' prefix caches together take no more memory than the widest group's pool.
+    # Only the ratio matters, so a cache that is not float32 is taken to have 16 bits.
+    widest_bytes, *narrower_bytes = (
+        sum(count_block_bytes(cache.layers[index], tokens_per_block, 2) for index in layers)
+        for layers in cache.layer_groups[: len(policies)]
+    )
+    for policy in policies[1:]:
+        ratio = math.ceil(sum(narrower_bytes) / max(widest_bytes, 1))
+        policy.prefix_cache_divisor = max(policy.prefix_cache_divisor, ratio)
     if cache.state_group is not None:
         policies.append(StatePolicy(tokens_per_block, max_batch_size))
     return policies

@@ -13,8 +13,6 @@ from baton.config import MAX_DRAFT_LENGTH
 from baton.messages import SlidingWindow
 
 NO_BLOCK = -1
-# A smaller pool has one block for its prefix cache for every 8 blocks of the widest group's pool.
-_PREFIX_CACHE_DIVISOR = 8
 
 
 class SlidingWindowPolicy:
@@ -37,10 +35,12 @@ class SlidingWindowPolicy:
         # A prompt holds at most this many, with its prefix cache hits.
         self.prompt_blocks = self.decode_blocks + self._ring_size
         self.max_in_use = sys.maxsize  # the blocks in use that the group's pool is sized for
+        # The pool has one more block, for its prefix cache, for this many of the widest group's.
+        self.prefix_cache_divisor = 8
 
     def pool_size(self, num_blocks: int) -> int:
         """Returns the size of this group's pool, if the widest group's has `num_blocks`."""
-        return min(num_blocks, self.max_in_use + num_blocks // _PREFIX_CACHE_DIVISOR)
+        return min(num_blocks, self.max_in_use + num_blocks // self.prefix_cache_divisor)
 
     def max_request_blocks(self, num_blocks: int, num_sequences: int) -> int:
         """Returns the most that a request holds here, if it needs `num_blocks` with no window."""

@@ -115,7 +115,8 @@ def test_the_planner_knows_its_sizes(model):
         pytest.skip("the planner knows the costs of decoder-only models")
     shape = estimate_profile("H100", "tiny", spec).shape
     kv_format = model.info.kv_format
-    groups = range(len(kv_format.windows))
+    # The windows beside a compressed cache count for each sequence, and not for each token.
+    groups = range(1 if spec.cache.block_size_step > 1 else len(kv_format.windows))
     assert shape.kv_bytes_per_token == sum(
         kv_format.token_bytes(*kv_format.parts, group) for group in groups
     )

@@ -138,7 +138,10 @@ def test_the_planner_counts_what_the_ranks_of_a_full_size_model_allocate(model_t
         kv = KvTensors(layout, 1, torch.device("meta"))
         allocated = [0, 0]
         for group, blocks in kv.layers:
-            allocated[group == spec.cache.state_group] += tp_size * blocks[0].nbytes
+            if model_type == "deepseek_v4" and group:  # each rank has a block of each window
+                allocated[1] += blocks[0].nbytes
+            else:
+                allocated[group == spec.cache.state_group] += tp_size * blocks[0].nbytes
         token_bytes = shape.kv_bytes_per_token * count_kv_copies(spec, tp_size)
         assert allocated == pytest.approx(
             [token_bytes * shape.tokens_per_block, shape.state_bytes], abs=0.5
@@ -164,6 +167,14 @@ def test_states_take_at_most_half_of_a_short_memory():
     assert (
         0 <= (1 << 30) - num_states * block_bytes[1] - num_blocks * block_bytes[0] < block_bytes[0]
     )
+
+
+def test_the_windows_beside_a_compressed_cache_leave_it_half_of_the_memory():
+    spec = full_size_spec("deepseek_v4")
+    policies = build_cache_policies(spec.cache, 128, max_batch_size=8, max_num_tokens=256)
+    block_bytes = KvLayout(spec, torch.bfloat16, 128).block_bytes
+    num_blocks, *_ = fit_pool_sizes(policies, block_bytes, 64 << 30, max_blocks=1 << 30)
+    assert 0.48 < num_blocks * block_bytes[0] / (64 << 30) < 0.52
 
 
 def test_a_compressed_cache_gets_blocks_of_whole_entries():

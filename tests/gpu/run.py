@@ -61,6 +61,7 @@ def build_rows(cores, keyword):
         row("nccl", "test_workers.py", 1 / 8, test_limit_s=150, limit_s=270),
         row("kernels", "test_kernels.py", 1 / 2, test_limit_s=120, limit_s=270),
         row("engine", "test_engine.py", 1 / 4, test_limit_s=120, limit_s=270),
+        row("families", "test_families.py", 1 / 2, test_limit_s=200, limit_s=420, optional=True),
         row("memory", "", 1 / 16, test_limit_s=60, limit_s=90, parallel=False, marker="whole_gpu"),
         # Each layout test has up to eight ranks that take turns on the card, so this row needs a
         # run of its own.

@@ -133,8 +133,8 @@ def _estimate_costs(sheet: DataSheet, spec: ModelSpec, shard: Shard) -> WorkerCo
         pool_tokens=pool_tokens,
         rows=_STEP_SIZES,
         rows_s=tuple(map(estimate_rows_s, _STEP_SIZES)),
-        draw_s=lm_head_s
-        + 2 * state_bytes / memory_bandwidth,  # a decode reads and writes its state
+        # A decode reads and writes its state.
+        draw_s=lm_head_s + 2 * state_bytes / memory_bandwidth,
         read_s=kv_bytes_per_token / memory_bandwidth,
         pair_s=operations_per_pair / flops / _ATTENTION_EFFICIENCY,
         state_tokens=state_tokens,

@@ -6,6 +6,7 @@ from contextlib import suppress
 import torch
 
 from baton.errors import ConfigError
+from model_engine.config.cache_spec import LatentSpec, count_block_bytes
 from model_engine.config.model_spec import ModelSpec
 from model_engine.distributed.sharding import Shard, require_divisible
 from orchestrator.cli.plan.profile import ModelShape
@@ -18,12 +19,28 @@ def dtype_bytes(spec: ModelSpec) -> int:
 
 
 def build_model_shape(spec: ModelSpec) -> ModelShape:
+    """Returns the model's sizes.
+
+    The short windows beside a compressed cache are most of what a new token takes, but do not grow
+    with the sequence. So their blocks count once for each sequence, as a recurrent state does.
+    """
+    cache = spec.cache
+    item_bytes = dtype_bytes(spec)
+    block_size = cache.choose_block_size(None)
+    growing = []
+    window_bytes = 0
+    for layer in cache.layers:
+        if isinstance(layer, LatentSpec) and layer.window and cache.block_size_step > 1:
+            num_blocks = math.ceil(layer.window.size / block_size)
+            window_bytes += num_blocks * count_block_bytes(layer, block_size, item_bytes)
+        else:
+            growing.append(layer)
     return ModelShape(
         parameters=spec.num_parameters,
-        kv_bytes_per_token=math.ceil(spec.cache.bytes_per_token(dtype_bytes(spec))),
+        kv_bytes_per_token=math.ceil(cache.with_layers(growing).bytes_per_token(item_bytes)),
         has_fp8_weights=spec.quantization is not None,
-        state_bytes=spec.cache.state_bytes,
-        tokens_per_block=spec.cache.choose_block_size(None),
+        state_bytes=cache.state_bytes + window_bytes,
+        tokens_per_block=block_size,
     )
 
 

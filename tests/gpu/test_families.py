@@ -1,0 +1,48 @@
+"""The families with latent, sparse, recurrent or shared caches, as whole engines on a real GPU."""
+
+import pytest
+import torch
+
+from baton.messages import TokenizedRequest
+from model_engine.models.resolve import build_model_spec
+from tests.gpu.sizes import by_size
+from tests.gpu.test_engine import new_engine
+from tests.support import overlap
+from tests.support.conformance import random_prompts
+from tests.support.standin import without_waits
+from tests.support.tiny_configs import find_causal_class, make_tiny_config, save_random_model
+
+FAMILIES = [
+    "deepseek_v3",
+    "deepseek_v4",
+    "gemma4",
+    "gemma4_text",
+    "glm4_moe",
+    "glm_moe_dsa",
+    "gpt_oss",
+    "llama4_text",
+    "minimax_m2",
+    "nemotron_h",
+    "qwen3_next",
+]
+NUM_TOKENS = by_size(8, tiny=3)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_family_equals_transformers_in_chunks_and_from_the_cache(tmp_path, model_type):
+    config = make_tiny_config(model_type)
+    oracle = save_random_model(tmp_path, config, find_causal_class(model_type))
+    spec = build_model_spec(config, "baton")
+    scheduler, runner = new_engine(
+        spec, tmp_path, "float32", max_num_tokens=16, enable_block_reuse=True
+    )
+    engine = scheduler, without_waits(runner)
+    prompts = random_prompts()[: by_size(3, tiny=1)]
+    requests = [TokenizedRequest(prompt, NUM_TOKENS) for prompt in prompts]
+    outputs = overlap.generate(engine, requests)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        logits = oracle(torch.tensor([prompt + output[:-1]])).logits[0, -NUM_TOKENS:]
+        assert output == logits.argmax(-1).tolist()
+    num_computed = scheduler.prefill_tokens
+    assert overlap.generate(engine, requests) == outputs
+    assert scheduler.prefill_tokens < 2 * num_computed
