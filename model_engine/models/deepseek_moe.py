@@ -16,7 +16,16 @@ from model_engine.models.llama import LlamaForCausalLM
 class DeepseekMoeModel(LlamaForCausalLM):
     """A few layers with a dense MLP, and then layers with routed and shared experts."""
 
-    unused_keys: ClassVar[tuple[str, ...]] = ("num_mtp_layers", "num_nextn_predict_layers")
+    unused_keys: ClassVar[tuple[str, ...]] = (
+        "num_mtp_layers",
+        "num_nextn_predict_layers",
+        # These are read below, unless no layer has experts.
+        "n_group",
+        "topk_group",
+        "norm_topk_prob",
+        "routed_scaling_factor",
+        "n_shared_experts",
+    )
 
     @classmethod
     def read_experts(cls, config: ModelConfig) -> ExpertSpec:

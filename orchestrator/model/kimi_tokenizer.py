@@ -75,7 +75,7 @@ def load_kimi_tokenizer(source: ModelSource) -> Any:
             f"the added tokens of tokenizer_config.json do not follow the {first_id} tokens "
             f"of {VOCABULARY_FILE}: download both again"
         )
-    reserved = {
+    reserved: dict[int, Any] = {
         token_id: {"content": f"<|reserved_token_{token_id}|>", "special": True}
         for token_id in range(first_id, max(listed))
     }

@@ -37,6 +37,7 @@ from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kernels.scaled_weight import FP8
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.sliding_window import build_window_policies
+from model_engine.kv_cache.pool_sizes import build_cache_policies
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.multimodal.encoder_loader import prepare_encoder
 from model_engine.quantization.fp8 import BLOCK_FP8
@@ -274,6 +275,33 @@ def test_a_vision_tower(on_standin, tmp_path, family):
         atol=1e-4,
         rtol=0,
     )
+
+
+def generate_from_graphs(spec, device):
+    """Runs dummy weights with overlap scheduling, in chunks that leave some rows unused."""
+    if device == GPU:
+        runner = cuda_runner(spec, choose_graph_shapes(3, 16, 4)[1:])
+    else:
+        _, runner = reference_engine(spec, 16)
+    policies = build_cache_policies(spec.cache, 4, max_batch_size=3, max_num_tokens=16)
+    cache = KvCacheManager([32] * len(policies), 4, True, policies)
+    scheduler = Scheduler(cache, 3, 16, overlap_scheduling=device == GPU)
+    return generate((scheduler, runner), varied_requests(0, [21, 3], spec.vocab_size, max_tokens=3))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys"),
+    [
+        ("deepseek_v32", {"num_hidden_layers": 1}),
+        ("nemotron_h", {"hybrid_override_pattern": "ME*"}),
+    ],
+)
+def test_a_selection_and_a_state_in_graphs(on_standin, model_type, keys):
+    from model_engine.models.resolve import build_model_spec
+    from tests.support.tiny_configs import make_tiny_config
+
+    spec = build_model_spec(make_tiny_config(model_type, **keys))
+    assert on_standin(generate_from_graphs, spec, GPU) == generate_from_graphs(spec, CPU)
 
 
 @pytest.mark.parametrize("share", [0, 0.3, 0.8])
