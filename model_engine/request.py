@@ -191,6 +191,15 @@ class EngineRequest:
         return self.status is FINISHED
 
     @property
+    def awaits_remote_kv(self) -> bool:
+        """Whether its prompt's KV is to come from another worker, and it has not started yet."""
+        return self.status in (
+            RequestStatus.WAITING_TO_RESERVE,
+            RequestStatus.RESERVED,
+            RequestStatus.WAITING_FOR_REMOTE_KV,
+        )
+
+    @property
     def all_sequences(self) -> list[Sequence]:
         return self.sequences + self.unforked
 

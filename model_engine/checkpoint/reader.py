@@ -69,10 +69,14 @@ class TensorReader:
 
     def read_matrix(self, shard: MatrixShard) -> Tensor:
         name = shard.name
-        whole = self._read_whole(name, shard.stored_shape or shard.shape)
-        if shard.expert is not None:
-            whole = whole[shard.expert]
+        if shard.expert is None:
+            whole = self._read_whole(name, shard.stored_shape or shard.shape)
+        else:
             name = f"{name}[{shard.expert}]"
+            if self.checkpoint:
+                whole = self._read_whole(shard.name, shard.stored_shape)[shard.expert]
+            else:  # a whole random stack could be larger than the device
+                whole = self._read_whole(name, shard.stored_shape[1:])
         whole = whole.T if shard.is_transposed else whole.flatten(1)
         rows = whole[shard.rows.start : shard.rows.stop : shard.rows.step]
         part = rows[:, shard.columns.start : shard.columns.stop].contiguous()

@@ -192,6 +192,11 @@ class CacheSpec:
         return [self.layers[start:end] for start, end in pairwise(self.offsets)]
 
     @property
+    def num_token_groups(self) -> int:
+        """How many groups store something for each token, which is all but the state group."""
+        return len(self.windows) - (self.state_group is not None)
+
+    @property
     def layer_groups(self) -> list[list[int]]:
         """The indices of each group's layers."""
         groups: list[list[int]] = [[] for _ in self.windows]

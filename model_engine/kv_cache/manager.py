@@ -1,7 +1,8 @@
 """The KV cache manager: allocates, shares and frees the blocks in each sequence's block tables.
 
-It is the counterpart of vLLM's KVCacheManager. A *cache group* is the layers that have the same
-attention window. Each group has its own pool of blocks, and a sequence has a block table for each.
+It is the counterpart of vLLM's KVCacheManager. A *cache group* is the layers whose blocks have one
+lifetime, such as those with the same attention window. Each group has its own pool of blocks, and
+a sequence has a block table for each.
 
 The last group may be the *state group*, whose blocks each hold a state that is updated in place:
 see state_policy.py.
@@ -11,18 +12,33 @@ import sys
 from collections.abc import Callable, Iterable
 from collections.abc import Sequence as SequenceOf
 from functools import partial
+from typing import NamedTuple
 
 from baton.config import KvCacheConfig
-from baton.messages import BlockCounts, BlockHash, SlidingWindowPool, TokenizedRequest
+from baton.messages import (
+    BlockCounts,
+    BlockHash,
+    SlidingWindowPool,
+    TokenizedRequest,
+)
 from baton.request import Retention, RetentionRange
 from model_engine.kv_cache.block_hashes import extend_hashes
 from model_engine.kv_cache.block_pool import BlockPool
 from model_engine.kv_cache.copies import BlockCopy, CopyQueue
 from model_engine.kv_cache.events import KvEventLog
+from model_engine.kv_cache.eviction import CachedBlock
 from model_engine.kv_cache.prefix_index import PrefixIndex, find_longest_hit
 from model_engine.kv_cache.sliding_window import NO_BLOCK, SlidingWindowPolicy, distinct_blocks
 from model_engine.kv_cache.state_policy import StatePolicy
 from model_engine.request import EngineRequest, Sequence
+
+
+class _StatePlan(NamedTuple):
+    """What a new sequence is to get in the state group."""
+
+    num_hits: int  # the blocks of the prefix that it reuses in every group
+    hits: list[CachedBlock]  # the checkpoint at that prefix's end, if it needs one
+    checkpoints: list[int]  # the table entries before which it will leave one
 
 
 class KvCacheManager:
@@ -55,6 +71,7 @@ class KvCacheManager:
         self.has_state = self._state_policy is not None
         # These are the policies of the groups that have KV for each token.
         self._token_policies = self.window_policies[: -1 if self.has_state else None]
+        # A state counts too, since its table slides as a window's does.
         self.has_windows = any(policy.window for policy in self.window_policies)
         self.tokens_per_block = tokens_per_block
         self.reuses_blocks = enable_block_reuse
@@ -146,20 +163,11 @@ class KvCacheManager:
         """
         if not self.has_state:
             return 0
-        total = 0
-        for request in requests:
-            num_sequences = request.tokenized.num_sequences
-            if num_sequences == 1 or not request.decodes:
-                continue
-            # A state that forks stays until the copies are made.
-            if request.tokenized.beam_settings:
-                total += num_sequences + num_sequences // 2
-            else:
-                total += len(request.all_sequences) + bool(request.unforked)
-            for sequence in request.sequences:
-                # A newcomer is about to get its first block.
-                total -= not sequence.block_tables or self._owns_state(sequence)
-        return total
+        return sum(
+            self._count_states_to_fork(request)
+            for request in requests
+            if request.tokenized.num_sequences > 1 and request.decodes
+        )
 
     # One sequence's blocks.
 
@@ -213,18 +221,12 @@ class KvCacheManager:
         policies = self._token_policies
         num_hits = find_longest_hit(indexes[: len(policies)], policies, hashes[:max_hits])
 
-        state_hits = []
-        checkpoints = []
-        if self._state_policy:
-            if self.reuses_blocks and not is_remote:
-                branch = num_hits
-                num_hits = find_longest_hit(indexes, self.window_policies, hashes[:branch])
-                state_hits = [indexes[-1].by_hash[hashes[num_hits - 1]]] if num_hits else []
-                checkpoints = self._state_policy.choose_checkpoints(num_hits, ring_end, branch)
-            max_checkpoints = self.pools[-1].num_free_after(state_hits) - 1 - spare_states
-            if max_checkpoints < 0:
+        state_plan = None
+        if self.has_state:
+            state_plan = self._plan_state(hashes[:num_hits], ring_end, is_remote, spare_states)
+            if state_plan is None:
                 return False
-            del checkpoints[max_checkpoints:]
+            num_hits = state_plan.num_hits
 
         groups = []
         for pool, policy in zip(self.pools, policies, strict=False):
@@ -245,13 +247,9 @@ class KvCacheManager:
             policy.extend(table, ring_end, pool.take)
             sequence.block_tables.append(table)
             sequence.num_new_blocks += policy.count_new_blocks(num_hits, ring_end)
-        if self._state_policy:
-            pool = self.pools[-1]
-            num_unused = last_prompt_entry if is_remote else num_hits - len(state_hits)
-            table = [NO_BLOCK] * num_unused + pool.acquire_hits(state_hits)
-            self._state_policy.extend_with_checkpoints(table, ring_end, checkpoints, pool.take)
-            sequence.block_tables.append(table)
-            sequence.num_new_blocks += len(checkpoints) + 1
+        if state_plan:
+            first_entry = last_prompt_entry if is_remote else max(num_hits - 1, 0)
+            self._allocate_state(sequence, state_plan, first_entry, ring_end)
         sequence.last_copy_ticket = max(
             pool.last_copy_ticket(distinct_blocks(table))
             for pool, table in zip(self.pools, sequence.block_tables, strict=True)
@@ -312,6 +310,15 @@ class KvCacheManager:
         for pool, policy, table in zip(self.pools, self.window_policies, tables, strict=True):
             pool.release(policy.slide(table, num_tokens - 1))
 
+    def count_tokens_before_fork(self, request: EngineRequest) -> int:
+        """Returns how many more tokens a request's first sequence may be scheduled before it forks.
+
+        The others fork from its state at the prompt's end, so with a state group it waits there.
+        """
+        if not (self.has_state and request.unforked):
+            return sys.maxsize
+        return len(request.tokenized.prompt_token_ids) - request.sequences[0].num_scheduled
+
     def max_chunk_tokens(self, sequence: Sequence) -> int:
         """Returns the longest next chunk that the sliding windows' rings allow."""
         start = sequence.num_scheduled
@@ -351,6 +358,58 @@ class KvCacheManager:
         sequence.skipped_tokens = ()
         sequence.side_branch_slots = ()
         sequence.num_computed = sequence.num_scheduled = 0
+
+    def _count_states_to_fork(self, request: EngineRequest) -> int:
+        """Returns the most states that a request will hold, less those that it has to itself.
+
+        A state that forks stays until its copies are made, so it counts beside them.
+        """
+        num_sequences = request.tokenized.num_sequences
+        if request.tokenized.beam_settings:
+            num_needed = num_sequences + num_sequences // 2  # as many as half of the beams fork
+        elif request.awaits_remote_kv:  # its other sequences may come only with its first token
+            num_needed = num_sequences + 1
+        else:
+            num_needed = len(request.all_sequences) + bool(request.unforked)
+        # A sequence with no blocks is being admitted, and is about to get its first.
+        num_owned = sum(
+            not sequence.block_tables or self._owns_state(sequence)
+            for sequence in request.sequences
+        )
+        return num_needed - num_owned
+
+    def _plan_state(
+        self, hashes: list[BlockHash], end: int, is_remote: bool, spare_states: int
+    ) -> _StatePlan | None:
+        """Chooses a new sequence's hit and checkpoints in the state group, or None if it is full.
+
+        `hashes` are the other groups' hits, and so end where the prompt branches from earlier ones.
+        """
+        assert self._state_policy
+        pool = self.pools[-1]
+        num_hits = len(hashes)
+        hits = []
+        checkpoints = []
+        if self.reuses_blocks and not is_remote:
+            indexes = [each.index for each in self.pools]
+            num_hits = find_longest_hit(indexes, self.window_policies, hashes)
+            hits = [pool.index.by_hash[hashes[num_hits - 1]]] if num_hits else []
+            checkpoints = self._state_policy.choose_checkpoints(num_hits, end, branch=len(hashes))
+        max_checkpoints = pool.num_free_after(hits) - 1 - spare_states
+        if max_checkpoints < 0:
+            return None
+        return _StatePlan(num_hits, hits, checkpoints[:max_checkpoints])
+
+    def _allocate_state(
+        self, sequence: Sequence, plan: _StatePlan, first_entry: int, end: int
+    ) -> None:
+        """Adds the state group's table, which has no blocks before `first_entry`."""
+        assert self._state_policy
+        pool = self.pools[-1]
+        table = [NO_BLOCK] * first_entry + pool.acquire_hits(plan.hits)
+        self._state_policy.extend_with_checkpoints(table, end, plan.checkpoints, pool.take)
+        sequence.block_tables.append(table)
+        sequence.num_new_blocks += len(plan.checkpoints) + 1
 
     def _owns_state(self, sequence: Sequence) -> bool:
         """Whether a sequence may go on updating the last block of its state table in place."""

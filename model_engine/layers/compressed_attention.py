@@ -39,6 +39,9 @@ from model_engine.loader.weight_loader import WeightLoader
 SLIDING = "sliding_attention"
 CSA = "compressed_sparse_attention"
 HCA = "heavily_compressed_attention"
+# These are where the compressor's two caches and the indexer's two start among a layer's.
+_COMPRESSOR_CACHES = 1
+_INDEXER_CACHES = 3
 
 
 def read_layer_caches(config: ModelConfig, layer_type: str) -> list[LatentSpec]:
@@ -52,6 +55,7 @@ def read_layer_caches(config: ModelConfig, layer_type: str) -> list[LatentSpec]:
         group_size = config.compress_rates[layer_type]
         num_groups = 2 if layer_type == CSA else 1  # which one entry pools
         window = SlidingWindow(num_groups * group_size)
+        # For each entry that a token is pooled into, it has a value and a gate.
         caches.append(LatentSpec(2 * num_groups * size, window, is_float32=True))
         caches.append(LatentSpec(size, tokens_per_entry=group_size))
     return caches
@@ -164,14 +168,15 @@ class CompressedAttention:
         self.indexer = None
         if layer_type != SLIDING:
             self.compressor = Compressor(
-                loader, f"{prefix}.compressor", first_cache + 1, self._rope
+                loader, f"{prefix}.compressor", first_cache + _COMPRESSOR_CACHES, self._rope
             )
         if layer_type == CSA:
             self.indexer = CompressedIndexer(
-                loader, f"{prefix}.indexer", first_cache + 3, self._rope
+                loader, f"{prefix}.indexer", first_cache + _INDEXER_CACHES, self._rope
             )
         group_shards = _shard_groups(loader, f"{prefix}.wo_a")
         self._num_groups = len(group_shards)
+        # `batched_linear` takes each group's matrix as if it were an expert's.
         self._wo_a = loader.load_experts([[shard] for shard in group_shards])
         self.wo_b = RowParallelLinear(
             loader, f"{prefix}.wo_b", config.o_groups * config.o_lora_rank, spec.hidden_size

@@ -100,6 +100,7 @@ class LatentAttention:
             loader, f"{prefix}.kv_a_layernorm", _NORM_EPSILON, size=self._latent_size
         )
         key_shards, value_shards = self._shard_kv_b_proj(loader, f"{prefix}.kv_b_proj")
+        # `batched_linear` takes each head's matrix as if it were an expert's.
         self._key_up = loader.load_transposed(key_shards)
         self._value_up = loader.load_experts([[shard] for shard in value_shards])
         self.o_proj = RowParallelLinear(

@@ -96,7 +96,7 @@ class WeightLoader:
         return self.kernels.pack_experts(cast(Tensor, weight).T.contiguous() for weight in weights)
 
     def load_indices(self, name: str, shape: tuple[int, int], bound: int) -> Tensor:
-        """Returns a table of whole numbers below `bound` on the device, as float32."""
+        """Returns a table of indices below `bound`, as float32 since a CPU's activations are."""
         return self.reader.read_indices(name, shape, bound).to(self.kernels.device, torch.float32)
 
     def read(self, name: str, *shape: int, rows: range | None = None) -> Tensor:

@@ -1,4 +1,8 @@
-"""DeepSeek V4. Its tensors have the names of DeepSeek's own code, not of transformers' modules."""
+"""DeepSeek V4.
+
+Within a layer, its tensors have the names of DeepSeek's own code, and not of transformers' modules.
+Only their prefixes differ between a released checkpoint and one that transformers has saved.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -31,7 +35,10 @@ from model_engine.models.decoder_config import read_decoder_spec, require_layer_
 
 
 class HashMoE(FusedMoE):
-    """Experts that a table chooses by the token's ID. The router only weights them."""
+    """Experts that a table chooses by the token's ID. The router only weights them.
+
+    A virtual token has the ID -1, and so the experts of the vocabulary's last token.
+    """
 
     def __init__(
         self, loader: WeightLoader, router_name: str, experts: RoutedExperts, shared_experts: Mlp

@@ -124,6 +124,7 @@ class Gemma4DecoderLayer:
         hidden_states = self.blocks(hidden_states, context)
         if self.per_layer_input:
             hidden_states = self.per_layer_input(hidden_states, context)
+        # This is `hidden_states * scale`, with a kernel that is there already.
         return self._kernels.add(hidden_states, hidden_states, self._scale - 1)
 
 

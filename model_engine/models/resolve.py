@@ -47,7 +47,9 @@ def build_model_spec(config: Any, model_impl: ModelImpl = "auto") -> ModelSpec:
         raise ConfigError("an FP8 checkpoint must be of a decoder-only model")
     if quantization and spec.fallback:
         raise ConfigError(f"{spec.fallback.reason}, and the fallback reads no FP8 checkpoint")
-    dtype = config.dtype or config.get_text_config().dtype or "float32"
+    # Nobody quantises a model's weights in order to compute in float32.
+    default_dtype = "bfloat16" if quantization else "float32"
+    dtype = config.dtype or config.get_text_config().dtype or default_dtype
     return replace(spec, dtype=str(dtype).removeprefix("torch."), quantization=quantization)
 
 

@@ -373,7 +373,7 @@ class Scheduler:
                 and sequence.num_scheduled == len(sequence.token_ids)
                 and sequence.num_outputs + 1 < request.tokenized.max_tokens
                 and can_overlap(request.tokenized)
-                and not (request.unforked and self.cache.has_state)
+                and self.cache.count_tokens_before_fork(request) > 0
             ):
                 pending_samples[sequence] = sample_index
             sample_index += len(chunk.all_sampling_metadata)
@@ -401,10 +401,8 @@ class Scheduler:
                     chunk = schedule_chunk(request, sequence, [0], pending_samples[sequence])
                 else:
                     num_tokens = min(sequence.num_unscheduled, num_left)
-                    if request.unforked and self.cache.has_state:
-                        # The others fork from the state at the prompt's end, so it waits there.
-                        prompt_length = len(request.tokenized.prompt_token_ids)
-                        num_tokens = min(num_tokens, prompt_length - sequence.num_scheduled)
+                    if request.unforked:
+                        num_tokens = min(num_tokens, self.cache.count_tokens_before_fork(request))
                     if num_tokens == 0:
                         continue
                     if num_tokens > 1:

@@ -374,7 +374,8 @@ class InputProcessor:
         field = "beam_width" if request.sampling.beam_width > 1 else "num_return_sequences"
         if not all(worker.has_states_for(num_sequences) for worker in limits.generating_workers):
             raise InvalidRequestError(
-                f"{field} is {num_sequences}, and a worker has no room for so many recurrent states"
+                f"{field} is {num_sequences}, and a worker has no room for so many recurrent "
+                "states: lower it, or raise the workers' max_batch_size"
             )
         if request.max_tokens and max_tokens > capacity:
             raise InvalidRequestError(

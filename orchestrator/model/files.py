@@ -28,7 +28,7 @@ from orchestrator.inputs.structured_outputs.grammar_checker import GrammarChecke
 from orchestrator.model.draft_heads import read_head_spec
 from orchestrator.model.fit import (
     apply_quantization,
-    choose_longrope_factors,
+    choose_max_positions,
     describe_arithmetic,
     fit_config_to_model,
     fit_spec_to_config,
@@ -132,7 +132,7 @@ class ModelFiles:
                 f"the speculative_model {source.name} has another vocabulary than the model: "
                 f"{difference}"
             )
-        return apply_quantization(source.config, choose_longrope_factors(source.config, spec))
+        return apply_quantization(source.config, choose_max_positions(source.config, spec))
 
     def _describe_vocabulary_difference(
         self, draft_source: ModelSource, draft_spec: ModelSpec

@@ -16,6 +16,9 @@ from model_engine.quantization.int8 import INT8
 
 log = logging.getLogger("baton")
 
+# Every rank has a row of RoPE's table for each position, and Llama 4 Scout's would take 5 GB.
+_DEFAULT_MAX_POSITIONS = 1 << 20
+
 WorkerConfigT = TypeVar("WorkerConfigT", bound=WorkerConfig)
 
 
@@ -28,20 +31,22 @@ def fit_spec_to_config(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:
         raise ConfigError("quantization and kv_cache_config.dtype are for decoder-only models")
     if config.quantization and spec.quantization:
         raise ConfigError("the checkpoint is in FP8 already: leave out quantization")
-    spec = apply_quantization(config, choose_longrope_factors(config, spec))
+    spec = apply_quantization(config, choose_max_positions(config, spec))
     return spec.with_max_windows(
         kv_cache_config.max_attention_window, kv_cache_config.sink_token_length
     )
 
 
-def choose_longrope_factors(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:
-    """Cuts a LongRoPE model to the length of its short factors, unless `max_seq_len` is longer.
+def choose_max_positions(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:
+    """Cuts the model to the length that is served by default, unless `max_seq_len` is longer.
 
-    A cluster has one set of factors for all sequences, and the spec's `max_positions` selects it.
+    With LongRoPE, that is the length of the short factors. A cluster has one set of factors for all
+    sequences, and the spec's `max_positions` selects it.
     """
+    longest = max(worker.max_seq_len or 0 for _, _, worker in config.workers())
     limit = find_longrope_limit(spec.config)
-    if limit is None or any((worker.max_seq_len or 0) > limit for _, _, worker in config.workers()):
-        return spec
+    if limit is None or longest > limit:
+        limit = max(_DEFAULT_MAX_POSITIONS, longest)
     return replace(spec, max_positions=min(limit, spec.max_positions))
 
 

@@ -1,20 +1,24 @@
 """Latent caches and recurrent states: the bytes that they take and move, and what they refuse."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from transformers import CONFIG_MAPPING
 
 from baton import Draft, Request, SamplingConfig
-from baton.config import SpeculativeConfig
+from baton.config import SchedulerConfig, SpeculativeConfig
 from baton.errors import ConfigError, InvalidRequestError
+from kv_transfer.plan import TransferPlanner
 from model_engine.distributed.sharding import Shard
 from model_engine.kv_cache.pool_sizes import build_cache_policies, fit_pool_sizes
+from model_engine.kv_cache.slices import build_kv_format
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.models.resolve import build_model_spec
 from model_engine.scheduler.scheduler import Scheduler
-from orchestrator.cli.plan.data_sheets import estimate_profile
+from orchestrator.cli.plan.data_sheets import DATA_SHEETS, estimate_profile
+from orchestrator.cli.plan.layout import MAX_BATCH_SIZE
 from orchestrator.cli.plan.model_shape import build_model_shape, count_kv_copies
 from orchestrator.model.worker_settings import require_runnable
 from tests.support.conformance import save_tiny_family
@@ -128,7 +132,7 @@ def test_a_checkpoint_comes_back_from_the_host_tier(recurrent):
 
 @pytest.mark.parametrize(
     "model_type",
-    ["deepseek_v3", "deepseek_v32", "deepseek_v4", "gemma4_text", "nemotron_h", "qwen3_next"],
+    ["deepseek_v3", "deepseek_v32", "gemma4_text", "nemotron_h", "qwen3_next"],
 )
 def test_the_planner_counts_what_the_ranks_of_a_full_size_model_allocate(model_type):
     spec = full_size_spec(model_type)
@@ -138,10 +142,7 @@ def test_the_planner_counts_what_the_ranks_of_a_full_size_model_allocate(model_t
         kv = KvTensors(layout, 1, torch.device("meta"))
         allocated = [0, 0]
         for group, blocks in kv.layers:
-            if model_type == "deepseek_v4" and group:  # each rank has a block of each window
-                allocated[1] += blocks[0].nbytes
-            else:
-                allocated[group == spec.cache.state_group] += tp_size * blocks[0].nbytes
+            allocated[group == spec.cache.state_group] += tp_size * blocks[0].nbytes
         token_bytes = shape.kv_bytes_per_token * count_kv_copies(spec, tp_size)
         assert allocated == pytest.approx(
             [token_bytes * shape.tokens_per_block, shape.state_bytes], abs=0.5
@@ -169,12 +170,64 @@ def test_states_take_at_most_half_of_a_short_memory():
     )
 
 
+def test_the_planner_counts_what_deepseek_v4_allocates_and_sends():
+    spec = full_size_spec("deepseek_v4")
+    shape = build_model_shape(spec)
+    whole = KvLayout(spec, torch.bfloat16, 128)
+    kv = KvTensors(whole, 1, torch.device("meta"))
+    entry_bytes = sum(blocks[0].nbytes for group, blocks in kv.layers if group == 0)
+    assert entry_bytes == 128 * shape.kv_bytes_per_token
+    kv_format = build_kv_format(whole, Shard())
+    planner = TransferPlanner(kv_format, kv_format)
+    window_bytes = [
+        (1152 - len(skipped)) // 128 * block_bytes
+        for length in range(1025, 1153)
+        for skipped, block_bytes in zip(
+            planner.skipped_ranges(length)[1:], whole.block_bytes[1:], strict=True
+        )
+    ]
+    assert shape.state_bytes == pytest.approx(sum(window_bytes) / 128)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", "deepseek_v4"])
+def test_no_planned_batch_leaves_a_worker_a_smaller_pool_than_planned(model_type):
+    spec = full_size_spec(model_type)
+    costs = estimate_profile("H200", model_type, spec).workers[-1]
+    shard = Shard(costs.devices)
+    local = shard.local_spec(spec)
+    block_size = spec.cache.choose_block_size(None)
+    block_bytes = KvLayout(local, torch.bfloat16, block_size).block_bytes
+    free_bytes = (DATA_SHEETS["H200"].memory_gib - 4) * 2**30 - shard.weight_bytes(spec, 2)
+    policies = build_cache_policies(local.cache, block_size, MAX_BATCH_SIZE, 8192)
+    num_blocks, *_ = fit_pool_sizes(policies, block_bytes, int(0.9 * free_bytes), 1 << 40)
+    assert num_blocks * block_size == costs.pool_tokens
+
+
+def test_a_reservation_keeps_states_for_the_sequences_that_come_with_its_first_token(recurrent):
+    no_evict = SchedulerConfig(capacity_scheduler_policy="GUARANTEED_NO_EVICT")
+    generation = worker(max_batch_size=8, pool_tokens=4000, scheduler_config=no_evict)
+    samplings = [SamplingConfig(temperature=1, num_return_sequences=count) for count in (7, 10)]
+    requests = [
+        request(prompt_of(50, seed), max_tokens=150, sampling=sampling)
+        for seed, sampling in enumerate(samplings)
+    ]
+    with (
+        serving(recurrent, context=[worker(max_num_tokens=8)], generation=[generation]) as split,
+        mock.patch.object(Scheduler, "_preempt", side_effect=AssertionError("it preempted")),
+    ):
+        assert [len(list_sequences(each)) for each in split.serve(requests)] == [7, 10]
+
+
 def test_the_windows_beside_a_compressed_cache_leave_it_half_of_the_memory():
     spec = full_size_spec("deepseek_v4")
     policies = build_cache_policies(spec.cache, 128, max_batch_size=8, max_num_tokens=256)
     block_bytes = KvLayout(spec, torch.bfloat16, 128).block_bytes
     num_blocks, *_ = fit_pool_sizes(policies, block_bytes, 64 << 30, max_blocks=1 << 30)
     assert 0.48 < num_blocks * block_bytes[0] / (64 << 30) < 0.52
+    # With a large batch and little memory, it still has an eighth.
+    policies = build_cache_policies(spec.cache, 128, max_batch_size=256, max_num_tokens=2048)
+    num_blocks, *_ = fit_pool_sizes(policies, block_bytes, 8 << 30, max_blocks=1 << 30)
+    assert 0.125 <= num_blocks * block_bytes[0] / (8 << 30) < 0.135
 
 
 def test_a_compressed_cache_gets_blocks_of_whole_entries():

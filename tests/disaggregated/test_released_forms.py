@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import tiktoken
 import torch
+from tokenizers import Regex, pre_tokenizers
 from transformers import AutoConfig
 
 from baton import ConfigError, Request, load_config
@@ -15,6 +16,7 @@ from benchmarks.random_lora import random_lora, save_lora_files
 from model_engine.models.resolve import build_model_spec
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.model.files import ModelFiles
+from orchestrator.model.fit import fit_spec_to_config
 from orchestrator.model.kimi_tokenizer import SPLIT_PATTERN
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.conformance import TOLERANCE, TinyDecoder, generate, max_error
@@ -32,9 +34,9 @@ _UNQUANTIZED = (
     "head.",
     ".gate.",
     "router",
-    "_ba.",
-    "_a.w",
-    "_b.w",
+    "in_proj_a",
+    "in_proj_b",
+    "compressor",
     "expert_gate",
     "weights_proj",
 )
@@ -200,6 +202,51 @@ def test_lora_of_projections_that_are_loaded_in_another_order(tmp_path, model_ty
 def test_a_full_size_config_has_the_published_number_of_parameters(model_type, billions):
     spec = build_model_spec(AutoConfig.for_model(model_type), "baton")
     assert round(spec.num_parameters / 1e9) == billions
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "glm_moe_dsa", "qwen3_next"])
+def test_bfloat16_has_the_same_bits_split_and_mixed(tmp_path, model_type):
+    model = save(tmp_path, model_type)
+    edit_json(tmp_path / "config.json", dtype="bfloat16")
+    with serving(tmp_path, mixed=[worker()]) as mixed:
+        outputs = [generate(mixed, [alone])[0] for alone in model.requests]
+    context = [worker(max_num_tokens=13, tokens_per_block=4)]
+    with serving(tmp_path, context=context, generation=[worker()]) as split:
+        assert split.dispatcher.workers["context-0"].info.kv_format.dtype == "bfloat16"
+        assert generate(split, model.requests) == outputs
+
+
+def test_an_fp8_checkpoint_that_names_no_dtype_computes_in_16_bits():
+    config = make_tiny_config("minimax_m2", quantization_config={"quant_method": "fp8"})
+    assert build_model_spec(config).dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("max_seq_len", "served"), [(None, 1 << 20), (4096, 1 << 20), (3_000_000, 3_000_000)]
+)
+def test_ten_million_positions_are_served_only_if_asked_for(max_seq_len, served):
+    spec = build_model_spec(make_tiny_config("llama4_text", max_position_embeddings=10 << 20))
+    config = load_config({"max_seq_len": max_seq_len})
+    assert fit_spec_to_config(config, spec).max_positions == served
+
+
+def test_kimis_pattern_splits_han_capitals_contractions_and_digits():
+    words = [
+        "hello",
+        " hell",
+        "World's",
+        " HTTP",
+        " ",
+        "123",
+        "45",
+        "接力",
+        "ok",
+        "?!\n",
+        "  ",
+        " x",
+    ]
+    splitter = pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated")
+    assert [word for word, _ in splitter.pre_tokenize_str("".join(words))] == words
 
 
 @pytest.fixture

@@ -130,7 +130,9 @@ def _require_paged_attention(config: Any) -> None:
         raise UnsupportedModelError("its class takes no attention back end")
     for layer_type in getattr(text_config, "layer_types", None) or ():
         if layer_type not in _PAGED_LAYER_TYPES:
-            raise UnsupportedModelError(f"it has {layer_type} layers, which Baton has no cache for")
+            raise UnsupportedModelError(
+                f"it has {layer_type} layers, which only a family's own file can run"
+            )
 
 
 def _build_with_zeros(model_class: Any, config: Any) -> Any:

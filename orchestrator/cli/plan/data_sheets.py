@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from baton.config import KvCacheConfig, WorkerConfig
+from baton.config import KvCacheConfig
 from baton.errors import ConfigError
 from model_engine.config.cache_spec import KvSpec, LatentSpec
 from model_engine.config.model_spec import ModelSpec
@@ -14,6 +14,7 @@ from model_engine.distributed.sharding import Shard
 from model_engine.kv_cache.pool_sizes import build_cache_policies, fit_pool_sizes
 from model_engine.kv_cache.state_policy import MIN_STATE_BLOCKS
 from model_engine.kv_cache.tensors import KvLayout
+from orchestrator.cli.plan.layout import MAX_BATCH_SIZE
 from orchestrator.cli.plan.model_shape import (
     build_model_shape,
     count_kv_copies,
@@ -143,12 +144,15 @@ def _estimate_costs(sheet: DataSheet, spec: ModelSpec, shard: Shard) -> WorkerCo
 
 
 def _count_pool_tokens(local: ModelSpec, max_bytes: int) -> int:
-    """Returns the tokens that a rank's pools would hold, as a worker sizes them, with no states."""
+    """Returns the tokens that a rank's pools would hold, as a worker sizes them, with no states.
+
+    A larger batch or step gives the windows' pools more, so this is for the largest of any plan.
+    """
     cache = local.cache
     block_size = cache.choose_block_size(None)
-    policies = build_cache_policies(cache, block_size, WorkerConfig.max_batch_size, _STEP_SIZES[-1])
+    policies = build_cache_policies(cache, block_size, MAX_BATCH_SIZE, _STEP_SIZES[-1])
     block_bytes = KvLayout(local, getattr(torch, local.dtype), block_size).block_bytes
-    groups = slice(cache.state_group)
+    groups = slice(cache.num_token_groups)
     pool_sizes = fit_pool_sizes(policies[groups], block_bytes[groups], max_bytes, sys.maxsize)
     return pool_sizes[0] * block_size
 

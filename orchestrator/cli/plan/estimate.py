@@ -12,6 +12,7 @@ import numpy as np
 
 from model_engine.kv_cache.state_policy import TOKENS_PER_CACHED_STATE
 from orchestrator.cli.bench.timing import GAP_PERCENTILE, LatencyLimits
+from orchestrator.cli.plan.layout import MAX_BATCH_SIZE
 from orchestrator.cli.plan.profile import WorkerCosts
 from orchestrator.cli.plan.traffic import TrafficModel
 
@@ -21,7 +22,6 @@ TARGET_SHARE = 0.9
 # longer to build than a simulation lasts.
 MAX_LOAD = 0.9
 _MIN_LOAD = 0.002  # the lowest that is tried
-_MAX_BATCH_SIZE = 256
 # A batch may use this share of what the gap limit leaves over a lone decode. The rest is for
 # contexts that are longer than their mean.
 _GAP_MARGIN = 0.8
@@ -69,7 +69,7 @@ class RateEstimator:
         state_tokens = costs.state_tokens * (1 + traffic.mean_context / TOKENS_PER_CACHED_STATE)
         sequence_tokens = traffic.mean_context + min(state_tokens, traffic.mean_context)
         num_fitting = int(costs.pool_tokens / max(sequence_tokens, 2 * costs.state_tokens))
-        self._max_fitting_batch = min(_MAX_BATCH_SIZE, max(1, num_fitting))
+        self._max_fitting_batch = min(MAX_BATCH_SIZE, max(1, num_fitting))
 
     def find_max_batch_size(self) -> int:
         """Returns the largest batch that fits the KV pool and decodes within the limit on gaps."""

@@ -40,9 +40,9 @@ def run_plan(arguments: Namespace) -> None:
 
     # This import comes after the quick checks, since torch and transformers take seconds.
     from orchestrator.model.files import read_spec
-    from orchestrator.model.fit import choose_longrope_factors
+    from orchestrator.model.fit import choose_max_positions
 
-    spec = choose_longrope_factors(source.config, read_spec(source))
+    spec = choose_max_positions(source.config, read_spec(source))
     if spec.encoder:
         raise ConfigError(
             f"{source.name} has an encoder, and the planner knows the costs of decoder-only models"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from baton.config import Role
 from orchestrator.cli.plan.profile import WorkerCosts
 
+MAX_BATCH_SIZE = 256
 _MAX_SAMPLE_WORKERS = 4
 _MAX_SAMPLE_SEQUENCES = 256  # decodes are what a simulation spends its time on
 

@@ -22,7 +22,7 @@ def build_model_shape(spec: ModelSpec) -> ModelShape:
     """Returns the model's sizes.
 
     The short windows beside a compressed cache are most of what a new token takes, but do not grow
-    with the sequence. So their blocks count once for each sequence, as a recurrent state does.
+    with the sequence. So they are sent once for each sequence, as a recurrent state is.
     """
     cache = spec.cache
     item_bytes = dtype_bytes(spec)
@@ -31,8 +31,9 @@ def build_model_shape(spec: ModelSpec) -> ModelShape:
     window_bytes = 0
     for layer in cache.layers:
         if isinstance(layer, LatentSpec) and layer.window and cache.block_size_step > 1:
-            num_blocks = math.ceil(layer.window.size / block_size)
-            window_bytes += num_blocks * count_block_bytes(layer, block_size, item_bytes)
+            # A window lies across this many blocks, on average over the prompts' lengths.
+            num_blocks = 1 + (layer.window.size - 1) / block_size
+            window_bytes += round(num_blocks * count_block_bytes(layer, block_size, item_bytes))
         else:
             growing.append(layer)
     return ModelShape(

@@ -130,7 +130,7 @@ class _Profiler:
         num_states = 0
         if cache.state_group is not None:
             num_states = StatePolicy(block_size, self._batch_size).pool_size(num_blocks)
-        num_token_groups = len(cache.windows[: cache.state_group])  # a token has a slot in each
+        num_token_groups = cache.num_token_groups  # a token has a slot in each
         pool_tokens = (num_blocks - num_states) * block_size // num_token_groups
         if self._device == "cpu":
             # There `max_tokens` sizes the pool, and the states come on top of it.

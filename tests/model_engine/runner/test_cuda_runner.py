@@ -36,8 +36,8 @@ from model_engine.kernels.interface import LoraCapacity
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kernels.scaled_weight import FP8
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.kv_cache.sliding_window import build_window_policies
 from model_engine.kv_cache.pool_sizes import build_cache_policies
+from model_engine.kv_cache.sliding_window import build_window_policies
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.multimodal.encoder_loader import prepare_encoder
 from model_engine.quantization.fp8 import BLOCK_FP8
