@@ -33,6 +33,7 @@ class GraniteMoeForCausalLM(GraniteForCausalLM):
     def build_mlp(self, loader: WeightLoader, prefix: str, layer: int) -> Block:
         moe = f"{prefix}.block_sparse_moe"
         gate = loader.config.look_up("hidden_act", GATES)
-        routing = MoeRouterConfig(loader.config.num_experts_per_tok, renormalize=True)
+        assert loader.spec.experts
+        routing = MoeRouterConfig(loader.spec.experts.top_k, renormalize=True)
         experts = RoutedExperts(loader, moe, routing, gate, layout=_LAYOUT)
         return FusedMoE(loader, f"{moe}.router.layer", experts)

@@ -31,6 +31,7 @@ class MixtralForCausalLM(MistralForCausalLM):
     def build_mlp(self, loader: WeightLoader, prefix: str, layer: int) -> Block:
         moe = f"{prefix}.block_sparse_moe"
         gate = loader.config.look_up("hidden_act", GATES)
-        routing = MoeRouterConfig(loader.config.num_experts_per_tok, renormalize=True)
+        assert loader.spec.experts
+        routing = MoeRouterConfig(loader.spec.experts.top_k, renormalize=True)
         experts = RoutedExperts(loader, f"{moe}.experts", routing, gate, layout=MIXTRAL_LAYOUT)
         return FusedMoE(loader, f"{moe}.gate", experts)
