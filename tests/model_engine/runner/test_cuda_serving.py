@@ -182,13 +182,19 @@ def test_serving_neither_waits_nor_loads_a_kernel(on_stub, kind, deterministic):
     on_stub(serve, kind, WORKLOADS[kind](), deterministic)
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v4", "qwen3_next"])
-def test_latents_and_states_neither_wait_nor_load_a_kernel(on_stub, model_type):
+@pytest.mark.parametrize(
+    ("model_type", "keys"),
+    [
+        ("deepseek_v4", {"num_hidden_layers": 1, "compress_ratios": [4]}),
+        ("qwen3_next", {"mlp_only_layers": []}),
+    ],
+)
+def test_latents_and_states_neither_wait_nor_load_a_kernel(on_stub, model_type, keys):
     # The stand-in's process imports this file, and these imports would cost it several seconds.
     from model_engine.models.resolve import build_model_spec
     from tests.support.tiny_configs import make_tiny_config
 
-    spec = build_model_spec(make_tiny_config(model_type))
+    spec = build_model_spec(make_tiny_config(model_type, **keys))
     requests = varied_requests(0, LENGTHS, max_tokens=20)
     requests.append(replace(requests[3], num_sequences=2))
     on_stub(serve, "decoder", ({"spec": spec}, requests), deterministic=True)
