@@ -583,12 +583,6 @@ class KvFormat(NamedTuple):
             return num_bytes
         return num_bytes * num_tokens // self.block_size_step
 
-    def token_bytes(self, part: KvPart, group: int) -> float:
-        """Returns by how many bytes `part` of a cache group grows with each token, on average."""
-        if group == self.state_group:
-            return 0
-        return self.count_bytes(part, group, self.block_size_step) / self.block_size_step
-
     def describe_mismatch(self, other: "KvFormat") -> str:
         """Returns why KV cannot move between the two formats, or an empty string if it can."""
         if self.weights_fingerprint != other.weights_fingerprint:

@@ -121,15 +121,17 @@ def _split_into_stages(num_layers: int, starts: tuple[int, ...], count: int) -> 
     best: dict[int, tuple[int, int, tuple[int, ...]]] = {0: (0, 0, (0,))}
     for num_left in reversed(range(count)):
         preferred = num_layers - num_layers * num_left // count
-        best = {
-            end: min(
+        ends = starts if num_left else (num_layers,)
+        previous = best
+        best = {}
+        for end in ends:
+            splits = [
                 (squares + (end - start) ** 2, distance + abs(end - preferred), (*bounds, end))
-                for start, (squares, distance, bounds) in best.items()
+                for start, (squares, distance, bounds) in previous.items()
                 if start < end
-            )
-            for end in (starts if num_left else [num_layers])
-            if end > min(best)
-        }
+            ]
+            if splits:
+                best[end] = min(splits)
     return best[num_layers][2]
 
 

@@ -43,9 +43,8 @@ class RotaryEmbedding:
         def look_up(positions: Tensor) -> Tensor:
             return self._cos_sin_cache[(positions - distance).clamp(min=0)].flatten(1)
 
-        return self._kernels.run_eager(look_up, positions, self._rotary_dim).view(
-            len(positions), 2, -1
-        )
+        cos_sin = self._kernels.run_eager(look_up, positions, self._rotary_dim)
+        return cos_sin.view(len(positions), 2, -1)
 
     def _mrope_cos_sin(self, packed: Tensor) -> Tensor:
         """Returns M-RoPE's cosines and sines, for positions packed as `positions.py` describes.

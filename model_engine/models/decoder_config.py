@@ -8,6 +8,7 @@ from typing import Any
 from baton.errors import ConfigError
 from baton.messages import SlidingWindow
 from model_engine.config.cache_spec import CacheSpec, KvSpec
+from model_engine.config.expert_spec import ExpertSpec
 from model_engine.config.model_config import ModelConfig, UnsupportedModelError
 from model_engine.config.model_spec import ModelSpec
 from model_engine.config.rope import count_positions
@@ -53,6 +54,15 @@ def read_uniform_windows(config: ModelConfig, window: int | None) -> list[int | 
     """Returns `window` for every layer, in a family whose layers all attend alike."""
     require_layer_types(config, "sliding_attention" if window else "full_attention")
     return [window] * config.num_hidden_layers
+
+
+def read_mixtral_experts(config: ModelConfig) -> ExpertSpec:
+    """Returns the spec of experts in every layer, from a config that has Mixtral's keys."""
+    return ExpertSpec(
+        num_experts=config.num_local_experts,
+        top_k=config.num_experts_per_tok,
+        intermediate_size=config.intermediate_size,
+    )
 
 
 def count_values_per_key(config: ModelConfig, value_heads: str, key_heads: str) -> int:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from model_engine.config.expert_spec import ExpertSpec
 from model_engine.config.model_config import ModelConfig
 from model_engine.config.model_spec import ModelSpec
 from model_engine.kernels.activation import SWIGLU_OAI_ALPHA, SWIGLU_OAI_LIMIT, Gate
@@ -13,7 +12,11 @@ from model_engine.layers.rotary_embedding import get_rope
 from model_engine.layers.routed_experts import STACKED_LAYOUT, RoutedExperts
 from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models.decoder import Block
-from model_engine.models.decoder_config import read_decoder_spec, read_layer_windows
+from model_engine.models.decoder_config import (
+    read_decoder_spec,
+    read_layer_windows,
+    read_mixtral_experts,
+)
 from model_engine.models.llama import LlamaForCausalLM
 
 _LAYOUT = STACKED_LAYOUT._replace(is_transposed=True, is_interleaved=True, has_biases=True)
@@ -29,13 +32,8 @@ class GptOssForCausalLM(LlamaForCausalLM):
     def read_spec(cls, config: ModelConfig) -> ModelSpec:
         config.require("swiglu_alpha", SWIGLU_OAI_ALPHA)
         config.require("swiglu_limit", SWIGLU_OAI_LIMIT)
-        experts = ExpertSpec(
-            num_experts=config.num_local_experts,
-            top_k=config.num_experts_per_tok,
-            intermediate_size=config.intermediate_size,
-        )
         spec = read_decoder_spec(config, read_layer_windows(config, config.sliding_window))
-        return replace(spec, experts=experts)
+        return replace(spec, experts=read_mixtral_experts(config))
 
     def build_attention(self, loader: WeightLoader, prefix: str, layer: int) -> Block:
         prefix = f"{prefix}.self_attn"

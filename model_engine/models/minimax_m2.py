@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from model_engine.config.expert_spec import ExpertSpec
 from model_engine.config.model_config import ModelConfig
 from model_engine.config.model_spec import ModelSpec
 from model_engine.kernels.interface import MoeRouterConfig
@@ -13,6 +12,7 @@ from model_engine.layers.rotary_embedding import get_rope
 from model_engine.layers.routed_experts import MIXTRAL_LAYOUT, RoutedExperts
 from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models.decoder import Block
+from model_engine.models.decoder_config import read_mixtral_experts
 from model_engine.models.llama import LlamaForCausalLM
 
 
@@ -23,12 +23,7 @@ class MiniMaxM2ForCausalLM(LlamaForCausalLM):
 
     @classmethod
     def read_spec(cls, config: ModelConfig) -> ModelSpec:
-        experts = ExpertSpec(
-            num_experts=config.num_local_experts,
-            top_k=config.num_experts_per_tok,
-            intermediate_size=config.intermediate_size,
-        )
-        return replace(super().read_spec(config), experts=experts)
+        return replace(super().read_spec(config), experts=read_mixtral_experts(config))
 
     def build_attention(self, loader: WeightLoader, prefix: str, layer: int) -> Block:
         attn = Attention(loader, layer, get_rope(loader, may_be_partial=True))

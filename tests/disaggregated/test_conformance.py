@@ -117,8 +117,11 @@ def test_the_planner_knows_its_sizes(model):
     kv_format = model.info.kv_format
     # The windows beside a compressed cache count for each sequence, and not for each token.
     groups = range(1 if spec.cache.block_size_step > 1 else len(kv_format.windows))
+    step = kv_format.block_size_step
     assert shape.kv_bytes_per_token == sum(
-        kv_format.token_bytes(*kv_format.parts, group) for group in groups
+        kv_format.count_bytes(*kv_format.parts, group, step) / step
+        for group in groups
+        if group != kv_format.state_group
     )
     if not hasattr(model.oracle.config, "vision_config"):
         matrices = [weight for weight in model.oracle.parameters() if weight.ndim > 1]

@@ -38,6 +38,7 @@ from model_engine.kernels.cuda.softmax import (
     init_state,
     merge_states,
     normalize_state,
+    update_state,
 )
 from model_engine.kernels.latent_backend import LatentKeys
 
@@ -356,14 +357,7 @@ def _attend_segment(
         if source.SOURCE.window:
             visible &= places[None, :] >= lane_ends - source.SOURCE.window
         scores = tl.where(visible, scores, float("-inf"))
-        new_max = tl.maximum(max_score, tl.max(scores, axis=1) * ATTN.scale)
-        weights = tl.exp2(tl.fma(scores, ATTN.scale, -new_max[:, None]))
-        rescale = tl.exp2(max_score - new_max)
-        exp_sum = exp_sum * rescale + tl.sum(weights, axis=1)
-        acc = tl.dot(
-            weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee"
-        )
-        max_score = new_max
+        max_score, exp_sum, acc = update_state(max_score, exp_sum, acc, scores, values, ATTN.scale)
     return max_score, exp_sum, acc
 
 

@@ -130,14 +130,7 @@ def attend_segment(
             window_starts = _find_window_start(lane_positions, ATTN)[:, None]
             in_window = (positions[None, :] < ATTN.sinks) | (positions[None, :] >= window_starts)
             scores = tl.where(in_window, scores, float("-inf"))
-        new_max = tl.maximum(max_score, tl.max(scores, axis=1) * ATTN.scale)
-        weights = tl.exp2(tl.fma(scores, ATTN.scale, -new_max[:, None]))
-        rescale = tl.exp2(max_score - new_max)
-        exp_sum = exp_sum * rescale + tl.sum(weights, axis=1)
-        acc = tl.dot(
-            weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee"
-        )
-        max_score = new_max
+        max_score, exp_sum, acc = update_state(max_score, exp_sum, acc, scores, values, ATTN.scale)
     return max_score, exp_sum, acc
 
 
@@ -163,6 +156,24 @@ def _locate_keys(
             in_tree, tl.load(block_table + entries - 1, mask=in_tree, other=0), offsets
         )
     return tl.load(block_table + entries, mask=key_mask, other=0).to(tl.int64), offsets
+
+
+@triton.jit
+def update_state(
+    max_score: tl.tensor,
+    exp_sum: tl.tensor,
+    acc: tl.tensor,
+    scores: tl.tensor,
+    values: tl.tensor,
+    SCALE: tl.constexpr,
+) -> tl.tuple:
+    """Returns the state after one more tile of keys. `scores` are unscaled, and -inf if masked."""
+    new_max = tl.maximum(max_score, tl.max(scores, axis=1) * SCALE)
+    weights = tl.exp2(tl.fma(scores, SCALE, -new_max[:, None]))
+    rescale = tl.exp2(max_score - new_max)
+    exp_sum = exp_sum * rescale + tl.sum(weights, axis=1)
+    acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
+    return new_max, exp_sum, acc
 
 
 @triton.jit
